@@ -1,0 +1,1 @@
+"""One file per algorithm: its settings and its losses."""

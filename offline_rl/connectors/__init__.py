@@ -1,0 +1,1 @@
+"""Pieces and the three pipelines that they form."""

@@ -1,0 +1,1 @@
+"""Spaces and episodes, one at a time and in blocks."""

@@ -1,0 +1,146 @@
+"""Many trajectories in flat arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.episodes.episode import ENDS
+from offline_rl.episodes.spaces import AgentSpaces, Array
+
+TERMINATED, TRUNCATED, UNFINISHED = range(len(ENDS))
+
+LABELS = pa.schema(
+    {
+        "episode_id": pa.string(),
+        "agent": pa.string(),
+        "group": pa.string(),
+        "start_time": pa.timestamp("us", "UTC"),
+        "end_time": pa.timestamp("us", "UTC"),
+        "tags": pa.string(),
+    }
+)
+
+
+def label_table(**columns: Any) -> pa.Table:
+    """One row of labels per trajectory, null where none are given."""
+    count = len(columns["episode_id"])
+    return pa.table({name: columns.get(name, pa.nulls(count)) for name in LABELS.names}).cast(LABELS)
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value per row, and whether the row has one. Absent values are zero. Object arrays hold JSON text."""
+
+    values: Array
+    present: Array
+
+    @classmethod
+    def scatter(cls, rows: int, at: Array | slice, values: Array) -> "Column":
+        column = cls(np.zeros((rows, *values.shape[1:]), values.dtype), np.zeros(rows, bool))
+        column.values[at] = values
+        column.present[at] = True
+        return column
+
+    @property
+    def kind(self) -> tuple[str, tuple[int, ...]]:
+        return self.values.dtype.name, self.values.shape[1:]
+
+
+@dataclass(frozen=True)
+class EpisodeBlock:
+    """Trajectories of agents that share their spaces.
+
+    Trajectory i fills rows `offsets[i]` to `offsets[i + 1]`: one row per step, then a closing row for the final
+    observation.
+    """
+
+    spaces: AgentSpaces
+    columns: dict[str, Column]
+    offsets: Array
+    ends: Array
+    """Per trajectory, an index into ENDS."""
+    labels: pa.Table
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @property
+    def rows(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets) - 1
+
+    @property
+    def closing_rows(self) -> Array:
+        return self.offsets[1:] - 1
+
+    @cached_property
+    def trajectory(self) -> Array:
+        """The trajectory that each row belongs to."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    @cached_property
+    def step(self) -> Array:
+        steps: Array = np.arange(self.rows) - self.offsets[self.trajectory]
+        return steps
+
+    @property
+    def observed(self) -> Array:
+        """Which rows have an observation: all but the closing rows whose final observation is not known."""
+        return self.columns[next(iter(self.spaces.columns()))].present
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.values.nbytes for column in self.columns.values())
+
+    def returns(self) -> Array:
+        """Per trajectory; NaN where it has no rewards."""
+        if "reward" not in self.columns:
+            return np.full(len(self), np.nan)
+        rewards, starts = self.columns["reward"], self.offsets[:-1]
+        return np.where(rewards.present[starts], np.add.reduceat(rewards.values, starts), np.nan)
+
+    def slice(self, start: int, stop: int) -> "EpisodeBlock":
+        """Trajectories `start` to `stop`, sharing this block's memory."""
+        rows = slice(self.offsets[start], self.offsets[stop])
+        return EpisodeBlock(
+            self.spaces,
+            {name: Column(column.values[rows], column.present[rows]) for name, column in self.columns.items()},
+            self.offsets[start : stop + 1] - self.offsets[start],
+            self.ends[start:stop],
+            self.labels.slice(start, stop - start),
+        )
+
+    @classmethod
+    def concatenate(cls, blocks: Sequence["EpisodeBlock"]) -> "EpisodeBlock":
+        """Joins blocks with the same spaces. A column that some lack is absent in their rows."""
+        if len(blocks) == 1:
+            return blocks[0]
+        starts = np.cumsum([0, *(block.rows for block in blocks)])
+        columns: dict[str, Column] = {}
+        for block, start in zip(blocks, starts, strict=False):
+            for name, column in block.columns.items():
+                if name not in columns:
+                    columns[name] = Column.scatter(int(starts[-1]), slice(0), column.values[:0])
+                columns[name].values[start : start + block.rows] = column.values
+                columns[name].present[start : start + block.rows] = column.present
+        return cls(
+            blocks[0].spaces,
+            columns,
+            np.cumsum(np.concatenate([[0], *(np.diff(block.offsets) for block in blocks)])),
+            np.concatenate([block.ends for block in blocks]),
+            pa.concat_tables(block.labels for block in blocks).combine_chunks(),
+        )
+
+
+def cut_by_size(offsets: Array, rows: int) -> list[tuple[int, int]]:
+    """Runs of whole trajectories, each of about `rows` rows: a run ends with the trajectory that fills it."""
+    _, firsts = np.unique(offsets[:-1] // max(rows, 1), return_index=True)
+    bounds = [*firsts.tolist(), len(offsets) - 1]
+    return list(zip(bounds, bounds[1:], strict=False))

@@ -1,0 +1,42 @@
+"""Makes Gymnasium and PettingZoo environments from their names, and reads their spaces."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from offline_rl.episodes.episode import SINGLE_AGENT
+from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.errors import InputError
+from offline_rl.references import import_module, resolve
+
+
+class EnvironmentUnavailable(InputError):
+    """The environment is not installed here."""
+
+
+def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
+    """`name` is anything that `gymnasium.make` takes, or `module:name` of a class or function that makes one."""
+    module, colon, attribute = name.partition(":")
+    try:
+        is_factory = bool(colon) and hasattr(import_module(module), attribute.partition(".")[0])
+    except InputError as error:
+        raise EnvironmentUnavailable(f"Cannot make the environment {name!r}. {error}") from None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            env = resolve(name)(**arguments) if is_factory else gym.make(name, **arguments)
+    except (gym.error.Error, ImportError) as error:
+        raise EnvironmentUnavailable(f"Cannot make the environment {name!r}: {error}") from None
+    except TypeError as error:
+        raise InputError(f"The environment {name!r} cannot be made with the arguments {dict(arguments)}: {error}") from None
+    if not isinstance(env, gym.Env) and not hasattr(env, "possible_agents"):
+        raise InputError(f"{name!r} gave a {type(env).__name__}, not a Gymnasium or PettingZoo environment.")
+    return env
+
+
+def spaces_of(env: Any) -> dict[str, AgentSpaces]:
+    if isinstance(env, gym.Env):
+        return {SINGLE_AGENT: AgentSpaces(env.observation_space, env.action_space)}
+    return {str(agent): AgentSpaces(env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents}

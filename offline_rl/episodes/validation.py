@@ -1,0 +1,77 @@
+"""Refuses values that no learner could use, and says where they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, MultiBinary
+
+from offline_rl.episodes.block import EpisodeBlock
+from offline_rl.episodes.spaces import Array, Leaf, categories, leaves
+from offline_rl.errors import InputError
+
+Locate = Callable[[int], str]
+"""Says where a block's row came from, in the user's terms."""
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def as_leaf_values(name: str, leaf: Leaf, values: Any, locate: Locate = "row {}".format) -> Array:
+    """Rows of values in the leaf's type. Refuses a cast that would change a whole number."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise InputError(f"{name} must be an array of numbers, got {array.dtype} of shape {array.shape}.")
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(stored_dtype(leaf), copy=False)
+    if cast.dtype.kind != "f" and cast is not array and (row := first_row(cast != array)) is not None:
+        raise InputError(f"{name} is {array[row]} at {locate(row)}, which {leaf} cannot hold.")
+    return cast
+
+
+def stored_dtype(leaf: Leaf) -> np.dtype[Any]:
+    """Only a Box says its own type in the manifest; whole-number spaces have Gymnasium's default."""
+    if isinstance(leaf, Box):
+        return np.dtype(leaf.dtype)
+    return np.dtype(np.int8 if isinstance(leaf, MultiBinary) else np.int64)
+
+
+def first_row(flags: Array) -> int | None:
+    """The first row in which any flag is set."""
+    return int(np.argmax(flags.reshape(len(flags), -1).any(axis=1))) if flags.any() else None
+
+
+def by_episode(block: EpisodeBlock) -> Locate:
+    return lambda row: f"step {block.step[row]} of episode {block.labels['episode_id'][int(block.trajectory[row])]}"
+
+
+def validate(block: EpisodeBlock, locate: Locate) -> None:
+    space_columns = block.spaces.columns()
+    for name, column in block.columns.items():
+        values, leaf = column.values, space_columns.get(name)
+        # Learners work in float32, where a larger number is infinite too.
+        checked = values.dtype.kind == "f" and (leaf is not None or name in ("reward", "action_logp"))
+        if checked and (row := first_row(~(np.abs(values) <= np.float64(_FLOAT32_MAX)))) is not None:
+            problem = "NaN" if np.isnan(values[row]).any() else "infinite"
+            raise InputError(f"{name} is {problem} at {locate(row)}. Mend or remove that step, then try again.")
+        if leaf is not None and not isinstance(leaf, Box):
+            counts, starts = categories(leaf)
+            flat = values.reshape(block.rows, -1) - starts
+            if (row := first_row(((flat < 0) | (flat >= counts)) & column.present[:, None])) is not None:
+                raise InputError(f"{name} is {values[row]} at {locate(row)}, which is outside {leaf}.")
+    if "action_mask" in block.columns:
+        masks = block.columns["action_mask"]
+        allowed = np.take_along_axis(masks.values, mask_positions(block), axis=1)
+        if (row := first_row(~allowed & (masks.present & block.columns["env_step"].present)[:, None])) is not None:
+            raise InputError(f"The action at {locate(row)} is one that its action mask forbids.")
+
+
+def mask_positions(block: EpisodeBlock) -> Array:
+    """[rows, discrete elements]: where each recorded choice lies in an action mask."""
+    positions, offset = [np.zeros((block.rows, 0), np.int64)], 0
+    for name, leaf in leaves(block.spaces.action, "action").items():
+        if not isinstance(leaf, Box):
+            counts, starts = categories(leaf)
+            chosen = np.clip(block.columns[name].values.reshape(block.rows, -1) - starts, 0, counts - 1)
+            positions.append(chosen + offset + np.cumsum(counts) - counts)
+            offset += int(counts.sum())
+    return np.concatenate(positions, axis=1)

@@ -1,0 +1,35 @@
+"""The errors and warnings that users are meant to read."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class OfflineRLError(Exception):
+    """A failure whose message says all that there is to say; the command shows it without a traceback."""
+
+
+class InputError(OfflineRLError, ValueError):
+    """The user's input was refused. The message names the cause and the cure."""
+
+
+class TrainingDiverged(OfflineRLError):
+    """A loss or a weight stopped being finite."""
+
+
+class OfflineRLWarning(UserWarning):
+    """Something that the user should know, though the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, OfflineRLWarning, stacklevel=2)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    if not known:
+        return "There are none."
+    return f"The choices are: {', '.join(known[:20])}{', ...' if len(known) > 20 else ''}."

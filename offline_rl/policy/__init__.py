@@ -1,0 +1,1 @@
+"""Raw observation in, environment action out."""

@@ -1,0 +1,1 @@
+"""Names and immutable versions of datasets."""

@@ -1,0 +1,1 @@
+"""A job's settings and the folder that a run writes."""

@@ -1,0 +1,49 @@
+"""The base of every group of settings: checked, frozen, and refused with a readable message."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from offline_rl.errors import InputError, suggestion
+
+
+class Settings(BaseModel):
+    """Each field declares a setting once, with its default and, in the docstring below it, its meaning."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise InputError(explain(error)) from None
+
+    # Without this mark pydantic would call __init__ for nested settings too, and errors would lose their key.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key {key!r}. {suggestion(str(key), cls.model_fields)}")
+        return values
+
+
+def explain(error: ValidationError) -> str:
+    """One line per problem, each starting with the dotted key that has it."""
+    lines = []
+    for problem in error.errors(include_url=False):
+        key = ".".join(str(part) for part in problem["loc"])
+        if problem["type"] == "value_error":
+            message = str(problem["ctx"]["error"])
+        elif problem["type"].startswith("missing"):
+            message = "this key is required"
+        elif problem["type"] == "model_type":
+            message = f"expected keys with values, got {problem['input']!r}"
+        else:
+            message = f"{problem['msg']}, got {problem['input']!r}"
+        lines.append(f"{key}: {message}" if key else message)
+    return "\n".join(lines)

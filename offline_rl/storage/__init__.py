@@ -1,0 +1,1 @@
+"""The stored format: Parquet files, an episode index and a manifest."""

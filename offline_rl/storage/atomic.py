@@ -1,0 +1,39 @@
+"""Writes that are seen whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def _sibling(path: Path, purpose: str) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{purpose}")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    partial = _sibling(path, "partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder that takes the place of `path` if the block succeeds, and is removed if not."""
+    staging, replaced = _sibling(path, "partial"), _sibling(path, "replaced")
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        if path.exists():
+            path.rename(replaced)
+        staging.rename(path)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,36 @@
+"""A hash of a dataset's content that ignores order, file boundaries and ids."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+from offline_rl.episodes.block import EpisodeBlock
+from offline_rl.episodes.spaces import Array
+
+DIGEST_BYTES = 32
+
+
+def trajectory_digests(block: EpisodeBlock) -> list[bytes]:
+    """SHA-256 of each trajectory's agent, end, and the columns in which it has any value."""
+    agents = block.labels["agent"].to_pylist()
+    hashes = [hashlib.sha256(f"{agent}\0{end}\0".encode()) for agent, end in zip(agents, block.ends.tolist(), strict=True)]
+    bounds = block.offsets.tolist()
+    for name, column in sorted(block.columns.items()):
+        dtype, shape = column.kind
+        header = json.dumps([name, dtype, shape]).encode()
+        values, present = np.ascontiguousarray(column.values), np.ascontiguousarray(column.present)
+        for number in np.flatnonzero(np.logical_or.reduceat(present, block.offsets[:-1])).tolist():
+            rows = slice(bounds[number], bounds[number + 1])
+            hashes[number].update(header + present[rows].tobytes())
+            hashes[number].update(json.dumps(values[rows].tolist()).encode() if dtype == "object" else values[rows].data)
+    return [each.digest() for each in hashes]
+
+
+def fingerprint(spaces: dict[str, Any], digests: Array, episode_numbers: Array) -> str:
+    """`digests` is uint8 [trajectories, 32]. Summing an episode's digests makes its agents' order irrelevant."""
+    sums = np.zeros((int(episode_numbers.max()) + 1, DIGEST_BYTES // 8), "<u8")
+    np.add.at(sums, episode_numbers, np.ascontiguousarray(digests).view("<u8"))
+    ordered = sums[np.lexsort(sums.T)]
+    return hashlib.sha256(json.dumps(spaces, sort_keys=True).encode() + ordered.tobytes()).hexdigest()

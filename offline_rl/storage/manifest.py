@@ -1,0 +1,101 @@
+"""`manifest.json`: what a dataset version holds and where it came from."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from offline_rl.errors import InputError
+from offline_rl.settings import explain
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+INDEX = "index.parquet"
+
+
+class ColumnType(BaseModel):
+    dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|object)$")
+    """A numpy type; `object` stands for JSON text."""
+    shape: tuple[int, ...]
+
+
+class DataFile(BaseModel):
+    path: str = Field(pattern=r"^(\.\./[\w-]+/)?data/[\w-]+\.parquet$")
+    """Relative to the version's folder: a file of its own, or one of a sibling version."""
+    sha256: str
+    bytes: int
+    decoded_bytes: int
+    spaces: int
+    """An index into the manifest's list of spaces."""
+    row_groups: list[int]
+    """The number of rows in each."""
+    columns: dict[str, ColumnType]
+
+
+class EnvironmentSpec(BaseModel):
+    id: str
+    args: dict[str, Any] = {}
+
+
+class Spread(BaseModel):
+    mean: float
+    std: float
+    min: float
+    median: float
+    max: float
+
+
+class Statistics(BaseModel):
+    episodes: int
+    steps: int
+    """Environment steps."""
+    agent_steps: int
+    returns: Spread | None
+    """Per episode, summed over the agents. None without rewards."""
+    lengths: Spread
+    ends: dict[str, int]
+    """How many trajectories ended in each way."""
+    steps_without_successor: int
+    """Last steps that did not terminate and whose next observation is not known. Bootstrapped targets omit them."""
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    created: str
+    spaces: list[dict[str, Any]]
+    """The distinct pairs of observation and action space."""
+    agents: dict[str, int]
+    """Each agent's index into `spaces`."""
+    statistics: Statistics
+    environment: EnvironmentSpec | None
+    origin: dict[str, Any]
+    warnings: list[str]
+    files: list[DataFile]
+    index_sha256: str
+
+
+@contextmanager
+def versioned_json(path: Path, newest: int) -> Iterator[dict[str, Any]]:
+    """Yields a stored document. Whatever is wrong with its content, in the block too, is blamed on the file."""
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document["format_version"]) > newest:
+            raise InputError(f"{path} has format version {version}; this release reads {newest}. Upgrade offline-rl.")
+        yield document
+    except InputError:
+        raise
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {explain(error)}") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged or unreadable: {error!r}") from None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} is not a dataset version: it has no {MANIFEST}.")
+    with versioned_json(folder / MANIFEST, FORMAT_VERSION) as document:
+        return Manifest.model_validate(document)

@@ -1,0 +1,45 @@
+"""Tasks as an ordered Ray Data read."""
+
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+from ray.exceptions import RayTaskError
+
+from offline_rl.errors import InputError
+from offline_rl.storage.engine import Task
+from offline_rl.storage.ray_session import ray_session
+
+
+class _Tasks(ray.data.Datasource):
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        super().__init__()
+        self._tasks = tasks
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ray.data.ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(partial(_run, task), unknown) for task in self._tasks]
+
+
+def _run(task: Task) -> list[pa.Table]:
+    return [task()]
+
+
+def run_on_ray(tasks: Sequence[Task]) -> Generator[pa.Table]:
+    with ray_session():
+        rows = ray.data.read_datasource(_Tasks(tasks), override_num_blocks=len(tasks))
+        rows.context.execution_options.preserve_order = True
+        rows.context.enable_progress_bars = False
+        rows.context.print_on_execution_start = False
+        try:
+            yield from rows.iter_batches(batch_size=None, batch_format="pyarrow")
+        except RayTaskError as error:
+            if isinstance(error.cause, InputError):
+                raise error.cause from None
+            raise

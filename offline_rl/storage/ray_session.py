@@ -1,0 +1,70 @@
+"""Connects to Ray for as long as it is needed: the caller's own, the one in RAY_ADDRESS, or an embedded one."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from unittest import mock
+
+from offline_rl.errors import InputError
+
+_OBJECT_STORE_BYTES = 512 * 2**20
+_EMBEDDED_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+_lock = threading.RLock()
+_users = 0
+_ours = False
+
+
+@contextmanager
+def ray_session() -> Iterator[None]:
+    """Sessions nest. A Ray that was started here stops when the last one ends."""
+    global _users, _ours
+    import ray
+
+    with _lock:
+        if not ray.is_initialized():
+            _start()
+            _ours = True
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0 and _ours:
+                _ours = False
+                ray.shutdown()
+
+
+def session_for(engine: str) -> AbstractContextManager[None]:
+    return ray_session() if engine == "ray" else nullcontext()
+
+
+def _start() -> None:
+    import ray
+    import ray.data
+
+    for name in ("ray", "ray.data"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    if (address := os.environ.get("RAY_ADDRESS") or "local") != "local":
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+        except ConnectionError as error:
+            raise InputError(f"No Ray cluster answers at RAY_ADDRESS={address}: {error}") from None
+        return
+    # A private Ray listens on loopback and contacts nobody. Even with the dashboard and usage statistics off, Ray's
+    # API server asks the cloud providers' metadata addresses where it runs, and no option leaves that server out.
+    with (
+        mock.patch.dict(os.environ, _EMBEDDED_ENVIRONMENT),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            object_store_memory=_OBJECT_STORE_BYTES,
+        )

@@ -1,0 +1,60 @@
+"""Reads a version's data files, in units of whole trajectories."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.block import LABELS, EpisodeBlock
+from offline_rl.episodes.episode import ENDS
+from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.storage.columns import column_from_arrow
+from offline_rl.storage.manifest import ColumnType, DataFile
+from offline_rl.storage.parquet import open_parquet
+
+
+@dataclass(frozen=True)
+class ReadUnit:
+    """The smallest thing that can be read: a row group, or all the segments of one long trajectory."""
+
+    path: Path
+    row_groups: range
+    spaces: AgentSpaces
+    columns: dict[str, ColumnType]
+    trajectories: pa.Table
+    """Its rows of the index."""
+
+    def read(self, columns: Collection[str] | None = None) -> EpisodeBlock:
+        """Those of the named columns that the file has, or all."""
+        kinds = {name: kind for name, kind in self.columns.items() if columns is None or name in columns}
+        offsets = np.concatenate([[0], np.cumsum(self.trajectories["length"].to_numpy() + 1)])
+        with open_parquet(self.path) as parquet:
+            table = parquet.read_row_groups(list(self.row_groups), columns=list(kinds), use_threads=False)
+            if len(table) != offsets[-1]:
+                raise ValueError(f"it has {len(table)} rows where the index says {offsets[-1]}")
+            decoded = {name: column_from_arrow(table[name], kind) for name, kind in kinds.items()}
+        ends = pc.index_in(self.trajectories["end"], pa.array(ENDS)).to_numpy()
+        return EpisodeBlock(self.spaces, decoded, offsets, ends, self.trajectories.select(LABELS.names))
+
+
+def read_units(folder: Path, file: DataFile, spaces: AgentSpaces, index: pa.Table) -> list[ReadUnit]:
+    """`index` holds the rows of this file alone."""
+    starts = index["row"].to_numpy()
+    group_starts = np.cumsum([0, *file.row_groups[:-1]])
+    first_groups = np.flatnonzero(np.isin(group_starts, starts))
+    groups = [*first_groups.tolist(), len(file.row_groups)]
+    firsts = [*np.searchsorted(starts, group_starts[first_groups]).tolist(), len(index)]
+    # take() copies, so that a unit sent to a worker does not drag the whole index along.
+    return [
+        ReadUnit(
+            folder / file.path,
+            range(groups[number], groups[number + 1]),
+            spaces,
+            file.columns,
+            index.take(np.arange(firsts[number], firsts[number + 1])),
+        )
+        for number in range(len(first_groups))
+    ]

@@ -1,1 +1,151 @@
-"""x"""
+"""Turn recorded decisions into a policy that people can trust."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step, frozen
+    from offline_rl.algorithms.bc import BC
+    from offline_rl.algorithms.cql import CQL
+    from offline_rl.algorithms.marwil import MARWIL
+    from offline_rl.connectors.actions import ChooseAction, ClipActions, UnsquashActions
+    from offline_rl.connectors.batch import Batch, History, Sequences
+    from offline_rl.connectors.connectors import Connectors
+    from offline_rl.connectors.history import FrameStacking, PreviousActionsAndRewards
+    from offline_rl.connectors.observations import FlattenObservations, InfoToObservation, MeanStdFilter
+    from offline_rl.connectors.piece import ActionPiece, InputPiece, Piece, Setup, TargetPiece
+    from offline_rl.connectors.pipeline import Pipeline
+    from offline_rl.connectors.targets import NStep, Returns, RewardClipping, RewardScaling
+    from offline_rl.connectors.window import Window
+    from offline_rl.episodes.episode import Episode, MultiAgentEpisode
+    from offline_rl.episodes.spaces import AgentSpaces
+    from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, TrainingDiverged
+    from offline_rl.evaluation.callbacks import Callback, Context
+    from offline_rl.evaluation.results import Evaluation
+    from offline_rl.evaluation.runner import EnvRunner
+    from offline_rl.jobs.evaluate import evaluate
+    from offline_rl.jobs.record import record
+    from offline_rl.jobs.train import train
+    from offline_rl.loading.offline_data import OfflineData
+    from offline_rl.models.networks import Networks
+    from offline_rl.policy.acting import Decision
+    from offline_rl.policy.policy import Policy
+    from offline_rl.policy.saving import load_policy
+    from offline_rl.registry.catalogue import list_datasets
+    from offline_rl.registry.datasets import create_dataset, import_dataset, open_dataset
+    from offline_rl.reports.report import report
+    from offline_rl.runs.job import Job
+    from offline_rl.runs.job_file import load_job
+    from offline_rl.runs.run import Run
+    from offline_rl.storage.dataset import Dataset
+
+# Names resolve on first use, so that importing the package costs neither torch nor Ray.
+_PUBLIC = {
+    "algorithms.base": ["Algorithm", "Loss", "Objective", "Step", "frozen"],
+    "algorithms.bc": ["BC"],
+    "algorithms.cql": ["CQL"],
+    "algorithms.marwil": ["MARWIL"],
+    "connectors.actions": ["ChooseAction", "ClipActions", "UnsquashActions"],
+    "connectors.batch": ["Batch", "History", "Sequences"],
+    "connectors.connectors": ["Connectors"],
+    "connectors.history": ["FrameStacking", "PreviousActionsAndRewards"],
+    "connectors.observations": ["FlattenObservations", "InfoToObservation", "MeanStdFilter"],
+    "connectors.piece": ["ActionPiece", "InputPiece", "Piece", "Setup", "TargetPiece"],
+    "connectors.pipeline": ["Pipeline"],
+    "connectors.targets": ["NStep", "Returns", "RewardClipping", "RewardScaling"],
+    "connectors.window": ["Window"],
+    "episodes.episode": ["Episode", "MultiAgentEpisode"],
+    "episodes.spaces": ["AgentSpaces"],
+    "errors": ["InputError", "OfflineRLError", "OfflineRLWarning", "TrainingDiverged"],
+    "evaluation.callbacks": ["Callback", "Context"],
+    "evaluation.results": ["Evaluation"],
+    "evaluation.runner": ["EnvRunner"],
+    "jobs.evaluate": ["evaluate"],
+    "jobs.record": ["record"],
+    "jobs.train": ["train"],
+    "loading.offline_data": ["OfflineData"],
+    "models.networks": ["Networks"],
+    "policy.acting": ["Decision"],
+    "policy.policy": ["Policy"],
+    "policy.saving": ["load_policy"],
+    "registry.catalogue": ["list_datasets"],
+    "registry.datasets": ["create_dataset", "import_dataset", "open_dataset"],
+    "reports.report": ["report"],
+    "runs.job": ["Job"],
+    "runs.job_file": ["load_job"],
+    "runs.run": ["Run"],
+    "storage.dataset": ["Dataset"],
+}
+
+__all__ = [
+    "BC",
+    "CQL",
+    "MARWIL",
+    "ActionPiece",
+    "AgentSpaces",
+    "Algorithm",
+    "Batch",
+    "Callback",
+    "ChooseAction",
+    "ClipActions",
+    "Connectors",
+    "Context",
+    "Dataset",
+    "Decision",
+    "EnvRunner",
+    "Episode",
+    "Evaluation",
+    "FlattenObservations",
+    "FrameStacking",
+    "History",
+    "InfoToObservation",
+    "InputError",
+    "InputPiece",
+    "Job",
+    "Loss",
+    "MeanStdFilter",
+    "MultiAgentEpisode",
+    "NStep",
+    "Networks",
+    "Objective",
+    "OfflineData",
+    "OfflineRLError",
+    "OfflineRLWarning",
+    "Piece",
+    "Pipeline",
+    "Policy",
+    "PreviousActionsAndRewards",
+    "Returns",
+    "RewardClipping",
+    "RewardScaling",
+    "Run",
+    "Sequences",
+    "Setup",
+    "Step",
+    "TargetPiece",
+    "TrainingDiverged",
+    "UnsquashActions",
+    "Window",
+    "create_dataset",
+    "evaluate",
+    "frozen",
+    "import_dataset",
+    "list_datasets",
+    "load_job",
+    "load_policy",
+    "open_dataset",
+    "record",
+    "report",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _PUBLIC.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

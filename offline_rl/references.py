@@ -20,6 +20,10 @@ Spec = dict[str, Any]
 _named_here: dict[str, Any] = {}
 
 
+class PermissionNeeded(InputError):
+    """A stored file names code that the user has not allowed."""
+
+
 def reference_to(target: Any) -> str:
     reference = f"{target.__module__}:{target.__qualname__}"
     _named_here[reference] = target
@@ -62,7 +66,7 @@ def require_permission(reference: str, allow: Collection[str], named_by: str) ->
     module, colon, _ = reference.partition(":")
     allowed = [allow] if isinstance(allow, str) else allow
     if colon and not any(module == name or module.startswith(f"{name}.") for name in allowed):
-        raise InputError(
+        raise PermissionNeeded(
             f"{named_by} names the code {reference!r}, and importing it would run it. "
             f"If you trust it, pass --allow-module {module} (in Python: allow=[{module!r}])."
         )
@@ -116,7 +120,9 @@ class Configured:
         try:
             arguments = json.loads(json.dumps(self.arguments()))
         except TypeError as error:
-            raise InputError(f"The arguments of {type(self).__name__} must be JSON values, to be saved: {error}.") from None
+            raise InputError(
+                f"The arguments of {type(self).__name__} must be JSON values, to be saved: {error}."
+            ) from None
         return {"type": self.type_name(), **arguments}
 
 

@@ -30,7 +30,9 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     except (gym.error.Error, ImportError) as error:
         raise EnvironmentUnavailable(f"Cannot make the environment {name!r}: {error}") from None
     except TypeError as error:
-        raise InputError(f"The environment {name!r} cannot be made with the arguments {dict(arguments)}: {error}") from None
+        raise InputError(
+            f"The environment {name!r} cannot be made with the arguments {dict(arguments)}: {error}"
+        ) from None
     if not isinstance(env, gym.Env) and not hasattr(env, "possible_agents"):
         raise InputError(f"{name!r} gave a {type(env).__name__}, not a Gymnasium or PettingZoo environment.")
     return env
@@ -39,4 +41,6 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
 def spaces_of(env: Any) -> dict[str, AgentSpaces]:
     if isinstance(env, gym.Env):
         return {SINGLE_AGENT: AgentSpaces(env.observation_space, env.action_space)}
-    return {str(agent): AgentSpaces(env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents}
+    return {
+        str(agent): AgentSpaces(env.observation_space(agent), env.action_space(agent)) for agent in env.possible_agents
+    }

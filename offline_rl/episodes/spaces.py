@@ -208,5 +208,9 @@ def _fits(ours: Leaf, theirs: Leaf, inside_bounds: bool) -> bool:
         return space_to_json(ours) == space_to_json(theirs)
     if ours.shape != theirs.shape or (ours.dtype == np.uint8) != (theirs.dtype == np.uint8):
         return False
-    slack = 1e-6 * (1 + np.abs(np.nan_to_num(np.stack([theirs.low, theirs.high]).astype(np.float64), posinf=0, neginf=0)))
-    return not inside_bounds or bool((ours.low >= theirs.low - slack[0]).all() and (ours.high <= theirs.high + slack[1]).all())
+    slack = 1e-6 * (
+        1 + np.abs(np.nan_to_num(np.stack([theirs.low, theirs.high]).astype(np.float64), posinf=0, neginf=0))
+    )
+    return not inside_bounds or bool(
+        (ours.low >= theirs.low - slack[0]).all() and (ours.high <= theirs.high + slack[1]).all()
+    )

@@ -75,3 +75,9 @@ def mask_positions(block: EpisodeBlock) -> Array:
             positions.append(chosen + offset + np.cumsum(counts) - counts)
             offset += int(counts.sum())
     return np.concatenate(positions, axis=1)
+
+
+def tensor_dtype(leaf: Leaf) -> np.dtype[Any]:
+    """The type in which a leaf reaches the connectors. torch has few operations on wide unsigned integers."""
+    dtype = stored_dtype(leaf)
+    return np.dtype(np.int64) if dtype.kind == "u" and dtype.itemsize > 1 else dtype

@@ -15,7 +15,9 @@ DIGEST_BYTES = 32
 def trajectory_digests(block: EpisodeBlock) -> list[bytes]:
     """SHA-256 of each trajectory's agent, end, and the columns in which it has any value."""
     agents = block.labels["agent"].to_pylist()
-    hashes = [hashlib.sha256(f"{agent}\0{end}\0".encode()) for agent, end in zip(agents, block.ends.tolist(), strict=True)]
+    hashes = [
+        hashlib.sha256(f"{agent}\0{end}\0".encode()) for agent, end in zip(agents, block.ends.tolist(), strict=True)
+    ]
     bounds = block.offsets.tolist()
     for name, column in sorted(block.columns.items()):
         dtype, shape = column.kind
@@ -24,7 +26,9 @@ def trajectory_digests(block: EpisodeBlock) -> list[bytes]:
         for number in np.flatnonzero(np.logical_or.reduceat(present, block.offsets[:-1])).tolist():
             rows = slice(bounds[number], bounds[number + 1])
             hashes[number].update(header + present[rows].tobytes())
-            hashes[number].update(json.dumps(values[rows].tolist()).encode() if dtype == "object" else values[rows].data)
+            hashes[number].update(
+                json.dumps(values[rows].tolist()).encode() if dtype == "object" else values[rows].data
+            )
     return [each.digest() for each in hashes]
 
 

@@ -60,7 +60,9 @@ def write_version(folder: Path, source: Source, engine: str = "auto") -> Manifes
 
     digests = from_binary(index["digest"].chunk(0), np.dtype(np.uint8), (DIGEST_BYTES,))
     manifest = Manifest(
-        fingerprint=fingerprint({agent: spaces[at] for agent, at in agents.items()}, digests, codes(index["episode_id"])),
+        fingerprint=fingerprint(
+            {agent: spaces[at] for agent, at in agents.items()}, digests, codes(index["episode_id"])
+        ),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         spaces=spaces,
         agents=agents,

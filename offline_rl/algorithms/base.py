@@ -1,0 +1,108 @@
+"""What an algorithm is: settings, and an objective that turns a batch into per-row losses."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
+
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+
+from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.connectors.batch import Batch
+from offline_rl.models.networks import Networks, PolicyNetwork
+from offline_rl.settings import Settings
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class Loss(NamedTuple):
+    """One value per row. The learner averages it over the rows that are not padding and, if given, in `mask`."""
+
+    values: Tensor
+    mask: Tensor | None = None
+
+
+class Step(Protocol):
+    """What the learner offers during one update. Noise and batch statistics come from here and nowhere else."""
+
+    @property
+    def update(self) -> int:
+        """How many updates came before this one."""
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal noise, [rows, *shape]."""
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Noise in [-1, 1), [rows, *shape]."""
+
+    def mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean of per-row values over the whole batch, without a gradient."""
+
+    def log(self, name: str, values: Tensor, mask: Tensor | None = None) -> None:
+        """Reports a scalar, or the mean of per-row values, in the metrics."""
+
+
+class Objective(nn.Module, ABC):
+    """One module's networks and losses. The learner minimises the sum of the losses with Adam."""
+
+    policy: PolicyNetwork
+    """The network that is saved and acts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.learning_rates: dict[nn.Parameter, float] = {}
+        self.followers: list[tuple[nn.Module, nn.Module, float]] = []
+
+    def set_learning_rate(self, trained: nn.Module | nn.Parameter, rate: float) -> None:
+        """For parameters that should not use the algorithm's `learning_rate`."""
+        parameters = trained.parameters() if isinstance(trained, nn.Module) else [trained]
+        self.learning_rates |= dict.fromkeys(parameters, rate)
+
+    def target_of(self, network: Network, rate: float) -> Network:
+        """A copy that is not trained, but moves a share `rate` of the way to the network after every update."""
+        target = copy.deepcopy(network).requires_grad_(False)
+        self.followers.append((target, network, rate))
+        return target
+
+    @abstractmethod
+    def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
+        """The losses, by the names under which they are reported."""
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """What is computed in the block passes gradients through the network without training it."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
+
+
+class Algorithm(Settings, ABC):
+    """An algorithm's settings. A subclass adds its own as fields, and builds its objective."""
+
+    needs: ClassVar[frozenset[str]] = frozenset({"next_obs", "returns"})
+    """Which of these two groups of keys the batch must have. Both need rewards; leaving one out saves work."""
+
+    learning_rate: PositiveFloat = 1e-3
+    """Adam's step size."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """`cosine` lowers every learning rate smoothly to zero at the last update."""
+    max_gradient_norm: PositiveFloat | None = None
+    """Scales down any gradient with a larger norm."""
+    discount: float = Field(default=0.99, ge=0, le=1)
+    """The worth of a reward one step later."""
+
+    def for_actions(self, actions: ActionLayout) -> Self:
+        """Fills in the defaults that depend on the kind of action, or refuses the kind."""
+        return self
+
+    @abstractmethod
+    def build(self, networks: Networks) -> Objective:
+        """The objective for one module."""

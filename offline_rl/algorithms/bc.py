@@ -1,0 +1,27 @@
+"""Behaviour cloning."""
+
+from typing import ClassVar
+
+from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step
+from offline_rl.connectors.batch import Batch
+from offline_rl.models.networks import Networks
+
+
+class BC(Algorithm):
+    """Imitates the recorded actions, by minimising -log π(a|s). It needs no rewards."""
+
+    needs: ClassVar[frozenset[str]] = frozenset()
+    # Cloning looks at no reward, so this is no setting of it.
+    discount: ClassVar[float] = 1.0  # type: ignore[misc]
+
+    def build(self, networks: Networks) -> Objective:
+        return Cloning(networks)
+
+
+class Cloning(Objective):
+    def __init__(self, networks: Networks) -> None:
+        super().__init__()
+        self.policy = networks.policy()
+
+    def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
+        return {"policy": Loss(-self.policy(batch["obs"], batch.get("action_mask")).log_prob(batch["action"]))}

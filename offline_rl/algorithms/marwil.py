@@ -1,0 +1,81 @@
+"""Monotonic advantage re-weighted imitation learning."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+
+from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step
+from offline_rl.connectors.batch import Batch
+from offline_rl.models.networks import Networks
+
+
+class MARWIL(Algorithm):
+    """Cloning that prefers the actions that did better than expected: minimises -exp(β A / c) log π(a|s).
+
+    A = R - V(s), where R is the rest of the episode's discounted return and V is fitted to R. c is the running root
+    mean square of A. Wang et al. 2018, "Exponentially Weighted Imitation Learning for Batched Historical Data".
+    """
+
+    needs: ClassVar[frozenset[str]] = frozenset({"returns"})
+
+    beta: NonNegativeFloat = 1.0
+    """How strongly better actions are preferred. 0 is BC."""
+    max_weight: float = Field(default=20.0, ge=1)
+    """The most that one step can weigh."""
+    advantage_rate: float = Field(default=0.01, gt=0, le=1)
+    """How fast the advantages' running mean square follows the batches."""
+
+    def build(self, networks: Networks) -> Objective:
+        return WeightedCloning(self, networks)
+
+
+def completed_returns(returns: Tensor, final_discount: Tensor, final_value: Tensor) -> Tensor:
+    """Adds the worth of what lies beyond an episode that did not terminate. All are [rows]."""
+    return returns + final_discount * final_value
+
+
+def advantage_weights(advantages: Tensor, mean_square: Tensor, beta: float, max_weight: float) -> Tensor:
+    """[rows] from advantages [rows] and their scalar mean square."""
+    return torch.exp(beta * advantages / (mean_square.sqrt() + 1e-8)).clamp(max=max_weight)
+
+
+class WeightedCloning(Objective):
+    mean_square: Tensor
+    value_scale: Tensor
+
+    def __init__(self, settings: MARWIL, networks: Networks) -> None:
+        super().__init__()
+        self.settings = settings
+        self.policy = networks.policy()
+        self.value = networks.value()
+        self.register_buffer("mean_square", torch.ones(()))
+        self.register_buffer("value_scale", torch.ones(()))
+
+    def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
+        settings, known, returns = self.settings, batch["has_target"], batch["returns"]
+        if step.update == 0:
+            # The network predicts in units of a typical return, so that one learning rate suits any reward scale.
+            typical = step.mean(returns.square(), known).sqrt()
+            self.value_scale.copy_(torch.where(typical > 0, typical, 1))
+        values = self.value(batch["obs"]) * self.value_scale
+
+        with torch.no_grad():
+            if "final_obs" in batch:
+                final_value = self.value(batch["final_obs"]) * self.value_scale
+                returns = completed_returns(returns, batch["final_discount"], final_value)
+            advantages = (returns - values) * known
+            self.mean_square.lerp_(
+                step.mean(advantages.square(), known), settings.advantage_rate if step.update else 1.0
+            )
+            weights = advantage_weights(advantages, self.mean_square, settings.beta, settings.max_weight)
+
+        step.log("value", values)
+        step.log("advantage_rms", self.mean_square.sqrt())
+        step.log("weight", weights)
+        log_probabilities = self.policy(batch["obs"], batch.get("action_mask")).log_prob(batch["action"])
+        return {
+            "policy": Loss(-weights * log_probabilities),
+            "value": Loss(((values - returns) / self.value_scale).square(), known),
+        }

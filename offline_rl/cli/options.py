@@ -1,0 +1,25 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Name = Annotated[str, typer.Option(help="The dataset's name. An existing one gets a new version.")]
+EngineOption = Annotated[str, typer.Option(metavar="auto|local|ray", help="Write in this process or through Ray Data.")]
+EnvArgs = Annotated[
+    list[str] | None,
+    typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for the environment. Repeatable."),
+]
+MaxSteps = Annotated[
+    int | None, typer.Option(min=1, help="Cut episodes off here. By default the environment's limit, or 10,000.")
+]
+Callbacks = Annotated[
+    list[str] | None,
+    typer.Option("--callback", metavar="MODULE:CLASS", help="A callback, or {type: MODULE:CLASS, ...}. Repeatable."),
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allow-module", metavar="MODULE", help="Let a dataset, run or policy import this module. Repeatable."
+    ),
+]

@@ -1,0 +1,80 @@
+"""What commands print: one JSON document, or text for people."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from offline_rl.formatting import number
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Whatever users' code and environments print goes to standard error, so that the result stands alone."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def print_result(document: Any, as_json: bool, text: str) -> None:
+    print(json.dumps(document, indent=1) if as_json else text)
+
+
+def table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> str:
+    """Aligned columns. No cell is ever cut or wrapped, so that paths can be copied."""
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row))
+        for row in cells
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def score_text(score: Mapping[str, Any]) -> str:
+    interval = f"95% interval {number(score['low'])} to {number(score['high'])}"
+    return f"{number(score['mean_return'])} ({interval}, {score['episodes']} episodes)"
+
+
+def evaluation_rows(evaluation: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = [("Mean return", f"{score_text(evaluation)} in {evaluation['env']}")]
+    if len(evaluation["modules"]) > 1:
+        rows += [(f"  {name}", score_text(score)) for name, score in evaluation["modules"].items()]
+    return rows + [
+        (f"  {tag} = {score['value']}", score_text(score))
+        for tag, scores in evaluation["tags"].items()
+        for score in scores
+    ]
+
+
+def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
+    returns = summary["returns"]
+    rows = [
+        ("Dataset", f"{summary['name']}@{summary['version']}" if summary["name"] else "not registered"),
+        ("Episodes", f"{summary['episodes']:,}"),
+        ("Steps", f"{summary['steps']:,}"),
+        (
+            "Mean return",
+            f"{returns['mean']:,.4f} (from {number(returns['min'])} to {number(returns['max'])})"
+            if returns
+            else "no rewards",
+        ),
+        ("Ends", ", ".join(f"{count:,} {end}" for end, count in summary["ends"].items() if count)),
+    ]
+    if left_out := summary["steps_without_successor"]:
+        rows.append(
+            ("No successor", f"{left_out:,} last steps have no next observation; bootstrapped targets omit them")
+        )
+    for agent, own in summary["agents"].items():
+        whose = f" of {agent}" * (len(summary["agents"]) > 1)
+        rows += [(f"Observations{whose}", own["observation_space"]), (f"Actions{whose}", own["action_space"])]
+    if summary["environment"]:
+        rows.append(("Environment", summary["environment"]["id"]))
+    rows += [("Fingerprint", summary["fingerprint"]), ("Path", summary["path"])]
+    print_result(summary, as_json, table(rows))
+    for warning in summary["warnings"]:
+        print(f"Warning: {warning}", file=sys.stderr)

@@ -1,0 +1,135 @@
+"""Action pieces: from the network's output to the environment's action, and back."""
+
+from collections.abc import Callable
+from typing import Protocol, cast
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from pydantic import validate_call
+from torch import Tensor, nn
+
+from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.connectors.features import map_leaves
+from offline_rl.connectors.piece import ActionPiece, Setup
+from offline_rl.connectors.window import Window
+from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space
+
+
+class Distribution(Protocol):
+    def greedy(self) -> Tensor: ...
+    def sample(self, noise: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+class OutputWindow(Window):
+    """The present step of live trajectories, with what the network made of it."""
+
+    distribution: Distribution
+    noise: Tensor
+    """Standard normal, [trajectories, action width]."""
+    sample: bool | None
+    """The caller's wish, which overrides the piece's setting."""
+
+
+class ChooseAction(ActionPiece, built_in="choose_action"):
+    """Takes the most likely action, or with `sample` draws one."""
+
+    @validate_call
+    def __init__(self, sample: bool = False) -> None:
+        super().__init__()
+        self.sample = sample
+
+    def build(self, setup: Setup) -> Space:
+        self._layout = ActionLayout(setup.action_space)
+        return setup.action_space
+
+    def forward(self, window: Window) -> None:
+        assert isinstance(window, OutputWindow)
+        if self.sample if window.sample is None else window.sample:
+            packed, log_probability = window.distribution.sample(window.noise)
+            window["action_logp"] = log_probability[:, None]
+        else:
+            packed = window.distribution.greedy()
+            # A greedy choice is certain. A greedy real number has no density.
+            if not self._layout.dimensions:
+                window["action_logp"] = torch.zeros(len(packed), 1, device=packed.device)
+        window["action"] = window["sampled_action"] = self._layout.unpack(packed[:, None])
+
+
+class _Bounds(nn.Module):
+    """A Box's bounds, and the linear map from [-1, 1] onto those of its elements that have both."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, box: Box) -> None:
+        super().__init__()
+        low, high, bounded = box.low.astype(np.float64), box.high.astype(np.float64), _bounded(box)
+        start, stop = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        arrays = {"low": low, "high": high, "centre": (start + stop) / 2, "radius": (stop - start) / 2}
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.as_tensor(array), persistent=False)
+
+
+def _bounded(box: Box) -> np.typing.NDArray[np.bool_]:
+    """Some environments write the largest float32 where they mean infinity."""
+    return np.asarray((box.low.astype(np.float64) > -1e30) & (box.high.astype(np.float64) < 1e30))
+
+
+class _BoxPiece(ActionPiece):
+    """Changes the Box parts of an action and leaves the rest alone."""
+
+    def build(self, setup: Setup) -> Space:
+        self._space = setup.action_space
+        found = enumerate(leaves(self._space, "action").values())
+        self.bounds = nn.ModuleDict({str(number): _Bounds(leaf) for number, leaf in found if isinstance(leaf, Box)})
+        return self._space
+
+    def _apply_to_boxes(self, window: Window, function: Callable[[_Bounds, Tensor], Tensor]) -> None:
+        def apply(number: int, leaf: Leaf, values: Tensor) -> Tensor:
+            return function(cast(_Bounds, self.bounds[str(number)]), values) if isinstance(leaf, Box) else values
+
+        if self.bounds:
+            window["action"] = map_leaves(apply, self._space, window["action"])
+
+
+class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
+    """The network works in [-1, 1]; this maps that range linearly onto each element's bounds, where it has both."""
+
+    def build(self, setup: Setup) -> Space:
+        def unit(leaf: Leaf) -> Space:
+            if not isinstance(leaf, Box):
+                return leaf
+            low, high = np.where(_bounded(leaf), -1, leaf.low), np.where(_bounded(leaf), 1, leaf.high)
+            return Box(low.astype(np.float32), high.astype(np.float32), dtype=np.float32)
+
+        return map_space(unit, super().build(setup))
+
+    def forward(self, window: Window) -> None:
+        self._apply_to_boxes(window, lambda bounds, values: bounds.centre + bounds.radius * values)
+        self._rescale_density(window, -1)
+
+    def inverse(self, window: Window) -> None:
+        self._apply_to_boxes(
+            window, lambda bounds, values: torch.where(bounds.radius > 0, (values - bounds.centre) / bounds.radius, 0)
+        )
+        self._rescale_density(window, +1)
+
+    def _rescale_density(self, window: Window, direction: int) -> None:
+        if "action_logp" in window:
+            for bounds in self.bounds.values():
+                radius = cast(_Bounds, bounds).radius
+                stretch = torch.where(radius > 0, radius, 1).log().sum().float()
+                window["action_logp"] = window["action_logp"] + direction * stretch
+
+
+class ClipActions(_BoxPiece, built_in="clip_actions"):
+    """Keeps actions within their bounds: those that the environment receives, and the recorded ones."""
+
+    def forward(self, window: Window) -> None:
+        self._apply_to_boxes(window, lambda bounds, values: values.double().clamp(bounds.low, bounds.high))
+
+    def inverse(self, window: Window) -> None:
+        self.forward(window)

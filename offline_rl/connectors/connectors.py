@@ -1,0 +1,161 @@
+"""The three pipelines of one module, and how their pieces run."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from torch import nn
+
+from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.connectors.piece import ActionPiece, InputPiece, Piece, PipelineName, Setup, TargetPiece
+from offline_rl.connectors.pipeline import DEFAULTS, Pipeline, as_piece
+from offline_rl.connectors.targets import NStep, Returns
+from offline_rl.connectors.window import Window
+from offline_rl.episodes.spaces import AgentSpaces, Space
+from offline_rl.errors import InputError, warn
+from offline_rl.references import Spec, resolve
+
+Description = list[Spec] | dict[PipelineName, list[Spec]]
+"""Pieces to place among the defaults, or whole pipelines by name."""
+
+_FORMS = (
+    "a piece, a list of pieces, a Pipeline, a Connectors, or a function of the two spaces that returns one of these"
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A piece as it runs in a chain."""
+
+    piece: Piece
+    look_back: int
+    inverted: bool = False
+
+    def focus(self, window: Window) -> Window:
+        past_only = ("action", "reward") if isinstance(self.piece, InputPiece) else ()
+        return window.focus(self.look_back, self.piece.look_ahead, self.piece.name, past_only)
+
+
+def reach(stages: Sequence[Stage]) -> tuple[int, int]:
+    """How many steps a chain uses up at the start and at the end of a window."""
+    return sum(stage.look_back for stage in stages), sum(stage.piece.look_ahead for stage in stages)
+
+
+def run(stages: Sequence[Stage], window: Window) -> Window:
+    for stage in stages:
+        window = stage.focus(window)
+        if isinstance(stage.piece, ActionPiece) and stage.inverted:
+            stage.piece.inverse(window)
+        else:
+            stage.piece.forward(window)
+    return window
+
+
+class Connectors(nn.Module):
+    """`env_to_module`, `learner` and `module_to_env`: the default pieces, with those supplied in their places.
+
+    The learner runs `env_to_module`, then `module_to_env` backwards on the recorded actions, then its own pieces.
+    """
+
+    env_to_module: Pipeline
+    learner: Pipeline
+    module_to_env: Pipeline
+
+    def __init__(self, pieces: Any = (), *, defaults: Collection[PipelineName] = tuple(DEFAULTS)) -> None:
+        super().__init__()
+        description = describe(pieces)
+        loose = [] if isinstance(description, dict) else [as_piece(spec) for spec in description]
+        for name in DEFAULTS:
+            if isinstance(description, dict) and name in description:
+                pipeline = Pipeline(name, description[name])
+            else:
+                own = [piece for piece in loose if piece.pipeline == name]
+                pipeline = Pipeline.default(name, own) if name in defaults else Pipeline(name, own)
+            setattr(self, name, pipeline)
+
+    def __repr__(self) -> str:
+        return "\n".join(repr(getattr(self, name)) for name in DEFAULTS)
+
+    @property
+    def reads(self) -> list[str]:
+        return sorted({column for name in DEFAULTS for piece in getattr(self, name) for column in piece.reads})
+
+    def keep_only_what_serves(self, needs: Collection[str]) -> None:
+        """Drops the target pieces whose work would go unused, with a warning for any that a user chose."""
+        defaults = [piece.spec() for piece in Pipeline.default("learner")]
+        kept = []
+        for piece in self.learner:
+            if not (serves := cast(TargetPiece, piece).serves) or not serves.isdisjoint(needs):
+                kept.append(piece)
+            elif piece.spec() not in defaults:
+                warn(f"The connector piece {piece!r} is left out: this algorithm does not use what it makes.")
+        self.learner = Pipeline("learner", kept)
+        for key, maker in (("returns", Returns), ("next_obs", NStep)):
+            if key in needs and not any(isinstance(piece, maker) for piece in kept):
+                raise InputError(
+                    f"The algorithm needs {key!r}, but the learner pipeline has no {maker.type_name()} piece."
+                )
+
+    def build(self, setup: Setup, look_back: int = 0) -> None:
+        """Tells each piece its spaces. Every input and target piece may look at least `look_back` steps back."""
+        self.setup, self.look_back = setup, look_back
+        observation_space, action_space = setup.observation_space, setup.action_space
+        for piece in self.env_to_module:
+            if piece.look_ahead or any(not name.startswith("info.") for name in piece.reads):
+                raise InputError(f"{piece.name} is an input piece, so it can read only the past and the present info.")
+            observation_space = _built(cast(InputPiece, piece), replace(setup, observation_space=observation_space))
+        for piece in reversed(list(self.module_to_env)):
+            if piece.look_back or piece.look_ahead or piece.reads:
+                raise InputError(f"{piece.name} is an action piece, so it can read only the present step.")
+            action_space = _built(cast(ActionPiece, piece), replace(setup, action_space=action_space))
+        self.network_spaces = AgentSpaces(observation_space, action_space)
+        self.layout = ActionLayout(action_space)
+        for number, piece in enumerate(self.learner):
+            if isinstance(piece, Returns) and any(
+                isinstance(earlier, NStep) for earlier in self.learner.pieces[:number]
+            ):
+                raise InputError("The returns piece must come before n_step, or it would count each reward many times.")
+            cast(TargetPiece, piece).build(
+                replace(setup, observation_space=observation_space, action_space=action_space)
+            )
+
+        self.input_stages = [Stage(piece, max(piece.look_back, look_back)) for piece in self.env_to_module]
+        self.target_stages = [Stage(piece, 0, inverted=True) for piece in reversed(list(self.module_to_env))]
+        self.target_stages += [Stage(piece, max(piece.look_back, look_back)) for piece in self.learner]
+
+
+def _built(piece: InputPiece | ActionPiece, setup: Setup) -> Space:
+    space = piece.build(setup)
+    if not hasattr(space, "contains"):
+        raise InputError(f"{piece.name}.build must return a Gymnasium space, got {space!r}.")
+    return space
+
+
+def as_function(supplied: Any) -> Callable[[Space, Space], Any] | None:
+    """The function of the spaces that the user supplied, itself or as `module:name`, if it is one."""
+    if isinstance(supplied, str) and ":" in supplied:
+        supplied = resolve(supplied)
+    return supplied if callable(supplied) and not isinstance(supplied, type | nn.Module) else None
+
+
+def describe(supplied: Any) -> Description:
+    """Checks what a user supplied, and gives it as JSON from which fresh pieces can be made."""
+    if isinstance(supplied, Connectors):
+        supplied = {name: getattr(supplied, name) for name in DEFAULTS}
+    elif isinstance(supplied, Pipeline):
+        supplied = {supplied.name: supplied}
+    if isinstance(supplied, Mapping) and "type" not in supplied:
+        for name, pieces in supplied.items():
+            if not isinstance(pieces, list | tuple | Pipeline):
+                raise InputError(f"Expected {{type: NAME, ...}} or a list of pieces for each pipeline, got {name!r}.")
+        return {name: [piece.spec() for piece in Pipeline(name, pieces)] for name, pieces in supplied.items()}
+    if isinstance(supplied, Piece | Mapping | str):
+        supplied = [supplied]
+    if not isinstance(supplied, list | tuple):
+        raise InputError(f"Connectors must be {_FORMS}, got {supplied!r}.")
+    return [as_piece(piece).spec() for piece in supplied]
+
+
+def make_connectors(supplied: Any, spaces: AgentSpaces, defaults: Collection[PipelineName]) -> Connectors:
+    function = as_function(supplied)
+    return Connectors(supplied if function is None else function(spaces.observation, spaces.action), defaults=defaults)

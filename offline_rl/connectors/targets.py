@@ -1,0 +1,107 @@
+"""Target pieces: rewards, returns and bootstrapped targets."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal
+
+import torch
+from pydantic import FiniteFloat, PositiveInt, validate_call
+from torch import Tensor
+
+from offline_rl.connectors.observations import Moments
+from offline_rl.connectors.piece import EpisodePiece, Setup, TargetPiece
+from offline_rl.connectors.window import Window
+from offline_rl.errors import InputError
+
+_FROM_REWARDS = frozenset({"next_obs", "returns"})
+
+
+class RewardScaling(TargetPiece, built_in="reward_scaling"):
+    """Learns from `reward * scale + shift`. A scale of `std` divides by the deviation of the training rewards."""
+
+    serves = _FROM_REWARDS
+
+    @validate_call
+    def __init__(self, scale: FiniteFloat | Literal["std"] = "std", shift: FiniteFloat = 0.0) -> None:
+        super().__init__()
+        self.scale, self.shift = scale, shift
+        self.moments = Moments(())
+
+    def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
+        for window in windows() if self.scale == "std" else ():
+            self.moments.add(window["reward"][window["acted"]])
+
+    def forward(self, window: Window) -> None:
+        deviation = self.moments.deviation.float()
+        scale = torch.where(deviation > 0, 1 / deviation, 1) if isinstance(self.scale, str) else self.scale
+        window["reward"] = window["reward"] * scale + self.shift
+
+
+class RewardClipping(TargetPiece, built_in="reward_clipping"):
+    """Keeps rewards between `low` and `high`."""
+
+    serves = _FROM_REWARDS
+
+    @validate_call
+    def __init__(self, low: FiniteFloat = -1.0, high: FiniteFloat = 1.0) -> None:
+        super().__init__()
+        if low >= high:
+            raise InputError(f"{self.name}: low ({low}) must be below high ({high}).")
+        self.low, self.high = low, high
+
+    def forward(self, window: Window) -> None:
+        window["reward"] = window["reward"].clamp(self.low, self.high)
+
+
+def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
+    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, all [rows, ...]. A zero discount ends a run.
+
+    Each pass doubles the reach of every row, so a run of n rows takes log2(n) passes.
+    """
+    sums, discounts, reach = values.clone(), discounts.clone(), 1
+    while reach < len(sums) and discounts.any():
+        sums[:-reach] += discounts[:-reach] * sums[reach:]
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        discounts[-reach:] = 0
+        reach *= 2
+    return sums
+
+
+class Returns(EpisodePiece, built_in="returns"):
+    """Discounted returns up to the last known observation, and the discount that the value of that one gets."""
+
+    serves = frozenset({"returns"})
+    inputs = ("reward", "has_target", "terminated")
+
+    def build(self, setup: Setup) -> None:
+        self.discount = setup.discount
+
+    def over_trajectories(self, columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        counts = columns["has_target"]
+        discounts = (counts & ~columns["terminated"]).double() * self.discount
+        values = torch.stack([columns["reward"].double() * counts, (~counts).double()], dim=1)
+        returns, final_discount = discounted_sums(values, discounts[:, None]).float().unbind(1)
+        return {"returns": returns.contiguous(), "final_discount": final_discount.contiguous()}
+
+
+class NStep(TargetPiece, built_in="n_step"):
+    """Sums up to `steps` discounted rewards, and points at the observation from which to bootstrap after them."""
+
+    serves = frozenset({"next_obs"})
+
+    @validate_call
+    def __init__(self, steps: PositiveInt = 1) -> None:
+        super().__init__()
+        self.steps = self.look_ahead = steps
+
+    def build(self, setup: Setup) -> None:
+        self.discount = setup.discount
+
+    def forward(self, window: Window) -> None:
+        shifts = range(self.steps)
+        usable = window.view("has_target", shifts)
+        terminated = window.view("terminated", shifts).any(dim=2)
+        powers = self.discount ** torch.arange(self.steps, device=usable.device)
+        later = (window.view("reward", shifts) * usable * powers)[..., 1:].sum(dim=2)
+        window["successor"] = window.view("mask", range(1, self.steps + 1)).sum(dim=2)
+        window["discount"] = self.discount ** usable.sum(dim=2) * (usable[..., 0] & ~terminated)
+        window["reward"] = window["reward"] + later

@@ -1,0 +1,58 @@
+"""What a set of episodes says about a policy."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+_RESAMPLES = 2000
+
+
+class Score(BaseModel):
+    """A mean return, with its 95% percentile bootstrap interval over episodes."""
+
+    episodes: int
+    mean_return: float
+    low: float
+    high: float
+
+
+class TagScore(Score):
+    value: Any
+
+
+class Evaluation(Score):
+    """With several agents, an episode's return is the sum of theirs."""
+
+    updates: int
+    """Of the weights that were evaluated."""
+    env: str
+    env_args: dict[str, Any]
+    seed: int
+    returns: list[float]
+    mean_length: float
+    modules: dict[str, Score]
+    """For each module, the summed return of its agents."""
+    tags: dict[str, list[TagScore]]
+    metrics: dict[str, float]
+    """The means of what callbacks logged."""
+
+
+def score(returns: Sequence[float]) -> dict[str, Any]:
+    values, rng = np.asarray(returns), np.random.default_rng(0)
+    low, high = np.quantile([rng.choice(values, len(values)).mean() for _ in range(_RESAMPLES)], [0.025, 0.975])
+    return {"episodes": len(values), "mean_return": float(values.mean()), "low": float(low), "high": float(high)}
+
+
+def scores_by_tag(tags: Sequence[dict[str, Any]], returns: Sequence[float]) -> dict[str, list[TagScore]]:
+    groups: dict[str, dict[str, list[float]]] = {}
+    for own, total in zip(tags, returns, strict=True):
+        for name, value in own.items():
+            text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
+            groups.setdefault(str(name), {}).setdefault(text, []).append(total)
+    return {
+        name: [TagScore(value=json.loads(text), **score(totals)) for text, totals in by_value.items()]
+        for name, by_value in groups.items()
+    }

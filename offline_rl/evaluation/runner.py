@@ -1,0 +1,129 @@
+"""Runs an actor in copies of one environment."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from offline_rl.episodes.environments import make_environment, spaces_of
+from offline_rl.errors import InputError
+from offline_rl.evaluation.adapters import GymAdapter, adapt
+from offline_rl.evaluation.callbacks import Hooks
+from offline_rl.evaluation.live import LiveEpisode
+from offline_rl.evaluation.results import Evaluation, Score, score, scores_by_tag
+from offline_rl.policy.acting import Actor, Decision
+from offline_rl.policy.policy import Policy
+
+FALLBACK_MAX_STEPS = 10_000
+
+
+class EnvRunner:
+    """Steps `envs` environments side by side, so that the policy acts on batches. It never resets one unasked.
+
+    Episodes are cut off after `max_steps`: by default the environment's own time limit, or 10,000 if it has none.
+    """
+
+    def __init__(
+        self,
+        env: str,
+        env_args: Mapping[str, Any] | None = None,
+        *,
+        envs: int = 1,
+        max_steps: int | None = None,
+        callbacks: Iterable[Any] = (),
+    ) -> None:
+        if envs < 1 or (max_steps is not None and max_steps < 1):
+            raise InputError("envs and max_steps must be at least 1.")
+        self.env, self.env_args, self._most_envs = env, dict(env_args or {}), envs
+        self.hooks = Hooks(callbacks)
+        self._adapters: list[GymAdapter] = []
+        first = self._adapter(0).env
+        self.spaces = spaces_of(first)
+        self._max_steps = (
+            max_steps or getattr(getattr(first, "spec", None), "max_episode_steps", None) or FALLBACK_MAX_STEPS
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for adapter in self._adapters:
+            adapter.env.close()
+
+    def _adapter(self, slot: int) -> GymAdapter:
+        if slot == len(self._adapters):
+            self._adapters.append(adapt(make_environment(self.env, self.env_args)))
+            self.hooks.call("on_environment_created", env=self._adapters[slot].env, env_index=slot)
+        return self._adapters[slot]
+
+    def run(self, actor: Actor, episodes: int, seed: int, sample: bool | None = None) -> Iterator[LiveEpisode]:
+        """Exactly `episodes` finished episodes, in order. Episode i has the seed `seed + i`."""
+        if episodes < 1 or seed < 0:
+            raise InputError("episodes must be at least 1, and seed at least 0.")
+        actor.check_spaces(self.spaces)
+        running: dict[int, LiveEpisode] = {}
+        finished: dict[int, LiveEpisode] = {}
+        started = delivered = 0
+        while delivered < episodes:
+            for slot in range(self._most_envs):
+                if slot not in running and started < episodes:
+                    running[slot] = self._start(slot, LiveEpisode(started, seed + started))
+                    started += 1
+            situations = [situation for episode in running.values() for situation in episode.situations()]
+            decisions = iter(actor.decide(situations, sample))
+            for slot, episode in list(running.items()):
+                self._step(slot, episode, {agent: next(decisions) for agent in episode.to_act})
+                if not episode.to_act:
+                    finished[episode.index] = running.pop(slot)
+            while delivered in finished:
+                yield finished.pop(delivered)
+                delivered += 1
+
+    def _start(self, slot: int, episode: LiveEpisode) -> LiveEpisode:
+        adapter = self._adapter(slot)
+        self._call("on_episode_created", slot, episode)
+        episode.add_turn(adapter.reset(episode.seed, episode.reset_options))
+        if not episode.to_act:
+            raise InputError(f"The environment {self.env!r} has no agent to act after its reset.")
+        self._call("on_episode_start", slot, episode)
+        return episode
+
+    def _step(self, slot: int, episode: LiveEpisode, decisions: Mapping[str, Decision]) -> None:
+        adapter = self._adapters[slot]
+        episode.add_decisions(decisions)
+        episode.add_turn(adapter.step({agent: decision.action for agent, decision in decisions.items()}))
+        if episode.to_act and episode.steps >= self._max_steps:
+            for agent in episode.trajectories:
+                episode.finish(agent, "truncated", adapter.peek(agent))
+            episode.to_act = []
+        self._call("on_episode_step", slot, episode)
+        if not episode.to_act:
+            self._call("on_episode_end", slot, episode)
+
+    def _call(self, hook: str, slot: int, episode: LiveEpisode) -> None:
+        self.hooks.call(hook, env=self._adapters[slot].env, env_index=slot, episode=episode)
+
+    def evaluate(self, policy: Policy, episodes: int, seed: int) -> Evaluation:
+        self.hooks.updates = policy.updates
+        self.hooks.call("on_evaluate_start")
+        returns, lengths, tags = [], [], []
+        by_module = {name: [0.0] * episodes for name in policy.modules}
+        for episode in self.run(policy, episodes, seed):
+            returns.append(episode.total_reward)
+            lengths.append(episode.steps)
+            tags.append(episode.tags)
+            for agent, own in episode.trajectories.items():
+                by_module[policy.mapping.module_of(agent)][episode.index] += sum(own.rewards)
+        self.hooks.last_evaluation = evaluation = Evaluation(
+            **score(returns),
+            updates=policy.updates,
+            env=self.env,
+            env_args=self.env_args,
+            seed=seed,
+            returns=returns,
+            mean_length=sum(lengths) / episodes,
+            modules={name: Score(**score(totals)) for name, totals in by_module.items()},
+            tags=scores_by_tag(tags, returns),
+            metrics=self.hooks.take_logged(),
+        )
+        self.hooks.call("on_evaluate_end")
+        evaluation.metrics |= self.hooks.take_logged()
+        return evaluation

@@ -1,0 +1,60 @@
+"""The demo: three algorithms on CartPole episodes of mixed quality."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_rl.episodes.spaces import Array
+from offline_rl.errors import InputError
+from offline_rl.jobs.record import record
+from offline_rl.jobs.train import train
+from offline_rl.policy.acting import Decision
+from offline_rl.reports.report import report
+from offline_rl.runs.job import Job
+from offline_rl.runs.run import Run
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.ray_session import ray_session
+
+DATASET, EPISODES = "cartpole-demo", 1000
+UPDATES = {"bc": 2000, "marwil": 2000, "cql": 4000}
+
+_SKILLED_SHARE = 0.03
+_NOISE = 0.5
+
+
+def mixed_cartpole(observation: Array, rng: np.random.Generator, state: dict[str, Any]) -> Decision:
+    """A few episodes are played by someone who watches the pole's speed, the rest by someone who sees only its angle.
+
+    Half of the actions of both are coin flips.
+    """
+    skilled = state.setdefault("skilled", rng.random() < _SKILLED_SHARE)
+    position, speed, angle, spin = observation
+    intended = int(angle + skilled * (0.5 * spin + 0.02 * position + 0.1 * speed) > 0)
+    action = int(rng.integers(2)) if rng.random() < _NOISE else intended
+    return Decision(action, log_prob=math.log(_NOISE / 2 + (1 - _NOISE) * (action == intended)))
+
+
+def demo_job(algorithm: str, dataset: Dataset | str = DATASET) -> Job:
+    return Job(
+        dataset=dataset,
+        algorithm=algorithm,
+        training={"updates": UPDATES[algorithm]},
+        resources={"engine": "ray"},
+        evaluation={"every": 500},
+    )
+
+
+def demo(out: Path) -> tuple[Dataset, list[Run], Path]:
+    """The dataset, the runs and their joint report."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {out}: {error.strerror}.") from None
+    with ray_session():
+        dataset = record(
+            "CartPole-v1", name=DATASET, episodes=EPISODES, policy=f"{__name__}:mixed_cartpole", engine="ray"
+        )
+        runs = [train(demo_job(algorithm, dataset)) for algorithm in UPDATES]
+    return dataset, runs, report(*runs, out=out / "report.html")

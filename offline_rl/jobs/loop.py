@@ -1,0 +1,112 @@
+"""The training loop: updates, with metrics, checkpoints and evaluations between them."""
+
+import time
+from collections.abc import Iterator, Mapping
+
+from offline_rl.connectors.batch import Batch
+from offline_rl.errors import TrainingDiverged
+from offline_rl.evaluation.callbacks import Hooks
+from offline_rl.evaluation.runner import EnvRunner
+from offline_rl.jobs.assembly import Assembly
+from offline_rl.jobs.progress import Advance
+from offline_rl.policy.saving import Snapshot
+from offline_rl.runs.job import Job
+from offline_rl.runs.run import Run
+
+_SECONDS_BETWEEN_PROGRESS = 0.2
+
+
+class TrainingLoop:
+    def __init__(self, job: Job, assembly: Assembly, run: Run, runner: EnvRunner | None) -> None:
+        self._job, self._assembly, self._run, self._runner = job, assembly, run, runner
+        self._hooks = Hooks(job.callbacks) if runner is None else runner.hooks
+        self.updates = 0
+        self.newest = self.last_good = self._snapshot()
+        """`last_good` holds the newest weights with which a loss was computed and came out finite."""
+        self.seconds = self.waited = 0.0
+        self._note = ""
+
+    def train(self, batches: Mapping[str, Iterator[Batch]], advance: Advance) -> None:
+        training, every = self._job.training, self._job.evaluation.every if self._runner else 0
+        periods = [period for period in (training.log_every, training.checkpoint_every, every) if period]
+        while self.updates < training.updates:
+            first, started, waited = self.updates, time.perf_counter(), self.waited
+            self._update_until(
+                min(training.updates, *((first // period + 1) * period for period in periods)), batches, advance
+            )
+            row = {"update": self.updates, **self._checked_metrics()}
+            last = self.updates == training.updates
+            self._hooks.updates = self.updates
+            if last or self.updates % training.checkpoint_every == 0:
+                checkpoint = self._run.save_checkpoint(self.newest, training.keep_checkpoints)
+                self._run.save_policy(self.newest)
+                self._hooks.call("on_checkpoint_saved", checkpoint=checkpoint)
+            seconds = time.perf_counter() - started
+            self.seconds += seconds
+            row |= {
+                "updates_per_second": (self.updates - first) / seconds,
+                "data_wait_fraction": (self.waited - waited) / seconds,
+            }
+            row |= self._logged_by_callbacks()
+            if last or (every and self.updates % every == 0):
+                row |= self._evaluate()
+            self._hooks.call("on_train_result", metrics=dict(row))
+            self._run.add_metrics(row | self._logged_by_callbacks())
+        advance(self.updates, self._note)
+
+    def _update_until(self, stop: int, batches: Mapping[str, Iterator[Batch]], advance: Advance) -> None:
+        shown = 0.0
+        while self.updates < stop:
+            if self.updates and (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_PROGRESS:
+                advance(self.updates, self._note)
+                shown = now
+            for name, trainee in self._assembly.trainees.items():
+                asked = time.perf_counter()
+                batch = next(batches[name])
+                self.waited += time.perf_counter() - asked
+                trainee.learner.update(batch)
+            self.updates += 1
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot.take(self._assembly.modules, self._assembly.mapping, self.updates)
+
+    def _checked_metrics(self) -> dict[str, float]:
+        row: dict[str, float] = {}
+        failures = []
+        for name, trainee in self._assembly.trainees.items():
+            prefix = f"{name}/" if len(self._assembly.modules) > 1 else ""
+            metrics, failure = trainee.learner.drain()
+            row |= {prefix + key: value for key, value in metrics.items()}
+            failures += [] if failure is None else [(failure[0], prefix + failure[1])]
+        # The first update since the last snapshot used that snapshot's weights.
+        if all(update > self.newest.updates + 1 for update, _ in failures):
+            self.last_good = self.newest
+        snapshot = self._snapshot()
+        if not all(tensor.isfinite().all() for tensor in snapshot.weights.values()):
+            failures.append((self.updates + 1, "A weight"))
+        if failures:
+            update, culprit = min(failures)
+            self._run.add_metrics({"update": self.updates, **row})
+            raise TrainingDiverged(
+                f"{culprit} stopped being finite at update {min(update, self.updates):,}, so training stopped. The last good "
+                f"policy, from update {self.last_good.updates:,}, is in {self._run.path / 'policy'}. "
+                "Try a lower algorithm.learning_rate, algorithm.max_gradient_norm, or the reward_scaling piece."
+            )
+        self.newest = snapshot
+        return row
+
+    def _logged_by_callbacks(self) -> dict[str, float]:
+        return {f"callback/{name}": value for name, value in self._hooks.take_logged().items()}
+
+    def _evaluate(self) -> dict[str, float]:
+        if self._runner is None:
+            return {}
+        evaluation = self._runner.evaluate(
+            self.newest.restore(), self._job.evaluation.episodes, self._job.evaluation.seed
+        )
+        self._run.add_evaluation(evaluation)
+        self._note = f"return {evaluation.mean_return:,.1f}"
+        row = {f"evaluation/{key}": getattr(evaluation, key) for key in ("mean_return", "low", "high", "mean_length")}
+        if len(evaluation.modules) > 1:
+            row |= {f"{name}/mean_return": own.mean_return for name, own in evaluation.modules.items()}
+        return row | {f"callback/{name}": value for name, value in evaluation.metrics.items()}

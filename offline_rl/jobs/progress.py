@@ -1,0 +1,41 @@
+"""Shows how far a long task has come, on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+Advance = Callable[[int, str], None]
+"""Takes how much is done in all, and a note to show."""
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress_bar(title: str, total: int, unit: str, shown: bool) -> Iterator[Advance]:
+    """A bar in a terminal. Elsewhere, as in a log file, a line every ten seconds and at the end."""
+    console = Console(stderr=True, quiet=not shown, highlight=False)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        TextColumn("{task.fields[text]}", markup=False),
+    )
+    started = last_line = time.monotonic()
+    with Progress(*columns, console=console, disable=not (shown and console.is_terminal), redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total, text="")
+
+        def advance(done: int, note: str) -> None:
+            nonlocal last_line
+            now = time.monotonic()
+            rate = done / max(now - started, 1e-9)
+            left = timedelta(seconds=round((total - done) / rate))
+            text = f"{done:,}/{total:,} {unit}, {rate:,.{int(rate < 20)}f}/s, {left} left" + f", {note}" * bool(note)
+            bar.update(task, completed=done, text=text)
+            if not console.is_terminal and (done == total or now - last_line >= _SECONDS_BETWEEN_LINES):
+                console.print(f"{title}: {text}", markup=False, soft_wrap=True)
+                last_line = now
+
+        yield advance

@@ -1,0 +1,93 @@
+"""The `record` verb."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from offline_rl.episodes.episode import MultiAgentEpisode
+from offline_rl.errors import InputError
+from offline_rl.evaluation.behaviours import FunctionActor, RandomActor
+from offline_rl.evaluation.recording import Recorder
+from offline_rl.evaluation.runner import EnvRunner
+from offline_rl.jobs.progress import progress_bar
+from offline_rl.policy.acting import Actor
+from offline_rl.policy.policy import Policy
+from offline_rl.policy.saving import load_policy
+from offline_rl.references import resolve
+from offline_rl.registry.catalogue import check_name
+from offline_rl.registry.datasets import register
+from offline_rl.runs.run import Run
+from offline_rl.sources.in_memory import episodes_source
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.engine import Engine, choose_engine
+from offline_rl.storage.manifest import EnvironmentSpec
+
+
+def record(
+    env: str,
+    *,
+    name: str,
+    episodes: int,
+    policy: Policy | Run | Path | str | Callable[..., Any] = "random",
+    env_args: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    sample: bool | None = None,
+    envs: int = 1,
+    max_steps: int | None = None,
+    callbacks: Iterable[Any] = (),
+    engine: Engine = "auto",
+    allow: Collection[str] = (),
+    progress: bool = True,
+) -> Dataset:
+    """Plays episodes and stores them as the next version of `name`.
+
+    `policy` is "random", a trained policy or its run, or a function of the observation, itself or as `module:function`.
+    `sample` makes a trained policy draw its actions.
+    """
+    check_name(name)
+    choose_engine(engine, 0)
+    actor, played_by = _actor(policy, allow)
+    if sample is not None and not isinstance(actor, Policy):
+        raise InputError("Only a trained policy can be told whether to sample.")
+    origin = {"format": "recording", "policy": played_by, "seed": seed}
+    environment = EnvironmentSpec(id=env, args=to_jsonable_python(dict(env_args or {}), fallback=repr))
+    with (
+        EnvRunner(env, env_args, envs=envs, max_steps=max_steps, callbacks=callbacks) as runner,
+        progress_bar("record", episodes, "episodes", progress) as advance,
+    ):
+        recorder = Recorder(runner.spaces)
+
+        def played() -> Iterator[MultiAgentEpisode]:
+            for episode in runner.run(actor, episodes, seed, sample):
+                advance(episode.index + 1, "")
+                yield recorder.convert(episode)
+
+        source = episodes_source(played(), runner.spaces, origin, environment)
+    if logged := runner.hooks.take_logged():
+        source = replace(source, origin=origin | {"metrics": logged})
+    if dropped := sorted(recorder.dropped_info_keys):
+        source.warnings.append(
+            f"These info keys held objects that are not data, and were left out: {', '.join(dropped)}."
+        )
+    return register(name, source, engine)
+
+
+def _actor(policy: Any, allow: Collection[str]) -> tuple[Actor, str]:
+    """The actor, and how the manifest names it."""
+    if isinstance(policy, Policy):
+        return policy, f"a policy after {policy.updates} updates"
+    if policy == "random":
+        return RandomActor(), "random"
+    if isinstance(policy, str) and ":" in policy and not Path(policy).exists():
+        if not callable(function := resolve(policy)):
+            raise InputError(f"{policy!r} is not a function.")
+        return FunctionActor(function), policy
+    if isinstance(policy, Run | Path | str):
+        folder = policy.path if isinstance(policy, Run) else Path(policy)
+        return load_policy(folder, allow=allow), str(folder.resolve())
+    if not callable(policy):
+        raise InputError(f"policy must be 'random', a run, a Policy or a function, got {policy!r}.")
+    return FunctionActor(policy), getattr(policy, "__qualname__", type(policy).__name__)

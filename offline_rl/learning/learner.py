@@ -1,0 +1,119 @@
+"""Turns an objective's per-row losses into updates."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.algorithms.base import Algorithm, Loss, Objective
+from offline_rl.connectors.batch import Batch
+from offline_rl.errors import InputError
+
+Precision = Literal["float32", "bfloat16"]
+
+
+class _Step:
+    """The only code that knows over which rows a mean is taken."""
+
+    def __init__(self, update: int, rows: Tensor, generator: torch.Generator) -> None:
+        self.update, self._rows, self._generator = update, rows, generator
+        self._count = rows.sum().clamp(min=1)
+        self.logged: dict[str, Tensor] = {}
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(len(self._rows), *shape, generator=self._generator, device=self._rows.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(len(self._rows), *shape, generator=self._generator, device=self._rows.device) * 2 - 1
+
+    def average(self, values: Tensor, mask: Tensor | None) -> Tensor:
+        if values.shape != self._rows.shape:
+            raise InputError(
+                f"Losses and logged values must have one number per row, shape {tuple(self._rows.shape)}, "
+                f"but one has shape {tuple(values.shape)}. The learner takes the mean."
+            )
+        counted = self._rows if mask is None else self._rows & mask
+        return torch.where(counted, values.float(), 0).sum() / (
+            self._count if mask is None else counted.sum().clamp(min=1)
+        )
+
+    def mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.average(values.detach(), mask)
+
+    def log(self, name: str, values: Tensor, mask: Tensor | None = None) -> None:
+        self.logged[name] = values.detach().float().clone() if values.ndim == 0 else self.mean(values, mask)
+
+
+class Learner:
+    """Trains one module. An update reads nothing back from the device; `drain` does, for many at once."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        algorithm: Algorithm,
+        *,
+        planned_updates: int,
+        seed: int,
+        precision: Precision = "float32",
+    ) -> None:
+        self.objective, self._algorithm = objective, algorithm
+        self._planned_updates, self._precision = planned_updates, precision
+        self._trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+        self._device = self._trained[0].device
+        by_rate: dict[float, list[nn.Parameter]] = {}
+        for parameter in self._trained:
+            by_rate.setdefault(objective.learning_rates.get(parameter, algorithm.learning_rate), []).append(parameter)
+        self._rates = list(by_rate)
+        self.optimizer = torch.optim.Adam([{"params": own, "lr": rate} for rate, own in by_rate.items()], fused=True)
+        self._followers = [
+            (list(target.parameters()), list(source.parameters()), rate) for target, source, rate in objective.followers
+        ]
+        self._followed_buffers = [
+            pair
+            for target, source, _ in objective.followers
+            for pair in zip(target.buffers(), source.buffers(), strict=True)
+        ]
+        self._generator = torch.Generator(self._device).manual_seed(seed)
+        self._history: list[dict[str, Tensor]] = []
+        self.updates = 0
+
+    def update(self, batch: Batch) -> None:
+        step = _Step(self.updates, batch["mask"], self._generator)
+        with torch.autocast(
+            self._device.type, torch.bfloat16, enabled=self._precision == "bfloat16", cache_enabled=False
+        ):
+            losses = self.objective.losses(batch, step)
+        if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
+            raise InputError(f"{type(self.objective).__name__}.losses must return a dict of offline_rl.Loss by name.")
+        means = {f"loss/{name}": step.average(*loss) for name, loss in losses.items()}
+
+        self.optimizer.zero_grad()
+        torch.autograd.backward([mean for mean in means.values() if mean.requires_grad])
+        if self._algorithm.max_gradient_norm is not None:
+            nn.utils.clip_grad_norm_(self._trained, self._algorithm.max_gradient_norm)
+        if self._algorithm.schedule == "cosine":
+            factor = (1 + math.cos(math.pi * self.updates / self._planned_updates)) / 2
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate * factor
+        self.optimizer.step()
+        with torch.no_grad():
+            for targets, sources, rate in self._followers:
+                torch._foreach_lerp_(targets, sources, rate)
+            for target, source in self._followed_buffers:
+                target.copy_(source)
+
+        self._history.append({name: mean.detach() for name, mean in means.items()} | step.logged)
+        self.updates += 1
+
+    def drain(self) -> tuple[dict[str, float], tuple[int, str] | None]:
+        """The metrics' means since the last call, and the first update, counted from 1, with a loss that was not finite."""
+        history, self._history = self._history, []
+        metrics, failures = {}, []
+        for name in dict.fromkeys(name for entry in history for name in entry):
+            at = [number for number, entry in enumerate(history) if name in entry]
+            values = torch.stack([history[number][name] for number in at]).cpu().double()
+            metrics[name] = float(values.mean())
+            if name.startswith("loss/") and not math.isfinite(metrics[name]):
+                failures.append((self.updates - len(history) + at[int(values.isfinite().int().argmin())] + 1, name))
+        return metrics, min(failures, default=None)

@@ -1,0 +1,102 @@
+"""Runs the learner pipeline over a pool's rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offline_rl.connectors.batch import Batch, History, Sequences
+from offline_rl.connectors.connectors import Connectors, Stage, reach, run
+from offline_rl.connectors.piece import EpisodePiece
+from offline_rl.connectors.window import Window
+from offline_rl.episodes.spaces import map_values
+from offline_rl.errors import InputError
+from offline_rl.loading.pool import Pool
+
+CHUNK_BYTES = 8 * 2**20
+"""About how much is gathered per call."""
+
+_NOT_IN_BATCH = frozenset({"obs", "mask", "acted", "successor", "terminated"})
+
+
+class BatchMaker:
+    def __init__(self, connectors: Connectors, sequences: Sequences | None, row_bytes: int) -> None:
+        self._connectors, self._sequences, self._row_bytes = connectors, sequences, row_bytes
+        self.stages = connectors.input_stages + connectors.target_stages
+        self.length = 1 if sequences is None else sequences.length
+        self._burn_in = 0 if sequences is None else sequences.burn_in
+        self._input_back = reach(connectors.input_stages)[0]
+        self._target_back, self._ahead = reach(connectors.target_stages)
+        self._lead = max(self._burn_in, self._target_back)
+        self.sample_bytes = row_bytes * (self._input_back + self._lead + self.length + self._ahead)
+
+    def every_step(self, pool: Pool, stages: Sequence[Stage], then: Stage | None = None) -> Iterator[Window]:
+        """Each row of the pool as `stages` leave it, in order. `then` is the stage that will read the windows."""
+        back, ahead = reach([*stages, *([then] if then else [])])
+        chunk = max(1, CHUNK_BYTES // (self._row_bytes * (back + 1 + ahead)))
+        for start in range(0, pool.rows, chunk):
+            rows = torch.arange(start, min(start + chunk, pool.rows), device=pool.device)
+            window = run(stages, pool.window(rows, back, ahead))
+            yield then.focus(window) if then else window
+
+    def add_episode_columns(self, pool: Pool, stages: Sequence[Stage]) -> None:
+        for number, stage in enumerate(stages):
+            if not isinstance(piece := stage.piece, EpisodePiece):
+                continue
+            columns = pool.columns
+            if any(earlier.piece.pipeline == "learner" for earlier in stages[:number]):
+                parts = [
+                    [window[name][:, 0] for name in piece.inputs] for window in self.every_step(pool, stages[:number])
+                ]
+                columns = {
+                    name: torch.cat(own) for name, own in zip(piece.inputs, zip(*parts, strict=True), strict=True)
+                }
+            pool.columns |= piece.over_trajectories(columns)
+
+    def gather(self, pool: Pool, rows: Tensor) -> Batch:
+        """The steps, or the sequences, that start at the given rows."""
+        raw = pool.window(rows, self._input_back + self._lead, self.length - 1 + self._ahead)
+        seen = run(self._connectors.input_stages, raw)
+        steps = run(self._connectors.target_stages, seen.focus(self._lead - self._target_back, 0))
+        self._refuse_changed_observations(seen, steps)
+
+        batch = {
+            name: map_values(lambda leaf: leaf.flatten(0, 1), column)
+            for name, column in steps.columns.items()
+            if name not in _NOT_IN_BATCH
+        }
+        batch["action"] = self._connectors.layout.pack(steps.columns["action"]).flatten(0, 1)
+        batch["mask"] = steps.columns["acted"].flatten()
+        seen = seen.focus(self._lead - self._burn_in, 0)
+        at = torch.arange(self._burn_in, self._burn_in + self.length, device=pool.device).expand(len(rows), -1)
+        batch["obs"] = self._observations(seen, at)
+        if "successor" in steps:
+            batch["next_obs"] = self._observations(seen, at + steps["successor"])
+            if "action_mask" in seen:
+                batch["next_action_mask"] = _pick(seen["action_mask"], at + steps["successor"])
+        if "final_discount" in steps and pool.has_open_ends:
+            final = pool.window(pool.last_observed(rows), self._input_back + self._burn_in, 0)
+            batch["final_obs"] = self._observations(
+                run(self._connectors.input_stages, final), torch.full_like(at, self._burn_in)
+            )
+        return batch
+
+    def _observations(self, window: Window, at: Tensor) -> Any:
+        values = map_values(lambda leaf: leaf.float() if leaf.is_floating_point() else leaf, window["obs"])
+        if self._sequences is None:
+            return map_values(lambda leaf: _pick(leaf, at), values)
+        return History(values, window["mask"], at)
+
+    @staticmethod
+    def _refuse_changed_observations(seen: Window, steps: Window) -> None:
+        def check(before: Tensor, after: Tensor) -> None:
+            if not torch._C._is_alias_of(before, after):
+                raise InputError("A target or action piece changed the observation. Only an InputPiece may do that.")
+
+        map_values(check, seen.columns["obs"], steps.columns["obs"])
+
+
+def _pick(values: Tensor, at: Tensor) -> Tensor:
+    """From [sequences, time, ...] the steps `at` [sequences, rows], as [sequences * rows, ...]."""
+    return values[torch.arange(len(at), device=at.device)[:, None], at].flatten(0, 1)

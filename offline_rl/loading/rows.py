@@ -1,0 +1,111 @@
+"""Decodes stored trajectories into the columns of a pool. This runs on Ray workers, so it imports no torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.block import TERMINATED
+from offline_rl.episodes.spaces import Array, category_counts, shape_of
+from offline_rl.episodes.validation import tensor_dtype
+from offline_rl.errors import InputError, suggestion
+from offline_rl.storage.columns import to_binary
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.reader import ReadUnit
+
+_BOOKKEEPING = {
+    "mask": np.bool_,
+    "acted": np.bool_,
+    "terminated": np.bool_,
+    "has_target": np.bool_,
+    "step": np.int32,
+    "remaining": np.int32,
+    "agent": np.int32,
+}
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """Which agents' rows a pool holds, and the type and shape of each of its columns."""
+
+    agents: tuple[str, ...]
+    columns: dict[str, tuple[np.dtype[np.generic], tuple[int, ...]]]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.columns.values())
+
+    def agent_numbers(self, unit: ReadUnit) -> Array:
+        """Per trajectory; -1 for those of other agents."""
+        numbers: Array = pc.index_in(unit.trajectories["agent"], pa.array(self.agents)).fill_null(-1).to_numpy()
+        return numbers
+
+    def rows_in(self, unit: ReadUnit) -> int:
+        return int((unit.trajectories["length"].to_numpy() + 1)[self.agent_numbers(unit) >= 0].sum())
+
+
+def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str]) -> RowFormat:
+    spaces = dataset.spaces[agents[0]]
+    files = [file for file in dataset.manifest.files if file.spaces == dataset.manifest.agents[agents[0]]]
+    stored = {name for file in files for name in file.columns}
+    columns = {name: (tensor_dtype(leaf), shape_of(leaf)) for name, leaf in spaces.columns().items()}
+    columns |= {name: (np.dtype(kind), ()) for name, kind in _BOOKKEEPING.items()}
+    if "reward" in stored:
+        columns["reward"] = (np.dtype(np.float32), ())
+    if all("action_logp" in file.columns for file in files):
+        columns["action_logp"] = (np.dtype(np.float32), ())
+    if "action_mask" in stored:
+        columns["action_mask"] = (np.dtype(bool), (sum(category_counts(spaces.action)),))
+    for name in reads:
+        kinds = [file.columns[name] for file in files if name in file.columns]
+        if not kinds or name in columns:
+            hint = suggestion(name, (known for known in stored if known.startswith(("info.", "extra."))))
+            raise InputError(
+                f"A connector piece reads {name!r}, which is no info or extra column of the dataset. {hint}"
+            )
+        if any(kind.dtype == "object" or kind.shape != kinds[0].shape for kind in kinds):
+            raise InputError(f"A connector piece reads {name!r}, but its values are not numbers of one type and shape.")
+        columns[name] = (np.dtype(np.float32), kinds[0].shape)
+    return RowFormat(tuple(agents), columns)
+
+
+def decode(units: Sequence[ReadUnit], format: RowFormat) -> pa.Table:
+    """One cell of raw bytes per row and column: the receiver needs only to copy them."""
+    return pa.concat_tables(_decode_unit(unit, format) for unit in units)
+
+
+def _decode_unit(unit: ReadUnit, format: RowFormat) -> pa.Table:
+    block = unit.read(format.columns)
+    values = {name: column.values for name, column in block.columns.items()}
+    remaining = block.lengths[block.trajectory] - block.step
+    terminated = (remaining == 1) & (block.ends == TERMINATED)[block.trajectory]
+    has_target = (remaining > 0) & (terminated | np.roll(block.observed, -1))
+    if "reward" in format.columns:
+        has_target &= block.columns["reward"].present if "reward" in values else False
+    if "action_mask" in format.columns:
+        masks = values.get("action_mask", np.zeros((block.rows, *format.columns["action_mask"][1]), bool))
+        values["action_mask"] = masks | ~masks.any(axis=1, keepdims=True)
+    if "action_logp" in format.columns:
+        unknown = (remaining > 0) & ~block.columns["action_logp"].present
+        values["action_logp"] = np.where(unknown, np.nan, values["action_logp"])
+    values |= {
+        "mask": block.observed,
+        "acted": remaining > 0,
+        "terminated": terminated,
+        "has_target": has_target,
+        "step": block.step,
+        "remaining": remaining,
+        "agent": format.agent_numbers(unit)[block.trajectory],
+    }
+    wanted = slice(None) if (values["agent"] >= 0).all() else values["agent"] >= 0
+    return pa.table(
+        {
+            name: to_binary(
+                (values[name] if name in values else np.zeros((block.rows, *shape)))[wanted].astype(dtype, copy=False)
+            )
+            for name, (dtype, shape) in format.columns.items()
+        }
+    )

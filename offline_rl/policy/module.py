@@ -1,0 +1,187 @@
+"""One module's connectors and network, acting on live trajectories."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+
+from offline_rl.connectors.actions import OutputWindow
+from offline_rl.connectors.connectors import Connectors, reach, run
+from offline_rl.connectors.window import Window, nested_window
+from offline_rl.episodes.episode import find_action_mask, flat_mask
+from offline_rl.episodes.infos import info_leaves
+from offline_rl.episodes.spaces import (
+    AgentSpaces,
+    Array,
+    category_counts,
+    describe,
+    from_leaves,
+    leaves,
+    map_values,
+    shape_of,
+    to_leaves,
+)
+from offline_rl.episodes.validation import as_leaf_values, stored_dtype, tensor_dtype
+from offline_rl.errors import InputError
+from offline_rl.models.networks import PolicyNetwork
+from offline_rl.models.settings import ModelSettings
+from offline_rl.policy.acting import Decision, Situation
+
+
+@dataclass(frozen=True)
+class PolicyState:
+    """All that a policy remembers of one trajectory. Its size does not grow, and acting does not change it."""
+
+    steps: int
+    history: dict[str, Array]
+    """The last steps, as far back as the connectors look."""
+    memory: Tensor | None
+
+
+class ModulePolicy(nn.Module):
+    def __init__(self, connectors: Connectors, network: PolicyNetwork, model: ModelSettings) -> None:
+        super().__init__()
+        self.connectors, self.network, self.model = connectors, network, model
+        setup = connectors.setup
+        self.spaces = AgentSpaces(setup.observation_space, setup.action_space)
+        self.agents = list(setup.agents)
+        self._observation_leaves = leaves(self.spaces.observation, "obs")
+        self._action_leaves = leaves(self.spaces.action, "action")
+        self._choices = category_counts(self.spaces.action)
+        self._infos = {name: setup.columns[name] for piece in connectors.env_to_module for name in piece.reads}
+        kinds: dict[str, tuple[Any, tuple[int, ...]]] = {
+            **{name: (tensor_dtype(leaf), shape_of(leaf)) for name, leaf in self.spaces.columns().items()},
+            **{name: (np.float32, shape) for name, shape in self._infos.items()},
+            "reward": (np.float32, ()),
+            "mask": (bool, ()),
+            "step": (np.int32, ()),
+            "agent": (np.int32, ()),
+        }
+        look_back, memory = reach(connectors.input_stages)[0], network.trunk.memory
+        self._initial = PolicyState(
+            0,
+            {name: np.zeros((look_back, *shape), dtype) for name, (dtype, shape) in kinds.items()},
+            None if memory is None else torch.zeros(memory.state_shape),
+        )
+
+    @torch.no_grad()
+    def decide(self, situations: Sequence[Situation], sample: bool | None) -> list[Decision]:
+        states = [self._state_of(situation) for situation in situations]
+        columns = self._extend(situations, states)
+        seen = run(self.connectors.input_stages, self._window(columns, situations, states))
+        observations = map_values(
+            lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], seen["obs"]
+        )
+        memories = [state.memory for state in states if state.memory is not None]
+        features, memory = self.network.trunk.step(observations, torch.stack(memories) if memories else None)
+
+        output = OutputWindow({name: column for name, column in seen.columns.items() if name != "action"}, self.agents)
+        output.distribution = self.network.distribution(features, self._action_masks(situations))
+        width = self.connectors.layout.width
+        output.noise = torch.from_numpy(np.stack([each.rng.standard_normal(width, np.float32) for each in situations]))
+        output.sample = sample
+        for piece in self.connectors.module_to_env:
+            piece.forward(output)
+        if "action" not in output:
+            raise InputError("The module_to_env pipeline chooses no action. Add the choose_action piece.")
+
+        actions = self._environment_actions(output["action"])
+        for name, values in actions.items():
+            columns[name][:, -1] = values
+        sampled = map_values(lambda leaf: leaf[:, 0].numpy(), output.columns.get("sampled_action", output["action"]))
+        log_probs = output["action_logp"][:, 0].tolist() if "action_logp" in output else [None] * len(states)
+        return [
+            Decision(
+                action=self._action_at(actions, row),
+                log_prob=log_probs[row],
+                state=PolicyState(
+                    state.steps + 1,
+                    {name: column[row, 1:] for name, column in columns.items()},
+                    None if memory is None else memory[row],
+                ),
+                sampled_action=map_values(lambda leaf, row=row: leaf[row], sampled),
+            )
+            for row, state in enumerate(states)
+        ]
+
+    def _state_of(self, situation: Situation) -> PolicyState:
+        state = self._initial if situation.state is None else situation.state
+        if not isinstance(state, PolicyState) or state.history["mask"].shape != self._initial.history["mask"].shape:
+            raise InputError("state must be None at an episode's start, and after that what act() last returned.")
+        return state
+
+    def _extend(self, situations: Sequence[Situation], states: Sequence[PolicyState]) -> dict[str, Array]:
+        """Each trajectory's history with the present step added, as the learner would gather it."""
+        columns = {
+            name: np.zeros((len(states), len(past) + 1, *past.shape[1:]), past.dtype)
+            for name, past in self._initial.history.items()
+        }
+        for row, (situation, state) in enumerate(zip(situations, states, strict=True)):
+            if len(state.history["mask"]):
+                for name, past in state.history.items():
+                    columns[name][row, :-1] = past
+                if state.steps and situation.reward is not None:
+                    columns["reward"][row, -2] = situation.reward
+            agent = self.agents.index(situation.agent) if situation.agent in self.agents else -1
+            for name, value in (self._present(situation) | {"mask": True, "step": state.steps, "agent": agent}).items():
+                columns[name][row, -1] = value
+        return columns
+
+    def _present(self, situation: Situation) -> dict[str, Any]:
+        values = to_leaves(self.spaces.observation, situation.observation, "obs")
+        for name, leaf in self._observation_leaves.items():
+            array = as_leaf_values(name, leaf, [values[name]], lambda row: "this step")[0]
+            if array.shape != shape_of(leaf) and (array.size != 1 or np.prod(shape_of(leaf)) != 1):
+                raise InputError(f"{name} has shape {array.shape}, but the policy was trained on {describe(leaf)}.")
+            values[name] = array = array.reshape(shape_of(leaf))
+            if not np.isfinite(array).all() or not (isinstance(leaf, Box) or leaf.contains(array)):
+                raise InputError(f"{name} is {array}, which is NaN, infinite or outside {describe(leaf)}.")
+        if self._infos and situation.info:
+            values |= {name: value for name, value in info_leaves(situation.info) if name in self._infos}
+        return values
+
+    def _window(
+        self, columns: dict[str, Array], situations: Sequence[Situation], states: Sequence[PolicyState]
+    ) -> Window:
+        """What the caller did not pass is left out, so that a piece that reads it fails instead of seeing zeros."""
+        missing = set(self._infos) if any(situation.info is None for situation in situations) else set()
+        if any(state.steps and situation.reward is None for situation, state in zip(situations, states, strict=True)):
+            missing.add("reward")
+        tensors = {name: torch.from_numpy(column) for name, column in columns.items() if name not in missing}
+        return nested_window(tensors, self.spaces, self.agents)
+
+    def _action_masks(self, situations: Sequence[Situation]) -> Tensor | None:
+        masks = None
+        for row, situation in enumerate(situations):
+            given = situation.action_mask
+            if given is None and (given := find_action_mask(situation.observation, situation.info)) is None:
+                continue
+            mask = flat_mask(given)
+            if len(mask) != sum(self._choices):
+                raise InputError(
+                    f"The action mask has {len(mask)} flags, but there are {sum(self._choices)} discrete values."
+                )
+            if not all(part.any() for part in np.split(mask, np.cumsum(self._choices)[:-1])):
+                raise InputError("The action mask allows no action.")
+            masks = np.ones((len(situations), len(mask)), bool) if masks is None else masks
+            masks[row] = mask
+        return None if masks is None else torch.from_numpy(masks)
+
+    def _environment_actions(self, action: Any) -> dict[str, Array]:
+        arrays = {}
+        for name, tensor in to_leaves(self.spaces.action, action, "action").items():
+            dtype = stored_dtype(self._action_leaves[name])
+            rounded = tensor.round() if tensor.is_floating_point() and dtype.kind != "f" else tensor
+            arrays[name] = rounded[:, 0].numpy().astype(dtype)
+        return arrays
+
+    def _action_at(self, actions: dict[str, Array], row: int) -> Any:
+        values = {
+            name: int(actions[name][row]) if isinstance(leaf, Discrete) else np.array(actions[name][row])
+            for name, leaf in self._action_leaves.items()
+        }
+        return from_leaves(self.spaces.action, values, "action")

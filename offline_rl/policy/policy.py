@@ -1,0 +1,71 @@
+"""The one object that is deployed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from offline_rl.connectors.mapping import AgentToModule
+from offline_rl.episodes.spaces import AgentSpaces, difference
+from offline_rl.errors import InputError
+from offline_rl.policy.acting import Decision, Situation
+from offline_rl.policy.module import ModulePolicy, PolicyState
+
+
+class Policy:
+    """Raw observation in, environment action out, for one agent or many. It acts on the CPU."""
+
+    def __init__(self, modules: Mapping[str, ModulePolicy], mapping: AgentToModule, updates: int) -> None:
+        self.modules = {name: module.eval() for name, module in modules.items()}
+        self.mapping = mapping
+        self.updates = updates
+        """How many updates these weights have had."""
+        self._rng = np.random.default_rng()
+
+    def __repr__(self) -> str:
+        lines = [f"Policy after {self.updates:,} updates", repr(self.mapping)]
+        for name, module in self.modules.items():
+            lines += [f"{name}:", f"  {module.connectors.env_to_module!r}", f"  {module.connectors.module_to_env!r}"]
+        return "\n".join(lines)
+
+    def act(
+        self,
+        observation: Any,
+        state: PolicyState | None = None,
+        *,
+        reward: float | None = None,
+        info: Mapping[str, Any] | None = None,
+        action_mask: Any = None,
+        agent: str | None = None,
+        sample: bool | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Any, PolicyState]:
+        """The action, and the state to pass in at this agent's next step. Start each episode with `state=None`.
+
+        `reward` is what the agent's last action earned. The action mask is looked for in `info` and the observation
+        when not given. `sample` overrides the policy's own choice between drawing an action and taking the best.
+        """
+        if agent is None:
+            agents = [name for module in self.modules.values() for name in module.agents]
+            if len(agents) > 1:
+                raise InputError(f"This policy acts for several agents; pass agent=, one of: {', '.join(agents)}.")
+            agent = agents[0]
+        situation = Situation(str(agent), observation, rng or self._rng, state, reward, info, action_mask)
+        decision = self.decide([situation], sample)[0]
+        return decision.action, decision.state
+
+    def decide(self, situations: Sequence[Situation], sample: bool | None = None) -> list[Decision]:
+        positions = self.mapping.to_modules(situation.agent for situation in situations)
+        decisions = {
+            name: self.modules[name].decide([situations[at] for at in own], sample) for name, own in positions.items()
+        }
+        return self.mapping.to_agents(positions, decisions)
+
+    def check_spaces(self, spaces: Mapping[str, AgentSpaces]) -> None:
+        for agent, own in spaces.items():
+            if problem := difference(self.modules[self.mapping.module_of(agent)].spaces, own):
+                whose = f" for the agent {agent!r}" * (len(spaces) > 1)
+                raise InputError(
+                    f"The environment's spaces differ from the dataset's{whose}: {problem}. "
+                    "Use the environment that the data came from, or import the data with its spaces (--env)."
+                )

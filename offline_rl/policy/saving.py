@@ -1,0 +1,118 @@
+"""A policy as `policy.json` and `weights.safetensors`."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from offline_rl.connectors.connectors import Connectors
+from offline_rl.connectors.mapping import AgentToModule
+from offline_rl.connectors.piece import Setup
+from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.errors import InputError
+from offline_rl.models.networks import Networks
+from offline_rl.models.settings import ModelSettings
+from offline_rl.policy.module import ModulePolicy
+from offline_rl.policy.policy import Policy
+from offline_rl.references import require_permission
+from offline_rl.storage.atomic import staged_folder, write_atomically
+from offline_rl.storage.manifest import versioned_json
+
+FORMAT_VERSION = 1
+DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"
+_PIPELINES = ("env_to_module", "module_to_env")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A policy at one moment, as plain data that further training does not change."""
+
+    description: dict[str, Any]
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def take(cls, modules: dict[str, ModulePolicy], mapping: AgentToModule, updates: int) -> "Snapshot":
+        description = {
+            "format_version": FORMAT_VERSION,
+            "updates": updates,
+            "modules": [
+                {"name": name, "serves": mapping.patterns[name], **_describe(own)} for name, own in modules.items()
+            ],
+        }
+        weights = {
+            f"{name}/{key}": tensor.detach().to("cpu", copy=True).contiguous()
+            for name, module in modules.items()
+            for key, tensor in module.state_dict().items()
+            if not key.startswith("connectors.learner.")
+        }
+        return cls(description, weights)
+
+    @property
+    def updates(self) -> int:
+        return int(self.description["updates"])
+
+    def save(self, folder: Path) -> None:
+        with staged_folder(folder) as staging:
+            write_atomically(staging / WEIGHTS, safetensors.torch.save(self.weights))
+            write_atomically(staging / DESCRIPTION, json.dumps(self.description, indent=1))
+
+    def restore(self) -> Policy:
+        modules = {}
+        for described in self.description["modules"]:
+            prefix = f"{described['name']}/"
+            # Making a network draws random numbers, which must not disturb the caller's.
+            with torch.random.fork_rng(devices=[]):
+                module = modules[described["name"]] = _rebuild(described)
+            module.load_state_dict(
+                {key.removeprefix(prefix): own for key, own in self.weights.items() if key.startswith(prefix)}
+            )
+        mapping = AgentToModule({described["name"]: described["serves"] for described in self.description["modules"]})
+        return Policy(modules, mapping, self.updates)
+
+
+def _describe(module: ModulePolicy) -> dict[str, Any]:
+    connectors = module.connectors
+    return {
+        "agents": module.agents,
+        "spaces": module.spaces.to_json(),
+        "connectors": {name: [piece.spec() for piece in getattr(connectors, name)] for name in _PIPELINES},
+        "look_back": connectors.look_back,
+        "columns": dict(connectors.setup.columns),
+        "discount": connectors.setup.discount,
+        "model": module.model.model_dump(),
+        "squashed": module.network.squashed,
+    }
+
+
+def _rebuild(described: dict[str, Any]) -> ModulePolicy:
+    spaces, model = AgentSpaces.from_json(described["spaces"]), ModelSettings.model_validate(described["model"])
+    connectors = Connectors({name: described["connectors"][name] for name in _PIPELINES}, defaults=())
+    columns = {name: tuple(shape) for name, shape in described["columns"].items()}
+    setup = Setup(spaces.observation, spaces.action, described["agents"], described["discount"], columns)
+    connectors.build(setup, described["look_back"])
+    networks = Networks(connectors.network_spaces.observation, connectors.layout, model)
+    return ModulePolicy(connectors, networks.policy(squashed=described["squashed"]), model)
+
+
+def load_policy(path: Path | str, *, allow: Collection[str] = ()) -> Policy:
+    """From a run's folder, or a policy's own. `allow` lists the modules of yours that the policy may import."""
+    given = Path(path).expanduser()
+    folder = next((own for own in (given, given / "policy") if (own / DESCRIPTION).is_file()), None)
+    if folder is None:
+        raise InputError(f"{given} holds no policy: there is no {DESCRIPTION} in it or in its policy folder.")
+    with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
+        for module in description["modules"]:
+            encoder = module["model"]["encoder"]
+            pieces = [spec for name in _PIPELINES for spec in module["connectors"][name]]
+            for spec in pieces + ([] if encoder is None else [encoder]):
+                require_permission(str(spec["type"]), allow, f"The policy in {folder}")
+        try:
+            return Snapshot(description, safetensors.torch.load_file(folder / WEIGHTS)).restore()
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            raise InputError(f"{folder / WEIGHTS} is missing, damaged or not this policy's: {error}") from None

@@ -1,0 +1,128 @@
+"""A report's charts, each as an SVG image that carries its own data."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+"""Okabe and Ito's palette, which colour-blind readers can tell apart."""
+_DATA_COLOUR = "#8a9099"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "offline-rl",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa1aa",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eceef1",
+    "legend.frameon": False,
+}
+
+RunContent = dict[str, Any]
+
+
+@dataclass
+class Chart:
+    title: str
+    source: str = ""
+
+
+def colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+@contextmanager
+def _drawing(chart: Chart, size: tuple[float, float]) -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, with whatever fonts it needs.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=size)
+        figure.subplots_adjust(
+            left=0.75 / size[0], right=1 - 0.25 / size[0], bottom=0.5 / size[1], top=1 - 0.2 / size[1]
+        )
+        axes = figure.add_subplot()
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.yaxis.set_major_locator(MaxNLocator(5))
+        yield axes
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    chart.source = "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def _datasets(runs: Sequence[RunContent]) -> list[RunContent]:
+    """One run for each distinct dataset that has returns."""
+    return list({run["dataset"]["fingerprint"]: run for run in runs if run["dataset_returns"]}.values())
+
+
+def returns_chart(runs: Sequence[RunContent]) -> Chart | None:
+    """The datasets' returns as histograms, and above them each policy's episodes, mean and interval."""
+    datasets = _datasets(runs)
+    evaluated = [(number, run["evaluation"]) for number, run in enumerate(runs) if run["evaluation"]]
+    samples = [run["dataset_returns"] for run in datasets] + [own["returns"] for _, own in evaluated]
+    if not samples:
+        return None
+    chart = Chart("Returns of the policy against the data's" if evaluated else "Returns in the data")
+    with _drawing(chart, (5.4, 3.2)) as axes:
+        edges, tallest = np.histogram_bin_edges(np.concatenate(samples), 40), 0.0 if datasets else 100.0
+        for run in datasets:
+            shares = 100 * np.histogram(run["dataset_returns"], edges)[0] / len(run["dataset_returns"])
+            axes.stairs(shares, edges, fill=True, color=_DATA_COLOUR, alpha=0.55)
+            axes.axvline(run["dataset"]["mean_return"], color=_DATA_COLOUR, linestyle="--")
+            tallest = max(tallest, shares.max())
+        axes.set_yticks([tick for tick in MaxNLocator(4).tick_values(0, tallest) if tick <= tallest and datasets])
+        for row, (number, own) in enumerate(reversed(evaluated)):
+            height = tallest * (1.15 + 0.22 * row)
+            heights = height + tallest * np.linspace(-0.06, 0.06, len(own["returns"]))
+            axes.plot(own["returns"], heights, ".", color=colour(number), alpha=0.35)
+            axes.plot([own["low"], own["high"]], [height, height], color=colour(number), linewidth=2.5)
+            axes.plot(own["mean_return"], height, "D", color=colour(number), markeredgecolor="white", markersize=8)
+        axes.set(xlabel="return of an episode", ylabel="% of the data's episodes")
+    return chart
+
+
+def evaluation_chart(runs: Sequence[RunContent]) -> Chart | None:
+    if not any("evaluation/mean_return" in run["curves"] for run in runs):
+        return None
+    chart = Chart("Return during training")
+    with _drawing(chart, (5.4, 3.2)) as axes:
+        for number, run in enumerate(runs):
+            if curve := run["curves"].get("evaluation/mean_return"):
+                low, high = (run["curves"][f"evaluation/{side}"]["values"] for side in ("low", "high"))
+                axes.plot(curve["updates"], curve["values"], "o-", color=colour(number), markersize=4)
+                axes.fill_between(curve["updates"], low, high, color=colour(number), alpha=0.15, linewidth=0)
+        for run in _datasets(runs):
+            axes.axhline(run["dataset"]["mean_return"], color=_DATA_COLOUR, linestyle="--")
+        axes.set(xlabel="updates", ylabel="mean return")
+        axes.set_xlim(left=0)
+    return chart
+
+
+def metric_charts(runs: Sequence[RunContent]) -> list[Chart]:
+    names = dict.fromkeys(name for run in runs for name in run["curves"] if not name.startswith("evaluation/"))
+    charts = []
+    for name in sorted(
+        names, key=lambda name: ("loss/" not in name, name in ("updates_per_second", "data_wait_fraction"))
+    ):
+        charts.append(chart := Chart(name))
+        with _drawing(chart, (3.7, 2.3)) as axes:
+            for number, run in enumerate(runs):
+                if curve := run["curves"].get(name):
+                    marker = "o" if len(curve["updates"]) < 12 else None
+                    axes.plot(curve["updates"], curve["values"], color=colour(number), marker=marker, markersize=3)
+            axes.set(xlabel="updates")
+            axes.set_xlim(left=0)
+    return charts

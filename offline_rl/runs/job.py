@@ -1,0 +1,168 @@
+"""Everything that describes a training run."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    StringConstraints,
+)
+
+from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.catalogue import as_algorithm, name_of
+from offline_rl.connectors.connectors import as_function, describe
+from offline_rl.errors import InputError
+from offline_rl.evaluation.callbacks import Callback, as_callback
+from offline_rl.loading.offline_data import memory_bytes
+from offline_rl.models.settings import ModelSettings
+from offline_rl.references import Spec, reference_to
+from offline_rl.settings import Settings
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.engine import Engine
+
+EVALUATION_SEED = 1_000_000
+"""Far from the seeds with which datasets are recorded, so that policies are not tested on their training starts."""
+
+
+def _as_location(given: Any) -> Any:
+    if isinstance(given, Dataset):
+        return given.reference
+    given = getattr(given, "path", given)
+    return str(given.resolve()) if isinstance(given, Path) else str(given) if type(given) is int else given
+
+
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _checked_memory(memory: int | str) -> int | str:
+    memory_bytes(memory)
+    return memory
+
+
+def _callback_spec(callback: Callback) -> Spec:
+    try:
+        return callback.spec()
+    except InputError:
+        # A callback made in Python may hold anything. Only a job file must be able to make it again.
+        return {"type": callback.type_name()}
+
+
+def _only(value: int, reason: str) -> AfterValidator:
+    def check(given: int) -> int:
+        if given != value:
+            raise ValueError(f"{reason}, so this must be {value}")
+        return given
+
+    return AfterValidator(check)
+
+
+Location = Annotated[str, BeforeValidator(_as_location)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Pieces = Annotated[
+    Any,
+    AfterValidator(lambda given: None if given is None else as_function(given) or describe(given)),
+    PlainSerializer(lambda pieces: reference_to(pieces) if callable(pieces) else pieces),
+]
+
+
+class TrainingSettings(Settings):
+    updates: PositiveInt = 10_000
+    """How many gradient steps to take."""
+    batch_size: PositiveInt = 256
+    """Steps per update and module. With memory it is rounded up to whole sequences."""
+    seed: Seed = 0
+    """Decides the first weights, the order of the data and the noise."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`bfloat16` computes hidden layers in it, and keeps outputs, losses and weights in float32. `auto` is float32."""
+    log_every: PositiveInt = 100
+    """Updates per row of `metrics.jsonl`."""
+    checkpoint_every: PositiveInt = 1000
+    """Updates between saved policies in `checkpoints/`."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest checkpoints are kept."""
+
+
+class ResourceSettings(Settings):
+    engine: Engine = "auto"
+    """`ray` reads through Ray Data, `local` in this process. `auto` is `local` under 256 MB of decoded data."""
+    learners: Annotated[int, _only(1, "training runs on one learner")] = 1
+    """The number of learners."""
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    memory: Annotated[int | str, AfterValidator(_checked_memory)] = "2GB"
+    """The budget for pooled episodes, shared by the modules. Data that is larger streams through it."""
+
+
+class EvaluationSettings(Settings):
+    env: str | None = None
+    """Where to try the policy. By default the dataset's environment, if it has one and that is installed."""
+    env_args: dict[str, Any] = {}
+    """Arguments for making it, over those stored with the dataset."""
+    episodes: NonNegativeInt = 20
+    """Episodes per evaluation. 0 turns rollouts off."""
+    every: NonNegativeInt = 1000
+    """Updates between evaluations. There is always one at the end; 0 leaves only that."""
+    seed: Seed = EVALUATION_SEED
+    """Episode i of every evaluation starts from `seed + i`."""
+    envs: PositiveInt = 10
+    """How many copies of the environment run side by side."""
+    max_steps: PositiveInt | None = None
+    """Where an episode is cut off. By default the environment's own limit, or else 10,000."""
+    runners: Annotated[int, _only(0, "evaluation runs in the training process")] = 0
+    """The number of remote runners."""
+
+
+class DefaultConnectors(Settings):
+    env_to_module: bool = True
+    """Whether this pipeline gets its default pieces."""
+    learner: bool = True
+    """Whether this pipeline gets its default pieces."""
+    module_to_env: bool = True
+    """Whether this pipeline gets its default pieces."""
+
+
+class ModuleSettings(Settings):
+    agents: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+    """Names or globs. An agent goes to the first module that matches it."""
+    model: ModelSettings | None = None
+    """In place of the job's."""
+    connectors: Pieces = None
+    """In place of the job's."""
+    init: Location | None = None
+    """A run whose policy for these agents is the starting point, with its model and its input and action pieces."""
+    frozen: bool = False
+    """Whether the module only acts, and is not trained."""
+
+
+class Job(Settings):
+    dataset: Location
+    """`NAME`, `NAME@3` or the path of a version's folder."""
+    fingerprint: str | None = None
+    """If set, a dataset with any other content is refused."""
+    algorithm: Annotated[
+        Algorithm,
+        BeforeValidator(as_algorithm),
+        PlainSerializer(lambda algorithm: {"name": name_of(algorithm), **algorithm.model_dump(mode="json")}),
+    ]
+    """`bc`, `marwil`, `cql` or `module:Class`, alone or as `{name: ..., setting: ...}`."""
+    model: ModelSettings = ModelSettings()
+    connectors: Pieces = []
+    """Pieces to add to the defaults, whole pipelines by name, or `module:function` of the two spaces."""
+    default_connectors: DefaultConnectors = DefaultConnectors()
+    look_back: NonNegativeInt = 0
+    """Lets every input and target piece view at least this many earlier steps."""
+    training: TrainingSettings = TrainingSettings()
+    resources: ResourceSettings = ResourceSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    callbacks: Annotated[
+        list[Annotated[Any, AfterValidator(as_callback), PlainSerializer(_callback_spec)]], BeforeValidator(_as_list)
+    ] = []
+    """Each as `module:Class` or `{type: module:Class, ...}`."""
+    modules: dict[Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")], ModuleSettings] = {}
+    """By name. Without any, agents with the same spaces share a module."""

@@ -61,9 +61,12 @@ class CQL(Algorithm):
         for name in _CONTINUOUS_ONLY if actions.choices else ():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise InputError(f"algorithm.{name} is for continuous actions, but these are discrete. Remove it.")
+        return self.model_copy(update={"conservative_weight": self.weight_for(actions)})
+
+    def weight_for(self, actions: ActionLayout) -> float:
         if self.conservative_weight is not None:
-            return self
-        return self.model_copy(update={"conservative_weight": 1.0 if actions.choices else 5.0})
+            return self.conservative_weight
+        return 1.0 if actions.choices else 5.0
 
     def build(self, networks: Networks) -> Objective:
         return (DiscreteCQL if networks.actions.choices else ContinuousCQL)(self, networks)
@@ -97,7 +100,7 @@ def temperature_loss(log_temperature: Tensor, log_probabilities: Tensor, target_
 class DiscreteCQL(Objective):
     def __init__(self, settings: CQL, networks: Networks) -> None:
         super().__init__()
-        self.weight = settings.conservative_weight
+        self.weight = settings.weight_for(networks.actions)
         self.policy = networks.policy()
         self.target = self.target_of(self.policy, settings.target_rate)
 
@@ -119,6 +122,7 @@ class ContinuousCQL(Objective):
     def __init__(self, settings: CQL, networks: Networks) -> None:
         super().__init__()
         self.settings, self.dimensions = settings, networks.actions.dimensions
+        self.weight = settings.weight_for(networks.actions)
         self.policy = networks.policy(squashed=True)
         self.critics = networks.critics(2)
         self.targets = self.target_of(self.critics, settings.target_rate)
@@ -156,7 +160,7 @@ class ContinuousCQL(Objective):
         step.log("q", taken.mean(dim=0))
 
         losses = {"td": Loss((taken - targets).square().mean(dim=0), batch["has_target"])}
-        weighted = settings.conservative_weight * penalty
+        weighted = self.weight * penalty
         if settings.lagrange_threshold is None:
             return losses | {"conservative": Loss(weighted)}
         multiplier = self.log_multiplier.clamp(max=_MAX_LOG_MULTIPLIER).exp()

@@ -177,7 +177,7 @@ def report(
 
 def main() -> None:
     usual = warnings.formatwarning
-    warnings.formatwarning = lambda message, category, *where, **more: (  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, category, *where, **more: (
         f"Warning: {message}\n" if issubclass(category, OfflineRLWarning) else usual(message, category, *where, **more)
     )
     try:

@@ -1,13 +1,23 @@
 """Any action space as the network sees it: some choices, then some real numbers."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from offline_rl.episodes.spaces import Space, categories, category_counts, from_leaves, leaves, shape_of, to_leaves
+from offline_rl.episodes.spaces import (
+    Leaf,
+    Space,
+    categories,
+    category_counts,
+    from_leaves,
+    leaves,
+    shape_of,
+    to_leaves,
+)
 
 
 class ActionLayout:
@@ -55,7 +65,8 @@ class ActionLayout:
 
     def unpack(self, packed: Tensor) -> Any:
         tensors = {}
-        for group, values in zip((self._discrete, self._continuous), self.split(packed), strict=True):
+        groups: tuple[Mapping[str, Leaf], ...] = (self._discrete, self._continuous)
+        for group, values in zip(groups, self.split(packed), strict=True):
             start = 0
             for name, leaf in group.items():
                 own = values[..., start : (start := start + math.prod(shape_of(leaf)))]

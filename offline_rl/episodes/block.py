@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -143,4 +144,4 @@ def cut_by_size(offsets: Array, rows: int) -> list[tuple[int, int]]:
     """Runs of whole trajectories, each of about `rows` rows: a run ends with the trajectory that fills it."""
     _, firsts = np.unique(offsets[:-1] // max(rows, 1), return_index=True)
     bounds = [*firsts.tolist(), len(offsets) - 1]
-    return list(zip(bounds, bounds[1:], strict=False))
+    return list(pairwise(bounds))

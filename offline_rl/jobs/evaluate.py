@@ -31,7 +31,9 @@ def evaluate(
     """
     run = open_run(run)
     stored = EvaluationSettings(**run.record.job["evaluation"])
-    known = {"id": stored.env, "args": stored.env_args} if stored.env else run.record.dataset["environment"]
+    known: dict[str, Any] | None = (
+        {"id": stored.env, "args": stored.env_args} if stored.env else run.record.dataset["environment"]
+    )
     if env is None:
         if known is None:
             raise InputError(f"Neither {run.path} nor its dataset names an environment. Pass --env ID.")

@@ -88,8 +88,8 @@ class TrainingLoop:
             update, culprit = min(failures)
             self._run.add_metrics({"update": self.updates, **row})
             raise TrainingDiverged(
-                f"{culprit} stopped being finite at update {min(update, self.updates):,}, so training stopped. The last good "
-                f"policy, from update {self.last_good.updates:,}, is in {self._run.path / 'policy'}. "
+                f"{culprit} stopped being finite at update {min(update, self.updates):,}, so training stopped. "
+                f"The last good policy, from update {self.last_good.updates:,}, is in {self._run.path / 'policy'}. "
                 "Try a lower algorithm.learning_rate, algorithm.max_gradient_norm, or the reward_scaling piece."
             )
         self.newest = snapshot

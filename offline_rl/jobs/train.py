@@ -47,8 +47,8 @@ def train(
     dataset = open_dataset(job.dataset)
     if job.fingerprint not in (None, dataset.fingerprint):
         raise InputError(
-            f"The job is pinned to the fingerprint {job.fingerprint}, but {dataset.reference} has {dataset.fingerprint}. "
-            "Name the version that it was made for, or remove `fingerprint`."
+            f"The job is pinned to the fingerprint {job.fingerprint}, but {dataset.reference} has "
+            f"{dataset.fingerprint}. Name the version that it was made for, or remove `fingerprint`."
         )
     title = name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
     folder = _new_folder(dataset, title) if out is None else Path(out).expanduser()

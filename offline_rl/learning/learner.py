@@ -66,7 +66,7 @@ class Learner:
             by_rate.setdefault(objective.learning_rates.get(parameter, algorithm.learning_rate), []).append(parameter)
         self._rates = list(by_rate)
         self.optimizer = torch.optim.Adam([{"params": own, "lr": rate} for rate, own in by_rate.items()], fused=True)
-        self._followers = [
+        self._followers: list[tuple[list[Tensor], list[Tensor], float]] = [
             (list(target.parameters()), list(source.parameters()), rate) for target, source, rate in objective.followers
         ]
         self._followed_buffers = [
@@ -107,7 +107,7 @@ class Learner:
         self.updates += 1
 
     def drain(self) -> tuple[dict[str, float], tuple[int, str] | None]:
-        """The metrics' means since the last call, and the first update, counted from 1, with a loss that was not finite."""
+        """The metrics' means since the last call, and the first update (from 1) whose loss was not finite."""
         history, self._history = self._history, []
         metrics, failures = {}, []
         for name in dict.fromkeys(name for entry in history for name in entry):

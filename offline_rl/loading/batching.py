@@ -91,7 +91,7 @@ class BatchMaker:
     @staticmethod
     def _refuse_changed_observations(seen: Window, steps: Window) -> None:
         def check(before: Tensor, after: Tensor) -> None:
-            if not torch._C._is_alias_of(before, after):
+            if not torch._C._is_alias_of(before, after):  # type: ignore[attr-defined]
                 raise InputError("A target or action piece changed the observation. Only an InputPiece may do that.")
 
         map_values(check, seen.columns["obs"], steps.columns["obs"])

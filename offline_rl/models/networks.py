@@ -121,8 +121,9 @@ class _Critic(nn.Module):
         # The state's share of the first layer is computed once, not once per action.
         for_state, for_action = self.first.weight.split([features.shape[1], actions.shape[2]], dim=1)
         state_share = nn.functional.linear(features, for_state, self.first.bias)
-        values: Tensor = self.rest(nn.functional.linear(actions, for_action).add_(state_share[:, None]).relu_())
-        return values.squeeze(2)
+        first = (nn.functional.linear(actions, for_action) + state_share[:, None]).relu_()
+        values: Tensor = self.rest(first.flatten(0, 1)).view(actions.shape[:2])
+        return values
 
 
 class Critics(nn.Module):

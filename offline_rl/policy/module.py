@@ -156,7 +156,7 @@ class ModulePolicy(nn.Module):
 
     def _action_masks(self, situations: Sequence[Situation]) -> Tensor | None:
         masks = None
-        for row, situation in enumerate(situations):
+        for row, situation in enumerate(situations if self._choices else ()):
             given = situation.action_mask
             if given is None and (given := find_action_mask(situation.observation, situation.info)) is None:
                 continue

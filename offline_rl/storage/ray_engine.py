@@ -16,7 +16,7 @@ from offline_rl.storage.ray_session import ray_session
 
 class _Tasks(ray.data.Datasource):
     def __init__(self, tasks: Sequence[Task]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tasks = tasks
 
     def estimate_inmemory_data_size(self) -> None:

@@ -1,0 +1,64 @@
+"""Trains with default settings on public datasets, through the command, and compares the returns with their bars.
+
+python benchmarks/learning.py DATA_FOLDER [--only pendulum_random-cql] [--seeds 0 1 2]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+# name: (file, environment, algorithm, updates, the mean return to reach, or None for a baseline)
+CASES = {
+    "cartpole-bc": ("cartpole_v1.1.0.h5", "CartPole-v1", "bc", 5_000, 475),
+    "cartpole_random-bc": ("cartpole_random_v1.1.0.h5", "CartPole-v1", "bc", 5_000, None),
+    "cartpole_random-marwil": ("cartpole_random_v1.1.0.h5", "CartPole-v1", "marwil", 5_000, 400),
+    "cartpole_random-cql": ("cartpole_random_v1.1.0.h5", "CartPole-v1", "cql", 10_000, 450),
+    "pendulum_random-bc": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "bc", 5_000, None),
+    "pendulum_random-marwil": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "marwil", 5_000, None),
+    "pendulum_random-cql": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "cql", 10_000, -200),
+}
+
+
+def offline_rl(home, *arguments):
+    command = [Path(sys.executable).with_name("offline-rl"), *map(str, arguments), "--json"]
+    done = subprocess.run(command, env=os.environ | {"OFFLINE_RL_HOME": str(home)}, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout)
+
+
+def measure(data, name, seeds, settings):
+    file, env, algorithm, updates, bar = CASES[name]
+    source = next(data.rglob(file), None) or sys.exit(f"There is no {file} under {data}.")
+    with tempfile.TemporaryDirectory() as home:
+        offline_rl(home, "datasets", "import", source, "--name", "data", "--env", env)
+        job = Path(home, "job.yaml")
+        job.write_text(json.dumps({"dataset": "data", "algorithm": algorithm, "training": {"updates": updates}}))
+        changes = [f"--set={setting}" for setting in settings]
+        runs = [offline_rl(home, "train", job, f"--set=training.seed={seed}", *changes) for seed in seeds]
+    returns = [run["evaluation"]["mean_return"] for run in runs]
+    passed = bar is None or fmean(returns) >= bar
+    verdict = "no bar" if bar is None else f"bar {bar} {'met' if passed else 'MISSED'}"
+    each, rate = ", ".join(f"{own:.1f}" for own in returns), fmean(run["updates_per_second"] for run in runs)
+    print(f"{name}: {fmean(returns):.1f} ({each}), {verdict}, {rate:.0f} updates/s", flush=True)
+    return passed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help="A folder that holds d3rlpy's files, at any depth.")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
+    given = parser.parse_args()
+    passed = [measure(given.data, name, given.seeds, given.set) for name in given.only]
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+import itertools
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import offline_rl as orl
+from offline_rl.loading.plan import Position, ReadPlan
+from offline_rl.storage import writer
+from support.data import assert_same, column, dataset_of, episode, flat_file
+
+STREAMING = 20_000
+
+
+@pytest.fixture
+def dataset(monkeypatch):
+    """2,000 steps in many row groups. Each observation is unique, and one more than the one before it."""
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 2000)
+    ends = itertools.cycle(["terminated", "truncated"])
+    return dataset_of(*(episode(range(start, start + 21), end=next(ends)) for start in range(0, 10_000, 100)))
+
+
+def first(batches, count):
+    return list(itertools.islice(batches, count))
+
+
+@pytest.mark.parametrize("memory", ["2GB", STREAMING])
+def test_an_epoch_covers_every_step_with_its_own_successor(dataset, memory):
+    data = orl.OfflineData(dataset, memory=memory)
+    batches = list(data.batches(32, epochs=1))
+    assert data.resident == (memory != STREAMING)
+    assert {len(batch["obs"]) for batch in batches} == {32}
+    seen = {value for batch in batches for value in column(batch["obs"])}
+    assert seen == {start + step for start in range(0, 10_000, 100) for step in range(20)}
+    assert all((batch["next_obs"] == batch["obs"] + 1).all() for batch in batches)
+
+
+@pytest.mark.parametrize("memory", ["2GB", STREAMING])
+def test_ray_and_local_give_the_same_batches(dataset, memory, embedded_ray, monkeypatch):
+    monkeypatch.setattr("offline_rl.loading.offline_data._TASK_BYTES", 4000)
+    local, ray = (
+        orl.OfflineData(dataset, connectors=[orl.FrameStacking(2)], engine=engine, memory=memory)
+        for engine in ("local", "ray")
+    )
+    expected = list(local.batches(64, seed=3, epochs=2))
+    # Workers have their own copy of the module, so a read in this process would fail.
+    monkeypatch.setattr("offline_rl.storage.reader.open_parquet", None)
+    for ours, theirs in zip(expected, ray.batches(64, seed=3, epochs=2), strict=True):
+        assert_same(ours, theirs)
+    assert len(expected) > 60
+
+
+def test_ray_and_local_store_the_same_content(embedded_ray, monkeypatch):
+    monkeypatch.setattr("offline_rl.sources.flat_hdf5.FILE_BYTES", 500)
+    path = flat_file("flat.h5", rows=100, terminals=np.arange(100) % 10 == 9)
+    local, ray = (orl.import_dataset(path, name=engine, engine=engine) for engine in ("local", "ray"))
+    assert len(ray.manifest.files) > 1
+    assert (ray.fingerprint, ray.manifest.files) == (local.fingerprint, local.manifest.files)
+
+
+def test_bad_input_on_a_ray_worker_is_the_same_clear_error(embedded_ray):
+    with pytest.raises(orl.InputError, match=r"^reward is NaN at row 1"):
+        orl.import_dataset(flat_file("flat.h5", rows=2, rewards=[1, np.nan]), name="data", engine="ray")
+    assert orl.list_datasets() == []
+
+
+def test_the_seed_decides_the_order(dataset):
+    orders = [column(next(orl.OfflineData(dataset).batches(64, seed=seed))["obs"]) for seed in (0, 0, 1)]
+    assert orders[0] == orders[1] != orders[2]
+    assert orders[0] != sorted(orders[0])
+
+
+@pytest.mark.parametrize("memory", ["2GB", STREAMING])
+def test_a_stream_goes_on_from_a_position_with_exactly_the_next_batch(dataset, memory):
+    whole = first(orl.OfflineData(dataset, memory=memory).stream(64, 0, Position()), 80)
+    resumed = first(orl.OfflineData(dataset, memory=memory).stream(64, 0, whole[44][1]), 35)
+    for (expected, _), (batch, _) in zip(whole[45:], resumed, strict=True):
+        assert_same(expected, batch)
+
+
+def test_streaming_fits_the_same_statistics(dataset):
+    resident, streamed = (orl.OfflineData(dataset, connectors=[], memory=memory) for memory in ("2GB", STREAMING))
+    resident.prepare()
+    streamed.prepare()
+    assert_same(dict(resident.connectors.state_dict()), dict(streamed.connectors.state_dict()), 1e-12)
+
+
+def test_the_number_of_python_calls_does_not_grow_with_the_batch(dataset):
+    data = orl.OfflineData(dataset, connectors=[orl.FrameStacking(3), orl.PreviousActionsAndRewards()])
+    data.prepare()
+
+    def calls(rows):
+        starts, events = data._pool.starts(1)[:rows], []
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            data._maker.gather(data._pool, starts)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls(2)
+    assert calls(2000) == calls(2)
+
+
+def test_closing_the_iterator_ends_its_threads(dataset):
+    before = set(threading.enumerate())
+    batches = orl.OfflineData(dataset, memory=STREAMING).batches(8)
+    next(batches)
+    assert set(threading.enumerate()) - before
+    batches.close()
+    assert not set(threading.enumerate()) - before
+
+
+def test_a_budget_that_is_too_small_says_what_is_needed(dataset):
+    with pytest.raises(orl.InputError, match=r"Raise resources\.memory to at least 1MB"):
+        orl.OfflineData(dataset, memory=100)
+
+
+def test_learners_get_disjoint_shares_in_windows_of_half_the_budget():
+    sizes = tuple(np.random.default_rng(0).integers(1, 20, 50).tolist())
+    windows = [window for rank in range(3) for window in ReadPlan(sizes, 100, 0, rank, 3).windows(epoch=1)]
+    assert sorted(unit for window in windows for unit in window) == list(range(50))
+    assert max(sum(sizes[unit] for unit in window) for window in windows) <= 50

@@ -1,0 +1,68 @@
+import shutil
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+import offline_rl as orl
+from offline_rl.registry import database
+from support.data import dataset_of, episode
+
+
+def test_a_name_means_its_newest_version_and_older_ones_stay():
+    first, second = dataset_of(episode([0, 1])), dataset_of(episode([0, 1, 2]))
+    assert (first.version, second.version) == (1, 2)
+    assert orl.open_dataset("data").fingerprint == second.fingerprint
+    assert orl.open_dataset("data@1").fingerprint == first.fingerprint != second.fingerprint
+    assert [(own["name"], own["version"], own["steps"]) for own in orl.list_datasets()] == [
+        ("data", 1, 1),
+        ("data", 2, 2),
+    ]
+
+
+def test_a_copied_version_opens_without_the_registry(tmp_path, home):
+    shutil.copytree(dataset_of(episode([0, 1, 2])).path, tmp_path / "copy")
+    shutil.rmtree(home)
+    assert [len(own) for own in orl.open_dataset("copy").episodes()] == [2]
+
+
+def test_the_home_folder_can_be_moved(tmp_path, home, monkeypatch):
+    dataset_of(episode([0, 1, 2]))
+    monkeypatch.setenv("OFFLINE_RL_HOME", str(home.rename(tmp_path / "moved")))
+    assert [len(own) for own in orl.open_dataset("data").episodes()] == [2]
+
+
+def test_imports_at_the_same_time_get_distinct_versions():
+    with ThreadPoolExecutor(6) as threads:
+        made = list(threads.map(lambda steps: dataset_of(episode(range(steps))), range(2, 8)))
+    assert sorted(own.version for own in made) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(("reference", "message"), [("dta", "Did you mean 'data'"), ("data@3", "Its newest is 1")])
+def test_an_unknown_reference_says_what_exists(reference, message):
+    dataset_of(episode([0, 1]))
+    with pytest.raises(orl.InputError, match=message):
+        orl.open_dataset(reference)
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", "", ".", "a@1", "x'; DROP TABLE dataset_versions; --"])
+def test_a_name_cannot_be_a_path_or_a_query(name):
+    with pytest.raises(orl.InputError, match="cannot name a dataset"):
+        dataset_of(episode([0, 1]), name=name)
+
+
+def test_the_migrations_build_exactly_the_declared_tables(tmp_path):
+    with database.transaction(tmp_path / "registry.db") as connection:
+        context = MigrationContext.configure(connection)
+        assert context.get_current_revision() == database.REVISION
+        assert compare_metadata(context, database.metadata) == []
+
+
+def test_a_registry_from_a_newer_release_is_refused(home):
+    orl.list_datasets()
+    with sqlite3.connect(home / "registry.db") as connection:
+        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(orl.InputError, match="newer release"):
+        orl.list_datasets()

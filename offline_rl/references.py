@@ -4,15 +4,17 @@ import importlib
 import inspect
 import json
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, cast
 
-from pydantic import ValidationError
+from pydantic import ValidationError, validate_call
 
 from offline_rl.errors import InputError, suggestion
 from offline_rl.settings import explain
 
+Arguments = ParamSpec("Arguments")
 Spec = dict[str, Any]
 """`{"type": NAME, **arguments}`: all that is needed to make an object again."""
 
@@ -124,6 +126,21 @@ class Configured:
                 f"The arguments of {type(self).__name__} must be JSON values, to be saved: {error}."
             ) from None
         return {"type": self.type_name(), **arguments}
+
+
+def checked(constructor: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """Checks the arguments of a Configured's constructor against their annotations."""
+    signature, validated = inspect.signature(constructor), validate_call(constructor)
+
+    @wraps(constructor)
+    def construct(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        named = signature.bind(*args, **kwargs).arguments
+        try:
+            cast(Any, validated)(**named)
+        except ValidationError as error:
+            raise InputError(f"{named['self'].type_name()}: {explain(error)}") from None
+
+    return construct
 
 
 def create(spec: Any, base: type[Configured], built_in: Mapping[str, type], kind: str) -> Any:

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from offline_rl.errors import InputError, suggestion
 
@@ -30,6 +37,14 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key {key!r}. {suggestion(str(key), cls.model_fields)}")
         return values
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_flags_as_numbers(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        checked = validate(value)
+        if isinstance(value, bool) and not isinstance(checked, bool):
+            raise ValueError(f"expected a number, got {value}")
+        return checked
 
 
 def explain(error: ValidationError) -> str:

@@ -6,7 +6,6 @@ from typing import Protocol, cast
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from pydantic import validate_call
 from torch import Tensor, nn
 
 from offline_rl.connectors.action_layout import ActionLayout
@@ -14,6 +13,7 @@ from offline_rl.connectors.features import map_leaves
 from offline_rl.connectors.piece import ActionPiece, Setup
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space
+from offline_rl.references import checked
 
 
 class Distribution(Protocol):
@@ -34,7 +34,7 @@ class OutputWindow(Window):
 class ChooseAction(ActionPiece, built_in="choose_action"):
     """Takes the most likely action, or with `sample` draws one."""
 
-    @validate_call
+    @checked
     def __init__(self, sample: bool = False) -> None:
         super().__init__()
         self.sample = sample

@@ -1,5 +1,6 @@
 """The three pipelines of one module, and how their pieces run."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -157,5 +158,12 @@ def describe(supplied: Any) -> Description:
 
 
 def make_connectors(supplied: Any, spaces: AgentSpaces, defaults: Collection[PipelineName]) -> Connectors:
-    function = as_function(supplied)
-    return Connectors(supplied if function is None else function(spaces.observation, spaces.action), defaults=defaults)
+    if (function := as_function(supplied)) is None:
+        return Connectors(supplied, defaults=defaults)
+    try:
+        inspect.signature(function).bind(spaces.observation, spaces.action)
+    except TypeError as error:
+        raise InputError(
+            f"A function that makes connectors takes the observation space and the action space. This one: {error}."
+        ) from None
+    return Connectors(function(spaces.observation, spaces.action), defaults=defaults)

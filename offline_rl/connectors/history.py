@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from pydantic import NonNegativeInt, PositiveInt, validate_call
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from offline_rl.connectors.features import as_vector, channel_axis, map_leaves, vector_size, vector_space
@@ -12,6 +12,7 @@ from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space, shape_of, to_leaves
 from offline_rl.errors import InputError
+from offline_rl.references import checked
 
 
 class FrameStacking(InputPiece, built_in="frame_stacking"):
@@ -20,7 +21,7 @@ class FrameStacking(InputPiece, built_in="frame_stacking"):
     Images are stacked along their channels. Every other leaf becomes one longer vector, with categories one-hot.
     """
 
-    @validate_call
+    @checked
     def __init__(self, frames: PositiveInt = 4) -> None:
         super().__init__()
         self.frames = frames
@@ -56,7 +57,7 @@ class FrameStacking(InputPiece, built_in="frame_stacking"):
 class PreviousActionsAndRewards(ExtendingPiece, built_in="previous_actions_rewards"):
     """Adds the last `actions` actions (categories one-hot) and `rewards` rewards, oldest first, zero at the start."""
 
-    @validate_call
+    @checked
     def __init__(self, actions: NonNegativeInt = 1, rewards: NonNegativeInt = 1) -> None:
         super().__init__()
         if actions == rewards == 0:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict
-from pydantic import PositiveFloat, validate_call
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from offline_rl.connectors.features import as_vector, is_image, map_leaves, vector_size, vector_space
@@ -15,6 +15,7 @@ from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Leaf, Space, child_name, children, leaves, map_space, shape_of, to_leaves
 from offline_rl.errors import InputError, suggestion
+from offline_rl.references import checked
 
 
 class Moments(nn.Module):
@@ -49,7 +50,7 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
     A column that was constant becomes zero: the network has learned nothing about its other values.
     """
 
-    @validate_call
+    @checked
     def __init__(self, clip: PositiveFloat | None = 10.0) -> None:
         super().__init__()
         self.clip = clip
@@ -96,7 +97,7 @@ class FlattenObservations(InputPiece, built_in="flatten_observations"):
     in a Dict, where the vector is called `flat`.
     """
 
-    @validate_call
+    @checked
     def __init__(self, keys: list[str] | None = None) -> None:
         super().__init__()
         self.keys = keys
@@ -150,7 +151,7 @@ class ExtendingPiece(InputPiece):
 class InfoToObservation(ExtendingPiece, built_in="info_to_observation"):
     """Adds numbers from `info` to the observation. `a.b` is `info["a"]["b"]`; an absent key reads as zero."""
 
-    @validate_call
+    @checked
     def __init__(self, keys: list[str]) -> None:
         super().__init__()
         self.reads = [f"info.{key}" for key in keys]

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 import torch
-from pydantic import FiniteFloat, PositiveInt, validate_call
+from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor
 
 from offline_rl.connectors.observations import Moments
 from offline_rl.connectors.piece import EpisodePiece, Setup, TargetPiece
 from offline_rl.connectors.window import Window
 from offline_rl.errors import InputError
+from offline_rl.references import checked
 
 _FROM_REWARDS = frozenset({"next_obs", "returns"})
 
@@ -20,7 +21,7 @@ class RewardScaling(TargetPiece, built_in="reward_scaling"):
 
     serves = _FROM_REWARDS
 
-    @validate_call
+    @checked
     def __init__(self, scale: FiniteFloat | Literal["std"] = "std", shift: FiniteFloat = 0.0) -> None:
         super().__init__()
         self.scale, self.shift = scale, shift
@@ -41,7 +42,7 @@ class RewardClipping(TargetPiece, built_in="reward_clipping"):
 
     serves = _FROM_REWARDS
 
-    @validate_call
+    @checked
     def __init__(self, low: FiniteFloat = -1.0, high: FiniteFloat = 1.0) -> None:
         super().__init__()
         if low >= high:
@@ -88,7 +89,7 @@ class NStep(TargetPiece, built_in="n_step"):
 
     serves = frozenset({"next_obs"})
 
-    @validate_call
+    @checked
     def __init__(self, steps: PositiveInt = 1) -> None:
         super().__init__()
         self.steps = self.look_ahead = steps

@@ -47,7 +47,7 @@ def create_dataset(
 
 def register(name: str, source: Source, engine: str) -> Dataset:
     """The name appears only once the version is whole."""
-    folder = home() / "datasets" / name / uuid.uuid4().hex[:16]
+    folder = home() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
     try:
         manifest = write_version(folder, source, engine)
         counts = manifest.statistics

@@ -65,14 +65,12 @@ def _assign(document: dict[str, Any], dotted_key: str, value: Any) -> None:
     holder: Any = document
     try:
         for key in parents:
-            if isinstance(holder, list):
-                holder = holder[int(key)]
-                continue
-            inner = holder.get(key)
+            place = int(key) if isinstance(holder, list) else key
+            inner = holder[place] if isinstance(holder, list) else holder.get(place)
             # A bare name is short for a mapping that holds only the name.
             short = {"name" if key == "algorithm" else "type": inner}
-            holder[key] = {} if inner is None else short if isinstance(inner, str) else inner
-            holder = holder[key]
+            holder[place] = {} if inner is None else short if isinstance(inner, str) else inner
+            holder = holder[place]
         holder[int(last) if isinstance(holder, list) else last] = value
     except (AttributeError, IndexError, TypeError, ValueError):
         raise InputError(f"Cannot set {dotted_key}: the job has no such place.") from None

@@ -23,7 +23,7 @@ class ColumnType(BaseModel):
 
 
 class DataFile(BaseModel):
-    path: str = Field(pattern=r"^(\.\./[\w-]+/)?data/[\w-]+\.parquet$")
+    path: str = Field(pattern=r"^(\.\./\w[\w.-]*/)?data/[\w-]+\.parquet$")
     """Relative to the version's folder: a file of its own, or one of a sibling version."""
     sha256: str
     bytes: int

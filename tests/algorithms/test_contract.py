@@ -1,0 +1,101 @@
+"""What every algorithm must do, a user's own included."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+import offline_rl as orl
+from offline_rl.algorithms.catalogue import ALGORITHMS
+from support.acting import replay
+from support.data import NUMBER, dataset_of, episode, random_dataset, small_job
+
+IMAGE = Box(0, 255, (8, 8, 3), np.uint8)
+SPACES = {
+    "discrete": orl.AgentSpaces(Discrete(4, start=1), Discrete(3, start=-1)),
+    "continuous": orl.AgentSpaces(Box(-1, 1, (2, 2), np.float64), Box(300, 500, (2,))),
+    "image": orl.AgentSpaces(IMAGE, MultiDiscrete([2, 3])),
+    "nested choices": orl.AgentSpaces(
+        Dict(view=IMAGE, more=Tuple([NUMBER, MultiBinary(2), MultiDiscrete([2, 3])])),
+        Dict(gear=Discrete(2), lights=MultiBinary(2)),
+    ),
+    "nested numbers": orl.AgentSpaces(Tuple([IMAGE, NUMBER]), Tuple([Box(0, 1, ()), Box(-3, 1, (2,))])),
+}
+MEMORIES = [None, {"type": "lstm", "size": 8, "burn_in": 2}, {"type": "attention", "size": 8, "context": 2}]
+
+pytestmark = pytest.mark.parametrize("algorithm", [*ALGORITHMS, "support.own:SmoothedCloning"])
+
+
+@pytest.fixture(autouse=True)
+def _no_charts(monkeypatch):
+    monkeypatch.setattr("offline_rl.reports.report._render", lambda runs: "")
+
+
+def weights(run):
+    return (run.path / "policy" / "weights.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("memory", MEMORIES, ids=["plain", "lstm", "attention"])
+@pytest.mark.parametrize("spaces", SPACES.values(), ids=SPACES)
+def test_trains_and_its_saved_policy_acts_within_the_space(algorithm, spaces, memory):
+    dataset = random_dataset(spaces)
+    run = orl.train(small_job(dataset, algorithm, model={"hidden": [8], "memory": memory}))
+    (row,) = run.metrics()
+    assert any(name.startswith("loss/") for name in row)
+    assert all(map(math.isfinite, row.values()))
+    for sample in (False, True):
+        for played in replay(orl.load_policy(run.path), spaces, list(dataset.episodes()), sample=sample):
+            assert all(spaces.action.contains(action) for action in played.trajectories["agent"].actions)
+
+
+@pytest.mark.parametrize("spaces", ["discrete", "continuous"])
+def test_the_seed_alone_decides_the_weights(algorithm, spaces):
+    dataset = random_dataset(SPACES[spaces])
+    first, other = (orl.train(small_job(dataset, algorithm, training={"seed": seed})) for seed in (0, 1))
+    assert weights(orl.train(first.path / "job.yaml")) == weights(first) != weights(other)
+
+
+@pytest.mark.parametrize("memory", MEMORIES, ids=["plain", "lstm", "attention"])
+def test_trains_in_bfloat16(algorithm, memory):
+    model, training = {"hidden": [8], "memory": memory}, {"precision": "bfloat16"}
+    for spaces in ("nested choices", "nested numbers"):
+        run = orl.train(small_job(random_dataset(SPACES[spaces]), algorithm, model=model, training=training))
+        assert all(map(math.isfinite, run.metrics()[0].values()))
+
+
+@pytest.mark.parametrize(("space", "best"), [(Discrete(2), [0, 1]), (Box(0, 10, (1,)), [[2.0], [8.0]])], ids=str)
+def test_learns_the_rewarded_action_of_each_state(algorithm, space, best):
+    steps = [episode([state, 0], [best[state]], [1]) for state in (0, 1)] * 3
+    steps += [episode([state, 0], [best[1 - state]], [0]) for state in (0, 1)] * isinstance(space, Discrete)
+    dataset = dataset_of(*steps, spaces=orl.AgentSpaces(NUMBER, space))
+    policy = orl.load_policy(orl.train(small_job(dataset, algorithm, 600, model={"hidden": [64, 64]})).path)
+    assert np.array([policy.act([state])[0] for state in (0, 1)]) == pytest.approx(np.array(best), abs=0.9)
+
+
+def test_never_takes_a_masked_action(algorithm):
+    dataset = dataset_of(episode([0, 1], [1], action_masks=[[1, 1], [1, 1]]))
+    policy = orl.load_policy(orl.train(small_job(dataset, algorithm, 50)).path)
+    for allowed in (0, 1):
+        mask = np.arange(2) == allowed
+        assert policy.act([0], action_mask=mask)[0] == policy.act([0], info={"action_mask": mask})[0] == allowed
+
+
+def test_mixed_actions_are_learned_or_refused_at_once(algorithm, home):
+    spaces = orl.AgentSpaces(NUMBER, Dict(gear=Discrete(3), pedal=Box(0, 1, (1,))))
+    job = small_job(random_dataset(spaces), algorithm)
+    if algorithm == "cql":
+        with pytest.raises(orl.InputError, match="mix discrete and continuous parts"):
+            orl.train(job)
+        assert not (home / "runs").exists()
+    else:
+        assert spaces.action.contains(orl.load_policy(orl.train(job).path).act([0])[0])
+
+
+def test_its_settings_are_saved_and_a_wrong_one_is_refused(algorithm):
+    dataset = dataset_of(episode([0, 1]))
+    run = orl.train(small_job(dataset, {"name": algorithm, "learning_rate": 0.5}))
+    assert json.loads((run.path / "report.json").read_text())["runs"][0]["job"]["algorithm"]["learning_rate"] == 0.5
+    with pytest.raises(orl.InputError, match="Did you mean 'learning_rate'"):
+        small_job(dataset, {"name": algorithm, "learning_rat": 0.5})

@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.data import flat_file
+
+COMMAND = Path(sys.executable).with_name("offline-rl")
+DATASET_KEYS = {"name", "version", "fingerprint", "path", "episodes", "steps", "mean_return", "warnings"}
+JOB = "dataset: pole\nalgorithm: bc\nmodel: {hidden: [8]}\ntraining: {updates: 4}\nevaluation: {episodes: 3}\n"
+
+
+@pytest.fixture
+def job(cli, tmp_path):
+    assert cli("record", "CartPole-v1", "--name", "pole", "--episodes", 3, "--json").json.keys() >= DATASET_KEYS
+    (tmp_path / "job.yaml").write_text(JOB)
+    return "job.yaml"
+
+
+def test_import_list_and_show(cli):
+    imported = cli("datasets", "import", flat_file("flat.h5"), "--name", "flat", "--json").json
+    assert imported.keys() >= DATASET_KEYS
+    assert (imported["episodes"], imported["steps"], imported["mean_return"]) == (1, 7, 7)
+    assert cli("datasets", "show", "flat@1", "--json").json == imported
+    assert [own["fingerprint"] for own in cli("datasets", "list", "--json").json] == [imported["fingerprint"]]
+    assert "flat@1" in cli("datasets", "list").out
+    assert "7.0000" in cli("datasets", "show", imported["path"]).out
+
+
+def test_train_evaluate_record_and_report(cli, job):
+    outcome = cli("train", job, "--out", "run", "--set", "training.updates=6", "--json")
+    trained = outcome.json
+    assert trained.keys() >= {"run", "updates", "updates_per_second", "data_wait_fraction", "evaluation"}
+    assert trained["evaluation"].keys() >= {"episodes", "mean_return", "low", "high", "updates"}
+    assert (trained["updates"], trained["evaluation"]["updates"]) == (6, 6)
+    assert all(part in outcome.err for part in ("6/6 updates", "/s", "left"))
+
+    assert cli("evaluate", "run", "--json").json["evaluation"] == trained["evaluation"]
+    short = cli("evaluate", "run", "--env-arg", "max_episode_steps=2", "--episodes", 4, "--json").json["evaluation"]
+    assert short["returns"] == [2] * 4
+    arguments = ["--policy", "run", "--episodes", 3, "--seed", trained["evaluation"]["seed"], "--json"]
+    replayed = cli("record", "CartPole-v1", "--name", "again", *arguments).json
+    assert replayed["mean_return"] == trained["evaluation"]["mean_return"]
+
+    assert cli("train", job, "--out", "other", "--set", "algorithm=cql").status == 0
+    written = cli("report", "run", "other", "--out", "both.html", "--json").json
+    assert [own["label"] for own in json.loads(Path(written["json"]).read_text())["runs"]] == ["bc", "cql"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("datasets import missing.h5 --name x", "missing.h5 does not exist"),
+        ("datasets import cut.h5 --name x", "cut.h5 is cut off"),
+        ("datasets import nan.h5 --name x", "reward is NaN at row 1"),
+        ("datasets import job.yaml --name x", "job.yaml is not an HDF5 file"),
+        ("datasets import flat.h5 --name x --engine spark", "Unknown engine 'spark'"),
+        ("datasets show pol", "Did you mean 'pole'"),
+        ("train missing.yaml", "Cannot read the job file missing.yaml"),
+        ("train job.yaml --set training.sed=1", "Did you mean 'seed'"),
+        ("train job.yaml --set seed", "Expected KEY=VALUE"),
+        ("train job.yaml --set evaluation.env=Acrobot-v1", "spaces differ"),
+        ("evaluate nowhere", "is not a run's folder"),
+        ("report nowhere", "is not a run's folder"),
+        ("record CartPole-v1 --name x --episodes 0", "--episodes"),
+    ],
+)
+def test_bad_input_exits_with_2_and_a_message_and_changes_nothing(cli, job, home, arguments, message):
+    Path("cut.h5").write_bytes(Path(flat_file("flat.h5")).read_bytes()[:-100])
+    flat_file("nan.h5", rows=2, rewards=[1, np.nan])
+    before = set(home.rglob("*"))
+    outcome = cli(*arguments.split(), "--json")
+    assert (outcome.status, outcome.out) == (2, "")
+    assert message in outcome.err
+    assert "Traceback" not in outcome.err
+    assert set(home.rglob("*")) == before
+
+
+def test_divergence_exits_with_1_and_says_where_the_last_good_policy_is(cli, job):
+    outcome = cli("train", job, "--out", "run", "--set", "algorithm={name: 'support.own:Explodes', at: 3}")
+    assert outcome.status == 1
+    assert "stopped being finite at update 3" in outcome.err
+    assert str(Path("run/policy").resolve()) in outcome.err
+
+
+def test_an_algorithm_in_a_file_beside_the_job_trains_and_what_it_prints_stays_out_of_the_json(job, tmp_path):
+    (tmp_path / "research").mkdir()
+    (tmp_path / "research" / "mine.py").write_text(
+        "import offline_rl as orl\nprint('hello')\n\nclass Mine(orl.BC):\n    boldness: float = 1\n"
+    )
+    (tmp_path / "research" / "job.yaml").write_text(JOB.replace("bc", "{name: 'mine:Mine', boldness: 2}"))
+    done = subprocess.run([COMMAND, "train", "research/job.yaml", "--json"], capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["evaluation"]["episodes"] == 3
+    assert "hello" in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["datasets", "list"]])
+def test_light_commands_import_nothing_heavy(arguments):
+    done = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *arguments], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "typer" in imported
+    assert not imported & {"torch", "ray", "pandas", "pyarrow", "matplotlib", "gymnasium"}

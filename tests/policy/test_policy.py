@@ -1,0 +1,105 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import offline_rl as orl
+from support.data import random_dataset, small_job
+
+SPACES = orl.AgentSpaces(Box(-1, 1, (3,)), Box(0, 10, (2,)))
+OBSERVATIONS = [[0.1, 0.2, 0.3], [0.5, -0.5, 0.0], [1.0, 0.0, -1.0]]
+
+ELSEWHERE = """
+import json, sys
+import offline_rl as orl
+
+policy, state, actions = orl.load_policy(sys.argv[1], allow=["support"]), None, []
+for observation in json.loads(sys.argv[2]):
+    action, state = policy.act(observation, state, reward=1.0)
+    actions.append(action.tolist())
+print(json.dumps([actions, "ray" in sys.modules]))
+"""
+
+
+def trained(**settings):
+    return orl.train(small_job(random_dataset(SPACES), **settings))
+
+
+def play(policy):
+    state, actions = None, []
+    for observation in OBSERVATIONS:
+        action, state = policy.act(observation, state, reward=1.0)
+        actions.append(action.tolist())
+    return actions
+
+
+def test_a_policy_folder_alone_acts_the_same_in_a_new_process_without_ray(tmp_path):
+    run = trained(
+        connectors=["support.own:Difference", "previous_actions_rewards"],
+        model={"hidden": [8], "memory": "lstm", "encoder": {"type": "support.own:Projection", "size": 5}},
+    )
+    expected = play(orl.load_policy(run.path, allow=["support"]))
+    folder = (run.path / "policy").rename(tmp_path / "deployed")
+    assert sorted(path.name for path in folder.iterdir()) == ["policy.json", "weights.safetensors"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OFFLINE_RL_HOME": "nowhere"}
+    printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE, folder, str(OBSERVATIONS)], env=environment)
+    actions, imported_ray = json.loads(printed)
+    assert np.array(actions) == pytest.approx(np.array(expected), abs=1e-6)
+    assert not imported_ray
+
+
+def test_acting_does_not_change_the_state_that_was_passed_in():
+    policy = orl.load_policy(trained(connectors=["frame_stacking"], model={"memory": "attention"}).path)
+    _, state = policy.act(OBSERVATIONS[0])
+    once, again = (policy.act(OBSERVATIONS[1], state)[0].tolist() for _ in range(2))
+    assert once == again != policy.act(OBSERVATIONS[1])[0].tolist()
+
+
+@pytest.mark.parametrize("place", ["piece", "encoder"])
+def test_code_that_a_policy_names_is_not_imported_without_permission(tmp_path, monkeypatch, place):
+    description = trained().path / "policy" / "policy.json"
+    document = json.loads(description.read_text())
+    module, spec = document["modules"][0], {"type": "planted:Thing"}
+    if place == "piece":
+        module["connectors"]["env_to_module"].append(spec)
+    else:
+        module["model"]["encoder"] = spec
+    description.write_text(json.dumps(document))
+    (tmp_path / "planted.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(orl.InputError, match="--allow-module planted"):
+        orl.load_policy(description.parent, allow=["plant"])
+    assert not (tmp_path / "imported").exists()
+
+
+def test_damaged_weights_are_named():
+    weights = trained().path / "policy" / "weights.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-8])
+    with pytest.raises(orl.InputError, match=r"weights\.safetensors is missing, damaged"):
+        orl.load_policy(weights.parent)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([1, 2],), r"shape \(2,\), but the policy was trained on Box\(shape \(3,\)"),
+        (([1, 2, np.nan],), "NaN"),
+        ((["a", "b", "c"],), "must be an array of numbers"),
+        (([1, 2, 3], "state"), "state must be None at an episode's start"),
+    ],
+)
+def test_bad_input_to_act_is_explained(arguments, message):
+    with pytest.raises(orl.InputError, match=message):
+        orl.load_policy(trained().path).act(*arguments)
+
+
+def test_a_policy_that_needs_rewards_asks_for_them():
+    policy = orl.load_policy(trained(connectors=["previous_actions_rewards"]).path)
+    _, state = policy.act(OBSERVATIONS[0])
+    with pytest.raises(orl.InputError, match=r"act\(\) must be given reward="):
+        policy.act(OBSERVATIONS[1], state)

@@ -1,7 +1,7 @@
 """Conservative Q-learning."""
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -28,16 +28,12 @@ class CQL(Algorithm):
 
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
-    learning_rate: PositiveFloat = 3e-4
-    """Adam's step size for the Q-functions."""
-    schedule: Literal["cosine", "constant"] = "constant"
-    """`cosine` lowers every learning rate smoothly to zero at the last update."""
     conservative_weight: NonNegativeFloat | None = None
     """The penalty's weight w: by default 1 for discrete actions and 5 for continuous ones."""
     target_rate: float = Field(default=0.005, gt=0, le=1)
     """The share of the way that the target networks move at every update."""
     actor_learning_rate: PositiveFloat = 3e-4
-    """Continuous only. The policy's step size."""
+    """Continuous only. The policy's step size; `learning_rate` is that of the Q-functions."""
     temperature_learning_rate: PositiveFloat = 1e-4
     """Continuous only. The step size of the entropy temperature and of the Lagrange multiplier."""
     samples: PositiveInt = 10

@@ -5,12 +5,12 @@ python benchmarks/learning.py DATA_FOLDER [--only pendulum_random-cql] [--seeds 
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
+
+from command import offline_rl
 
 # name: (file, environment, algorithm, updates, the mean return to reach, or None for a baseline)
 CASES = {
@@ -22,14 +22,6 @@ CASES = {
     "pendulum_random-marwil": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "marwil", 5_000, None),
     "pendulum_random-cql": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "cql", 10_000, -200),
 }
-
-
-def offline_rl(home, *arguments):
-    command = [Path(sys.executable).with_name("offline-rl"), *map(str, arguments), "--json"]
-    done = subprocess.run(command, env=os.environ | {"OFFLINE_RL_HOME": str(home)}, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout)
 
 
 def measure(data, name, seeds, settings):

@@ -17,7 +17,12 @@ from offline_rl.runs.run import Run
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.ray_session import ray_session
 
-DATASET, EPISODES = "cartpole-demo", 1000
+RECORDING: dict[str, Any] = {
+    "env": "CartPole-v1",
+    "name": "cartpole-demo",
+    "episodes": 1000,
+    "policy": f"{__name__}:mixed_cartpole",
+}
 UPDATES = {"bc": 2000, "marwil": 2000, "cql": 4000}
 
 _SKILLED_SHARE = 0.03
@@ -36,7 +41,7 @@ def mixed_cartpole(observation: Array, rng: np.random.Generator, state: dict[str
     return Decision(action, log_prob=math.log(_NOISE / 2 + (1 - _NOISE) * (action == intended)))
 
 
-def demo_job(algorithm: str, dataset: Dataset | str = DATASET) -> Job:
+def demo_job(algorithm: str, dataset: Dataset | str = RECORDING["name"]) -> Job:
     return Job(
         dataset=dataset,
         algorithm=algorithm,
@@ -53,8 +58,6 @@ def demo(out: Path) -> tuple[Dataset, list[Run], Path]:
     except OSError as error:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}.") from None
     with ray_session():
-        dataset = record(
-            "CartPole-v1", name=DATASET, episodes=EPISODES, policy=f"{__name__}:mixed_cartpole", engine="ray"
-        )
+        dataset = record(**RECORDING, engine="ray")
         runs = [train(demo_job(algorithm, dataset)) for algorithm in UPDATES]
     return dataset, runs, report(*runs, out=out / "report.html")

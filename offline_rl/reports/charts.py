@@ -45,6 +45,10 @@ def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
+def _round_ticks() -> MaxNLocator:
+    return MaxNLocator(6, steps=[1, 2, 5, 10])
+
+
 @contextmanager
 def _drawing(chart: Chart, size: tuple[float, float]) -> Iterator[Axes]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -55,8 +59,8 @@ def _drawing(chart: Chart, size: tuple[float, float]) -> Iterator[Axes]:
             left=0.75 / size[0], right=1 - 0.25 / size[0], bottom=0.5 / size[1], top=1 - 0.2 / size[1]
         )
         axes = figure.add_subplot()
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_locator(_round_ticks())
+        axes.yaxis.set_major_locator(_round_ticks())
         yield axes
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
@@ -83,7 +87,7 @@ def returns_chart(runs: Sequence[RunContent]) -> Chart | None:
             axes.stairs(shares, edges, fill=True, color=_DATA_COLOUR, alpha=0.55)
             axes.axvline(run["dataset"]["mean_return"], color=_DATA_COLOUR, linestyle="--")
             tallest = max(tallest, shares.max())
-        axes.set_yticks([tick for tick in MaxNLocator(4).tick_values(0, tallest) if tick <= tallest and datasets])
+        axes.set_yticks([tick for tick in _round_ticks().tick_values(0, tallest) if tick <= tallest and datasets])
         for row, (number, own) in enumerate(reversed(evaluated)):
             height = tallest * (1.15 + 0.22 * row)
             heights = height + tallest * np.linspace(-0.06, 0.06, len(own["returns"]))

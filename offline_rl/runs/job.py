@@ -92,7 +92,7 @@ class ResourceSettings(Settings):
     engine: Engine = "auto"
     """`ray` reads through Ray Data, `local` in this process. `auto` is `local` under 256 MB of decoded data."""
     learners: Annotated[int, _only(1, "training runs on one learner")] = 1
-    """The number of learners."""
+    """The number of learners. Only 1 is supported."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     memory: Annotated[int | str, AfterValidator(_checked_memory)] = "2GB"
@@ -115,7 +115,7 @@ class EvaluationSettings(Settings):
     max_steps: PositiveInt | None = None
     """Where an episode is cut off. By default the environment's own limit, or else 10,000."""
     runners: Annotated[int, _only(0, "evaluation runs in the training process")] = 0
-    """The number of remote runners."""
+    """The number of remote runners. Only 0 is supported: evaluation runs in the training process."""
 
 
 class DefaultConnectors(Settings):

@@ -1,7 +1,6 @@
 """Tasks as an ordered Ray Data read."""
 
-from collections.abc import Generator, Sequence
-from functools import partial
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -17,18 +16,22 @@ from offline_rl.storage.ray_session import ray_session
 class _Tasks(ray.data.Datasource):
     def __init__(self, tasks: Sequence[Task]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._tasks = tasks
+        # A task may carry recorded episodes, and Ray Data wants its read functions small.
+        self._tasks = [ray.put(task) for task in tasks]
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ray.data.ReadTask]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        return [ray.data.ReadTask(partial(_run, task), unknown) for task in self._tasks]
+        return [ray.data.ReadTask(_reader(task), unknown) for task in self._tasks]
 
 
-def _run(task: Task) -> list[pa.Table]:
-    return [task()]
+def _reader(stored: "ray.ObjectRef[Task]") -> Callable[[], list[pa.Table]]:
+    def read() -> list[pa.Table]:
+        return [ray.get(stored)()]
+
+    return read
 
 
 def run_on_ray(tasks: Sequence[Task]) -> Generator[pa.Table]:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from unittest import mock
 
 from offline_rl.errors import InputError
@@ -42,6 +43,19 @@ def session_for(engine: str) -> AbstractContextManager[None]:
     return ray_session() if engine == "ray" else nullcontext()
 
 
+@contextmanager
+def _without_native_logs() -> Iterator[None]:
+    """Ray's C++ side writes to the standard error's descriptor before any log level applies. Failures still raise."""
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
 def _start() -> None:
     import ray
     import ray.data
@@ -60,6 +74,7 @@ def _start() -> None:
         mock.patch.dict(os.environ, _EMBEDDED_ENVIRONMENT),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
+        _without_native_logs(),
     ):
         ray.init(
             address="local",

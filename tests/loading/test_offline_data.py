@@ -59,6 +59,11 @@ def test_ray_and_local_store_the_same_content(embedded_ray, monkeypatch):
     assert (ray.fingerprint, ray.manifest.files) == (local.fingerprint, local.manifest.files)
 
 
+def test_megabytes_of_recorded_episodes_are_written_through_ray(embedded_ray):
+    long = episode(range(200_000))
+    assert dataset_of(long, engine="ray").fingerprint == dataset_of(long, engine="local").fingerprint
+
+
 def test_bad_input_on_a_ray_worker_is_the_same_clear_error(embedded_ray):
     with pytest.raises(orl.InputError, match=r"^reward is NaN at row 1"):
         orl.import_dataset(flat_file("flat.h5", rows=2, rewards=[1, np.nan]), name="data", engine="ray")

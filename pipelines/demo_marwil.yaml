@@ -1,0 +1,6 @@
+# One of the three jobs of `offline-rl demo`. First: python datasets/cartpole_demo.py
+dataset: cartpole-demo
+algorithm: marwil
+training: {updates: 2000}
+resources: {engine: ray}
+evaluation: {every: 500}

@@ -1,0 +1,1 @@
+"""Environments and callbacks for the sample jobs. A job can import whatever lies beside its file."""

@@ -13,6 +13,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,pettingzoo]'
 	@touch $@
 
+# d4rl needs an old gym, so the tests that compare with it run it in an environment of its own.
+.venv-d4rl:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet gym==0.23.1 h5py tqdm termcolor && $@/bin/pip install --quiet --no-deps d4rl==1.1 || (rm -rf $@; false)
+
 demo: $(INSTALLED)
 	$(BIN)/offline-rl demo
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from offline_rl.evaluation.callbacks import Callback, Context
     from offline_rl.evaluation.results import Evaluation
     from offline_rl.evaluation.runner import EnvRunner
+    from offline_rl.evaluation.wrapper import RecordEpisodes
     from offline_rl.jobs.evaluate import evaluate
     from offline_rl.jobs.record import record
     from offline_rl.jobs.train import train
@@ -32,7 +33,12 @@ if TYPE_CHECKING:
     from offline_rl.policy.policy import Policy
     from offline_rl.policy.saving import load_policy
     from offline_rl.registry.catalogue import list_datasets
-    from offline_rl.registry.datasets import create_dataset, import_dataset, open_dataset
+    from offline_rl.registry.curation import filter_dataset, merge_datasets, split_dataset
+    from offline_rl.registry.datasets import check_dataset, delete_dataset, open_dataset, verify_dataset
+    from offline_rl.registry.exporting import export_dataset
+    from offline_rl.registry.importing import import_dataset
+    from offline_rl.registry.live import DatasetWriter, create_dataset
+    from offline_rl.reports.dataset_report import report_dataset
     from offline_rl.reports.report import report
     from offline_rl.runs.job import Job
     from offline_rl.runs.job_file import load_job
@@ -69,7 +75,13 @@ _PUBLIC = {
     "policy.policy": ["Policy"],
     "policy.saving": ["load_policy"],
     "registry.catalogue": ["list_datasets"],
-    "registry.datasets": ["create_dataset", "import_dataset", "open_dataset"],
+    "evaluation.wrapper": ["RecordEpisodes"],
+    "registry.curation": ["filter_dataset", "merge_datasets", "split_dataset"],
+    "registry.datasets": ["check_dataset", "delete_dataset", "open_dataset", "verify_dataset"],
+    "registry.exporting": ["export_dataset"],
+    "registry.importing": ["import_dataset"],
+    "registry.live": ["DatasetWriter", "create_dataset"],
+    "reports.dataset_report": ["report_dataset"],
     "reports.report": ["report"],
     "runs.job": ["Job"],
     "runs.job_file": ["load_job"],
@@ -91,6 +103,7 @@ __all__ = [
     "Connectors",
     "Context",
     "Dataset",
+    "DatasetWriter",
     "Decision",
     "EnvRunner",
     "Episode",
@@ -115,6 +128,7 @@ __all__ = [
     "Pipeline",
     "Policy",
     "PreviousActionsAndRewards",
+    "RecordEpisodes",
     "Returns",
     "RewardClipping",
     "RewardScaling",
@@ -126,17 +140,25 @@ __all__ = [
     "TrainingDiverged",
     "UnsquashActions",
     "Window",
+    "check_dataset",
     "create_dataset",
+    "delete_dataset",
     "evaluate",
+    "export_dataset",
+    "filter_dataset",
     "frozen",
     "import_dataset",
     "list_datasets",
     "load_job",
     "load_policy",
+    "merge_datasets",
     "open_dataset",
     "record",
     "report",
+    "report_dataset",
+    "split_dataset",
     "train",
+    "verify_dataset",
 ]
 
 

@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Sequence
 
 
 def number(value: float | None) -> str:
@@ -10,3 +11,8 @@ def number(value: float | None) -> str:
     if value == 0 or abs(value) >= 10 or not math.isfinite(value):
         return f"{value:,.1f}"
     return f"{value:.3g}"
+
+
+def listing(items: Sequence[object], most: int = 10) -> str:
+    shown = ", ".join(map(str, items[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

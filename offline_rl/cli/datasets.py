@@ -1,34 +1,92 @@
-"""`offline-rl datasets ...`"""
+"""`offline-rl datasets ...`: importing and inspecting."""
 
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli.options import EngineOption, Name
+from offline_rl.cli import curation
+from offline_rl.cli.options import DatasetArgument, EngineOption, Name
 from offline_rl.cli.output import JsonFlag, print_dataset, print_result, table, working
+from offline_rl.errors import InputError
 from offline_rl.formatting import number
 
-app = typer.Typer(help="Import and inspect datasets.", no_args_is_help=True)
+app = typer.Typer(help="Import, inspect, curate and export datasets.", no_args_is_help=True)
+
+_SOURCES = (
+    "A file, folder, glob or zip of tables (CSV, Parquet, JSON Lines), HDF5 (D4RL, d3rlpy), npz or RLlib recordings; "
+    "a Minari dataset; minari://ID or d4rl://ID."
+)
+_ROLES = (
+    "Which columns play a role: episode, step, time, group, agent, obs, next_obs, action, reward, cost, terminated, "
+    "truncated, done, action_prob, action_logp, action_mask, info or extra. COLUMNS is a name, a comma list or a "
+    "glob; not:NAME inverts a flag. Repeatable."
+)
+
+
+def _text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
 
 
 @app.command("import")
 def import_(
-    source: Annotated[str, typer.Argument(help="An HDF5 file in the layout of D4RL or d3rlpy 1.x.")],
+    source: Annotated[str, typer.Argument(help=_SOURCES)],
     name: Name,
-    format: Annotated[str | None, typer.Option(metavar="d4rl|d3rlpy", help="By default told from the content.")] = None,
-    env: Annotated[str | None, typer.Option(metavar="ID", help="The environment that the data came from.")] = None,
+    format: Annotated[str | None, _text("F", "minari, d4rl, d3rlpy, npz, rllib, parquet, csv or jsonl.")] = None,
+    env: Annotated[str | None, _text("ID", "The environment that the data came from.")] = None,
     action_space: Annotated[
-        str | None, typer.Option(metavar="discrete:N|box:LOW:HIGH", help="By default the environment's, or the data's.")
+        str | None, _text("discrete:N|box:LOW:HIGH", "By default the environment's or the data's.")
     ] = None,
+    column: Annotated[list[str] | None, _text("ROLE=COLUMNS", _ROLES)] = None,
+    categorical: Annotated[list[str] | None, _text("COLUMNS", "Columns of categories that look like numbers.")] = None,
+    episode_every: Annotated[
+        str | None, _text("PERIOD|row", "Cut a running log, as in 1d; row for one-step episodes.")
+    ] = None,
+    max_gap: Annotated[str | None, _text("PERIOD", "Cut where rows are further apart, as in 30min.")] = None,
+    missing: Annotated[str | None, _text("error|ffill:N|cut", "What a missing value does. By default error.")] = None,
+    time_format: Annotated[str | None, _text("FORMAT", "How times are written, as in '%d/%m/%Y %H:%M'.")] = None,
+    decimal: Annotated[str | None, _text(".|,", "A CSV file's decimal mark, where that is ambiguous.")] = None,
+    boundaries: Annotated[str | None, _text("any|last-terminal|timeouts", "Which flags end an episode.")] = None,
+    time_limit: Annotated[int | None, _text("STEPS", "Store a terminal after this many steps as truncated.")] = None,
+    clip_actions: Annotated[
+        bool, typer.Option("--clip-actions", help="Store actions clipped to their bounds.")
+    ] = False,
+    max_expansion: Annotated[int | None, _text("N", "How many times its size a compressed file may hold.")] = None,
+    append: Annotated[
+        bool, typer.Option("--append", help="Add new files to the newest version, with its options.")
+    ] = False,
     engine: EngineOption = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Store recorded episodes under a name."""
-    from offline_rl.registry.datasets import import_dataset
+    from offline_rl.registry.importing import import_dataset
 
+    columns: dict[str, list[str]] = {}
+    for assignment in column or ():
+        role, equals, patterns = assignment.partition("=")
+        if not equals:
+            raise InputError(f"Expected --column ROLE=COLUMNS, got {assignment!r}.")
+        columns.setdefault(role.strip(), []).append(patterns)
     with working():
         dataset = import_dataset(
-            source, name=name, format=format, env=env, action_space=action_space, engine=cast(Any, engine)
+            source,
+            name=name,
+            append=append,
+            engine=cast(Any, engine),
+            format=format,
+            env=env,
+            action_space=action_space,
+            columns=columns,
+            categorical=categorical,
+            episode_every=episode_every,
+            max_gap=max_gap,
+            missing=missing,
+            time_format=time_format,
+            decimal=decimal,
+            boundaries=boundaries,
+            time_limit=time_limit,
+            clip_actions=clip_actions,
+            max_expansion=max_expansion,
         )
     print_dataset(dataset.summary(), as_json)
 
@@ -56,10 +114,43 @@ def list_(as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def show(
-    dataset: Annotated[str, typer.Argument(help="NAME, NAME@VERSION or a version's folder.")], as_json: JsonFlag = False
-) -> None:
+def show(dataset: DatasetArgument, as_json: JsonFlag = False) -> None:
     """Show a dataset's counts, spaces and warnings."""
     from offline_rl.registry.datasets import open_dataset
 
     print_dataset(open_dataset(dataset).summary(), as_json)
+
+
+@app.command()
+def check(dataset: DatasetArgument, engine: EngineOption = "auto", as_json: JsonFlag = False) -> None:
+    """Look for missed resets, time limits stored as terminals, duplicates, constant columns and odd actions."""
+    from offline_rl.registry.datasets import check_dataset
+
+    warnings = check_dataset(dataset, engine=cast(Any, engine))
+    text = "\n".join(f"Warning: {warning}" for warning in warnings) or "The checks found nothing."
+    print_result({"dataset": dataset, "warnings": warnings}, as_json, text)
+
+
+@app.command()
+def report(
+    dataset: DatasetArgument,
+    out: Annotated[Path | None, _text("FILE", "By default NAME-report.html, here.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Draw a dataset's returns, lengths, ends and coverage on one HTML page."""
+    from offline_rl.reports.dataset_report import report_dataset
+
+    page = report_dataset(dataset, out=out)
+    print_result({"report": str(page), "json": str(page.with_suffix(".json"))}, as_json, f"Report: {page}")
+
+
+@app.command()
+def verify(dataset: DatasetArgument, as_json: JsonFlag = False) -> None:
+    """Compare a dataset's files with their checksums."""
+    from offline_rl.registry.datasets import verify_dataset
+
+    files = verify_dataset(dataset)
+    print_result({"dataset": dataset, "files": files}, as_json, f"All {files:,} files match their checksums.")
+
+
+app.add_typer(curation.app)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 Name = Annotated[str, typer.Option(help="The dataset's name. An existing one gets a new version.")]
+DatasetArgument = Annotated[str, typer.Argument(help="NAME, NAME@VERSION or a version's folder.")]
 EngineOption = Annotated[str, typer.Option(metavar="auto|local|ray", help="Write in this process or through Ray Data.")]
 EnvArgs = Annotated[
     list[str] | None,

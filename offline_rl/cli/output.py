@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offline_rl.formatting import number
+from offline_rl.formatting import listing, number
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 
@@ -72,6 +72,9 @@ def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
     for agent, own in summary["agents"].items():
         whose = f" of {agent}" * (len(summary["agents"]) > 1)
         rows += [(f"Observations{whose}", own["observation_space"]), (f"Actions{whose}", own["action_space"])]
+    for role, columns in next(iter(summary["agents"].values()))["columns"].items():
+        rows.append((f"Columns of {role}", listing(columns)))
+    rows += [("Made from", parent["dataset"]) for parent in summary["origin"].get("parents", ())]
     if summary["environment"]:
         rows.append(("Environment", summary["environment"]["id"]))
     rows += [("Fingerprint", summary["fingerprint"]), ("Path", summary["path"])]

@@ -118,6 +118,17 @@ class EpisodeBlock:
             self.labels.slice(start, stop - start),
         )
 
+    def select(self, keep: Array) -> "EpisodeBlock":
+        """The trajectories whose flag is set."""
+        rows = keep[self.trajectory]
+        return EpisodeBlock(
+            self.spaces,
+            {name: Column(column.values[rows], column.present[rows]) for name, column in self.columns.items()},
+            np.concatenate([[0], np.cumsum(np.diff(self.offsets)[keep])]),
+            self.ends[keep],
+            self.labels.filter(keep),
+        )
+
     @classmethod
     def concatenate(cls, blocks: Sequence["EpisodeBlock"]) -> "EpisodeBlock":
         """Joins blocks with the same spaces. A column that some lack is absent in their rows."""

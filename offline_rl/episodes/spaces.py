@@ -1,7 +1,7 @@
 """Gymnasium spaces as JSON, and nested values as named leaves."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -9,11 +9,14 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from numpy.typing import NDArray
 
+from offline_rl.episodes.naming import Naming
 from offline_rl.errors import InputError
 
 Array = NDArray[Any]
 Space = gym.Space[Any]
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+
+MAX_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -22,16 +25,19 @@ class AgentSpaces:
 
     observation: Space
     action: Space
+    naming: Naming = field(default_factory=Naming)
 
     def columns(self) -> dict[str, Leaf]:
         return leaves(self.observation, "obs") | leaves(self.action, "action")
 
     def to_json(self) -> dict[str, Any]:
-        return {"observation": space_to_json(self.observation), "action": space_to_json(self.action)}
+        named = {key: value for key, value in asdict(self.naming).items() if value}
+        return {"observation": space_to_json(self.observation), "action": space_to_json(self.action), **named}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "AgentSpaces":
-        return cls(space_from_json(data["observation"]), space_from_json(data["action"]))
+        naming = Naming(data.get("columns", {}), data.get("vocabularies", {}))
+        return cls(space_from_json(data["observation"]), space_from_json(data["action"]), naming)
 
 
 def children(space: Space) -> dict[Any, Space] | None:
@@ -56,6 +62,8 @@ def child_name(parent: str, key: object) -> str:
 
 
 def leaves(space: Space, name: str) -> dict[str, Leaf]:
+    if name.count(".") > MAX_DEPTH:
+        raise InputError(f"{name} is nested more than {MAX_DEPTH} levels deep, which is the limit.")
     parts = children(space)
     if parts is None:
         assert isinstance(space, Leaf)

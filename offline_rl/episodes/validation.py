@@ -35,9 +35,13 @@ def stored_dtype(leaf: Leaf) -> np.dtype[Any]:
     return np.dtype(np.int8 if isinstance(leaf, MultiBinary) else np.int64)
 
 
+def any_in_row(flags: Array) -> Array:
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))
+
+
 def first_row(flags: Array) -> int | None:
     """The first row in which any flag is set."""
-    return int(np.argmax(flags.reshape(len(flags), -1).any(axis=1))) if flags.any() else None
+    return int(any_in_row(flags).argmax()) if flags.any() else None
 
 
 def by_episode(block: EpisodeBlock) -> Locate:

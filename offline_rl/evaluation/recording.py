@@ -13,10 +13,8 @@ from offline_rl.evaluation.live import LiveEpisode, LiveTrajectory
 
 
 class Recorder:
-    def __init__(self, spaces: Mapping[str, AgentSpaces]) -> None:
-        self._spaces = spaces
-        self.dropped_info_keys: set[str] = set()
-        """Keys of infos that held objects which are not data."""
+    def __init__(self, spaces: Mapping[str, AgentSpaces], warnings: list[str]) -> None:
+        self._spaces, self._warnings = spaces, warnings
 
     def convert(self, episode: LiveEpisode) -> MultiAgentEpisode:
         agents = {agent: self._trajectory(agent, own) for agent, own in episode.trajectories.items() if own.actions}
@@ -37,5 +35,9 @@ class Recorder:
 
     def _storable(self, info: Mapping[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in info.items() if isinstance(key, str) and is_storable(value)}
-        self.dropped_info_keys.update(str(key) for key in info.keys() - kept.keys())
+        for key in info.keys() - kept.keys():
+            if (
+                warning := f"The info key {key!r} held an object that is not data, and was left out."
+            ) not in self._warnings:
+                self._warnings.append(warning)
         return kept

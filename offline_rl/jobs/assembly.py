@@ -94,7 +94,7 @@ class Assembly:
         if earlier is not None:
             _take_over(objective, earlier, name)
         objective.to(self.device)
-        self.modules[name] = ModulePolicy(data.connectors, objective.policy, model)
+        self.modules[name] = ModulePolicy(data.connectors, objective.policy, model, spaces.naming)
         if not own.frozen:
             learner = Learner(
                 objective,
@@ -119,6 +119,8 @@ class Assembly:
         for agent in agents:
             if problem := difference(module.spaces, self._dataset.spaces[agent]):
                 raise InputError(f"modules.{name}.init was trained on other spaces: in this dataset {problem}.")
+            if module.spaces.naming.vocabularies != self._dataset.spaces[agent].naming.vocabularies:
+                raise InputError(f"modules.{name}.init was trained on other categories than this dataset has.")
         module.agents = agents
         return module
 

@@ -1,11 +1,8 @@
 """The `record` verb."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from pydantic_core import to_jsonable_python
 
 from offline_rl.episodes.episode import MultiAgentEpisode
 from offline_rl.errors import InputError
@@ -17,13 +14,10 @@ from offline_rl.policy.acting import Actor
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import load_policy
 from offline_rl.references import resolve
-from offline_rl.registry.catalogue import check_name
-from offline_rl.registry.datasets import register
+from offline_rl.registry.live import DatasetWriter
 from offline_rl.runs.run import Run
-from offline_rl.sources.in_memory import episodes_source
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.engine import Engine, choose_engine
-from offline_rl.storage.manifest import EnvironmentSpec
+from offline_rl.storage.engine import Engine
 
 
 def record(
@@ -47,32 +41,24 @@ def record(
     `policy` is "random", a trained policy or its run, or a function of the observation, itself or as `module:function`.
     `sample` makes a trained policy draw its actions.
     """
-    check_name(name)
-    choose_engine(engine, 0)
     actor, played_by = _actor(policy, allow)
     if sample is not None and not isinstance(actor, Policy):
         raise InputError("Only a trained policy can be told whether to sample.")
-    origin = {"format": "recording", "policy": played_by, "seed": seed}
-    environment = EnvironmentSpec(id=env, args=to_jsonable_python(dict(env_args or {}), fallback=repr))
     with (
         EnvRunner(env, env_args, envs=envs, max_steps=max_steps, callbacks=callbacks) as runner,
         progress_bar("record", episodes, "episodes", progress) as advance,
     ):
-        recorder = Recorder(runner.spaces)
+        writer = DatasetWriter(name, spaces=runner.spaces, env=env, env_args=env_args, engine=engine)
+        recorder, origin = Recorder(runner.spaces, writer.source.warnings), writer.source.origin
+        origin |= {"format": "recording", "policy": played_by, "seed": seed}
 
         def played() -> Iterator[MultiAgentEpisode]:
             for episode in runner.run(actor, episodes, seed, sample):
                 advance(episode.index + 1, "")
                 yield recorder.convert(episode)
+            origin.update(metrics=runner.hooks.take_logged())
 
-        source = episodes_source(played(), runner.spaces, origin, environment)
-    if logged := runner.hooks.take_logged():
-        source = replace(source, origin=origin | {"metrics": logged})
-    if dropped := sorted(recorder.dropped_info_keys):
-        source.warnings.append(
-            f"These info keys held objects that are not data, and were left out: {', '.join(dropped)}."
-        )
-    return register(name, source, engine)
+        return writer.add_all(played())
 
 
 def _actor(policy: Any, allow: Collection[str]) -> tuple[Actor, str]:

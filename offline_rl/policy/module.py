@@ -14,6 +14,7 @@ from offline_rl.connectors.connectors import Connectors, reach, run
 from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.episode import find_action_mask, flat_mask
 from offline_rl.episodes.infos import info_leaves
+from offline_rl.episodes.naming import Naming
 from offline_rl.episodes.spaces import (
     AgentSpaces,
     Array,
@@ -43,11 +44,11 @@ class PolicyState:
 
 
 class ModulePolicy(nn.Module):
-    def __init__(self, connectors: Connectors, network: PolicyNetwork, model: ModelSettings) -> None:
+    def __init__(self, connectors: Connectors, network: PolicyNetwork, model: ModelSettings, naming: Naming) -> None:
         super().__init__()
         self.connectors, self.network, self.model = connectors, network, model
         setup = connectors.setup
-        self.spaces = AgentSpaces(setup.observation_space, setup.action_space)
+        self.spaces = AgentSpaces(setup.observation_space, setup.action_space, naming)
         self.agents = list(setup.agents)
         self._observation_leaves = leaves(self.spaces.observation, "obs")
         self._action_leaves = leaves(self.spaces.action, "action")

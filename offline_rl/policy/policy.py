@@ -7,9 +7,11 @@ import numpy as np
 
 from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.episodes.spaces import AgentSpaces, difference
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, warn
+from offline_rl.formatting import listing
 from offline_rl.policy.acting import Decision, Situation
 from offline_rl.policy.module import ModulePolicy, PolicyState
+from offline_rl.policy.words import numbered_observation, worded_action
 
 
 class Policy:
@@ -44,15 +46,18 @@ class Policy:
 
         `reward` is what the agent's last action earned. The action mask is looked for in `info` and the observation
         when not given. `sample` overrides the policy's own choice between drawing an action and taking the best.
+        A policy that was trained on a table also takes `{column: value}`, and takes and returns its words.
         """
         if agent is None:
             agents = [name for module in self.modules.values() for name in module.agents]
             if len(agents) > 1:
                 raise InputError(f"This policy acts for several agents; pass agent=, one of: {', '.join(agents)}.")
             agent = agents[0]
+        spaces = self.modules[self.mapping.module_of(str(agent))].spaces
+        observation = numbered_observation(observation, spaces)
         situation = Situation(str(agent), observation, rng or self._rng, state, reward, info, action_mask)
         decision = self.decide([situation], sample)[0]
-        return decision.action, decision.state
+        return worded_action(decision.action, spaces), decision.state
 
     def decide(self, situations: Sequence[Situation], sample: bool | None = None) -> list[Decision]:
         positions = self.mapping.to_modules(situation.agent for situation in situations)
@@ -69,3 +74,6 @@ class Policy:
                     f"The environment's spaces differ from the dataset's{whose}: {problem}. "
                     "Use the environment that the data came from, or import the data with its spaces (--env)."
                 )
+        for module in self.modules.values():
+            for name, words in module.spaces.naming.vocabularies.items():
+                warn(f"The environment's {name} must count from 0 through these words: {listing(words)}.")

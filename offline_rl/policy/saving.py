@@ -97,7 +97,7 @@ def _rebuild(described: dict[str, Any]) -> ModulePolicy:
     setup = Setup(spaces.observation, spaces.action, described["agents"], described["discount"], columns)
     connectors.build(setup, described["look_back"])
     networks = Networks(connectors.network_spaces.observation, connectors.layout, model)
-    return ModulePolicy(connectors, networks.policy(squashed=described["squashed"]), model)
+    return ModulePolicy(connectors, networks.policy(squashed=described["squashed"]), model, spaces.naming)
 
 
 def load_policy(path: Path | str, *, allow: Collection[str] = ()) -> Policy:

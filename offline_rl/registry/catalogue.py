@@ -12,6 +12,7 @@ from offline_rl.registry.database import transaction, versions
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _DATABASE = "registry.db"
+_EXISTS = ~versions.c.deleted
 
 
 def home() -> Path:
@@ -30,35 +31,66 @@ def check_name(name: str) -> None:
         )
 
 
-def add_version(name: str, folder: Path, **facts: Any) -> int:
+def _locations(connection: sa.Connection, name: str, *conditions: sa.ColumnElement[bool]) -> dict[int, Path]:
+    query = sa.select(versions.c.version, versions.c.location).where(versions.c.name == name, _EXISTS, *conditions)
+    return {row.version: home() / row.location for row in connection.execute(query.order_by(versions.c.version))}
+
+
+def add_version(name: str, folder: Path, after: int | None, identity: str | None, **facts: Any) -> tuple[int, Path]:
+    """The new version's number and folder, or those of the version that has the same identity."""
     with transaction(home() / _DATABASE) as connection:
+        if identity is not None and (same := _locations(connection, name, versions.c.identity == identity)):
+            return max(same.items())
+        if after is not None and max(_locations(connection, name), default=None) != after:
+            raise InputError(f"{name}@{after} stopped being the newest version while it was appended to. Try again.")
         newest = connection.scalar(sa.select(sa.func.max(versions.c.version)).where(versions.c.name == name))
         version: int = (newest or 0) + 1
         # Relative, so that the home folder can be moved.
         location = folder.relative_to(home()).as_posix()
-        connection.execute(versions.insert().values(name=name, version=version, location=location, **facts))
-    return version
+        connection.execute(
+            versions.insert().values(name=name, version=version, location=location, identity=identity, **facts)
+        )
+    return version, folder
+
+
+def has_dataset(name: str) -> bool:
+    with transaction(home() / _DATABASE) as connection:
+        return bool(_locations(connection, name))
+
+
+def _matching(connection: sa.Connection, name: str, version: int | None) -> dict[int, Path]:
+    """The given version or all, of which there is at least one."""
+    if not (locations := _locations(connection, name)):
+        names = connection.scalars(sa.select(versions.c.name).where(_EXISTS).distinct()).all()
+        hint = suggestion(name, names) if names else "Add one with `offline-rl datasets import` or `record`."
+        raise InputError(f"No dataset is called {name!r} in {home()}. {hint}")
+    if version is not None and version not in locations:
+        raise InputError(f"Dataset {name!r} has no version {version}. Its newest is {max(locations)}.")
+    return locations if version is None else {version: locations[version]}
 
 
 def find_version(name: str, version: int | None) -> tuple[int, Path]:
     """The number and folder of the given version, or of the newest."""
     with transaction(home() / _DATABASE) as connection:
-        rows = connection.execute(sa.select(versions.c.version, versions.c.location).where(versions.c.name == name))
-        locations = {row.version: row.location for row in rows}
-        if not locations:
-            names = connection.scalars(sa.select(versions.c.name).distinct()).all()
-            hint = suggestion(name, names) if names else "Add one with `offline-rl datasets import` or `record`."
-            raise InputError(f"No dataset is called {name!r} in {home()}. {hint}")
-    version = max(locations) if version is None else version
-    if version not in locations:
-        raise InputError(f"Dataset {name!r} has no version {version}. Its newest is {max(locations)}.")
-    return version, home() / locations[version]
+        return max(_matching(connection, name, version).items())
+
+
+def remove_versions(name: str, version: int | None, several: bool) -> dict[int, Path]:
+    with transaction(home() / _DATABASE) as connection:
+        found = _matching(connection, name, version)
+        if len(found) > 1 and not several:
+            raise InputError(f"{name} has {len(found)} versions. Name one, as in {name}@{max(found)}, or pass --all.")
+        connection.execute(
+            versions.update().where(versions.c.name == name, versions.c.version.in_(found)).values(deleted=True)
+        )
+    return found
 
 
 def list_datasets() -> list[dict[str, Any]]:
     """Every version of every dataset, by name and number."""
+    shown = [column for column in versions.c if column.name not in ("identity", "deleted")]
     with transaction(home() / _DATABASE) as connection:
-        rows = connection.execute(sa.select(versions).order_by(versions.c.name, versions.c.version))
+        rows = connection.execute(sa.select(*shown).where(_EXISTS).order_by(versions.c.name, versions.c.version))
         found = [dict(row) for row in rows.mappings()]
     for row in found:
         row["path"] = str(home() / row.pop("location"))

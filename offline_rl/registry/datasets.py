@@ -1,76 +1,26 @@
-"""Adds datasets to the registry and opens them."""
+"""Opens, checks and deletes datasets by name."""
 
 import re
-import shutil
-import uuid
-from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
-from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
-from offline_rl.registry.catalogue import NAME, add_version, check_name, find_version, home
-from offline_rl.sources.detect import open_source
-from offline_rl.sources.in_memory import episodes_source
-from offline_rl.sources.options import ImportOptions
+from offline_rl.registry.catalogue import NAME, find_version, remove_versions
+from offline_rl.storage import inspection
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
-from offline_rl.storage.manifest import MANIFEST, EnvironmentSpec
-from offline_rl.storage.source import Source
-from offline_rl.storage.writer import write_version
+from offline_rl.storage.manifest import INDEX, MANIFEST
+
+Reference = Dataset | Path | str
+_NAMED = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
 
 
-def import_dataset(source: Path | str, *, name: str, engine: Engine = "auto", **options: Any) -> Dataset:
-    """Stores a file's episodes as the next version of `name`. The options are `format`, `env` and `action_space`."""
-    check_name(name)
-    return register(name, open_source(Path(source).expanduser(), ImportOptions(**options)), engine)
-
-
-def create_dataset(
-    episodes: Iterable[Episode | MultiAgentEpisode],
-    *,
-    name: str,
-    spaces: AgentSpaces | Mapping[str, AgentSpaces],
-    env: str | None = None,
-    env_args: Mapping[str, Any] | None = None,
-    engine: Engine = "auto",
-) -> Dataset:
-    """Stores episodes as the next version of `name`. With several agents, `spaces` has an entry for each."""
-    check_name(name)
-    if env is None and env_args:
-        raise InputError("env_args were given without the env that they are for.")
-    by_agent = {SINGLE_AGENT: spaces} if isinstance(spaces, AgentSpaces) else spaces
-    environment = None if env is None else EnvironmentSpec(id=env, args=dict(env_args or {}))
-    return register(name, episodes_source(episodes, by_agent, {"format": "episodes"}, environment), engine)
-
-
-def register(name: str, source: Source, engine: str) -> Dataset:
-    """The name appears only once the version is whole."""
-    folder = home() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
-    try:
-        manifest = write_version(folder, source, engine)
-        counts = manifest.statistics
-        version = add_version(
-            name,
-            folder,
-            fingerprint=manifest.fingerprint,
-            episodes=counts.episodes,
-            steps=counts.steps,
-            mean_return=None if counts.returns is None else counts.returns.mean,
-            created=manifest.created,
-        )
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    return Dataset(folder, name=name, version=version)
-
-
-def open_dataset(reference: Dataset | Path | str) -> Dataset:
+def open_dataset(reference: Reference) -> Dataset:
     """`NAME` (its newest version), `NAME@3`, or the path of a version's folder."""
     if isinstance(reference, Dataset):
         return reference
-    named = re.fullmatch(rf"({NAME.pattern})(?:@(\d+))?", reference) if isinstance(reference, str) else None
+    named = _NAMED.fullmatch(reference) if isinstance(reference, str) else None
     if named is None:
         return Dataset(Path(reference).expanduser())
     try:
@@ -80,3 +30,33 @@ def open_dataset(reference: Dataset | Path | str) -> Dataset:
             return Dataset(reference)
         raise
     return Dataset(folder, name=named[1], version=version)
+
+
+def parent_record(dataset: Dataset) -> dict[str, Any]:
+    return {"dataset": dataset.reference, "fingerprint": dataset.fingerprint}
+
+
+def check_dataset(dataset: Reference, *, engine: Engine = "auto") -> list[str]:
+    """Runs the checks on the stored content again, and returns their warnings after those of the import."""
+    return inspection.check(open_dataset(dataset), engine)
+
+
+def verify_dataset(dataset: Reference) -> int:
+    """Compares every file with its checksum, and returns how many there are. Damage is an InputError."""
+    return inspection.verify(open_dataset(dataset))
+
+
+def delete_dataset(dataset: Dataset | str, *, all_versions: bool = False) -> list[str]:
+    """Deletes `NAME@3`, or `NAME` if it has one version or `all_versions` is set. Returns what was deleted."""
+    reference = dataset.reference if isinstance(dataset, Dataset) else str(dataset)
+    if (named := _NAMED.fullmatch(reference)) is None or (all_versions and named[2]):
+        raise InputError("Only a registered dataset can be deleted: name it as NAME@VERSION, or NAME with --all.")
+    removed = remove_versions(named[1], None if named[2] is None else int(named[2]), all_versions)
+    for folder in removed.values():
+        # Only what was written here goes. Another version that shares a file has its own link to it.
+        for path in [folder / MANIFEST, folder / INDEX, *folder.glob("data/part-*.parquet")]:
+            path.unlink(missing_ok=True)
+        for emptied in (folder / "data", folder):
+            with suppress(OSError):
+                emptied.rmdir()
+    return [f"{named[1]}@{version}" for version in removed]

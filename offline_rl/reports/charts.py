@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -130,3 +131,19 @@ def metric_charts(runs: Sequence[RunContent]) -> list[Chart]:
             axes.set(xlabel="updates")
             axes.set_xlim(left=0)
     return charts
+
+
+def count_chart(counted: dict[str, Any]) -> Chart:
+    """A histogram if it has `edges`, and else a bar for each of its `labels`."""
+    chart, counts = Chart(counted["title"]), counted["counts"]
+    with _drawing(chart, (3.7, 2.3)) as axes:
+        if "edges" in counted:
+            axes.stairs(counts, counted["edges"], fill=True, color=COLOURS[0])
+        else:
+            axes.bar(range(len(counts)), counts, color=COLOURS[0])
+            every, room = math.ceil(len(counts) / 8), max(4, 36 // min(len(counts), 8) - 1)
+            labels = [own if len(own) <= room else own[: room - 1] + "…" for own in counted["labels"]]
+            axes.set_xticks(range(0, len(counts), every), labels[::every])
+            axes.set_xlim(min(-0.6, len(counts) / 2 - 2), max(len(counts) - 0.4, len(counts) / 2 + 1))
+            axes.grid(axis="x", visible=False)
+    return chart

@@ -1,17 +1,13 @@
-"""One self-contained HTML page for one run or several, and the same numbers as JSON."""
+"""The report of one run or several."""
 
-import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from offline_rl.errors import InputError
-from offline_rl.formatting import number
 from offline_rl.reports.content import report_content
-from offline_rl.runs.job_file import dump_job
+from offline_rl.reports.pages import fill, write_page
 from offline_rl.runs.run import Run, open_run
-from offline_rl.storage.atomic import write_atomically
 
 
 def report(*runs: Run | Path | str, out: Path | str | None = None) -> Path:
@@ -19,33 +15,17 @@ def report(*runs: Run | Path | str, out: Path | str | None = None) -> Path:
     if not runs:
         raise InputError("A report needs at least one run.")
     opened = [open_run(run) for run in runs]
-    page = Path(out or (opened[0].path if len(opened) == 1 else Path()) / "report.html").expanduser().resolve()
-    if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
-        raise InputError(f"A report is written to a file whose name ends in .html, not to {page}.")
-    content = report_content(opened)
-    html = _render(content["runs"])
-    try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(page, html)
-        write_atomically(page.with_suffix(".json"), json.dumps(content))
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(f"Cannot write {page}: {error.strerror}.") from None
-    return page
+    usual = (opened[0].path if len(opened) == 1 else Path()) / "report.html"
+    return write_page(out or usual, report_content(opened), _render)
 
 
-def _render(runs: list[dict[str, Any]]) -> str:
+def _render(content: Mapping[str, Any]) -> str:
     # matplotlib is slow to import, and nothing needs it before a run has ended.
     from offline_rl.reports import charts
 
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("offline_rl.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {"number": number, "yaml": dump_job}
-    return pages.get_template("report.html").render(
+    runs = content["runs"]
+    return fill(
+        "report.html",
         runs=runs,
         datasets=list({run["dataset"]["fingerprint"]: run["dataset"] for run in runs}.values()),
         colour=charts.colour,

@@ -65,7 +65,7 @@ def _assign(document: dict[str, Any], dotted_key: str, value: Any) -> None:
     holder: Any = document
     try:
         for key in parents:
-            place = int(key) if isinstance(holder, list) else key
+            place: Any = int(key) if isinstance(holder, list) else key
             inner = holder[place] if isinstance(holder, list) else holder.get(place)
             # A bare name is short for a mapping that holds only the name.
             short = {"name" if key == "algorithm" else "type": inner}

@@ -1,18 +1,219 @@
-"""Tells a source's format from its content."""
+"""Tells a source's format from its content, and hands it to that format's reader."""
 
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import h5py
+import numpy as np
+import pyarrow as pa
+from gymnasium.spaces import Box
 
 from offline_rl.errors import InputError
-from offline_rl.sources.flat_hdf5 import read_flat_hdf5
+from offline_rl.formatting import listing
+from offline_rl.sources import d4rl, minari_reader
+from offline_rl.sources.d3rlpy2 import read_d3rlpy2
+from offline_rl.sources.files import SourceFile, find_files
+from offline_rl.sources.flat import read_flat
+from offline_rl.sources.foreign_parquet import open_foreign
+from offline_rl.sources.hdf5 import open_hdf5, own_arrays
+from offline_rl.sources.mending import concatenated
+from offline_rl.sources.npz import read_npz
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.rllib import is_rllib_table, read_rllib
+from offline_rl.sources.tables.csv_text import csv_sheet
+from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_table
+from offline_rl.sources.tables.sheets import frame_tables, jsonl_sheet, parquet_sheets, spooled_sheet
+from offline_rl.storage.manifest import ReferenceScores
+from offline_rl.storage.ray_session import ray_session
 from offline_rl.storage.source import Source
 
+_NOT_DATA = re.compile(
+    r"(^|/)(readme|license|licence)[^/]*$|\.(md|rst|pdf|html|png|jpe?g|py|ipynb|ya?ml|crc)$", re.IGNORECASE
+)
+_CONTAINERS = {"d4rl": {"hdf5", "npz"}, "d3rlpy": {"hdf5"}, "rllib": {"parquet", "jsonl"}, "csv": {"csv", "jsonl"}}
 
-def open_source(path: Path, options: ImportOptions) -> Source:
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if not path.is_file() or not h5py.is_hdf5(path):
-        raise InputError(f"{path} is not an HDF5 file. The formats that can be imported are D4RL's and d3rlpy 1.x's.")
-    return read_flat_hdf5(path, options)
+
+def open_source(
+    source: Any, options: ImportOptions, work: Workspace, known: Sequence[Mapping[str, Any]]
+) -> Source | None:
+    """None if every file is among the `known` ones, which were imported before."""
+    if not isinstance(source, str | Path):
+        return _open_object(source, options, work)
+    scheme, _, rest = str(source).partition("://")
+    if scheme == "d4rl":
+        path, entry = d4rl.fetch(rest)
+        # Every D4RL task takes actions between -1 and 1.
+        bounded = options.model_copy(update={"action_space": options.action_space or "box:-1:1"})
+        opened = open_source(path, bounded, work, known)
+        return opened and replace(opened, environment=entry.environment, reference_scores=entry.scores)
+    if rest and scheme != "minari":
+        raise InputError(f"Cannot read from {scheme}://. A source is a local path, minari://ID or d4rl://ID.")
+    path = minari_reader.fetch(rest) if rest else Path(source).expanduser()
+    if options.format in (None, "minari") and (folder := minari_reader.data_folder(path)):
+        return minari_reader.read_minari(folder, options)
+    if options.format == "minari":
+        raise InputError(f"{path} is not a Minari dataset: it has no data/metadata.json with episodes beside it.")
+
+    found = find_files(str(path), work.scratch, options.max_expansion)
+    others = [file for file in found if len(found) > 1 and (_NOT_DATA.search(file.short_name) or not file.head())]
+    files, records = _new_files([file for file in found if file not in others], known)
+    if not files:
+        if known:
+            return None
+        raise InputError(f"{path} holds no data files.")
+    opened = _open_files(files, options, work)
+    left_out = [f"These files hold no data, and were left out: {listing([own.short_name for own in others])}."]
+    return replace(
+        opened, origin=opened.origin | {"files": records}, warnings=opened.warnings + left_out * bool(others)
+    )
+
+
+def _new_files(
+    files: list[SourceFile], known: Sequence[Mapping[str, Any]]
+) -> tuple[list[SourceFile], list[dict[str, Any]]]:
+    """The files whose content is new, and what to remember of them."""
+    checksums, by_name = {own["sha256"] for own in known}, {own["name"]: own for own in known}
+    new, records = [], []
+    for file in files:
+        if (checksum := file.checksum()) in checksums:
+            continue
+        name, size = Path(file.short_name).name, file.path.stat().st_size
+        if (
+            (earlier := by_name.get(name))
+            and earlier["bytes"] < size
+            and file.checksum(earlier["bytes"]) == earlier["sha256"]
+        ):
+            raise InputError(
+                f"{file.name} has grown since it was imported, so appending it would repeat its first rows. "
+                "Import everything again without --append, or put the new rows in a file of their own."
+            )
+        new.append(file)
+        records.append({"name": name, "bytes": size, "sha256": checksum})
+    return new, records
+
+
+def _container(file: SourceFile) -> str:
+    head = file.head(64)
+    if not head:
+        raise InputError(f"{file.name} is empty.")
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith(b"PK\x03\x04"):
+        return "npz"
+    if h5py.is_hdf5(file.path):
+        return "hdf5"
+    if head.startswith(b"\x80"):
+        raise InputError(f"{file.name} is a pickle, which could run code. Save the data as npz, Parquet or CSV.")
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return "jsonl" if text.startswith(b"{") or re.match(rb"\[\s*[{\[]", text) else "csv"
+
+
+def _is_rllib(file: SourceFile, container: str) -> bool:
+    if container == "parquet":
+        with open_foreign(file.path, file.name) as (parquet, _):
+            return is_rllib_table(parquet.schema_arrow.names)
+    return container == "jsonl" and re.search(rb'"type":\s*"(Sample|MultiAgent)Batch"', file.head(2**20)) is not None
+
+
+def _open_files(files: list[SourceFile], options: ImportOptions, work: Workspace) -> Source:
+    containers = {file: _container(file) for file in files}
+    for file, container in containers.items():
+        if options.format is not None and container not in _CONTAINERS.get(options.format, {options.format}):
+            raise InputError(f"{file.name} looks like {container}, so it cannot be read as {options.format}.")
+    kinds = set(containers.values())
+    if kinds <= {"hdf5", "npz"}:
+        readers = {"hdf5": _read_hdf5, "npz": read_npz}
+        return concatenated({file.short_name: readers[own](file, options) for file, own in containers.items()})
+    if kinds & {"hdf5", "npz"}:
+        raise InputError(
+            f"{work.source} mixes tables with arrays ({listing(sorted(kinds))}). Choose one kind with a glob."
+        )
+    if options.format == "rllib" or (
+        options.format is None and not options.columns and _is_rllib(files[0], containers[files[0]])
+    ):
+        return replace(read_rllib(files, options, work), origin={"format": "rllib"})
+
+    options.refuse_all_but([*TABLE_OPTIONS, *["decimal"] * ("csv" in kinds)], "this kind of table")
+    sheets = []
+    for file, container in containers.items():
+        if container == "parquet":
+            sheets += parquet_sheets(file)
+        else:
+            sheets.append(
+                jsonl_sheet(file) if (options.format or container) == "jsonl" else csv_sheet(file, options.decimal)
+            )
+    source = read_table(sheets, options, work)
+    return replace(source, origin=source.origin | {"format": options.format or containers[files[0]]})
+
+
+def _read_hdf5(file: SourceFile, options: ImportOptions) -> Source:
+    with open_hdf5(file.path) as opened:
+        arrays = own_arrays(opened, file.name, options.max_expansion)
+        if "num_episodes" in arrays and options.format != "d4rl":
+            return read_d3rlpy2(arrays, file, options)
+        return read_flat(arrays, file.name, options, path=file.path)
+
+
+def _is_a(source: Any, module: str, name: str) -> bool:
+    """Without importing a library that the caller has not."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
+
+
+def _ray_tables(rows: Any) -> Iterator[pa.Table]:
+    ordering = rows.context.execution_options
+    with ray_session():
+        before, ordering.preserve_order = ordering.preserve_order, True
+        try:
+            yield from rows.iter_batches(batch_size=None, batch_format="pyarrow")
+        finally:
+            ordering.preserve_order = before
+
+
+def _open_object(source: Any, options: ImportOptions, work: Workspace) -> Source:
+    if _is_a(source, "minari", "MinariDataset"):
+        if len(source.episode_indices) != source.storage.total_episodes:
+            raise InputError("This is a selection of a Minari dataset. Import the whole, and filter it by id.")
+        return minari_reader.read_minari(Path(source.storage.data_path), options)
+    if options.format not in (None, "d4rl"):
+        raise InputError(f"format is for files, but the source is {work.source}.")
+    if _is_a(source, "pandas", "DataFrame"):
+        tables = frame_tables(source)
+    elif isinstance(source, pa.Table | pa.RecordBatch):
+        tables = iter([pa.table(source)])
+    elif _is_a(source, "ray.data", "Dataset"):
+        tables = _ray_tables(source)
+    elif hasattr(source, "get_dataset") or isinstance(source, Mapping):
+        return _from_arrays(source, options, work.source)
+    else:
+        raise InputError(
+            f"Cannot import {work.source}. A source is a path, a DataFrame, an Arrow table, a Ray Dataset, a dict of "
+            "arrays or an object with get_dataset(). For a list of episodes, use create_dataset."
+        )
+    options.refuse_all_but(TABLE_OPTIONS, "tables in memory")
+    opened = read_table([spooled_sheet(tables, "the table", work.scratch)], options, work)
+    return replace(opened, origin=opened.origin | {"format": "table"})
+
+
+def _from_arrays(source: Any, options: ImportOptions, name: str) -> Source:
+    given = source if isinstance(source, Mapping) else source.get_dataset()
+    arrays = {str(key): np.asarray(values) for key, values in given.items() if not isinstance(values, Mapping)}
+    arrays |= {
+        f"{key}/{inner}": np.asarray(own)
+        for key, values in given.items()
+        if isinstance(values, Mapping)
+        for inner, own in values.items()
+    }
+    # One of d4rl's environments knows its bounds, its scores and its id.
+    bounds = [getattr(getattr(source, "action_space", None), side, None) for side in ("low", "high")]
+    actions = None if any(own is None for own in bounds) else Box(*np.array(bounds, np.float32), dtype=np.float32)
+    scores = [getattr(source, f"ref_{side}_score", None) for side in ("min", "max")]
+    entry = d4rl.CATALOGUE.get(getattr(getattr(source, "spec", None), "id", ""))
+    return replace(
+        read_flat(arrays, name, options, action_space=actions),
+        environment=entry and entry.environment,
+        reference_scores=None if None in scores else ReferenceScores(random=scores[0], expert=scores[1]),
+    )

@@ -1,18 +1,16 @@
-"""Episodes that a program or a recording hands over."""
+"""Episodes that are handed over one by one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from offline_rl.episodes.block import EpisodeBlock
 from offline_rl.episodes.conversion import to_block
-from offline_rl.episodes.episode import Episode, MultiAgentEpisode, trajectories_of
+from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode, trajectories_of
 from offline_rl.episodes.spaces import AgentSpaces
-from offline_rl.episodes.validation import Locate, by_episode
+from offline_rl.episodes.validation import by_episode, validate
 from offline_rl.errors import InputError, suggestion
-from offline_rl.storage.manifest import EnvironmentSpec
-from offline_rl.storage.source import FILE_BYTES, Source
+from offline_rl.storage.source import Content
 
 
 @dataclass
@@ -22,47 +20,60 @@ class _Bin:
     spaces: dict[str, Any]
     blocks: list[EpisodeBlock] = field(default_factory=list)
     kinds: dict[str, object] = field(default_factory=dict)
-    nbytes: int = 0
 
     def takes(self, block: EpisodeBlock, spaces: dict[str, Any]) -> bool:
         alike = all(self.kinds.get(name, column.kind) == column.kind for name, column in block.columns.items())
-        return self.nbytes < FILE_BYTES and alike and spaces == self.spaces
-
-    def add(self, block: EpisodeBlock) -> None:
-        self.blocks.append(block)
-        self.kinds |= {name: column.kind for name, column in block.columns.items()}
-        self.nbytes += block.nbytes
+        return alike and spaces == self.spaces
 
 
-def episodes_source(
-    episodes: Iterable[Episode | MultiAgentEpisode],
-    spaces: Mapping[str, AgentSpaces],
-    origin: dict[str, Any],
-    environment: EnvironmentSpec | None,
-) -> Source:
-    encoded = {agent: pair.to_json() for agent, pair in spaces.items()}
-    bins: list[_Bin] = []
-    ids: set[str] = set()
-    for number, episode in enumerate(episodes):
+class EpisodeBuffer:
+    def __init__(self, spaces: Mapping[str, AgentSpaces]) -> None:
+        self._spaces, self._encoded = spaces, {agent: pair.to_json() for agent, pair in spaces.items()}
+        self._bins: list[_Bin] = []
+        self._ids: set[str] = set()
+        self.nbytes = 0
+
+    @property
+    def added(self) -> int:
+        return len(self._ids)
+
+    def add(self, episode: Episode | MultiAgentEpisode) -> None:
+        """Takes the whole episode or, with an error, none of it."""
         if not isinstance(episode, Episode | MultiAgentEpisode):
-            raise InputError(f"Item {number} is a {type(episode).__name__}, not an Episode or a MultiAgentEpisode.")
-        episode_id = str(number if episode.id is None else episode.id)
-        if episode_id in ids:
+            raise InputError(f"Item {self.added} is a {type(episode).__name__}, not an Episode or a MultiAgentEpisode.")
+        episode_id = str(self.added if episode.id is None else episode.id)
+        if episode_id in self._ids:
             raise InputError(f"Two episodes have the id {episode_id!r}. Give each its own, or give none.")
-        ids.add(episode_id)
         if not trajectories_of(episode):
             raise InputError(f"Episode {episode_id} has no agents.")
+        blocks = {}
         for agent, own in trajectories_of(episode).items():
-            if agent not in spaces:
-                raise InputError(f"Episode {episode_id}: agent {agent!r} has no spaces. {suggestion(agent, spaces)}")
-            block = to_block(own, spaces[agent], agent, episode, episode_id)
-            home = next((each for each in reversed(bins) if each.takes(block, encoded[agent])), None)
+            if agent not in self._spaces:
+                hint = suggestion(agent, self._spaces)
+                raise InputError(f"Episode {episode_id}: agent {agent!r} has no spaces. {hint}")
+            blocks[agent] = to_block(own, self._spaces[agent], agent, episode, episode_id)
+            validate(blocks[agent], by_episode(blocks[agent]))
+        self._ids.add(episode_id)
+        for agent, block in blocks.items():
+            home = next((each for each in self._bins if each.takes(block, self._encoded[agent])), None)
             if home is None:
-                bins.append(home := _Bin(encoded[agent]))
-            home.add(block)
-    parts = [partial(_part, EpisodeBlock.concatenate(each.blocks)) for each in bins]
-    return Source(parts, sum(each.nbytes for each in bins), origin, environment)
+                self._bins.append(home := _Bin(self._encoded[agent]))
+            home.blocks.append(block)
+            home.kinds |= {name: column.kind for name, column in block.columns.items()}
+            self.nbytes += block.nbytes
+
+    def take(self) -> Content:
+        """Empties the buffer."""
+        blocks = [EpisodeBlock.concatenate(each.blocks) for each in self._bins]
+        self._bins, self.nbytes = [], 0
+        return Content([(block, by_episode(block)) for block in blocks])
 
 
-def _part(block: EpisodeBlock) -> tuple[EpisodeBlock, Locate]:
-    return block, by_episode(block)
+def content_of(episodes: Iterable[Episode], spaces: AgentSpaces, source: object) -> Content:
+    buffer = EpisodeBuffer({SINGLE_AGENT: spaces})
+    try:
+        for episode in episodes:
+            buffer.add(episode)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    return buffer.take()

@@ -1,100 +1,71 @@
-"""The options of an import, and the spaces that follow from them."""
+"""The options of an import."""
 
-from typing import Literal
+from collections.abc import Collection
+from typing import Annotated, Literal
 
-import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from offline_rl.episodes.environments import EnvironmentUnavailable, make_environment, spaces_of
-from offline_rl.episodes.episode import SINGLE_AGENT
-from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, describe, shape_of
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, suggestion
 from offline_rl.settings import Settings
+from offline_rl.times import duration_in_microseconds
 
-_MOST_INFERRED_ACTIONS = 10_000
+Format = Literal["minari", "d4rl", "d3rlpy", "npz", "rllib", "parquet", "csv", "jsonl"]
+BoundaryRule = Literal["any", "last-terminal", "timeouts"]
+ROLES = (
+    *("episode", "step", "time", "group", "agent", "obs", "next_obs", "action", "reward", "cost"),
+    *("terminated", "truncated", "done", "action_prob", "action_logp", "action_mask", "info", "extra"),
+)
+_FOR_EVERY_FORMAT = frozenset({"format", "env", "action_space", "time_limit", "clip_actions", "max_expansion"})
+
+
+def _known_role(role: str) -> str:
+    if role not in ROLES:
+        raise ValueError(f"there is no role called {role!r}. {suggestion(role, ROLES)}")
+    return role
+
+
+def _duration(text: str) -> str:
+    duration_in_microseconds(text)
+    return text
+
+
+Patterns = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
 class ImportOptions(Settings):
-    format: Literal["d4rl", "d3rlpy"] | None = None
-    """Told from the content when not given."""
+    format: Format | None = None
+    """`minari`, `d4rl`, `d3rlpy`, `npz`, `rllib`, `parquet`, `csv` or `jsonl`. By default told from the content."""
     env: str | None = None
     """The environment that the data came from. It supplies the spaces, and evaluates policies by default."""
     action_space: str | None = None
-    """`discrete:N` or `box:LOW:HIGH`. Without it or `env`, the recorded actions decide."""
+    """`discrete:N` or `box:LOW:HIGH`. By default the environment's, the source's own, or that of the actions."""
+    boundaries: BoundaryRule = "any"
+    """Which flags end an episode: `any`; only the `last-terminal` of a run of them, or a timeout; `timeouts` alone."""
+    time_limit: PositiveInt | None = None
+    """An episode that terminated after this many steps or more is stored as truncated."""
+    clip_actions: bool = False
+    """Whether actions that are out of bounds are stored clipped."""
+    max_expansion: PositiveInt = 200
+    """How many times its own size a compressed file may hold, beyond the first 64 MB."""
+    columns: dict[Annotated[str, AfterValidator(_known_role)], Patterns] = Field(default={})
+    """Tables. The columns of each role, as `--column ROLE=COLUMNS`."""
+    categorical: Patterns = Field(default=[])
+    """Tables. Columns whose values are categories, though they look like numbers."""
+    episode_every: Annotated[str, AfterValidator(lambda text: text if text == "row" else _duration(text))] | None = None
+    """Tables. Cuts a running log at every multiple of a period such as `1d`, in UTC. `row` is for one-step episodes."""
+    max_gap: Annotated[str, AfterValidator(_duration)] | None = None
+    """Tables. Cuts wherever two rows are further apart than a period such as `30min`."""
+    missing: str = Field(default="error", pattern=r"^(error|cut|ffill:[1-9]\d*)$")
+    """Tables. What a missing value does: `error`; `cut` the episode there; `ffill:N` for up to N rows, then cut."""
+    time_format: str | None = None
+    """Tables. How times are written, such as `%d/%m/%Y %H:%M`, where that is ambiguous."""
+    decimal: Literal[".", ","] | None = None
+    """CSV. The decimal mark, where that is ambiguous."""
 
+    def given(self) -> dict[str, object]:
+        return self.model_dump(exclude_defaults=True)
 
-def settle_spaces(
-    options: ImportOptions, observed: Box, actions: Array, discrete: bool
-) -> tuple[AgentSpaces, list[str]]:
-    """The spaces of flat single-agent data, and warnings about whatever had to be guessed."""
-    warnings: list[str] = []
-    observation: Leaf = observed
-    action: Leaf | None = None
-    if options.env is not None:
-        try:
-            observation, action = _environment_spaces(options.env, observed, actions)
-        except EnvironmentUnavailable as error:
-            warnings.append(f"{error} Its name is kept, but the spaces come from the data.")
-    if options.action_space is not None:
-        action = _parse_action_space(options.action_space, actions)
-    if action is None:
-        action = _infer_discrete(actions) if discrete else _infer_box(actions)
-        if not discrete:
-            warnings.append(
-                f"The action bounds were taken from the data: {describe(action)}. "
-                "If the real ones are wider, pass --env ID or --action-space box:LOW:HIGH."
-            )
-    return AgentSpaces(observation, action), warnings
-
-
-def _environment_spaces(name: str, observed: Box, actions: Array) -> tuple[Leaf, Leaf]:
-    env = make_environment(name, {})
-    spaces = spaces_of(env).get(SINGLE_AGENT)
-    env.close()
-    if spaces is None or not isinstance(spaces.observation, Leaf) or not isinstance(spaces.action, Leaf):
-        raise InputError(f"The environment {name!r} has several agents or nested spaces, but the data is flat.")
-    for role, leaf, shape in (
-        ("observation", spaces.observation, shape_of(observed)),
-        ("action", spaces.action, actions.shape[1:]),
-    ):
-        if np.zeros(shape, bool).squeeze().shape != np.zeros(shape_of(leaf), bool).squeeze().shape:
-            raise InputError(
-                f"The {role} space of {name!r} is {describe(leaf)}, but the data's {role}s have shape {shape}. "
-                "Name the environment that the data came from, or none."
-            )
-    return spaces.observation, spaces.action
-
-
-def _parse_action_space(text: str, actions: Array) -> Leaf:
-    try:
-        match text.split(":"):
-            case ["discrete", count] if int(count) > 0:
-                if actions[0].size > 1:
-                    raise InputError(f"{text} is one number per step, but the actions have shape {actions.shape[1:]}.")
-                return Discrete(int(count))
-            case ["box", low, high] if float(low) < float(high):
-                return Box(float(low), float(high), actions.shape[1:] or (1,), np.float32)
-    except InputError:
-        raise
-    except ValueError:
-        pass
-    raise InputError(f"The action space {text!r} is neither discrete:N nor box:LOW:HIGH with LOW below HIGH.")
-
-
-def _infer_discrete(actions: Array) -> Leaf:
-    flat = np.nan_to_num(actions.reshape(len(actions), -1), posinf=0, neginf=0).astype(np.int64)
-    starts = np.minimum(flat.min(axis=0), 0)
-    counts = flat.max(axis=0) - starts + 1
-    if counts.max() > _MOST_INFERRED_ACTIONS:
-        raise InputError(
-            f"The actions are whole numbers from {flat.min()} to {flat.max()}, too many to guess that they are "
-            "choices. Pass --action-space discrete:N or box:LOW:HIGH."
-        )
-    return Discrete(int(counts[0]), start=int(starts[0])) if len(counts) == 1 else MultiDiscrete(counts, start=starts)
-
-
-def _infer_box(actions: Array) -> Box:
-    # A value that is not finite is refused later, with its row.
-    with np.errstate(over="ignore"):
-        values = np.nan_to_num(actions.reshape(len(actions), *(actions.shape[1:] or (1,))).astype(np.float32))
-    return Box(values.min(axis=0), values.max(axis=0), dtype=np.float32)
+    def refuse_all_but(self, own: Collection[str], what: str) -> None:
+        for name in self.given().keys() - _FOR_EVERY_FORMAT - set(own):
+            flag = "column" if name == "columns" else name.replace("_", "-")
+            raise InputError(f"--{flag} does not apply to {what}. Leave it out.")

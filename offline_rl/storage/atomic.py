@@ -12,16 +12,22 @@ def _sibling(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{purpose}")
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yields where to write a file that takes the place of `path` if the block succeeds."""
     partial = _sibling(path, "partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
+        yield partial
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with staged_file(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @contextmanager

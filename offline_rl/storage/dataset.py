@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import asdict
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +15,13 @@ from offline_rl.episodes.conversion import from_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.storage.index import codes, episode_returns
-from offline_rl.storage.manifest import INDEX, read_manifest
+from offline_rl.storage.manifest import INDEX, DataFile, read_manifest
 from offline_rl.storage.parquet import open_parquet
-from offline_rl.storage.reader import ReadUnit, read_units
+from offline_rl.storage.reader import ReadUnit, read_units, readable_table
+
+if TYPE_CHECKING:
+    import pandas
+    import ray.data
 
 
 class Dataset:
@@ -56,14 +62,31 @@ class Dataset:
         """The return of each episode that has rewards, summed over its agents."""
         return episode_returns(self.index)
 
-    def read_units(self) -> list[ReadUnit]:
-        bounds = np.cumsum([0, *np.bincount(codes(self.index["file"]))])
+    @property
+    def decoded_bytes(self) -> int:
+        return sum(file.decoded_bytes for file in self.manifest.files)
+
+    def files_with_rows(self) -> list[tuple[DataFile, pa.Table]]:
+        """Each data file, and its rows of the index."""
+        bounds = pairwise(np.cumsum([0, *np.bincount(codes(self.index["file"]))]))
+        return [(file, self.index[start:stop]) for file, (start, stop) in zip(self.manifest.files, bounds, strict=True)]
+
+    def units_by_file(self) -> list[list[ReadUnit]]:
         pairs = {number: self.spaces[agent] for agent, number in self.manifest.agents.items()}
-        return [
-            unit
-            for file, start, stop in zip(self.manifest.files, bounds[:-1], bounds[1:], strict=True)
-            for unit in read_units(self.path, file, pairs[file.spaces], self.index[start:stop])
-        ]
+        return [read_units(self.path, file, pairs[file.spaces], rows) for file, rows in self.files_with_rows()]
+
+    def read_units(self) -> list[ReadUnit]:
+        return [unit for units in self.units_by_file() for unit in units]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The stored rows, closing rows included, with words in place of their numbers."""
+        return pa.concat_tables(map(readable_table, self.units_by_file()), promote_options="permissive").to_pandas()
+
+    def to_ray(self) -> "ray.data.Dataset":
+        """The same rows as a lazy Ray Dataset. If Ray is not running, an embedded one is started and left on."""
+        from offline_rl.storage.ray_engine import lasting_ray_dataset
+
+        return lasting_ray_dataset([partial(readable_table, units) for units in self.units_by_file()])
 
     def episodes(self) -> Iterator[Episode | MultiAgentEpisode]:
         """Every episode, as soon as all of its agents' trajectories have been read."""
@@ -96,12 +119,17 @@ class Dataset:
             "mean_return": None if counts.returns is None else counts.returns.mean,
             **counts.model_dump(),
             "agents": {
-                agent: {"observation_space": describe(own.observation), "action_space": describe(own.action)}
+                agent: {
+                    "observation_space": describe(own.observation),
+                    "action_space": describe(own.action),
+                    **asdict(own.naming),
+                }
                 for agent, own in self.spaces.items()
             },
             "environment": None if manifest.environment is None else manifest.environment.model_dump(),
+            "reference_scores": None if manifest.reference_scores is None else manifest.reference_scores.model_dump(),
             "bytes": sum(file.bytes for file in manifest.files),
             "created": manifest.created,
             "origin": manifest.origin,
-            "warnings": manifest.warnings,
+            "warnings": manifest.source_warnings + manifest.check_warnings,
         }

@@ -32,9 +32,8 @@ def trajectory_digests(block: EpisodeBlock) -> list[bytes]:
     return [each.digest() for each in hashes]
 
 
-def fingerprint(spaces: dict[str, Any], digests: Array, episode_numbers: Array) -> str:
-    """`digests` is uint8 [trajectories, 32]. Summing an episode's digests makes its agents' order irrelevant."""
-    sums = np.zeros((int(episode_numbers.max()) + 1, DIGEST_BYTES // 8), "<u8")
-    np.add.at(sums, episode_numbers, np.ascontiguousarray(digests).view("<u8"))
-    ordered = sums[np.lexsort(sums.T)]
-    return hashlib.sha256(json.dumps(spaces, sort_keys=True).encode() + ordered.tobytes()).hexdigest()
+def fingerprint(spaces: dict[str, Any], episode_digests: Array) -> str:
+    """`spaces` are by agent. What the source called its columns is no part of the content."""
+    unnamed = {agent: {key: own for key, own in pair.items() if key != "columns"} for agent, pair in spaces.items()}
+    ordered = episode_digests[np.lexsort(episode_digests.T)]
+    return hashlib.sha256(json.dumps(unnamed, sort_keys=True).encode() + ordered.tobytes()).hexdigest()

@@ -4,11 +4,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.episodes.block import EpisodeBlock
+from offline_rl.episodes.block import LABELS, EpisodeBlock
 from offline_rl.episodes.episode import ENDS
 from offline_rl.episodes.spaces import Array
+from offline_rl.storage.columns import from_binary, to_binary
 from offline_rl.storage.fingerprint import DIGEST_BYTES, trajectory_digests
 from offline_rl.storage.manifest import Spread, Statistics
+
+INDEX_SCHEMA = pa.schema(
+    [
+        *LABELS,
+        ("length", pa.int64()),
+        ("env_steps", pa.int64()),
+        ("return", pa.float64()),
+        ("end", pa.string()),
+        ("final_observation", pa.bool_()),
+        ("file", pa.string()),
+        ("row", pa.int64()),
+        ("digest", pa.binary(DIGEST_BYTES)),
+    ]
+)
 
 
 def index_rows(block: EpisodeBlock, file: str) -> pa.Table:
@@ -23,7 +38,7 @@ def index_rows(block: EpisodeBlock, file: str) -> pa.Table:
         "row": block.offsets[:-1],
         "digest": pa.array(trajectory_digests(block), pa.binary(DIGEST_BYTES)),
     }
-    return pa.table({name: block.labels[name] for name in block.labels.column_names} | columns)
+    return pa.table({name: block.labels[name] for name in LABELS.names} | columns, INDEX_SCHEMA)
 
 
 def codes(column: pa.ChunkedArray) -> Array:
@@ -32,10 +47,36 @@ def codes(column: pa.ChunkedArray) -> Array:
     return numbers
 
 
+def episode_digests(index: pa.Table) -> Array:
+    """[episodes, 4], in the order of `codes`. Summing an episode's digests makes its agents' order irrelevant."""
+    numbers = codes(index["episode_id"])
+    sums = np.zeros((numbers.max() + 1, DIGEST_BYTES // 8), "<u8")
+    np.add.at(sums, numbers, from_binary(index["digest"].combine_chunks(), sums.dtype, sums.shape[1:]))
+    return sums
+
+
+def repeated_episodes(index: pa.Table) -> Array:
+    """Per trajectory, whether an earlier episode has exactly its episode's content."""
+    contents = codes(pa.chunked_array([to_binary(episode_digests(index))]))
+    repeats = np.concatenate([[False], contents[1:] <= np.maximum.accumulate(contents)[:-1]])
+    return repeats[codes(index["episode_id"])]
+
+
 def episode_returns(index: pa.Table) -> Array:
     """Summed over the agents, for the episodes that have rewards."""
     rewarded = index.select(["episode_id", "return"]).drop_null()
     return np.bincount(codes(rewarded["episode_id"]), rewarded["return"].to_numpy())
+
+
+def episode_table(index: pa.Table) -> pa.Table:
+    """One row per episode, in the order of `codes`, with its agents taken together."""
+    totals = [("return", "sum"), ("env_steps", "max"), ("start_time", "min"), ("repeated", "any"), ("number", "min")]
+    rows = index.append_column("repeated", pa.array(repeated_episodes(index)))
+    grouped = (
+        rows.append_column("number", pa.array(codes(index["episode_id"]))).group_by("episode_id").aggregate(totals)
+    )
+    names = {f"{column}_{how}": "length" if column == "env_steps" else column for column, how in totals}
+    return grouped.rename_columns(names).sort_by("number")
 
 
 def statistics(index: pa.Table) -> Statistics:

@@ -23,8 +23,8 @@ class ColumnType(BaseModel):
 
 
 class DataFile(BaseModel):
-    path: str = Field(pattern=r"^(\.\./\w[\w.-]*/)?data/[\w-]+\.parquet$")
-    """Relative to the version's folder: a file of its own, or one of a sibling version."""
+    path: str = Field(pattern=r"^data/[\w-]+\.parquet$")
+    """Relative to the version's folder."""
     sha256: str
     bytes: int
     decoded_bytes: int
@@ -38,6 +38,13 @@ class DataFile(BaseModel):
 class EnvironmentSpec(BaseModel):
     id: str
     args: dict[str, Any] = {}
+
+
+class ReferenceScores(BaseModel):
+    """The returns that count as 0 and as 100 in a normalised score."""
+
+    random: float
+    expert: float
 
 
 class Spread(BaseModel):
@@ -72,8 +79,12 @@ class Manifest(BaseModel):
     """Each agent's index into `spaces`."""
     statistics: Statistics
     environment: EnvironmentSpec | None
+    reference_scores: ReferenceScores | None
     origin: dict[str, Any]
-    warnings: list[str]
+    source_warnings: list[str]
+    """What reading the source brought to light, with counts of whatever was mended or left out."""
+    check_warnings: list[str]
+    """What the checks found in the stored content."""
     files: list[DataFile]
     index_sha256: str
 

@@ -10,7 +10,7 @@ from ray.exceptions import RayTaskError
 
 from offline_rl.errors import InputError
 from offline_rl.storage.engine import Task
-from offline_rl.storage.ray_session import ray_session
+from offline_rl.storage.ray_session import keep_ray_running, ray_session
 
 
 class _Tasks(ray.data.Datasource):
@@ -34,14 +34,23 @@ def _reader(stored: "ray.ObjectRef[Task]") -> Callable[[], list[pa.Table]]:
     return read
 
 
+def _ray_dataset(tasks: Sequence[Task]) -> ray.data.Dataset:
+    rows: ray.data.Dataset = ray.data.read_datasource(_Tasks(tasks), override_num_blocks=len(tasks))
+    rows.context.execution_options.preserve_order = True
+    rows.context.enable_progress_bars = False
+    rows.context.print_on_execution_start = False
+    return rows
+
+
+def lasting_ray_dataset(tasks: Sequence[Task]) -> ray.data.Dataset:
+    keep_ray_running()
+    return _ray_dataset(tasks)
+
+
 def run_on_ray(tasks: Sequence[Task]) -> Generator[pa.Table]:
     with ray_session():
-        rows = ray.data.read_datasource(_Tasks(tasks), override_num_blocks=len(tasks))
-        rows.context.execution_options.preserve_order = True
-        rows.context.enable_progress_bars = False
-        rows.context.print_on_execution_start = False
         try:
-            yield from rows.iter_batches(batch_size=None, batch_format="pyarrow")
+            yield from _ray_dataset(tasks).iter_batches(batch_size=None, batch_format="pyarrow")
         except RayTaskError as error:
             if isinstance(error.cause, InputError):
                 raise error.cause from None

@@ -39,6 +39,13 @@ def ray_session() -> Iterator[None]:
                 ray.shutdown()
 
 
+def keep_ray_running() -> None:
+    """Hands Ray over to the caller, who may use it for as long as they like. It stops with the process."""
+    global _ours
+    with _lock, ray_session():
+        _ours = False
+
+
 def session_for(engine: str) -> AbstractContextManager[None]:
     return ray_session() if engine == "ray" else nullcontext()
 

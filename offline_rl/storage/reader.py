@@ -1,7 +1,7 @@
 """Reads a version's data files, in units of whole trajectories."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from offline_rl.episodes.block import LABELS, EpisodeBlock
 from offline_rl.episodes.episode import ENDS
 from offline_rl.episodes.spaces import AgentSpaces
-from offline_rl.storage.columns import column_from_arrow
+from offline_rl.storage.columns import block_to_table, column_from_arrow
 from offline_rl.storage.manifest import ColumnType, DataFile
 from offline_rl.storage.parquet import open_parquet
 
@@ -38,6 +38,21 @@ class ReadUnit:
             decoded = {name: column_from_arrow(table[name], kind) for name, kind in kinds.items()}
         ends = pc.index_in(self.trajectories["end"], pa.array(ENDS)).to_numpy()
         return EpisodeBlock(self.spaces, decoded, offsets, ends, self.trajectories.select(LABELS.names))
+
+
+def read_together(units: Sequence[ReadUnit]) -> EpisodeBlock:
+    """Consecutive units of one file, in one read."""
+    row_groups = range(units[0].row_groups.start, units[-1].row_groups.stop)
+    trajectories = pa.concat_tables(unit.trajectories for unit in units).combine_chunks()
+    return replace(units[0], row_groups=row_groups, trajectories=trajectories).read()
+
+
+def readable_table(units: Sequence[ReadUnit]) -> pa.Table:
+    block = read_together(units)
+    table = block_to_table(block)
+    for name, words in block.spaces.naming.vocabularies.items():
+        table = table.set_column(table.column_names.index(name), name, pa.array(words).take(table[name]))
+    return table
 
 
 def read_units(folder: Path, file: DataFile, spaces: AgentSpaces, index: pa.Table) -> list[ReadUnit]:

@@ -1,24 +1,39 @@
 """What the writer needs from anything that yields episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from offline_rl.episodes.block import EpisodeBlock
+from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.episodes.validation import Locate
-from offline_rl.storage.manifest import EnvironmentSpec
+from offline_rl.storage.manifest import EnvironmentSpec, ReferenceScores
+from offline_rl.storage.notes import Notes
 
 FILE_BYTES = 64 * 2**20
 """About how much decoded data a part should hold."""
 
-Part = Callable[[], tuple[EpisodeBlock, Locate]]
-"""Reads one file's worth of whole trajectories. It may run on a Ray worker."""
+
+@dataclass(frozen=True)
+class Content:
+    blocks: Sequence[tuple[EpisodeBlock, Locate]]
+    """Each becomes one file."""
+    notes: Notes = field(default_factory=Notes)
+
+
+Part = Callable[[], Content]
+"""Reads some whole trajectories. It may run on a Ray worker."""
 
 
 @dataclass(frozen=True)
 class Source:
-    parts: Sequence[Part]
-    decoded_bytes: int
-    origin: dict[str, Any]
+    parts: Sequence[Part] = ()
+    decoded_bytes: int = 0
+    origin: dict[str, Any] = field(default_factory=dict)
     environment: EnvironmentSpec | None = None
     warnings: list[str] = field(default_factory=list)
+    reference_scores: ReferenceScores | None = None
+    own_ids: bool = False
+    """Whether the episodes' ids are the user's, not generated ones."""
+    spaces: Mapping[str, AgentSpaces] = field(default_factory=dict)
+    """By agent: those of the blocks that the parts yield."""

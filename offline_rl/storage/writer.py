@@ -1,25 +1,32 @@
 """Writes a dataset version: the data files first, then the index, and the manifest last."""
 
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from offline_rl.episodes.block import cut_by_size
+from offline_rl.episodes.block import EpisodeBlock, cut_by_size
+from offline_rl.episodes.combining import check_masks_fit
 from offline_rl.episodes.spaces import AgentSpaces, Array
-from offline_rl.episodes.validation import validate
+from offline_rl.episodes.validation import Locate, validate
 from offline_rl.errors import InputError
 from offline_rl.storage.atomic import write_atomically
-from offline_rl.storage.columns import block_to_table, from_binary
-from offline_rl.storage.engine import choose_engine, run_tasks
-from offline_rl.storage.findings import Findings, action_warnings, inspect_actions
-from offline_rl.storage.fingerprint import DIGEST_BYTES, fingerprint
-from offline_rl.storage.index import codes, index_rows, statistics
+from offline_rl.storage.checks import Findings, all_warnings, inspect
+from offline_rl.storage.columns import block_to_table
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.engine import Runner
+from offline_rl.storage.fingerprint import fingerprint
+from offline_rl.storage.index import INDEX_SCHEMA, episode_digests, index_rows, statistics
+from offline_rl.storage.inspection import inspect_files
 from offline_rl.storage.manifest import INDEX, MANIFEST, ColumnType, DataFile, Manifest
+from offline_rl.storage.notes import Notes
 from offline_rl.storage.parquet import write_parquet
 from offline_rl.storage.source import Part, Source
 
@@ -28,58 +35,120 @@ ROW_GROUP_BYTES = 2**20
 _SEGMENT_GROUPS = 8
 
 
-class _Written(BaseModel):
+class _WrittenFile(BaseModel):
     file: DataFile
     spaces: dict[str, Any]
     agents: list[str]
     findings: Findings
 
 
-def write_version(folder: Path, source: Source, engine: str = "auto") -> Manifest:
-    if not source.parts:
-        raise InputError("There are no episodes to store.")
-    (folder / "data").mkdir(parents=True)
-    tasks = [
-        partial(_write_part, part, folder.resolve(), f"data/part-{number:05d}.parquet", ROW_GROUP_BYTES)
-        for number, part in enumerate(source.parts)
-    ]
-    table = pa.concat_tables(run_tasks(choose_engine(engine, source.decoded_bytes), tasks))
-    written = [_Written.model_validate_json(text) for text in table["written"].drop_null().to_pylist()]
-    index = table.drop_columns("written").combine_chunks()
+class _WrittenPart(BaseModel):
+    files: list[_WrittenFile]
+    notes: Notes
 
-    spaces: list[dict[str, Any]] = []
-    for part in written:
-        if part.spaces not in spaces:
-            spaces.append(part.spaces)
-        part.file.spaces = spaces.index(part.spaces)
-    agents = dict(sorted((agent, part.file.spaces) for part in written for agent in part.agents))
-    warnings = list(source.warnings)
-    for number, pair in enumerate(spaces):
-        findings = [part.findings for part in written if part.file.spaces == number]
-        warnings += action_warnings(AgentSpaces.from_json(pair), findings)
 
-    digests = from_binary(index["digest"].chunk(0), np.dtype(np.uint8), (DIGEST_BYTES,))
-    manifest = Manifest(
-        fingerprint=fingerprint(
-            {agent: spaces[at] for agent, at in agents.items()}, digests, codes(index["episode_id"])
-        ),
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        spaces=spaces,
-        agents=agents,
-        statistics=statistics(index),
-        environment=source.environment,
-        origin=source.origin,
-        warnings=warnings,
-        files=[part.file for part in written],
-        index_sha256=write_parquet(folder / INDEX, index, [len(index)]),
+class VersionWriter:
+    def __init__(self, folder: Path, runner: Runner) -> None:
+        self.folder, self._runner = folder.resolve(), runner
+        (folder / "data").mkdir(parents=True)
+        self._files: list[_WrittenFile] = []
+        self._notes: list[Notes] = []
+        self._index: list[pa.Table] = []
+        self._parts = 0
+
+    def write(self, parts: Sequence[Part], decoded_bytes: int) -> None:
+        tasks = [
+            partial(_write_part, part, self.folder, f"data/part-{number:05d}", ROW_GROUP_BYTES)
+            for number, part in enumerate(parts, self._parts)
+        ]
+        for table in self._runner.run(tasks, decoded_bytes):
+            for text in table["written"].drop_null().to_pylist():
+                written = _WrittenPart.model_validate_json(text)
+                self._files += written.files
+                self._notes.append(written.notes)
+            self._index.append(table.filter(table["written"].is_null()).drop_columns("written"))
+        self._parts += len(parts)
+
+    def start_from(self, parent: Dataset, spaces: dict[str, AgentSpaces]) -> None:
+        """Takes in the parent's files as hard links, so that nothing is copied and each folder stands alone.
+
+        `spaces` must cover the parent's, and leave the meaning of its values as it is.
+        """
+        found = inspect_files(parent, self._runner, spaces)
+        for (file, rows), findings in zip(parent.files_with_rows(), found, strict=True):
+            agents = rows["agent"].unique().to_pylist()
+            if "action_mask" in file.columns:
+                check_masks_fit(parent.spaces[agents[0]], spaces[agents[0]])
+            own = file.model_copy(update={"path": f"data/part-{self._parts:05d}.parquet"})
+            try:
+                os.link(parent.path / file.path, self.folder / own.path)
+            except OSError:
+                shutil.copyfile(parent.path / file.path, self.folder / own.path)
+            self._files.append(
+                _WrittenFile(file=own, spaces=spaces[agents[0]].to_json(), agents=agents, findings=findings)
+            )
+            self._index.append(rows.set_column(rows.column_names.index("file"), "file", pa.repeat(own.path, len(rows))))
+            self._parts += 1
+
+    def index(self) -> pa.Table:
+        return pa.concat_tables(self._index).combine_chunks()
+
+    def finish(self, source: Source) -> Manifest:
+        notes = Notes.combine(self._notes).warnings()
+        if not self._files:
+            raise InputError(" ".join(["There are no episodes to store.", *notes]))
+        _refuse_shared_ids(index := self.index())
+        spaces: list[dict[str, Any]] = []
+        agents: dict[str, int] = {}
+        for written in self._files:
+            if written.spaces not in spaces:
+                spaces.append(written.spaces)
+            written.file.spaces = spaces.index(written.spaces)
+            for agent in written.agents:
+                if agents.setdefault(agent, written.file.spaces) != written.file.spaces:
+                    raise InputError(f"The agent {agent!r} has different spaces in different parts of the data.")
+        source = replace(source, warnings=list(dict.fromkeys([*source.warnings, *notes])))
+        found = [(written.file.spaces, written.findings) for written in self._files]
+        manifest = Manifest(
+            fingerprint=fingerprint({agent: spaces[at] for agent, at in agents.items()}, episode_digests(index)),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            spaces=spaces,
+            agents=dict(sorted(agents.items())),
+            statistics=statistics(index),
+            environment=source.environment,
+            reference_scores=source.reference_scores,
+            origin=source.origin,
+            source_warnings=source.warnings,
+            check_warnings=all_warnings(spaces, found, index),
+            files=[written.file for written in self._files],
+            index_sha256=write_parquet(self.folder / INDEX, index, [len(index)]),
+        )
+        write_atomically(self.folder / MANIFEST, manifest.model_dump_json(indent=1))
+        return manifest
+
+
+def _refuse_shared_ids(index: pa.Table) -> None:
+    counts = index.group_by(["episode_id", "agent"]).aggregate([([], "count_all")])
+    if len(counts) < len(index):
+        shared = counts["episode_id"][int(counts["count_all"].to_numpy().argmax())]
+        raise InputError(f"Two episodes would have the id {shared.as_py()!r}. Give each its own.")
+
+
+def _write_part(part: Part, folder: Path, stem: str, row_group_bytes: int) -> pa.Table:
+    """Returns the index rows of the part's files, after one row that carries what the manifest needs to know."""
+    content = part()
+    files, rows = [], []
+    for number, (block, locate) in enumerate(content.blocks):
+        path = f"{stem}{f'-{number}' if number else ''}.parquet"
+        files.append(_write_file(block, locate, folder, path, row_group_bytes))
+        rows.append(index_rows(block, path).append_column("written", pa.nulls(len(block), pa.string())))
+    written = {"written": _WrittenPart(files=files, notes=content.notes).model_dump_json()}
+    return pa.concat_tables(
+        [pa.Table.from_pylist([written], INDEX_SCHEMA.append(pa.field("written", "string"))), *rows]
     )
-    write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1))
-    return manifest
 
 
-def _write_part(part: Part, folder: Path, path: str, row_group_bytes: int) -> pa.Table:
-    """Returns the file's index rows; the first also carries what the manifest needs to know of the file."""
-    block, locate = part()
+def _write_file(block: EpisodeBlock, locate: Locate, folder: Path, path: str, row_group_bytes: int) -> _WrittenFile:
     validate(block, locate)
     row_groups = _row_group_sizes(block.offsets, max(1, row_group_bytes * block.rows // block.nbytes))
     file = DataFile(
@@ -91,14 +160,8 @@ def _write_part(part: Part, folder: Path, path: str, row_group_bytes: int) -> pa
         row_groups=row_groups,
         columns={name: ColumnType(dtype=own.kind[0], shape=own.kind[1]) for name, own in block.columns.items()},
     )
-    written = _Written(
-        file=file,
-        spaces=block.spaces.to_json(),
-        agents=block.labels["agent"].unique().to_pylist(),
-        findings=inspect_actions(block, locate),
-    )
-    cells = pa.concat_arrays([pa.array([written.model_dump_json()]), pa.nulls(len(block) - 1, pa.string())])
-    return index_rows(block, path).append_column("written", cells)
+    agents = block.labels["agent"].unique().to_pylist()
+    return _WrittenFile(file=file, spaces=block.spaces.to_json(), agents=agents, findings=inspect(block, locate))
 
 
 def _row_group_sizes(offsets: Array, target_rows: int) -> list[int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import offline_rl as orl
 from support.data import flat_file
 
 COMMAND = Path(sys.executable).with_name("offline-rl")
@@ -56,7 +57,7 @@ def test_train_evaluate_record_and_report(cli, job):
         ("datasets import missing.h5 --name x", "missing.h5 does not exist"),
         ("datasets import cut.h5 --name x", "cut.h5 is cut off"),
         ("datasets import nan.h5 --name x", "reward is NaN at row 1"),
-        ("datasets import job.yaml --name x", "job.yaml is not an HDF5 file"),
+        ("datasets import job.yaml --name x", "job.yaml has no header of column names"),
         ("datasets import flat.h5 --name x --engine spark", "Unknown engine 'spark'"),
         ("datasets show pol", "Did you mean 'pole'"),
         ("train missing.yaml", "Cannot read the job file missing.yaml"),
@@ -104,3 +105,30 @@ def test_light_commands_import_nothing_heavy(arguments):
     assert done.returncode == 0
     assert "typer" in imported
     assert not imported & {"torch", "ray", "pandas", "pyarrow", "matplotlib", "gymnasium"}
+
+
+def test_a_log_goes_through_every_datasets_command(cli):
+    rows = [
+        f"p{day % 2};2024-01-0{day} 0{hour}:00;{hour},5;{'ab'[hour % 2]};{day}"
+        for day in range(1, 7)
+        for hour in range(3)
+    ]
+    Path("log.csv").write_text("\n".join(["Pump;Time;Level;Valve;Cost", *rows]))
+    columns = ["--column", "group=pump", "--column", "obs=level", "--column", "action=valve", "--episode-every", "1d"]
+
+    def datasets(*arguments):
+        return cli("datasets", *arguments, "--json").json
+
+    assert datasets("import", "log.csv", "--name", "log", *columns)["mean_return"] == -10.5
+    assert "read as categories: Valve (2 values)" in datasets("check", "log")["warnings"][0]
+    assert datasets("verify", "log")["files"] == 2
+    assert datasets("filter", "log", "--top", "0.5", "--name", "best")["mean_return"] == -6
+    assert [own["episodes"] for own in datasets("split", "log", "--at", "2024-01-05")] == [4, 2]
+    assert datasets("merge", "best", "log-test", "--name", "some")["episodes"] == 5
+    assert "Made from" in cli("datasets", "show", "some").out
+    assert Path(datasets("report", "some")["report"]).name == "some-report.html"
+    with pytest.warns(orl.OfflineRLWarning):
+        exported = datasets("export", "some", "--out", "some.hdf5")["path"]
+    assert datasets("import", exported, "--name", "back")["steps"] == 15
+    assert datasets("delete", "best") == {"deleted": ["best@1"]}
+    assert cli("datasets", "filter", "log", "--exclude-ids", "14").status == 2

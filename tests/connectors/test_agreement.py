@@ -37,7 +37,7 @@ def test_the_learners_view_of_each_step_is_what_the_runner_fed_the_network(space
     policy = untrained_policy(fitted)
     fed = Tap(policy.modules["default"].network.trunk.encoder)
 
-    recorder = Recorder({"agent": spaces})
+    recorder = Recorder({"agent": spaces}, [])
     played = [recorder.convert(own) for own in replay(policy, spaces, scripts, sample=True)]
     learner = orl.OfflineData(dataset_of(*played, spaces=spaces), connectors=connectors)
     learner.prepare(fitted.connectors)

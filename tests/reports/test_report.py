@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -86,3 +87,19 @@ def test_a_run_without_an_environment_says_so_and_needs_no_dataset_to_report(hom
     (content,) = json.loads(page.with_suffix(".json").read_text())["runs"]
     assert content["curves"]["loss/policy"]["values"] == [run.metrics()[0]["loss/policy"]]
     assert content["dataset_returns"] == [3]
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_a_datasets_report_draws_its_episodes_coverage_and_warnings(visit, width):
+    frame = pd.DataFrame(
+        {"episode": [0, 0, 1], MARKUP: 7.0, "level": [1.5, 2.5, 9], "do": ["go", MARKUP, "go"], "reward": 1}
+    )
+    path = orl.report_dataset(orl.import_dataset(frame, name="log", columns={"obs": [MARKUP, "level"], "action": "do"}))
+    page = visit(path, width)
+    titles = ["Return", "Length in steps", "How trajectories end", "do", MARKUP, "level"]
+    assert page.locator("figcaption").all_inner_texts() == titles
+    assert f"tell a policy nothing: {MARKUP}" in page.locator(".warning").last.inner_text()
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    (coverage,) = json.loads(path.with_suffix(".json").read_text())["coverage"]
+    assert coverage["action"] == [{"title": "do", "labels": [MARKUP, "go"], "counts": [1, 2]}]

@@ -4,7 +4,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from support.data import column, flat_file, in_order
+from support.data import column, flat_file, in_order, warned
 
 
 def flags(rows, *at):
@@ -69,7 +69,7 @@ def test_continuous_actions_that_happen_to_be_whole_stay_continuous():
 def test_declared_actions_that_never_occur_are_kept_and_reported():
     dataset = imported(rows=3, actions=[0, 2, 3], options={"action_space": "discrete:5"})
     assert dataset.spaces["agent"].action == Discrete(5)
-    assert dataset.summary()["warnings"][0].endswith("never occur, so no policy can learn about them: 1, 4.")
+    assert warned(dataset, "never occur, so no policy can learn about them: 1, 4.")
 
 
 def test_infos_and_log_probabilities_are_kept():
@@ -80,8 +80,8 @@ def test_infos_and_log_probabilities_are_kept():
 
 def test_a_file_split_into_parts_has_the_same_content(monkeypatch):
     whole = imported(terminals=flags(7, 1, 4))
-    monkeypatch.setattr("offline_rl.sources.flat_hdf5.FILE_BYTES", 40)
-    split = imported(terminals=flags(7, 1, 4))
+    monkeypatch.setattr("offline_rl.sources.flat.FILE_BYTES", 40)
+    split = orl.import_dataset("flat.h5", name="split")
     assert len(split.manifest.files) > 1
     assert split.fingerprint == whole.fingerprint
 

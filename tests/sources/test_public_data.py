@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import offline_rl as orl
+from support.data import warned
 
 FOLDER = Path(os.environ.get("OFFLINE_RL_TEST_DATA") or Path(__file__).parents[3] / "shared" / "data").resolve()
+COLUMNS = {"tables/obd_bts_men.csv": {"obs": "user*", "action": "item_id", "reward": "click"}}
 
 
 @pytest.mark.parametrize(
@@ -18,10 +20,22 @@ FOLDER = Path(os.environ.get("OFFLINE_RL_TEST_DATA") or Path(__file__).parents[3
         ("d3rlpy/pendulum_random_v1.1.0.h5", 500, 99_500, -1223.6242),
         ("d4rl/hopper-v5-replay.hdf5", 909, 139_019, 443.9443),
         ("d4rl/maze2d-umaze-v1-sparse.hdf5", 137, 10_000, 5.9489),
+        ("minari/door-human-v2", 25, 6729, 802.8132),
+        ("rllib/recsim.json", 3, 200, 128.0),
+        ("npz/sb_expert_cartpole.npz", 100, 49_527, 495.27),
+        ("npz/imitation_pendulum.npz", 56, 11_200, -189.4005),
+        ("tables/coach_acrobot.csv", 30, 9804, -326.2333),
+        ("tables/obd_bts_men.csv", 10_000, 10_000, 0.0069),
+        ("tables/reagent_dqn_workflow.zip", 18, 323, 17.9444),
     ],
 )
-def test_imports_with_its_known_counts(file, episodes, steps, mean_return):
-    if not (FOLDER / file).is_file():
+def test_imports_with_its_known_counts_and_can_be_cloned(file, episodes, steps, mean_return):
+    if not (FOLDER / file).exists():
         pytest.skip(f"{file} is not in OFFLINE_RL_TEST_DATA")
-    summary = orl.import_dataset(FOLDER / file, name="public").summary()
+    dataset = orl.import_dataset(FOLDER / file, name="public", columns=COLUMNS.get(file))
+    summary = dataset.summary()
     assert (summary["episodes"], summary["steps"], round(summary["mean_return"], 4)) == (episodes, steps, mean_return)
+    assert not warned(dataset, "missed reset")
+    job = orl.Job(dataset=dataset, algorithm="bc", training={"updates": 60, "log_every": 5}, evaluation={"episodes": 0})
+    losses = [row["loss/policy"] for row in orl.train(job).metrics()]
+    assert losses[-1] < losses[0]

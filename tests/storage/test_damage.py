@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete, Text
 
 import offline_rl as orl
 from offline_rl.storage.atomic import staged_folder
-from support.data import NUMBER, dataset_of, episode
+from support.data import NUMBER, dataset_of, episode, warned
 
 
 @pytest.fixture
@@ -111,8 +111,8 @@ def test_an_unsupported_space_is_refused():
 
 def test_an_action_out_of_bounds_is_reported_with_its_step():
     spaces = orl.AgentSpaces(NUMBER, Box(300, 500, (1,)))
-    (warning,) = dataset_of(episode([0, 1, 2], [[400.0], [600.0]]), spaces=spaces).summary()["warnings"]
-    assert "action is [600.0] at step 1 of episode 0" in warning
+    dataset = dataset_of(episode([0, 1, 2], [[400.0], [600.0]]), spaces=spaces)
+    assert warned(dataset, "action is [600.0] at step 1 of episode 0")
 
 
 def test_a_failed_write_leaves_the_old_folder(tmp_path):

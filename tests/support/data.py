@@ -1,5 +1,8 @@
 """Small datasets, and ways to look at what the learner makes of them."""
 
+import inspect
+from pathlib import Path
+
 import h5py
 import numpy as np
 import torch
@@ -83,7 +86,7 @@ def assert_same(left, right, tolerance=0.0):
     """For nests of arrays or tensors."""
 
     def check(ours, theirs):
-        ours, theirs = torch.as_tensor(np.asarray(ours)), torch.as_tensor(np.asarray(theirs))
+        ours, theirs = torch.as_tensor(np.asarray(ours).copy()), torch.as_tensor(np.asarray(theirs).copy())
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
     assert type(left) is type(right) or not isinstance(left, dict | tuple)
@@ -96,3 +99,20 @@ def small_job(dataset, algorithm="bc", updates=5, training=None, **more):
     usual = {"model": {"hidden": [16]}, "evaluation": {"episodes": 2}}
     training = {"updates": updates, "batch_size": 16, **(training or {})}
     return orl.Job(dataset=dataset, algorithm=algorithm, training=training, **usual | more)
+
+
+def warned(dataset, *parts):
+    """Whether one of the dataset's warnings holds all of these."""
+    return any(all(part in warning for part in parts) for warning in dataset.summary()["warnings"])
+
+
+def table(text, path="log.csv", name="data", **options):
+    """Imports the text of a CSV file, whose lines may be indented."""
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(inspect.cleandoc(text) + "\n")
+    return orl.import_dataset(path, name=name, **options)
+
+
+def outline(dataset):
+    """Each episode's observations and end, by id."""
+    return {own.id: (own.observations.ravel().tolist(), own.end) for own in dataset.episodes()}

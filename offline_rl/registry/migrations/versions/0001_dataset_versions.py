@@ -18,4 +18,6 @@ def upgrade() -> None:
         sa.Column("steps", sa.BigInteger, nullable=False),
         sa.Column("mean_return", sa.Double),
         sa.Column("created", sa.String(32), nullable=False),
+        sa.Column("identity", sa.String(64)),
+        sa.Column("deleted", sa.Boolean, nullable=False, server_default=sa.false()),
     )

@@ -1,0 +1,116 @@
+"""Times `datasets import` on Hopper-shaped steps, and watches the memory of all its processes.
+
+python benchmarks/importing.py [--repeats 3]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import h5py
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+MILLION, EPISODE_STEPS = 1_000_000, 500
+HDF5_SECONDS, SCALING = 5, 12
+MEMORY_GB = {"local": 1.0, "ray": 2.5}
+
+
+def steps(rows, rng):
+    return rng.standard_normal((rows, 11), np.float32), rng.uniform(-1, 1, (rows, 3)).astype(np.float32)
+
+
+def write_hdf5(path):
+    rng = np.random.default_rng(0)
+    observations, actions = steps(MILLION + 1, rng)
+    with h5py.File(path, "w") as file:
+        file["observations"], file["next_observations"], file["actions"] = (
+            observations[:-1],
+            observations[1:],
+            actions[1:],
+        )
+        file["rewards"] = rng.random(MILLION, np.float32)
+        file["terminals"], file["timeouts"] = np.zeros(MILLION, bool), np.arange(1, MILLION + 1) % EPISODE_STEPS == 0
+
+
+def write_table(folder, millions):
+    """Rows shuffled over all the files, a million in each."""
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for number, rows in enumerate(rng.permutation(millions * MILLION).reshape(millions, -1)):
+        columns = {
+            "episode": rows // EPISODE_STEPS,
+            "step": rows % EPISODE_STEPS,
+            "reward": rng.random(MILLION, np.float32),
+        }
+        columns["truncated"] = columns["step"] == EPISODE_STEPS - 1
+        for role, values in zip(("obs", "action"), steps(MILLION, rng), strict=True):
+            columns |= {f"{role}_{at}": own for at, own in enumerate(values.T)}
+        pq.write_table(pa.table(columns), folder / f"{number}.parquet", row_group_size=100_000)
+
+
+def run_import(source, engine, watch_memory):
+    """Seconds, and the peak of the processes' summed proportional set size in GB."""
+    with tempfile.TemporaryDirectory() as home:
+        command = [
+            Path(sys.executable).with_name("offline-rl"),
+            "datasets",
+            "import",
+            source,
+            "--name=x",
+            f"--engine={engine}",
+        ]
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(
+            command, env=os.environ | {"OFFLINE_RL_HOME": home}, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+        while watch_memory and process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(
+                    peak, sum(own.memory_full_info().pss for own in [process, *process.children(recursive=True)])
+                )
+            time.sleep(0.05)
+        errors = process.communicate()[1]
+        if process.returncode:
+            sys.exit(errors.decode())
+        return time.perf_counter() - started, peak / 1e9
+
+
+def measure(title, source, engine, repeats):
+    # Watching the memory costs time, so it gets a run of its own.
+    times, peak = [run_import(source, engine, False)[0] for _ in range(repeats)], run_import(source, engine, True)[1]
+    print(f"{title}, {engine}: {median(times):.1f} s ({min(times):.1f} to {max(times):.1f}), {peak:.2f} GB", flush=True)
+    return median(times), peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats, missed = parser.parse_args().repeats, []
+    with tempfile.TemporaryDirectory() as folder:
+        write_hdf5(hdf5 := Path(folder, "steps.hdf5"))
+        if measure("1 million steps of HDF5", hdf5, "auto", repeats)[0] > HDF5_SECONDS:
+            missed.append(f"HDF5 in {HDF5_SECONDS} s")
+        for millions in (1, 10):
+            write_table(Path(folder, str(millions)), millions)
+        for engine, bound in MEMORY_GB.items():
+            (small, _), (large, peak) = (
+                measure(f"{millions} million shuffled rows", Path(folder, str(millions)), engine, repeats)
+                for millions in (1, 10)
+            )
+            print(f"  ten times the rows take {large / small:.1f} times as long")
+            missed += [f"{engine}: at most {SCALING} times as long"] * (large > SCALING * small)
+            missed += [f"{engine}: at most {bound} GB"] * (peak > bound)
+    sys.exit("MISSED " + "; ".join(missed) if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Spaces that hold the episodes of two datasets, and blocks moved into them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from offline_rl.episodes.block import Column, EpisodeBlock
+from offline_rl.episodes.naming import Naming, column_key
+from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, categories, describe, leaves, map_space
+from offline_rl.episodes.validation import stored_dtype
+from offline_rl.errors import InputError
+
+
+def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
+    """Bounds, choices and vocabularies that cover both. What is stored in the first keeps its meaning."""
+    ours, theirs = first.naming, second.naming
+    for role in ours.columns.keys() & theirs.columns.keys():
+        if list(map(column_key, ours.columns[role])) != list(map(column_key, theirs.columns[role])):
+            raise InputError(f"The {role} columns differ: {ours.columns[role]} and {theirs.columns[role]}.")
+    for name in ours.vocabularies.keys() ^ theirs.vocabularies.keys():
+        raise InputError(f"{name} is text in one dataset, and not in the other.")
+    words = {name: list(dict.fromkeys([*own, *theirs.vocabularies[name]])) for name, own in ours.vocabularies.items()}
+
+    def widen(role: str, left: Space, right: Space) -> Space:
+        own, other = leaves(left, role), leaves(right, role)
+        if own.keys() != other.keys() or any(_kind(own[name]) != _kind(other[name]) for name in own):
+            raise InputError(f"The {role} spaces cannot be combined: {describe(left)} and {describe(right)}.")
+        covers = (Discrete(len(words[name])) if name in words else _cover(own[name], other[name]) for name in own)
+        return map_space(lambda _: next(covers), left)
+
+    observation, action = (
+        widen("obs", first.observation, second.observation),
+        widen("action", first.action, second.action),
+    )
+    return AgentSpaces(observation, action, Naming(ours.columns or theirs.columns, words))
+
+
+def _kind(leaf: Leaf) -> object:
+    dtype = stored_dtype(leaf)
+    return type(leaf), leaf.shape, "float" if dtype.kind == "f" else dtype
+
+
+def _cover(left: Leaf, right: Leaf) -> Leaf:
+    if isinstance(left, Box) and isinstance(right, Box):
+        low, high = np.minimum(left.low, right.low), np.maximum(left.high, right.high)
+        return Box(low, high, left.shape, low.dtype.type)
+    if not isinstance(left, Discrete | MultiDiscrete):
+        return left
+    counts, starts = np.stack([categories(left), categories(right)], axis=1)
+    start, count = starts.min(axis=0), (starts + counts).max(axis=0) - starts.min(axis=0)
+    if isinstance(left, Discrete):
+        return Discrete(int(count[0]), start=int(start[0]))
+    return MultiDiscrete(count.reshape(left.shape), start=start.reshape(left.shape))
+
+
+def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
+    """`spaces` must cover the block's own."""
+    if "action_mask" in block.columns:
+        check_masks_fit(block.spaces, spaces)
+    columns = dict(block.columns)
+    for name, leaf in spaces.columns().items():
+        values, present = columns[name].values, columns[name].present
+        if name in spaces.naming.vocabularies:
+            own, wider = (pa.array(each.naming.vocabularies[name]) for each in (block.spaces, spaces))
+            values = pc.index_in(own, wider).to_numpy()[values] * present
+        columns[name] = Column(values.astype(stored_dtype(leaf), copy=False), present)
+    return replace(block, spaces=spaces, columns=columns)
+
+
+def check_masks_fit(own: AgentSpaces, wider: AgentSpaces) -> None:
+    pairs = zip(leaves(own.action, "").values(), leaves(wider.action, "").values(), strict=True)
+    if any(left != right for left, right in pairs if not isinstance(left, Box)):
+        raise InputError(f"Action masks for {describe(own.action)} do not fit {describe(wider.action)}.")
+
+
+def with_unused_ids(block: EpisodeBlock, taken: pa.Array, suffix: str) -> tuple[EpisodeBlock, list[str]]:
+    """Adds the suffix to the ids that are taken, and lists those."""
+    ids = block.labels["episode_id"]
+    clashes = pc.is_in(ids, taken)
+    renamed = pc.if_else(clashes, pc.binary_join_element_wise(ids, suffix, ""), ids)
+    labels = block.labels.set_column(0, "episode_id", renamed)
+    return replace(block, labels=labels), ids.filter(clashes).unique().to_pylist()

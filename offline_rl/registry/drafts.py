@@ -1,0 +1,82 @@
+"""A version while it is being written. Its name appears only once it is whole."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.errors import warn
+from offline_rl.registry.catalogue import add_version, check_name, find_version, home
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.engine import Runner
+from offline_rl.storage.index import codes, episode_digests
+from offline_rl.storage.source import Source
+from offline_rl.storage.writer import VersionWriter
+
+
+class Draft:
+    """Whatever has not been committed is removed when the draft is closed."""
+
+    def __init__(self, name: str, engine: str) -> None:
+        check_name(name)
+        self.name, self.runner = name, Runner(engine)
+        self._folder = home() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
+        self.writer = VersionWriter(self._folder, self.runner)
+        self.scratch = self._folder / "scratch"
+        self.scratch.mkdir()
+        self._committed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        try:
+            self.runner.close()
+        finally:
+            if not self._committed:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def commit(self, source: Source, *, reuse: bool = False, after: int | None = None) -> Dataset:
+        """Writes the source's parts, and registers the version.
+
+        With `reuse`, a version with the same content and options is returned instead. `after` is the version that
+        must still be the newest.
+        """
+        self.writer.write(source.parts, source.decoded_bytes)
+        manifest = self.writer.finish(source)
+        shutil.rmtree(self.scratch)
+        counts = manifest.statistics
+        version, folder = add_version(
+            self.name,
+            self._folder,
+            after,
+            identity=_identity(Dataset(self._folder)) if reuse else None,
+            fingerprint=manifest.fingerprint,
+            episodes=counts.episodes,
+            steps=counts.steps,
+            mean_return=None if counts.returns is None else counts.returns.mean,
+            created=manifest.created,
+        )
+        self._committed = folder == self._folder
+        if not self._committed and (newest := find_version(self.name, None)[0]) != version:
+            warn(f"This is already stored as {self.name}@{version}, while {self.name} alone means version {newest}.")
+        return Dataset(folder, name=self.name, version=version)
+
+
+def _identity(dataset: Dataset) -> str:
+    """The fingerprint, and all else that an import decides except the episodes' ids."""
+    manifest, index = dataset.manifest, dataset.index
+    facts = manifest.model_dump(include={"fingerprint", "spaces", "environment", "reference_scores"})
+    digest = hashlib.sha256(json.dumps([facts, manifest.origin.get("options")], sort_keys=True).encode())
+    order = np.lexsort([*episode_digests(index)[codes(index["episode_id"])].T])
+    for name in ("group", "start_time", "end_time", "tags"):
+        if index[name].null_count < len(index):
+            digest.update("\0".join(index[name].cast(pa.string()).fill_null("").take(order).to_pylist()).encode())
+    return digest.hexdigest()

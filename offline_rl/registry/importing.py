@@ -1,0 +1,108 @@
+"""Imports a source as a new version, or appends it to the newest one."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.errors import InputError, warn
+from offline_rl.registry.catalogue import has_dataset
+from offline_rl.registry.datasets import open_dataset, parent_record
+from offline_rl.registry.drafts import Draft
+from offline_rl.sources.detect import open_source
+from offline_rl.sources.mending import common_spaces, joined, mended
+from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.tables.reader import Workspace
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.engine import Engine
+from offline_rl.storage.index import codes
+from offline_rl.storage.manifest import EnvironmentSpec
+from offline_rl.storage.source import Source
+
+_MAY_DIFFER_BY_FILE = ("format", "missing", "max_expansion", "time_format", "decimal")
+
+
+def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engine = "auto", **options: Any) -> Dataset:
+    """Stores a source's episodes as the next version of `name`. docs/importing.md lists the sources and the options.
+
+    The same content with the same options gives the version that already holds it. With `append`, the new version is
+    the newest one and the files that it lacks, read with its options.
+    """
+    given = ImportOptions(**{key: value for key, value in options.items() if value is not None})
+    described = str(source) if isinstance(source, str | Path) else f"a {type(source).__name__}"
+    with Draft(name, engine) as draft:
+        parent = open_dataset(name) if append and has_dataset(name) else None
+        saved = {} if parent is None else parent.manifest.origin
+        settings = _with_saved_options(given, saved)
+        work = Workspace(described, draft.scratch, draft.runner, None if parent is None else parent.spaces)
+        opened = open_source(source, settings, work, saved.get("files", []))
+        if opened is None:
+            assert parent is not None
+            warn(f"{parent.reference} already holds every file of {described}, so there is no new version.")
+            return parent
+
+        is_local = isinstance(source, str | Path) and "://" not in described
+        origin = opened.origin | {
+            "source": str(Path(source).expanduser().absolute()) if is_local else described,
+            "options": saved.get("options") or given.given(),
+            "files": saved.get("files", []) + opened.origin.get("files", []),
+        }
+        if settings.env is not None and (opened.environment is None or opened.environment.id != settings.env):
+            opened = replace(opened, environment=EnvironmentSpec(id=settings.env))
+        opened = replace(opened, origin=origin, parts=[partial(mended, part, settings) for part in opened.parts])
+        if parent is None:
+            return draft.commit(opened, reuse=True)
+        opened = _after(parent, opened, draft)
+        draft.writer.write(opened.parts, opened.decoded_bytes)
+        if not opened.own_ids and (settings.episode_every not in (None, "row") or settings.max_gap):
+            _refuse_overlaps(draft.writer.index(), len(parent.index))
+        return draft.commit(replace(opened, parts=()), after=parent.version)
+
+
+def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOptions:
+    if "options" not in saved:
+        return given
+    for key, value in given.given().items():
+        if key not in _MAY_DIFFER_BY_FILE and value != saved["options"].get(key):
+            raise InputError(
+                f"Appending reuses the dataset's options, in which {key} is {saved['options'].get(key, 'not set')}. "
+                f"Leave {key} out, or import everything again without --append."
+            )
+    own = {key: value for key, value in given.given().items() if key in _MAY_DIFFER_BY_FILE}
+    return ImportOptions(**saved["options"] | saved.get("resolved", {}) | own)
+
+
+def _refuse_overlaps(index: pa.Table, earlier: int) -> None:
+    """A group of a running log is in one state at a time. The first `earlier` rows are the parent's."""
+    owners = codes(pc.binary_join_element_wise(index["group"].fill_null(""), index["agent"], "\0"))
+    starts, stops = (index[name].cast(pa.int64()).fill_null(0).to_numpy() for name in ("start_time", "end_time"))
+    order = np.lexsort([starts, owners])
+    before, after = order[:-1], order[1:]
+    clashes = (
+        (owners[before] == owners[after])
+        & (starts[after] <= stops[before])
+        & ((before >= earlier) | (after >= earlier))
+    )
+    if clashes.any():
+        stored, new = (index["episode_id"][int(at)] for at in sorted([before[clashes][0], after[clashes][0]]))
+        raise InputError(
+            f"The new episode {new} overlaps in time with {stored}. Remove the rows that are stored already."
+        )
+
+
+def _after(parent: Dataset, new: Source, draft: Draft) -> Source:
+    """Puts the parent's files into the draft, and returns the source as it must be to follow them."""
+    spaces, manifest = common_spaces([parent.spaces, new.spaces]), parent.manifest
+    draft.writer.start_from(parent, spaces)
+    taken, suffix = parent.index["episode_id"].unique(), f"@{(parent.version or 0) + 1}"
+    return replace(
+        new,
+        parts=[partial(joined, part, spaces, taken, suffix, new.own_ids) for part in new.parts],
+        origin=new.origin | {"parents": [parent_record(parent)]},
+        environment=manifest.environment or new.environment,
+        reference_scores=manifest.reference_scores or new.reference_scores,
+    )

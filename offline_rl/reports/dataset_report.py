@@ -1,0 +1,92 @@
+"""The report of a dataset: its returns, lengths and ends, and what its observations and actions cover."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, categories, shape_of
+from offline_rl.registry.datasets import Reference, open_dataset
+from offline_rl.reports.pages import fill, write_page
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.index import episode_table
+
+_BINS, _MOST_BARS, _MOST_CHARTS = 30, 30, 48
+_SAMPLED_UNITS = 64
+
+
+def report_dataset(dataset: Reference, *, out: Path | str | None = None) -> Path:
+    """Writes the page and, beside it, the JSON. By default as NAME-report.html in the current folder."""
+    opened = open_dataset(dataset)
+    episodes, summary = episode_table(opened.index), opened.summary()
+    spreads = {"Return": opened.returns(), "Length in steps": episodes["length"].to_numpy()}
+    ends = {"title": "How trajectories end", "labels": list(summary["ends"]), "counts": list(summary["ends"].values())}
+    content = {
+        "dataset": summary,
+        "episodes": [*(_histogram(title, values) for title, values in spreads.items() if len(values)), ends],
+        "coverage": [_coverage(opened, number) for number in range(len(opened.manifest.spaces))],
+    }
+    return write_page(out or f"{opened.name or 'dataset'}-report.html", content, _render)
+
+
+def _histogram(title: str, values: Array) -> dict[str, Any]:
+    low, high = float(values.min()), float(values.max())
+    if high - low <= 1e-9 * abs(high):
+        return {"title": title, "labels": [f"{low:g}"], "counts": [len(values)]}
+    if (values % 1 == 0).all():
+        width = math.ceil((high - low + 1) / _BINS)
+        edges = low - 0.5 + width * np.arange(math.ceil((high - low + 1) / width) + 1)
+    else:
+        edges = np.linspace(low, high, _BINS + 1)
+    return {"title": title, "edges": edges.tolist(), "counts": np.histogram(values, edges)[0].tolist()}
+
+
+def _coverage(dataset: Dataset, spaces_number: int) -> dict[str, Any]:
+    """From row groups spread evenly over the dataset: all of them, unless it is large."""
+    agents = [agent for agent, number in dataset.manifest.agents.items() if number == spaces_number]
+    spaces = dataset.spaces[agents[0]]
+    units = [unit for unit in dataset.read_units() if unit.trajectories["agent"][0].as_py() in agents]
+    blocks = [unit.read(spaces.columns()) for unit in units[:: math.ceil(len(units) / _SAMPLED_UNITS)]]
+    charts: dict[str, list[dict[str, Any]]] = {"action": [], "obs": []}
+    for name, leaf in spaces.columns().items():
+        values = np.concatenate([block.columns[name].values[block.columns[name].present] for block in blocks])
+        charts[name.partition(".")[0]] += _leaf_charts(name, leaf, values.reshape(len(values), -1), spaces)
+    return {
+        "agents": agents,
+        "steps": int(sum(block.lengths.sum() for block in blocks)),
+        **{role: own[:_MOST_CHARTS] for role, own in charts.items()},
+        "not_shown": sum(max(len(own) - _MOST_CHARTS, 0) for own in charts.values()),
+    }
+
+
+def _leaf_charts(name: str, leaf: Leaf, values: Array, spaces: AgentSpaces) -> list[dict[str, Any]]:
+    size = math.prod(shape_of(leaf))
+    if isinstance(leaf, Box) and size > 2 * _MOST_CHARTS:
+        return [
+            _histogram(
+                f"{name}, all {size:,} numbers", values[:: len(values) * size // 10**6 + 1].ravel().astype(float)
+            )
+        ]
+    charts = []
+    for element in range(size):
+        title, own = spaces.naming.element_name(name, element, size), values[:, element]
+        if isinstance(leaf, Box):
+            charts.append(_histogram(title, own.astype(float)))
+            continue
+        count, start = (int(part[element]) for part in categories(leaf))
+        counts = np.bincount(own - start, minlength=count)
+        shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_BARS]).tolist()
+        words = spaces.naming.vocabularies.get(name)
+        labels = [words[at] if words else str(start + at) for at in shown]
+        most = f", the {_MOST_BARS} most frequent of {count:,}" * (count > _MOST_BARS)
+        charts.append({"title": title + most, "labels": labels, "counts": counts[shown].tolist()})
+    return charts
+
+
+def _render(content: Mapping[str, Any]) -> str:
+    from offline_rl.reports.charts import count_chart
+
+    return fill("dataset.html", **content, draw=lambda several: [count_chart(own) for own in several])

@@ -1,0 +1,39 @@
+"""Writes a self-contained HTML page, with its numbers as JSON beside it."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from offline_rl.errors import InputError
+from offline_rl.formatting import number
+from offline_rl.runs.job_file import dump_job
+from offline_rl.storage.atomic import write_atomically
+
+
+def write_page(out: Path | str, content: Mapping[str, Any], render: Callable[[Mapping[str, Any]], str]) -> Path:
+    page = Path(out).expanduser().resolve()
+    if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
+        raise InputError(f"A report is written to a file whose name ends in .html, not to {page}.")
+    html = render(content)
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(page, html)
+        write_atomically(page.with_suffix(".json"), json.dumps(content))
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot write {page}: {error.strerror}.") from None
+    return page
+
+
+def fill(template: str, **values: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("offline_rl.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"number": number, "yaml": dump_job}
+    return pages.get_template(template).render(values)

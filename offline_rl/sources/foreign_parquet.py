@@ -1,0 +1,92 @@
+"""Opens Parquet files that anyone may have written.
+
+Arrow runs an extension type's deserialiser as it opens a file, and some of those unpickle. So the Arrow schema that a
+file embeds is hidden from Arrow, and judged with its extension marks made inert.
+"""
+
+import base64
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from offline_rl.errors import InputError
+
+_EXTENSION, _INERT_EXTENSION = b"ARROW:extension:name", b"INERT:extension:name"
+_TENSORS = {"ray.data.arrow_tensor", "ray.data.arrow_tensor_v2", "arrow.fixed_shape_tensor"}
+HARMLESS_EXTENSIONS = _TENSORS | {"arrow.json", "arrow.uuid", "arrow.bool8"}
+"""Their plain storage is what we want, so no code of theirs is needed."""
+
+
+def _footer(path: Path, name: object, magic: bytes) -> bytes:
+    with path.open("rb") as file:
+        size, tail_bytes = file.seek(0, os.SEEK_END), 4 + len(magic)
+        file.seek(max(size - tail_bytes, 0))
+        tail = file.read()
+        length = int.from_bytes(tail[:4], "little")
+        if tail[4:] != magic or length + tail_bytes > size:
+            raise InputError(f"{name} is cut off or damaged: it does not end as its format must. Copy it again.")
+        file.seek(size - tail_bytes - length)
+        return file.read()
+
+
+def unknown_extension(name: object, column: str, extension: str) -> InputError:
+    return InputError(
+        f"{name}: the column {column!r} has the Arrow extension type {extension!r}, and reading that could run code. "
+        "Save it as plain numbers, text or lists."
+    )
+
+
+def _extensions(field: pa.Field) -> Iterator[str]:
+    if _INERT_EXTENSION in (field.metadata or {}):
+        yield field.metadata[_INERT_EXTENSION].decode(errors="replace")
+    for number in range(field.type.num_fields):
+        yield from _extensions(field.type.field(number))
+
+
+def _judge(metadata: pq.FileMetaData, name: object, allowed: set[str]) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of the tensor columns."""
+    encoded, shapes = (metadata.metadata or {}).get(b"INERT:schema"), {}
+    inert = base64.b64decode(encoded or b"").replace(_EXTENSION, _INERT_EXTENSION)
+    for field in pa.ipc.read_schema(pa.py_buffer(inert)) if inert else ():
+        for extension in _extensions(field):
+            if extension not in allowed:
+                raise unknown_extension(name, field.name, extension)
+        if (field.metadata or {}).get(_INERT_EXTENSION, b"").decode() in _TENSORS:
+            # Older releases of Ray pickled the shape. Such a column is read flat.
+            with suppress(ValueError, KeyError, TypeError):
+                described = json.loads(field.metadata[b"ARROW:extension:metadata"])
+                shapes[field.name] = tuple(map(int, described["shape"] if isinstance(described, dict) else described))
+    return shapes
+
+
+@contextmanager
+def open_foreign(
+    path: Path, name: object, allowed: set[str] = HARMLESS_EXTENSIONS
+) -> Iterator[tuple[pq.ParquetFile, dict[str, tuple[int, ...]]]]:
+    """The file, with plain types only, and the shapes of its tensor columns. Errors in the block name it too."""
+    try:
+        footer = _footer(path, name, b"PAR1").replace(b"ARROW:schema", b"INERT:schema")
+        metadata = pq.ParquetFile(pa.BufferReader(b"PAR1" + footer), arrow_extensions_enabled=False).metadata
+        shapes = _judge(metadata, name, allowed)
+        with pq.ParquetFile(
+            path, metadata=metadata, arrow_extensions_enabled=False, buffer_size=2**20, pre_buffer=False
+        ) as parquet:
+            yield parquet, shapes
+    except InputError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"{name} is damaged or unreadable ({error}). Copy it again.") from None
+
+
+def refuse_any_extension(path: Path, storage: str) -> None:
+    """For a Parquet or Arrow file that another library is about to open."""
+    if storage == "parquet":
+        with open_foreign(path, path, allowed=set()):
+            return
+    if _EXTENSION in _footer(path, path, b"ARROW1"):
+        raise InputError(f"{path} has an Arrow extension type, and reading that could run code.")

@@ -1,0 +1,106 @@
+"""Changes to what a source yields, whatever its format."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from gymnasium.spaces import Box
+
+from offline_rl.episodes.block import TERMINATED, TRUNCATED, Column, EpisodeBlock
+from offline_rl.episodes.combining import moved_into, widened, with_unused_ids
+from offline_rl.episodes.spaces import AgentSpaces, Array, leaves
+from offline_rl.episodes.validation import Locate, any_in_row
+from offline_rl.sources.options import ImportOptions
+from offline_rl.storage.notes import Notes
+from offline_rl.storage.source import Content, Part, Source
+
+
+def mended(part: Part, options: ImportOptions) -> Content:
+    content, blocks = part(), []
+    for block, locate in content.blocks:
+        if options.time_limit is not None:
+            block = _with_time_limit(block, options.time_limit, content.notes)
+        if options.clip_actions:
+            block = _with_clipped_actions(block, locate, content.notes)
+        blocks.append((block, locate))
+    return Content(blocks, content.notes)
+
+
+def _with_time_limit(block: EpisodeBlock, limit: int, notes: Notes) -> EpisodeBlock:
+    timed_out = (block.ends == TERMINATED) & (block.lengths >= limit)
+    notes.add_rows(
+        "Terminals at the time limit, stored as truncated: {}.",
+        timed_out,
+        lambda number: f"episode {block.labels['episode_id'][number]}",
+    )
+    return replace(block, ends=np.where(timed_out, TRUNCATED, block.ends))
+
+
+def _with_clipped_actions(block: EpisodeBlock, locate: Locate, notes: Notes) -> EpisodeBlock:
+    columns = dict(block.columns)
+    for name, leaf in leaves(block.spaces.action, "action").items():
+        if isinstance(leaf, Box):
+            values, present = columns[name].values, columns[name].present
+            # What is not finite is left for the checks to refuse.
+            outside: Array = ((values < leaf.low) | (values > leaf.high)) & np.isfinite(values)
+            outside[~present] = False
+            notes.add_rows(f"Steps whose {name} was clipped: {{}}.", any_in_row(outside), locate)
+            columns[name] = Column(np.where(outside, values.clip(leaf.low, leaf.high), values), present)
+    return replace(block, columns=columns)
+
+
+def common_spaces(several: Iterable[Mapping[str, AgentSpaces]]) -> dict[str, AgentSpaces]:
+    """Agents that share their spaces in any of these still do in the result."""
+    teams: list[tuple[set[str], AgentSpaces]] = []
+    for by_agent in several:
+        for agent, spaces in by_agent.items():
+            alike = {other for other, own in by_agent.items() if own is spaces}
+            related = [team for team in teams if team[0] & alike]
+            teams = [team for team in teams if not team[0] & alike]
+            wider = reduce(widened, [*(own for _, own in related), spaces])
+            teams.append((alike.union([agent], *(agents for agents, _ in related)), wider))
+    return {agent: spaces for agents, spaces in teams for agent in agents}
+
+
+def concatenated(sources: Mapping[str, Source]) -> Source:
+    """Several files' episodes, each with its file's name before its id."""
+    if len(sources) == 1:
+        return next(iter(sources.values()))
+    spaces = common_spaces(source.spaces for source in sources.values())
+    return replace(
+        next(iter(sources.values())),
+        parts=[partial(_named, part, spaces, name) for name, source in sources.items() for part in source.parts],
+        decoded_bytes=sum(source.decoded_bytes for source in sources.values()),
+        warnings=[f"{name}: {warning}" for name, source in sources.items() for warning in source.warnings],
+        spaces=spaces,
+    )
+
+
+def _named(part: Part, spaces: Mapping[str, AgentSpaces], name: str) -> Content:
+    content, blocks = part(), []
+    for block, locate in content.blocks:
+        ids = pc.binary_join_element_wise(name, block.labels["episode_id"], ":")
+        blocks.append((_moved(replace(block, labels=block.labels.set_column(0, "episode_id", ids)), spaces), locate))
+    return Content(blocks, content.notes)
+
+
+def _moved(block: EpisodeBlock, spaces: Mapping[str, AgentSpaces]) -> EpisodeBlock:
+    return moved_into(block, spaces[block.labels["agent"][0].as_py()])
+
+
+def joined(part: Part, spaces: Mapping[str, AgentSpaces], taken: pa.Array, suffix: str, warn: bool) -> Content:
+    """A part as it must be to join other episodes: in the spaces that they share, and with ids that are not taken."""
+    content, blocks = part(), []
+    for block, locate in content.blocks:
+        renamed, clashes = with_unused_ids(block, taken, suffix)
+        if warn and clashes:
+            content.notes.add(
+                f"Episodes whose id was taken, kept as separate ones with {suffix!r} after it: {{}}.",
+                len(clashes),
+                clashes[0],
+            )
+        blocks.append((_moved(renamed, spaces), locate))
+    return Content(blocks, content.notes)

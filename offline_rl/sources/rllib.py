@@ -1,0 +1,196 @@
+"""RLlib's recordings, as tables of steps: SampleBatch JSON, Parquet of episodes, and tabular Parquet."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.spaces import AgentSpaces, Space, children
+from offline_rl.errors import InputError
+from offline_rl.sources.files import SourceFile
+from offline_rl.sources.limits import BATCH_BYTES
+from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.rllib_cells import is_packed, space_from, unpack, unpack_episode
+from offline_rl.sources.tables.cells import innermost, is_numeric
+from offline_rl.sources.tables.nesting import from_numpy, from_python
+from offline_rl.sources.tables.reader import Workspace, read_table
+from offline_rl.sources.tables.sheets import Sheet, json_lines, parquet_sheets
+from offline_rl.storage.source import Source
+
+_ROLES = {
+    "episode": "eps_id",
+    "step": "t",
+    "agent": "agent_id",
+    "obs": "obs",
+    "next_obs": "new_obs",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminateds",
+    "truncated": "truncateds",
+    "done": "dones",
+    "action_logp": "action_logp",
+    "action_prob": "action_prob",
+}
+_BOOKKEEPING = ("agent_index", "module_id", "env_id", "unroll_id", "weights_seq_no", "prev_actions", "prev_rewards")
+
+
+def is_rllib_table(names: Sequence[str]) -> bool:
+    return list(names) == ["item"] or {"eps_id", "obs", "actions", "new_obs"} <= set(names)
+
+
+def read_rllib(files: Sequence[SourceFile], options: ImportOptions, work: Workspace) -> Source:
+    options.refuse_all_but(["missing"], "RLlib's recordings")
+    sheets, declared = [], None
+    for file in files:
+        if not file.head().startswith(b"PAR1"):
+            sheets.append(Sheet(file.name, file.short_name, file.path.stat().st_size, partial(_read_batches, file)))
+            continue
+        for sheet in parquet_sheets(file):
+            if not sheets:
+                declared = _declared_spaces(sheet)
+            sheets.append(replace(sheet, read=partial(_read_parquet, sheet.read, sheet.name)))
+    first = next((table for sheet in sheets for table in sheet.read()), None)
+    if first is None or not {"obs", "actions"} <= set(first.column_names):
+        raise InputError(f"{work.source} holds none of RLlib's steps.")
+    columns = {role: [name] if name in first.column_names else [] for role, name in _ROLES.items()}
+    columns["extra"] = [
+        name
+        for name in first.column_names
+        if name not in _ROLES.values() and is_numeric(innermost(first[name].combine_chunks()).type)
+    ]
+    source = read_table(sheets, options.model_copy(update={"columns": columns}), work, declared)
+    return replace(source, origin={})
+
+
+def _tidy(columns: Mapping[str, pa.Array]) -> pa.Table:
+    skipped = {*_BOOKKEEPING, *["action_prob"] * ("action_logp" in columns)}
+    table = pa.table({name: own for name, own in columns.items() if name not in skipped})
+    return table.select([field.name for field in table.schema if field.type != pa.null()])
+
+
+def _read_batches(file: SourceFile) -> Iterator[pa.Table]:
+    for number, (record, _) in enumerate(json_lines(file, BATCH_BYTES)):
+        where = f"batch {number} of {file.name}"
+        for policy, batch in record["policy_batches"].items() if "policy_batches" in record else [(None, record)]:
+            columns = {
+                name: _batch_column(own, f"The column {name!r} in {where}")
+                for name, own in batch.items()
+                if name not in ("type", "infos", "seq_lens") and not name.startswith(("state_in", "state_out"))
+            }
+            if len({len(own) for own in columns.values()}) != 1:
+                raise InputError(f"The columns of {where} differ in length.")
+            count = len(next(iter(columns.values())))
+            agents = columns.get("agent_index", pa.repeat(0, count)).cast(pa.string())
+            columns.setdefault("agent_id", pc.binary_join_element_wise(policy or "agent", agents, "_"))
+            if any(batch.get("infos") or ()):
+                # Shown among the columns that were left out.
+                columns["infos"] = pa.repeat("", count)
+            if count:
+                yield _tidy(columns)
+
+
+def _batch_column(values: Any, where: str) -> pa.Array:
+    if is_packed(values):
+        return from_numpy(np.atleast_1d(unpack(values, where)))
+    if isinstance(values, dict) and values:
+        return pa.StructArray.from_arrays([_batch_column(own, where) for own in values.values()], list(values))
+    if not isinstance(values, list):
+        raise InputError(f"{where} is not a list of steps.")
+    return _cells(values, where)
+
+
+def _cells(values: list[Any], where: str) -> pa.Array:
+    return from_python([unpack(own, where) if is_packed(own) else own for own in values], where)
+
+
+def _read_parquet(read: Callable[[], Iterator[pa.Table]], name: str) -> Iterator[pa.Table]:
+    for table in read():
+        if table.column_names == ["item"]:
+            for item in table["item"].to_pylist():
+                yield from _episode_steps(unpack_episode(item, f"The column 'item' of {name}"), name)
+        else:
+            yield _tidy(
+                {
+                    column: _cells(own.to_pylist(), f"The column {column!r} of {name}")
+                    if is_packed(own[0].as_py())
+                    else own
+                    for column, own in zip(table.column_names, table.columns, strict=True)
+                }
+            )
+
+
+def _state_spaces(state: Mapping[str, Any], name: str) -> list[Space | None]:
+    try:
+        described = [
+            state.get(f"_{role}_space") or state[f"{role}s"].get("space") for role in ("observation", "action")
+        ]
+        return [space_from(own) if own else None for own in described]
+    except (KeyError, TypeError, ValueError, zlib.error, RecursionError) as error:
+        raise InputError(f"The spaces of an episode in {name} cannot be read: {error}") from None
+
+
+def _declared_spaces(sheet: Sheet) -> AgentSpaces | None:
+    for table in sheet.read():
+        if table.column_names == ["item"]:
+            state = unpack_episode(table["item"][0].as_py(), f"The column 'item' of {sheet.name}")
+            observation, action = _state_spaces(state, sheet.name)
+            return None if observation is None or action is None else AgentSpaces(observation, action)
+        break
+    return None
+
+
+def _buffer(state: Mapping[str, Any], space: Space | None, where: str) -> pa.Array:
+    """One cell per step, less those that the chunk only looks back on."""
+    data = state["data"]
+    if state.get("finalized"):
+        return _batch_of(_keyed(data, space))[state["lookback"] :]
+    return from_python([_keyed(own, space) for own in data[state["lookback"] :]], where)
+
+
+def _keyed(value: Any, space: Space | None) -> Any:
+    """msgpack has no tuples, and a table's cells have none either."""
+    parts = None if space is None else children(space)
+    if parts is None:
+        return value
+    return {str(key): _keyed(value[key], part) for key, part in parts.items()}
+
+
+def _batch_of(data: Any) -> pa.Array:
+    if isinstance(data, dict):
+        return pa.StructArray.from_arrays([_batch_of(own) for own in data.values()], list(data))
+    return from_numpy(np.asarray(data))
+
+
+def _episode_steps(state: Mapping[str, Any], name: str) -> Iterator[pa.Table]:
+    where, (observation_space, action_space) = f"An episode in {name}", _state_spaces(state, name)
+    try:
+        observations, actions = (
+            _buffer(state["observations"], observation_space, where),
+            _buffer(state["actions"], action_space, where),
+        )
+        steps = np.arange(len(actions))
+        columns = {
+            "eps_id": pa.repeat(state.get("multi_agent_episode_id") or state["id_"], len(steps)),
+            "agent_id": pa.array([state.get("agent_id")] * len(steps)),
+            "t": steps + int(state["t_started"]),
+            "obs": observations[:-1],
+            "new_obs": observations[1:],
+            "actions": actions,
+            "rewards": _buffer(state["rewards"], None, where),
+            "terminateds": (steps == len(steps) - 1) & bool(state["is_terminated"]),
+            "truncateds": (steps == len(steps) - 1) & bool(state["is_truncated"]),
+        }
+        for key, buffer in (state.get("extra_model_outputs") or {}).items():
+            if buffer and len(outputs := _buffer(buffer, None, where)) == len(steps):
+                columns[key] = outputs
+        if isinstance(infos := state["infos"]["data"], list) and any(infos):
+            columns["infos"] = pa.repeat("", len(steps))
+        if len(steps):
+            yield _tidy(columns)
+    except (KeyError, TypeError, IndexError, pa.ArrowException) as error:
+        raise InputError(f"{where} is damaged: {error!r}.") from None

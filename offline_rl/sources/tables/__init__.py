@@ -1,0 +1,1 @@
+"""Tables of steps, in any order, grouped into episodes without holding the table in memory."""

@@ -1,0 +1,193 @@
+"""One column's cells as numbers, flags, words or times. A cell that does not fit is an error that names its row."""
+
+import math
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.naming import FLAG_WORDS
+from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.validation import Locate, first_row
+from offline_rl.errors import InputError
+from offline_rl.sources.limits import CELL_BYTES, too_large
+from offline_rl.sources.tables.nesting import is_list, is_text
+
+NO_TIME = np.iinfo(np.int64).max
+"""Sorts last."""
+
+_NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
+_BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-"])
+_MORE_FLAGS = FLAG_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}
+
+
+def refuse(column: pa.Array, bad: Array | pa.Array, name: str, locate: Locate, problem: str) -> None:
+    flags = bad if isinstance(bad, np.ndarray) else bad.fill_null(False).to_numpy(zero_copy_only=False)
+    if (row := first_row(flags)) is not None:
+        raise InputError(f"{name!r} is {str(column[row].as_py())[:60]!r} at {locate(row)}, {problem}")
+
+
+def plain(column: pa.ChunkedArray | pa.Array, name: str, locate: Locate) -> pa.Array:
+    """One array, with no dictionary, and text as `string`."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if is_text(array.type) or pa.types.is_string_view(array.type):
+        array = array.cast(pa.string())
+        if (
+            array.nbytes > CELL_BYTES
+            and (row := first_row(pc.binary_length(array).fill_null(0).to_numpy() > CELL_BYTES)) is not None
+        ):
+            raise too_large(f"{name!r} at {locate(row)}", CELL_BYTES)
+    return array
+
+
+def without_blanks(text: pa.Array) -> pa.Array:
+    """Trimmed, with every spelling of "no value" as null."""
+    trimmed = pc.utf8_trim_whitespace(text)
+    return pc.if_else(pc.is_in(pc.utf8_lower(trimmed), _BLANKS), None, trimmed)
+
+
+def number_text(text: pa.Array, flags: dict[str, int] = FLAG_WORDS) -> pa.Array:
+    lowered = pc.replace_substring(pc.utf8_lower(without_blanks(text)), "\N{MINUS SIGN}", "-")
+    digits = pa.array([str(value) for value in flags.values()]).take(pc.index_in(lowered, pa.array(list(flags))))
+    return pc.utf8_ltrim(pc.coalesce(digits, lowered), "+")
+
+
+def as_numbers(column: pa.Array, name: str, locate: Locate, flags: dict[str, int] = FLAG_WORDS) -> Array:
+    """Floats, with NaN for the missing ones."""
+    if is_text(column.type):
+        try:
+            column = column.cast(pa.float64())
+        except pa.ArrowInvalid:
+            text = number_text(column, flags)
+            problem = "which is not a number. Mend it; or pass --categorical for categories, --decimal for commas."
+            refuse(column, pc.invert(pc.match_substring_regex(text, _NUMBER)), name, locate, problem)
+            column = text.cast(pa.float64())
+    elif not is_numeric(column.type):
+        refuse(column, column.is_valid(), name, locate, "where a number is expected.")
+        return np.full(len(column), np.nan)
+    floats = column if pa.types.is_float32(column.type) else column.cast(pa.float64(), safe=False)
+    numbers: Array = floats.to_numpy(zero_copy_only=False)
+    return numbers
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return any(
+        test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    )
+
+
+def innermost(column: pa.Array) -> pa.Array:
+    return innermost(column.flatten()) if is_list(column.type) else column
+
+
+def written_as_integers(column: pa.Array) -> bool:
+    values = innermost(column)
+    if is_text(values.type):
+        return not pc.any(pc.invert(pc.match_substring_regex(number_text(values), r"^-?\d+$"))).as_py()
+    return any([len(values) == values.null_count, pa.types.is_integer(values.type), pa.types.is_boolean(values.type)])
+
+
+def as_arrays(column: pa.Array, shape: tuple[int, ...], dtype: str, name: str, locate: Locate) -> tuple[Array, Array]:
+    """[rows, *shape], and which rows have a cell. Missing floats are NaN."""
+    present = column.is_valid().to_numpy(zero_copy_only=False)
+    rows, values, per_row = np.flatnonzero(present), column, 1
+    if not shape:
+        return as_numbers(column, name, locate).astype(dtype, copy=False), present
+    values = column.drop_null()
+    for size in shape if len(rows) else ():
+        lengths = pc.list_value_length(values).fill_null(-1).to_numpy() if is_list(values.type) else np.full(1, -1)
+        if (at := first_row(lengths != size)) is not None:
+            raise InputError(
+                f"{name!r} at {locate(rows[at // per_row])} does not have the shape {shape} of the first rows."
+            )
+        values, per_row = values.flatten(), per_row * size
+    if dtype != "uint8":
+        flat = as_numbers(values, name, lambda at: locate(rows[at // per_row]))
+    elif len(rows) and (values.type != pa.uint8() or values.null_count):
+        raise InputError(f"{name!r} holds whole bytes (uint8) in the first rows, but not at {locate(rows[0])}.")
+    else:
+        flat = values.cast(pa.uint8()).to_numpy() if len(rows) else np.zeros(0)
+    arrays = np.full((len(column), math.prod(shape)), 0 if dtype == "uint8" else np.nan, dtype)
+    arrays[present] = flat.reshape(len(rows), math.prod(shape))
+    return arrays.reshape(len(column), *shape), present
+
+
+def as_flags(column: pa.Array, name: str, locate: Locate, inverted: bool) -> Array:
+    """A blank is not set, inverted or not."""
+    numbers = as_numbers(column, name, locate, _MORE_FLAGS)
+    refuse(column, (numbers != 0) & (numbers != 1) & ~np.isnan(numbers), name, locate, "but a flag is true or false.")
+    flags: Array = numbers == (0 if inverted else 1)
+    return flags
+
+
+def as_words(column: pa.Array, name: str, locate: Locate) -> pa.Array:
+    """Text, or null. A whole number is the same word whether it is written 7 or 7.0."""
+    if pa.types.is_null(column.type):
+        return column.cast(pa.string())
+    try:
+        encoded = pc.dictionary_encode(column)
+        distinct = encoded.dictionary
+        if pa.types.is_floating(distinct.type):
+            words = pa.array(
+                [
+                    None if own != own else f"{own:.0f}" if own.is_integer() else str(own)
+                    for own in distinct.to_pylist()
+                ],
+                pa.string(),
+            )
+        elif pa.types.is_fixed_size_binary(distinct.type):
+            words = pa.array([own.hex() for own in distinct.to_pylist()], pa.string())
+        else:
+            words = pc.replace_substring_regex(
+                pc.utf8_trim_whitespace(distinct.cast(pa.string())), r"^(-?\d+)\.0$", r"\1"
+            )
+    except pa.ArrowException:
+        raise InputError(f"{name!r} holds {column.type} at {locate(0)}, where text or a number is expected.") from None
+    return pc.if_else(pc.equal(words, ""), None, words).take(encoded.indices)
+
+
+def as_times(column: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
+    """Microseconds since 1970 in UTC. A number counts seconds or, if it is too large for that, ms, µs or ns."""
+    if is_text(column.type):
+        text = without_blanks(column)
+        if time_format is not None or not pc.all(pc.match_substring_regex(text, _NUMBER), min_count=0).as_py():
+            return _parse_times(text, name, locate, time_format)
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        return _microseconds(column)
+    numbers = as_numbers(column, name, locate).astype(np.float64)
+    refuse(column, np.abs(numbers) > 9e18, name, locate, "which is not a time.")
+    per_unit = np.array([1e6, 1e3, 1, 1e-3])[np.searchsorted([1e11, 1e14, 1e17], np.abs(np.nan_to_num(numbers)))]
+    return np.where(np.isnan(numbers), NO_TIME, np.round(np.nan_to_num(numbers) * per_unit).astype(np.int64))
+
+
+def _microseconds(times: pa.Array) -> Array:
+    zone = getattr(times.type, "tz", None)
+    counts: Array = times.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).fill_null(NO_TIME).to_numpy()
+    return counts
+
+
+def _parse_times(text: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
+    for zone in (None, "UTC") if time_format is None else ():
+        try:
+            return _microseconds(text.cast(pa.timestamp("us", zone)))
+        except pa.ArrowInvalid:
+            pass
+    import pandas as pd
+
+    # A time that starts with its year, or whose date has dots or a month's name, can be read in only one way.
+    clear = pc.match_substring_regex(text, r"^(\d{4}[-/.]\d|\d\d?\.\d\d?\.\d{4}|(\d\d?[ -])?[A-Za-z]{3}.*\d{4})")
+    hint = "Say how times are written, as in --time-format '%d/%m/%Y %H:%M'."
+    if time_format is None:
+        refuse(text, pc.invert(clear), name, locate, f"which is not a time, or could be more than one. {hint}")
+    day_first = bool(pc.all(pc.match_substring_regex(text, r"^\d\d?\.")).as_py())
+    try:
+        parsed = pd.to_datetime(
+            text.to_pandas(), errors="coerce", utc=True, format=time_format or "mixed", dayfirst=day_first
+        )
+    except ValueError as error:
+        raise InputError(f"{time_format!r} is not a time format: {error}.") from None
+    times = pa.array(parsed)
+    refuse(text, pc.and_(times.is_null(), text.is_valid()), name, locate, f"which is not a time. {hint}")
+    return _microseconds(times)

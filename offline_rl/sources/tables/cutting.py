@@ -1,0 +1,199 @@
+"""Finds the trajectories in sorted rows: their ends, their closing rows, and what to do about missing values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.validation import any_in_row, first_row
+from offline_rl.errors import InputError
+from offline_rl.sources.boundaries import DIFFERENT_SUCCESSOR, end_kinds, flagged_ends
+from offline_rl.sources.tables.cells import NO_TIME
+from offline_rl.sources.tables.layout import Field, Layout
+from offline_rl.sources.tables.sorted_rows import SortedRows
+from offline_rl.storage.notes import Notes
+from offline_rl.times import duration_in_microseconds
+
+_NEEDED = ("obs", "action", "reward", "cost")
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Per trajectory. Its steps are the rows `firsts` to `lasts`."""
+
+    firsts: Array
+    lasts: Array
+    ends: Array
+    has_next_obs: Array
+    """Whether its last step holds the final observation as its next one."""
+    has_following_row: Array
+    """Whether the row after its last step holds it."""
+
+
+def _following(flags: Array) -> Array:
+    return np.append(flags[1:], False)
+
+
+def _preceding(flags: Array) -> Array:
+    return np.append(False, flags[:-1])
+
+
+def _changes(values: Array) -> Array:
+    """Whether the following row differs."""
+    return np.append(values[1:] != values[:-1], True)
+
+
+class Cutter:
+    def __init__(self, rows: SortedRows, layout: Layout, notes: Notes) -> None:
+        self._rows, self._layout, self._notes, self._options = rows, layout, notes, layout.options
+        self._unset = np.zeros(rows.count, bool)
+        self._missing = {field: rows.missing(field) for field in layout.fields if field.role in (*_NEEDED, "next_obs")}
+
+    def _lacks(self, *roles: str, every: bool = False) -> Array:
+        """Which rows lack any value of these roles, or every one."""
+        gaps = [own for field, own in self._missing.items() if field.role in roles]
+        joined = gaps[0] if len(gaps) == 1 else np.concatenate(gaps, axis=1)
+        if not joined.any():
+            return self._unset
+        return ~any_in_row(~joined) if every else any_in_row(joined)
+
+    def cut(self) -> Cuts:
+        rows, values = self._rows, self._rows.values
+        same_owner = ~np.any([_changes(values[name]) for name in rows.owners], axis=0)
+        bare = ~self._lacks("obs") & self._lacks("action", "reward", "cost", every=True)
+        terminals, timeouts = self._flags()
+        restarts = self._restarts(same_owner, terminals | timeouts)
+        outages = self._outages(same_owner & ~restarts, bare)
+        continues = same_owner & ~restarts & ~outages
+
+        # An observation-only row closes its episode if that ends there. Its flags belong to the last step.
+        flagged = terminals | timeouts
+        closing = bare & _preceding(continues & ~bare) & (~continues | flagged | _preceding(flagged))
+        terminals, timeouts = ((own | _following(own & closing)) & ~closing for own in (terminals, timeouts))
+        continues &= ~closing
+        flagged = flagged_ends(terminals, timeouts, continues, self._options.boundaries, self._notes, rows.locate)
+        if self._layout.grouping == "episode":
+            inside = flagged & continues & ~_following(closing)
+            self._notes.add_rows(
+                "End flags within an episode, after each of which a new one starts: {}.", inside, rows.locate
+            )
+
+        is_step = self._settle_missing(closing, continues & ~flagged)
+        observed = ~self._lacks("obs")
+        followed = continues & _following(observed) & (~flagged | _following(closing))
+        has_next = ~self._lacks("next_obs") if "next_obs" in self._layout.roles else self._unset
+        differs = self._differing_successors(is_step & followed & has_next & ~flagged)
+        goes_on = is_step & followed & ~differs & _following(is_step)
+        firsts, lasts = np.flatnonzero(is_step & ~_preceding(goes_on)), np.flatnonzero(is_step & ~goes_on)
+
+        is_running_log = self._options.episode_every is not None or self._options.max_gap is not None
+        cut_short = (outages | (continues & ~_following(closing)) | is_running_log) & ~differs
+        terminated = terminals & (flagged | ~same_owner)
+        ends = end_kinds(terminated[lasts], (timeouts | cut_short)[lasts])
+        return Cuts(firsts, lasts, ends, has_next[lasts], (followed & ~has_next)[lasts])
+
+    def _flags(self) -> tuple[Array, Array]:
+        values, unset = self._rows.values, self._unset
+        terminals, timeouts, done = (values.get(role, unset) for role in ("terminated", "truncated", "done"))
+        if "terminated" in values:
+            return terminals, timeouts | (done & ~terminals)
+        if self._layout.grouping == "row" and not values.keys() & {"done", "truncated"}:
+            return np.full(self._rows.count, "next_obs" not in self._layout.roles), unset
+        return done & ~timeouts, timeouts
+
+    def _restarts(self, same_owner: Array, flagged: Array) -> Array:
+        """Where there is no episode column, a step count that falls back starts the next episode."""
+        if self._layout.grouping == "episode" or "step" not in self._rows.values:
+            return self._unset
+        steps = self._rows.values["step"]
+        changes = np.append(np.diff(steps), 1)
+        restarts: Array = same_owner & ((changes < 0) | np.isnan(steps) | ((changes == 0) & (flagged | (steps <= 1))))
+        return restarts
+
+    def _outages(self, together: Array, bare: Array) -> Array:
+        """Checks the order of the rows, and finds those after which time passed unrecorded."""
+        rows, options, outages = self._rows, self._options, self._unset.copy()
+        for role in {"step", "time"} & rows.values.keys() if self._layout.grouping != "row" else ():
+            values = rows.values[role]
+            unknown = np.isnan(values) if role == "step" else values == NO_TIME
+            if (role == rows.ordered_by or role == "step") and (row := first_row(unknown & ~bare)) is not None:
+                raise InputError(f"{self._layout.roles[role][0]!r} is missing at {rows.locate(row)}.")
+            changes, compared = np.append(np.diff(values), 0), together & ~unknown & ~_following(unknown)
+            if (role == "step" or "step" not in rows.values) and (
+                row := first_row(compared & (changes == 0))
+            ) is not None:
+                value = f"{values[row]:.0f}" if role == "step" else np.datetime64(int(values[row]), "us").item()
+                hint = (
+                    ""
+                    if "group" in rows.values or "agent" in rows.values
+                    else " If several units or agents share the table, pass --column group=COLUMN or agent=COLUMN."
+                )
+                raise InputError(
+                    f"In {rows.owner(row)}, {role} {value} is there twice: "
+                    f"at {rows.locate(row)} and {rows.locate(row + 1)}.{hint}"
+                )
+            if role == "step" and len(rows.labels.get("agent", ())) < 2:
+                outages |= self._skipped_steps(compared & (changes > 1))
+            if role == "time" and options.max_gap is not None:
+                gaps = compared & (changes > duration_in_microseconds(options.max_gap))
+                self._notes.add_rows(
+                    f"Gaps of over {options.max_gap}, at which episodes were cut: {{}}.", gaps, rows.locate
+                )
+                outages |= gaps
+            if role == "time" and (period := self._layout.period) is not None:
+                outages |= compared & _changes(values // period)
+        return outages
+
+    def _skipped_steps(self, skips: Array) -> Array:
+        rows = self._rows
+        if self._options.missing == "error" and (row := first_row(skips)) is not None:
+            raise InputError(
+                f"In {rows.owner(row)}, step {rows.values['step'][row] + 1:.0f} is missing after {rows.locate(row)}. "
+                "Pass --missing cut to end the episode there or, if the column only puts the rows in order, "
+                f"--column step= --column time={self._layout.roles['step'][0]}."
+            )
+        self._notes.add_rows("Missing steps, at which episodes were cut: {}.", skips, rows.locate)
+        return skips
+
+    def _settle_missing(self, closing: Array, linked: Array) -> Array:
+        """Returns which rows are steps."""
+        rows, policy = self._rows, self._options.missing
+        needed = [field for field in self._missing if field.role in _NEEDED]
+        if policy.startswith("ffill"):
+            run_starts = np.maximum.accumulate(np.where(_preceding(linked), 0, np.arange(rows.count)))
+            for field in needed:
+                self._fill(field, closing, run_starts, int(policy.partition(":")[2]))
+        incomplete = self._lacks(*_NEEDED) & ~closing
+        if policy == "error" and (row := first_row(incomplete)) is not None:
+            field = next(own for own in needed if self._missing[own][row].any())
+            raise InputError(
+                f"{field.source(int(self._missing[field][row].argmax()))!r} is missing or NaN at {rows.locate(row)}. "
+                "Mend it, or pass --missing ffill:N to repeat the last value, or --missing cut to leave the row out."
+            )
+        dropped = incomplete | (closing & _preceding(incomplete))
+        self._notes.add_rows(
+            "Rows with missing values, left out by cutting the episode there: {}.", dropped, rows.locate
+        )
+        is_step: Array = ~incomplete & ~closing
+        return is_step
+
+    def _fill(self, field: Field, closing: Array, run_starts: Array, limit: int) -> None:
+        """A value is never carried across the start of an episode or an outage."""
+        rows, numbers = self._rows, np.arange(self._rows.count)
+        values, missing = rows.values[field.name], self._missing[field]
+        for column in np.flatnonzero(missing.any(axis=0)).tolist():
+            sources = np.maximum.accumulate(np.where(missing[:, column], -1, numbers))
+            filled = missing[:, column] & ~closing & (sources >= run_starts) & (numbers - sources <= limit)
+            own = values[:, column] if len(field.columns) > 1 else values
+            own[filled] = own[sources[filled]]
+            missing[filled, column] = False
+            warning = f"Missing values of {field.source(column)!r}, filled with the last one: {{}}."
+            self._notes.add_rows(warning, filled, rows.locate)
+
+    def _differing_successors(self, compared: Array) -> Array:
+        differs = self._unset.copy()
+        for field in self._layout.of("next_obs"):
+            stored, following = self._rows.values[field.name], self._rows.values[field.name.removeprefix("next_")]
+            differs[:-1] |= (stored[:-1] != following[1:]).any(axis=tuple(range(1, stored.ndim)))
+        self._notes.add_rows(DIFFERENT_SUCCESSOR, differs & compared, self._rows.locate)
+        return differs & compared

@@ -1,0 +1,249 @@
+"""What a table's columns become, judged from its first rows."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.naming import column_key
+from offline_rl.episodes.spaces import child_name
+from offline_rl.episodes.validation import Locate
+from offline_rl.errors import InputError, suggestion
+from offline_rl.formatting import listing
+from offline_rl.sources.limits import CELL_BYTES, too_large
+from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.tables import cells
+from offline_rl.sources.tables.nesting import check_depth, is_list, is_text, looks_nested, parse_nested
+from offline_rl.sources.tables.roles import FLAG_ROLES, assign_roles
+from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.times import duration_in_microseconds
+
+_SAMPLE_ROWS, _SAMPLE_SHEETS = 2000, 50
+# Also a number with a unit or a currency, which must be refused and not taken for a category.
+_LIKE_A_NUMBER = r"^[^\w\s]{0,2}\s*(\d[\d.,' ]*|\.\d+)(e[-+]?\d+)?(\s*[^\w\s]\D{0,3}|\s+\D{1,3})?$|^-?inf"
+
+Grouping = Literal["row", "episode", "time", "order"]
+"""Each row alone; by the episode column; by group and period; or as the rows follow each other."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One stored column."""
+
+    name: str
+    columns: tuple[str, ...]
+    """One column of the table, or several that hold one number each."""
+    path: tuple[str, ...] = ()
+    """The keys that lead to it within a cell."""
+    shape: tuple[int, ...] = ()
+    dtype: str = "float64"
+    """A NumPy type, or `word`."""
+
+    @property
+    def role(self) -> str:
+        return self.name.partition(".")[0]
+
+    def source(self, number: int = 0) -> str:
+        return ".".join([self.columns[number], *self.path])
+
+
+@dataclass(frozen=True)
+class Layout:
+    options: ImportOptions
+    roles: dict[str, list[str]]
+    fields: list[Field]
+    grouping: Grouping
+    unused: list[str]
+
+    def of(self, role: str) -> list[Field]:
+        return [field for field in self.fields if field.role == role]
+
+    @property
+    def period(self) -> int | None:
+        every = self.options.episode_every
+        return None if every in (None, "row") else duration_in_microseconds(str(every))
+
+
+def by_key(table: pa.Table, where: str) -> dict[str, tuple[str, pa.ChunkedArray]]:
+    """Each named column, with its name as written."""
+    found: dict[str, tuple[str, pa.ChunkedArray]] = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column_key(name) in found:
+            raise InputError(f"{where} has two columns called {name.strip()!r}. Rename one.")
+        check_depth(column.type, f"The column {name!r} of {where}")
+        if column_key(name):
+            found[column_key(name)] = name.strip(), column
+    return found
+
+
+def _sample(sheets: Sequence[Sheet]) -> dict[str, tuple[pa.Array, Locate]]:
+    """The first values of each column, with no blanks."""
+    parts: dict[str, tuple[str, list[pa.Array], list[str]]] = {}
+    rows = 0
+    for sheet in sheets[:_SAMPLE_SHEETS]:
+        with closing(sheet.read()) as tables:  # type: ignore[type-var]
+            table = next(tables, None)
+        for key, (name, column) in by_key(table, sheet.name).items() if table is not None else ():
+            _, arrays, places = parts.setdefault(key, (name, [], []))
+            own = cells.plain(column, name, f"row {{}} of {sheet.name.replace('{', '{{').replace('}', '}}')}".format)
+            filled = (cells.without_blanks(own) if is_text(own.type) else own).is_valid()
+            kept = np.flatnonzero(filled.to_numpy(zero_copy_only=False))[:_SAMPLE_ROWS]
+            if len(kept) and (not arrays or arrays[0].type == own.type):
+                arrays.append(own.take(kept))
+                places += [f"row {row} of {sheet.name}" for row in kept]
+        if (rows := rows + (0 if table is None else len(table))) >= _SAMPLE_ROWS:
+            break
+    if not rows:
+        raise InputError(f"{listing([sheet.name for sheet in sheets], 3) or 'The table'} holds no rows.")
+    return {
+        name: (pa.concat_arrays(arrays) if arrays else pa.nulls(0), places.__getitem__)
+        for name, arrays, places in parts.values()
+    }
+
+
+def plan_layout(sheets: Sequence[Sheet], options: ImportOptions, source: str) -> Layout:
+    sample = _sample(sheets)
+    roles = _usable(assign_roles(list(sample), options.columns, source), sample, options)
+    categorical: set[str] = set()
+    for pattern in (
+        column_key(part) for own in options.categorical for part in ([own] if own in sample else own.split(","))
+    ):
+        choices = [name for role in ("obs", "action") for name in roles[role]]
+        if not (
+            matches := {
+                name for name in choices if pattern == column_key(name) or fnmatchcase(column_key(name), pattern)
+            }
+        ):
+            raise InputError(
+                f"--categorical {pattern}: no such observation or action column. {suggestion(pattern, choices)}"
+            )
+        categorical |= matches
+
+    fields = []
+    for role in ("obs", "action", "action_mask", "action_prob", "action_logp", "reward", "cost", "info", "extra"):
+        fields += _role_fields(role, roles.get(role, []), sample, categorical)
+    successors = dict(zip(roles["obs"], roles.get("next_obs", []), strict=False))
+    fields += [
+        replace(field, name=f"next_{field.name}", columns=tuple(successors[own] for own in field.columns))
+        for field in fields
+        if field.role == "obs" and successors
+    ]
+    used = {name.removeprefix("not:") for own in roles.values() for name in own}
+    return Layout(options, roles, fields, _grouping(roles, options), [name for name in sample if name not in used])
+
+
+def _usable(
+    roles: dict[str, list[str]], sample: Mapping[str, tuple[pa.Array, Locate]], options: ImportOptions
+) -> dict[str, list[str]]:
+    """Reconsiders the roles that were told by name alone, in the light of their values."""
+    guessed = roles.keys() - options.columns.keys()
+    for role in guessed & {"agent", "group", "action_prob", "action_logp", "action_mask"}:
+        if not len(sample[roles[role][0]][0]):
+            del roles[role]
+    if "step" in guessed:
+        values, locate = sample[roles["step"][0]]
+        is_time = pa.types.is_temporal(values.type) or (
+            is_text(values.type) and pc.all(pc.match_substring(values, ":")).as_py()
+        )
+        if is_time or np.mean(cells.as_numbers(values, roles["step"][0], locate) % 1 > 0) > 0.3:
+            roles.setdefault("time", roles.pop("step"))
+    if "time" in guessed and "step" in roles and "episode" in roles and not (options.max_gap or options.episode_every):
+        try:
+            cells.as_times(sample[roles["time"][0]][0], "", str, options.time_format)
+        except InputError:
+            del roles["time"]
+    return roles
+
+
+def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Grouping:
+    for name in ("max_gap", "time_format", "episode_every"):
+        if getattr(options, name) not in (None, "row") and "time" not in roles:
+            raise InputError(f"--{name.replace('_', '-')} needs the time of each row. Pass --column time=COLUMN.")
+    if options.boundaries != "any" and not roles.keys() & set(FLAG_ROLES):
+        raise InputError(
+            "--boundaries chooses among end flags, but the table has none. Pass --column terminated=COLUMN."
+        )
+    if options.episode_every == "row":
+        if options.max_gap or "agent" in roles:
+            raise InputError(
+                "--episode-every row makes one-step episodes, so it takes no --max-gap and no agent column."
+            )
+        return "row"
+    if "episode" in roles:
+        return "episode"
+    if options.episode_every or options.max_gap or roles.keys() & {"step", "group", "agent", "next_obs", *FLAG_ROLES}:
+        return "time" if "time" in roles else "order"
+    if "time" in roles and not roles.keys() & {"action_prob", "action_logp"}:
+        raise InputError(
+            "Nothing says where this table's episodes end. Pass --column episode=COLUMN; for a running log, "
+            "--episode-every 1d or --max-gap 30min; or for separate decisions, --episode-every row."
+        )
+    return "row"
+
+
+def _role_fields(
+    role: str, names: list[str], sample: Mapping[str, tuple[pa.Array, Locate]], categorical: set[str]
+) -> list[Field]:
+    found = []
+    for name in names:
+        values, locate = sample[name]
+        if name not in categorical and len(values) and looks_nested(values):
+            values = parse_nested(values, name, locate)
+        stem = (
+            role
+            if len(names) == 1 and role not in ("info", "extra")
+            else child_name(role, name if role in ("info", "extra") else column_key(name))
+        )
+        found += [
+            replace(own, name=reduce(child_name, own.path, stem))
+            for own in _leaves(Field(role, (name,)), values, name in categorical)
+        ]
+    if (
+        len(names) > 1
+        and role not in ("info", "extra")
+        and all(not (own.path or own.shape or own.dtype == "word") for own in found)
+    ):
+        return [Field(role, tuple(names), (), (len(names),), max(own.dtype for own in found))]
+    if found and role not in ("obs", "action", "info", "extra") and (len(found) > 1 or found[0].path):
+        raise InputError(f"The {role} must be numbers, but {listing(names)} holds more than that.")
+    if found and role in ("reward", "cost", "action_logp") and math.prod(found[0].shape) > 1:
+        raise InputError(f"The {role} must be one number per row, but {names[0]!r} has the shape {found[0].shape}.")
+    return found
+
+
+def _leaves(field: Field, values: pa.Array, categorical: bool) -> Iterator[Field]:
+    if pa.types.is_struct(values.type):
+        for own, part in zip(values.type, values.flatten(), strict=True):
+            yield from _leaves(replace(field, path=(*field.path, own.name)), part.drop_null(), False)
+        return
+    shape: tuple[int, ...] = ()
+    while is_list(values.type) and len(values):
+        shape += (int(np.median(pc.list_value_length(values).drop_null().to_numpy()[:99]).round()),)
+        values = values.flatten().drop_null()
+    if 0 in shape:
+        raise InputError(f"{field.source()!r} holds empty lists.")
+    own_type = np.dtype(values.type.to_pandas_dtype() if cells.is_numeric(values.type) else object)
+    if math.prod(shape) * own_type.itemsize > CELL_BYTES:
+        raise too_large(f"Each cell of {field.source()!r}", CELL_BYTES)
+    if not shape and field.role in ("obs", "action", "info") and (categorical or _holds_words(values, field.role)):
+        yield replace(field, dtype="word")
+    elif field.role == "obs" and shape and own_type == np.uint8:
+        yield replace(field, shape=shape, dtype="uint8")
+    else:
+        narrow = field.role in ("obs", "info", "extra") and own_type.kind != "O" and np.can_cast(own_type, np.float32)
+        yield replace(field, shape=shape, dtype="float32" if narrow else "float64")
+
+
+def _holds_words(values: pa.Array, role: str) -> bool:
+    if not is_text(values.type) or not len(values):
+        return False
+    # An action of "yes" or "no" is a word that the policy should answer with.
+    text = cells.number_text(values, {"true": 1, "false": 0}) if role == "action" else cells.number_text(values)
+    return bool((pc.mean(pc.match_substring_regex(text, _LIKE_A_NUMBER).cast(pa.int8())).as_py() or 0) < 0.5)

@@ -1,0 +1,128 @@
+"""Groups a table's rows into episodes in two passes, with the rows on disk in between."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from offline_rl.episodes.episode import SINGLE_AGENT
+from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.errors import InputError
+from offline_rl.formatting import listing
+from offline_rl.sources.options import ROLES, ImportOptions
+from offline_rl.sources.spaces import settle_spaces
+from offline_rl.sources.tables.gather import Gather
+from offline_rl.sources.tables.layout import Layout, plan_layout
+from offline_rl.sources.tables.scatter import PARTITIONS, Scatter, Spill, Survey
+from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.sources.tables.sorted_rows import Slice
+from offline_rl.sources.tables.table_spaces import check_mask_width, table_spaces
+from offline_rl.storage.engine import Runner
+from offline_rl.storage.notes import Notes
+from offline_rl.storage.source import FILE_BYTES, Source
+
+TABLE_OPTIONS = ("boundaries", "columns", "categorical", "episode_every", "max_gap", "missing", "time_format")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What an import has to work with."""
+
+    source: str
+    """What the user called the source."""
+    scratch: Path
+    runner: Runner
+    earlier: Mapping[str, AgentSpaces] | None = None
+    """The spaces of the dataset that is being appended to."""
+
+
+def read_table(
+    sheets: Sequence[Sheet], options: ImportOptions, work: Workspace, declared: AgentSpaces | None = None
+) -> Source:
+    layout = plan_layout(sheets, options, work.source)
+    files = {sheet.name: sheet.short_name for sheet in sheets}
+    numbers = {name: number for number, name in enumerate(files)}
+    tasks = [
+        partial(Scatter(layout, work.scratch / f"rows-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
+        for at, own in enumerate(_shares(sheets, layout))
+    ]
+    tables = work.runner.run(tasks, sum(sheet.nbytes for sheet in sheets))
+    surveys = [Survey.model_validate_json(text) for table in tables for text in table["survey"].to_pylist()]
+    spills = [spill for survey in surveys for spill in survey.spills]
+    if not spills:
+        raise InputError(f"{work.source} holds no rows.")
+
+    agents = sorted({agent for survey in surveys for agent in survey.agents})
+    several = len(agents) > 1 or bool(agents and work.earlier and SINGLE_AGENT not in work.earlier)
+    found, warnings = table_spaces(layout, surveys, next(iter(work.earlier.values())) if work.earlier else None)
+    if declared is not None and declared.columns().keys() == found.columns().keys():
+        found = replace(declared, naming=found.naming)
+    spaces, guesses = settle_spaces(
+        options, found, declared=declared is not None, agent=agents[0] if several else SINGLE_AGENT
+    )
+    check_mask_width(layout, spaces)
+
+    gather = Gather(layout, spaces, several, list(files), list(files.values()))
+    resolved = {
+        "columns": {role: layout.roles.get(role, []) for role in ROLES},
+        "categorical": [
+            field.columns[0] for field in layout.fields if field.name in spaces.naming.vocabularies and not field.path
+        ],
+    }
+    return Source(
+        [partial(gather, slices) for slices in _partition_runs(spills)],
+        sum(spill.nbytes for spill in spills),
+        {"resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {})},
+        warnings=_about(layout, spaces) + Notes.combine(own.notes for own in surveys).warnings() + warnings + guesses,
+        own_ids=layout.grouping == "episode",
+        spaces=dict.fromkeys(agents if several else [SINGLE_AGENT], spaces),
+    )
+
+
+def _shares(sheets: Sequence[Sheet], layout: Layout) -> list[list[Sheet]]:
+    """Small files are read by one task, and so is a whole file whose rows' order makes the episodes."""
+    shares: list[list[Sheet]] = [[]]
+    size = 0
+    for sheet in sheets:
+        if size >= FILE_BYTES and not (sheet.first_row and layout.grouping == "order"):
+            shares.append([])
+            size = 0
+        shares[-1].append(sheet)
+        size += sheet.nbytes
+    return shares
+
+
+def _partition_runs(spills: Sequence[Spill]) -> list[list[Slice]]:
+    """For each run of partitions that makes about one file, where its rows lie."""
+    sizes = sum(np.diff(spill.offsets) * (spill.nbytes / spill.offsets[-1]) for spill in spills)
+    _, starts = np.unique((np.cumsum(sizes) - sizes) // FILE_BYTES, return_index=True)
+    runs = [
+        [(own.path, own.offsets[start], own.offsets[stop]) for own in spills if own.offsets[stop] > own.offsets[start]]
+        for start, stop in pairwise([*starts, PARTITIONS])
+    ]
+    return [run for run in runs if run]
+
+
+def _about(layout: Layout, spaces: AgentSpaces) -> list[str]:
+    warnings, options = [], layout.options
+    if layout.grouping == "row" and options.episode_every is None:
+        warnings.append(
+            "No column says where episodes end, so each row is an episode of one step. "
+            "If the rows follow each other, pass --column episode=COLUMN or --column step=COLUMN."
+        )
+    if not layout.roles.keys() & {"reward", "cost"} and "reward" not in options.columns:
+        warnings.append(
+            "No column holds the reward, so the data can only be cloned. If one does, pass --column reward=COLUMN."
+        )
+    if words := [
+        f"{field.source()} ({len(spaces.naming.vocabularies[field.name])} values)"
+        for field in layout.fields
+        if field.name in spaces.naming.vocabularies
+    ]:
+        warnings.append(f"These columns are read as categories: {listing(words)}.")
+    if layout.unused:
+        warnings.append(f"These columns have no role, and were left out: {listing(layout.unused)}.")
+    return warnings

@@ -1,0 +1,216 @@
+"""The first pass over a table: converts its rows, and deals them into partitions on disk by episode."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from offline_rl.episodes.naming import column_key
+from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.validation import Locate
+from offline_rl.errors import InputError
+from offline_rl.sources.limits import CATEGORIES
+from offline_rl.sources.tables import cells
+from offline_rl.sources.tables.layout import Field, Layout, by_key
+from offline_rl.sources.tables.nesting import is_text, parse_nested
+from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED
+from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.storage.columns import to_binary
+from offline_rl.storage.notes import Notes
+from offline_rl.storage.source import FILE_BYTES
+
+PARTITIONS = 4096
+_ROWS_PER_KEY, _MOST_DISTINCT = 4096, 1000
+_MAY_BE_ABSENT = ("info", "extra", "action_prob", "action_logp", "action_mask")
+
+
+class Spill(BaseModel):
+    """A file of rows, sorted by partition."""
+
+    path: Path
+    offsets: list[int]
+    nbytes: int
+
+
+class ActionSurvey(BaseModel):
+    extremes: list[list[float]] = []
+    integers: bool = True
+    """Whether every value is written without a decimal point."""
+    blanks: bool = False
+    distinct: set[float] = set()
+
+
+class Survey(BaseModel):
+    """What a pass over some sheets learned."""
+
+    spills: list[Spill] = []
+    words: dict[str, set[str]] = {}
+    actions: dict[str, ActionSurvey] = {}
+    agents: set[str] = set()
+    notes: Notes = Notes()
+
+
+class _Rows:
+    """One batch of a sheet, without its empty rows."""
+
+    def __init__(self, table: pa.Table, sheet: Sheet, first_row: int, notes: Notes) -> None:
+        self._sheet, self.numbers = sheet, first_row + np.arange(len(table))
+        if all(column.null_count for column in table.columns):
+            empty = np.all([column.is_null().to_numpy() for column in table.columns], axis=0)
+            notes.add_rows("Empty rows and repeated headers, which were skipped: {}.", empty, self.locate)
+            table, self.numbers = table.filter(~empty), self.numbers[~empty]
+        self._columns = by_key(table, sheet.name)
+        self._parsed: dict[str, pa.Array] = {}
+
+    def locate(self, row: int) -> str:
+        return f"row {self.numbers[row]} of {self._sheet.name}"
+
+    def column(self, name: str, required: bool = True) -> pa.Array:
+        if column_key(name) in self._columns:
+            return cells.plain(self._columns[column_key(name)][1], name, self.locate)
+        if required:
+            raise InputError(f"{self._sheet.name} has no column {name!r}, which the other rows have.")
+        return pa.nulls(len(self.numbers))
+
+    def cells_of(self, field: Field, number: int) -> pa.Array:
+        name = field.columns[number]
+        values = self._parsed.get(name) or self.column(name, field.role not in _MAY_BE_ABSENT)
+        if (field.path or (field.shape and len(field.columns) == 1)) and is_text(values.type):
+            values = self._parsed[name] = parse_nested(cells.without_blanks(values), name, self.locate)
+        for key in field.path:
+            if not pa.types.is_struct(values.type):
+                cells.refuse(values, values.is_valid(), name, self.locate, "but the first rows hold dicts.")
+            has_key = pa.types.is_struct(values.type) and key in values.type.names
+            values = pc.struct_field(values, [key]) if has_key else pa.nulls(len(values))
+        return values
+
+
+class Scatter:
+    def __init__(self, layout: Layout, stem: Path) -> None:
+        self._layout, self._stem, self._survey = layout, stem, Survey()
+        self._buffer: list[pa.Table] = []
+        self._run_start = 0
+
+    def run(self, sheets: Sequence[tuple[int, Sheet]]) -> pa.Table:
+        """`sheets` come with the numbers of their files. Returns the survey."""
+        for number, sheet in sheets:
+            if (first_row := sheet.first_row) == 0:
+                self._run_start = 0
+            for table in sheet.read():
+                rows = _Rows(table, sheet, first_row, self._survey.notes)
+                first_row += len(table)
+                if len(rows.numbers):
+                    self._buffer.append(self._convert(rows, number))
+                if sum(own.nbytes for own in self._buffer) >= FILE_BYTES:
+                    self._spill()
+        self._spill()
+        return pa.table({"survey": [self._survey.model_dump_json()]})
+
+    def _convert(self, rows: _Rows, file: int) -> pa.Table:
+        layout, count = self._layout, len(rows.numbers)
+        columns: dict[str, Any] = {"file": np.full(count, file, np.int32), "row": rows.numbers}
+        for role, (name, *_) in layout.roles.items():
+            if role in ("episode", "group", "agent"):
+                columns[role] = words = cells.as_words(rows.column(name), name, rows.locate)
+                _require(words.is_null().to_numpy(zero_copy_only=False), name, rows.locate)
+            elif role == "time":
+                columns[role] = cells.as_times(rows.column(name), name, rows.locate, layout.options.time_format)
+            elif role == "step":
+                columns[role] = steps = cells.as_numbers(rows.column(name), name, rows.locate).astype(np.float64)
+                problem = f"but steps are whole numbers. If it is a time, pass --column step= --column time={name}."
+                cells.refuse(rows.column(name), np.isinf(steps) | (np.floor(steps) < steps), name, rows.locate, problem)
+            elif role in FLAG_ROLES:
+                own = name.removeprefix(INVERTED)
+                columns[role] = cells.as_flags(rows.column(own), own, rows.locate, inverted=own != name)
+        if "agent" in columns:
+            self._survey.agents.update(pc.unique(columns["agent"]).to_pylist())
+        columns |= {field.name: self._field(field, rows) for field in layout.fields}
+        columns["key"] = self._keys(columns, rows, file)
+        hashes = columns["key"].astype(np.uint64)
+        for role in {"episode": ["episode"], "row": []}.get(layout.grouping, ["group"] * ("group" in columns)):
+            encoded = pc.dictionary_encode(columns[role])
+            own_hashes = np.array([zlib.crc32(word.encode()) for word in encoded.dictionary.to_pylist()], np.uint64)
+            hashes = hashes + own_hashes[encoded.indices.to_numpy()]
+        # Fibonacci hashing: the top bits of the product depend on all of the key's.
+        columns["partition"] = (hashes * np.uint64(0x9E3779B97F4A7C15) // np.uint64(2**64 // PARTITIONS)).astype(
+            np.int16
+        )
+        return pa.table(columns)
+
+    def _keys(self, columns: dict[str, Array], rows: _Rows, file: int) -> Array:
+        """With the episode or the group, a number that all rows of an episode share."""
+        layout, numbers = self._layout, rows.numbers
+        if layout.grouping == "row":
+            return (file << 40) + numbers // _ROWS_PER_KEY
+        if layout.grouping == "time" and layout.period is not None:
+            _require(columns["time"] == cells.NO_TIME, layout.roles["time"][0], rows.locate)
+            return columns["time"] // layout.period
+        if layout.grouping != "order" or "group" in columns:
+            return np.zeros(len(numbers), np.int64)
+        # A file is split only where an episode is sure to start. Missing such a place does no harm.
+        unset = np.zeros(len(numbers), bool)
+        flagged = np.any([columns.get(role, unset) for role in FLAG_ROLES], axis=0)
+        ended = columns.get("truncated", unset) if layout.options.boundaries == "timeouts" else flagged
+        acts = rows.cells_of(layout.of("action")[0], 0).is_valid().to_numpy(zero_copy_only=False)
+        starts = ended[:-1] & (acts & ~flagged)[1:] if "step" not in columns else np.diff(columns["step"]) < 0
+        firsts = np.where(np.append(False, starts) & ("agent" not in columns), numbers, self._run_start)
+        keys = np.maximum.accumulate(firsts)
+        self._run_start = int(keys[-1])
+        return (file << 40) + keys
+
+    def _field(self, field: Field, rows: _Rows) -> pa.Array:
+        sources = [rows.cells_of(field, number) for number in range(len(field.columns))]
+        if field.dtype == "word":
+            words = cells.as_words(sources[0], field.source(), rows.locate)
+            if field.role != "info":
+                known = self._survey.words.setdefault(field.name.removeprefix("next_"), set())
+                known.update(pc.unique(words).drop_null().to_pylist())
+                check_vocabulary(field.source(), known)
+            return words
+        if len(sources) == 1:
+            values, present = cells.as_arrays(sources[0], field.shape, field.dtype, field.source(), rows.locate)
+        else:
+            values, present = np.empty((len(rows.numbers), len(sources)), field.dtype), None
+            for number, own in enumerate(sources):
+                values[:, number] = cells.as_numbers(own, field.source(number), rows.locate)
+        if field.role == "action":
+            self._survey_actions(self._survey.actions.setdefault(field.name, ActionSurvey()), values, sources)
+        return to_binary(values, present if field.dtype == "uint8" else None)
+
+    @staticmethod
+    def _survey_actions(survey: ActionSurvey, values: Array, sources: list[pa.Array]) -> None:
+        flat = values.reshape(len(values), -1)
+        known = flat[np.isfinite(flat).all(axis=1)]
+        survey.blanks |= len(known) < len(flat)
+        survey.integers = survey.integers and all(map(cells.written_as_integers, sources))
+        if len(known):
+            survey.extremes += [known.min(axis=0).tolist(), known.max(axis=0).tolist()]
+        if len(survey.distinct) <= _MOST_DISTINCT:
+            survey.distinct.update(np.unique(known)[: _MOST_DISTINCT + 1].tolist())
+
+    def _spill(self) -> None:
+        if not self._buffer:
+            return
+        table, self._buffer = pa.concat_tables(self._buffer), []
+        partitions = table["partition"].to_numpy()
+        table = table.drop_columns("partition").take(np.argsort(partitions, kind="stable"))
+        path = self._stem.with_name(f"{self._stem.name}-{len(self._survey.spills)}.arrow")
+        with pa.ipc.new_file(str(path), table.schema) as writer:
+            writer.write_table(table)
+        offsets = np.cumsum([0, *np.bincount(partitions, minlength=PARTITIONS)]).tolist()
+        self._survey.spills.append(Spill(path=path, offsets=offsets, nbytes=table.nbytes))
+
+
+def _require(missing: Array, name: str, locate: Locate) -> None:
+    if missing.any():
+        raise InputError(f"{name!r} is missing at {locate(int(missing.argmax()))}, so the row belongs to no episode.")
+
+
+def check_vocabulary(column: str, words: set[str]) -> None:
+    if len(words) > CATEGORIES:
+        raise InputError(f"{column!r} holds text with more than {CATEGORIES:,} different values, which is the limit.")

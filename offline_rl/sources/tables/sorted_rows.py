@@ -1,0 +1,93 @@
+"""Some partitions of a table, read back and put in order."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.validation import any_in_row
+from offline_rl.sources.files import natural_order
+from offline_rl.sources.tables.layout import Field, Layout
+from offline_rl.storage.columns import from_binary
+
+Slice = tuple[Path, int, int]
+_LABELS = ("episode", "group", "agent")
+
+
+class SortedRows:
+    """`values` holds each column as an array; a word is its number in `labels` or the vocabulary, or -1."""
+
+    def __init__(
+        self, slices: Sequence[Slice], layout: Layout, vocabularies: Mapping[str, list[str]], files: Sequence[str]
+    ) -> None:
+        self._files = files
+        parts = []
+        for path, start, stop in slices:
+            with pa.memory_map(str(path)) as file:
+                parts.append(pa.ipc.open_file(file).read_all()[start:stop])
+        table = pa.concat_tables(parts)
+        self.count = len(table)
+        self.labels: dict[str, list[str]] = {}
+        self.values: dict[str, Array] = {}
+        self.present: dict[str, Array] = {}
+        """For the fields whose values cannot be NaN."""
+
+        fields = {field.name: field for field in layout.fields}
+        for name in (name for name in table.column_names if name not in fields):
+            self.values[name] = self._numbered(name, table[name]) if name in _LABELS else table[name].to_numpy()
+        self.owners = self._owners(layout)
+        order = self._order(layout)
+        self.values = {name: own[order] for name, own in self.values.items()}
+        for name, field in fields.items():
+            self._add(field, table[name].combine_chunks(), order, vocabularies.get(name.removeprefix("next_")))
+
+    def _numbered(self, name: str, column: pa.ChunkedArray) -> Array:
+        words = pc.unique(column).drop_null().to_pylist()
+        self.labels[name] = sorted(words, key=natural_order)
+        numbers: Array = pc.index_in(column, pa.array(self.labels[name], pa.string())).fill_null(-1).to_numpy()
+        return numbers
+
+    def _owners(self, layout: Layout) -> list[str]:
+        """The columns in which all rows of a trajectory agree."""
+        if layout.grouping == "row":
+            return ["file", "row"]
+        return [name for name in ("episode", "group", "key", "agent") if name in self.values]
+
+    def _order(self, layout: Layout) -> Array:
+        by_step = layout.grouping == "episode" and "step" in self.values
+        within = ["step"] if by_step else ["time"] if "time" in self.values else []
+        self.ordered_by = within[0] if within and layout.grouping != "row" else None
+        keys = dict.fromkeys([*self.owners, *within, "file", "row"])
+        table = pa.table({name: self.values[name] for name in keys})
+        order: Array = pc.sort_indices(table, [(name, "ascending") for name in keys]).to_numpy()
+        return order
+
+    def _add(self, field: Field, column: pa.Array, order: Array, vocabulary: list[str] | None) -> None:
+        if field.dtype != "word":
+            self.values[field.name] = from_binary(column, np.dtype(field.dtype), field.shape).take(order, axis=0)
+        elif vocabulary is None:
+            self.values[field.name] = self._numbered(field.name, pa.chunked_array([column]))[order]
+        else:
+            numbers = pc.index_in(column, pa.array(vocabulary, pa.string())).fill_null(-1)
+            self.values[field.name] = numbers.to_numpy().astype(np.int64)[order]
+        if field.dtype in ("word", "uint8"):
+            self.present[field.name] = column.is_valid().to_numpy(zero_copy_only=False)[order]
+
+    def missing(self, field: Field) -> Array:
+        """[rows, the field's columns]."""
+        if field.name in self.present:
+            return ~self.present[field.name][:, None]
+        gaps = np.isnan(self.values[field.name]).reshape(self.count, -1)
+        return gaps if gaps.shape[1] == len(field.columns) else any_in_row(gaps)[:, None]
+
+    def label(self, name: str, row: int) -> str:
+        return self.labels[name][int(self.values[name][row])]
+
+    def locate(self, row: int) -> str:
+        return f"row {self.values['row'][row]} of {self._files[self.values['file'][row]]}"
+
+    def owner(self, row: int) -> str:
+        return ", ".join(f"{name} {self.label(name, row)}" for name in _LABELS if name in self.values) or "the table"

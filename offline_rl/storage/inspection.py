@@ -1,0 +1,63 @@
+"""Looks at a stored version again: its content, and its checksums."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+
+from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.episodes.validation import by_episode, validate
+from offline_rl.errors import InputError
+from offline_rl.storage.checks import Findings, all_warnings, inspect
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.engine import Runner
+from offline_rl.storage.fingerprint import fingerprint
+from offline_rl.storage.index import episode_digests
+from offline_rl.storage.manifest import INDEX
+from offline_rl.storage.reader import ReadUnit, read_together
+
+
+def inspect_files(dataset: Dataset, runner: Runner, spaces: Mapping[str, AgentSpaces]) -> list[Findings]:
+    tasks = [
+        partial(_inspect_file, units, spaces[units[0].trajectories["agent"][0].as_py()])
+        for units in dataset.units_by_file()
+    ]
+    tables = runner.run(tasks, dataset.decoded_bytes)
+    return [Findings.model_validate_json(text) for table in tables for text in table["findings"].to_pylist()]
+
+
+def _inspect_file(units: Sequence[ReadUnit], spaces: AgentSpaces) -> pa.Table:
+    block = replace(read_together(units), spaces=spaces)
+    validate(block, by_episode(block))
+    return pa.table({"findings": [inspect(block, by_episode(block)).model_dump_json()]})
+
+
+def check(dataset: Dataset, engine: str) -> list[str]:
+    manifest = dataset.manifest
+    with Runner(engine) as runner:
+        findings = inspect_files(dataset, runner, dataset.spaces)
+    found = zip((file.spaces for file in manifest.files), findings, strict=True)
+    return manifest.source_warnings + all_warnings(manifest.spaces, list(found), dataset.index)
+
+
+def verify(dataset: Dataset) -> int:
+    """Returns how many files were verified."""
+    manifest = dataset.manifest
+    expected = {file.path: file.sha256 for file in manifest.files} | {INDEX: manifest.index_sha256}
+    problems = []
+    for path, checksum in expected.items():
+        try:
+            with (dataset.path / path).open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+                    problems.append(f"{path} has changed")
+        except OSError as error:
+            problems.append(f"{path} cannot be read ({error.strerror})")
+    if not problems:
+        spaces = {agent: manifest.spaces[at] for agent, at in manifest.agents.items()}
+        if fingerprint(spaces, episode_digests(dataset.index)) != manifest.fingerprint:
+            problems.append("the manifest's spaces or fingerprint have changed")
+    if problems:
+        raise InputError(f"{dataset.path} is damaged: {'; '.join(problems)}. Restore it, or import the data again.")
+    return len(expected)

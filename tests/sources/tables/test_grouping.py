@@ -1,0 +1,194 @@
+"""How rows become episodes."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import offline_rl as orl
+from support.data import outline, table, warned
+
+
+def steps_frame(lengths):
+    rows = [
+        {"episode": number, "step": step, "obs": 1000.0 * number + step, "action": step % 2, "reward": step / 2}
+        | {"terminated": step == length - 1 and number % 2 == 0}
+        for number, length in enumerate(lengths)
+        for step in range(length)
+    ]
+    return pd.DataFrame(rows)
+
+
+def small_parts(monkeypatch):
+    for module in ("scatter", "reader"):
+        monkeypatch.setattr(f"offline_rl.sources.tables.{module}.FILE_BYTES", 2000)
+    monkeypatch.setattr("offline_rl.sources.tables.sheets.BATCH_BYTES", 500)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 4), st.integers(0, 99))
+def test_rows_in_any_order_over_any_number_of_files_give_the_same_episodes(tmp_path_factory, lengths, files, seed):
+    frame, folder = steps_frame(lengths), tmp_path_factory.mktemp("rows")
+    shuffled = frame.sample(frac=1, random_state=seed)
+    for number in range(files):
+        part = shuffled.iloc[number::files]
+        part.to_parquet(folder / f"{number}.parquet") if number % 2 else part.to_csv(
+            folder / f"{number}.csv", index=False
+        )
+    with pytest.MonkeyPatch.context() as patch:
+        small_parts(patch)
+        dataset = orl.import_dataset(folder, name="shuffled")
+    assert outline(dataset) == {
+        str(number): ([1000 * number + step for step in range(length)], "unfinished" if number % 2 else "terminated")
+        for number, length in enumerate(lengths)
+    }
+    assert dataset.fingerprint == orl.import_dataset(frame, name="ordered").fingerprint
+
+
+@pytest.mark.parametrize("dropped", [[], ["episode"], ["episode", "step"]])
+def test_ray_groups_a_table_of_many_parts_as_one_process_does(dropped, embedded_ray, monkeypatch):
+    frame = steps_frame([20] * 30).assign(truncated=lambda rows: rows.step == 19).drop(columns=dropped)
+    frame.to_parquet("log.parquet", row_group_size=50)
+    whole = orl.import_dataset("log.parquet", name="whole")
+    small_parts(monkeypatch)
+    monkeypatch.setattr("offline_rl.sources.tables.sheets.FILE_BYTES", 1000)
+    for engine in ("local", "ray"):
+        split = orl.import_dataset("log.parquet", name=engine, engine=engine)
+        assert len(split.manifest.files) > 5
+        assert (outline(split), split.fingerprint) == (outline(whole), whole.fingerprint)
+    assert len(outline(whole)) == 30
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([*range(500), *range(501, 1000)], "In episode 0, step 500 is missing after row 499"),
+        ([*range(1000), 500], "In episode 0, step 500 is there twice: at row 500 of the table and row 1000"),
+    ],
+)
+def test_a_missing_or_repeated_step_names_the_episode_and_the_step(rows, message):
+    with pytest.raises(orl.InputError, match=message):
+        orl.import_dataset(steps_frame([1000]).iloc[rows], name="data")
+    assert orl.list_datasets() == []
+
+
+def test_a_missing_step_can_cut_the_episode():
+    dataset = orl.import_dataset(steps_frame([5]).drop(2), name="data", missing="cut")
+    assert outline(dataset) == {"0": ([0, 1], "truncated"), "0#2": ([3, 4], "terminated")}
+
+
+def test_flags_alone_cut_a_file_in_its_order_and_no_row_is_lost():
+    rows = "\n".join(f"{row},0,1,{int(row == 2)},{int(row == 4)}" for row in range(7))
+    assert outline(table(f"obs,action,reward,terminal,timeout\n{rows}")) == {
+        "log.csv:0": ([0, 1, 2], "terminated"),
+        "log.csv:3": ([3, 4], "truncated"),
+        "log.csv:5": ([5, 6], "unfinished"),
+    }
+
+
+def test_done_with_truncated_is_not_terminated_but_both_end_flags_are():
+    assert outline(table("episode,obs,action,done,truncated\na,0,0,1,1\nb,1,0,1,0")) == {
+        "a": ([0], "truncated"),
+        "b": ([1], "terminated"),
+    }
+    assert outline(table("episode,obs,action,terminated,truncated\na,0,0,1,1")) == {"a": ([0], "terminated")}
+
+
+def test_a_step_count_that_starts_again_starts_an_episode():
+    dataset = table("t,obs,action\n1,5,0\n2,6,0\n1,7,0\n1,8,0\n2,9,0")
+    assert [observations for observations, _ in outline(dataset).values()] == [[5, 6], [7], [8, 9]]
+
+
+@pytest.mark.parametrize("flags", [("0", "1"), ("1", "0"), ("1", "1"), ("1", "")])
+def test_an_observation_only_row_closes_its_episode_wherever_the_flag_is(flags):
+    rows = "obs,action,reward,done\n0,1,1,0\n1,0,1,{}\n2,,,{}\n5,1,1,1".format(*flags)
+    dataset = table(rows)
+    assert list(outline(dataset).values()) == [([0, 1, 2], "terminated"), ([5], "terminated")]
+    assert dataset.summary()["warnings"] == []
+
+
+def test_next_observations_supply_the_final_one_and_reveal_a_break():
+    dataset = table("episode,obs,next_obs,action,done\na,0,1,0,0\na,1,9,0,0\na,2,3,1,1")
+    assert outline(dataset) == {"a": ([0, 1, 9], "unfinished"), "a#2": ([2, 3], "terminated")}
+    assert warned(dataset, "next observation differs", "row 1 of log.csv")
+
+
+def test_the_same_id_in_two_groups_is_two_episodes():
+    dataset = table("group,episode,step,obs,action\nx,1,0,1,0\ny,1,0,2,0\ny,2,0,3,0")
+    assert [(own.id, own.group) for own in dataset.episodes()] == [("x/1", "x"), ("y/1", "y"), ("2", "y")]
+
+
+def test_a_timestamp_orders_the_steps_and_labels_the_episode():
+    (episode,) = table("episode,timestamp,obs,action\na,2024-01-01T10:30+01:00,2,0\na,2024-01-01T09:00Z,1,0").episodes()
+    assert episode.observations.ravel().tolist() == [1, 2]
+    assert (str(episode.start_time), episode.end_time.minute) == ("2024-01-01 09:00:00+00:00", 30)
+
+
+def test_each_row_of_a_bandit_log_is_an_episode_with_its_propensity():
+    dataset = table("timestamp,obs,action,cost,propensity\n2024-01-02,1,0,3,0.25\n2024-01-01,2,1,0,0.5")
+    found = [(len(own), own.end, own.total_reward, own.action_logps.item()) for own in dataset.episodes()]
+    assert found == [(1, "terminated", -3, math.log(0.25)), (1, "terminated", 0, math.log(0.5))]
+    assert warned(dataset, "each row is an episode of one step")
+
+
+@pytest.mark.parametrize("order", ["step", "time"])
+def test_an_agent_column_makes_a_trajectory_per_agent(order):
+    rows = [("a", 5), ("b", 6), ("b", 5), ("a", 6), ("b", 8), ("b", 7), ("late", 8)]
+    text = f"episode,agent,{order},obs,action,reward\n" + "\n".join(f"0,{agent},{at},{at},0,1" for agent, at in rows)
+    (episode,) = table(text).episodes()
+    found = {agent: (own.env_steps.tolist(), own.total_reward) for agent, own in episode.agents.items()}
+    assert (len(episode), found) == (4, {"a": ([0, 1], 2), "b": ([0, 1, 2, 3], 4), "late": ([3], 1)})
+
+
+class TestRunningLogs:
+    def imported(self, rows, **options):
+        lines = [f"{pump},2024-03-0{time}:00,{level},{valve},1" for pump, time, level, valve in rows]
+        columns = {"group": "pump", "obs": "level", "action": "valve"}
+        return table("\n".join(["pump,time,level,valve,reward", *lines]), columns=columns, **options)
+
+    def test_they_are_cut_by_group_period_and_gap_into_truncated_episodes(self):
+        times = ["1 23:00", "1 23:30", "2 00:00", "2 00:30", "2 01:01", "2 01:31"]
+        rows = [("p1", time, level, 0) for level, time in enumerate(times)] + [("p2", "1 23:00", 9, 1)]
+        dataset = self.imported(rows[::-1], episode_every="1d", max_gap="30min")
+        assert outline(dataset) == {
+            "p1/2024-03-01T23:00:00": ([0, 1], "truncated"),
+            "p1/2024-03-02T00:00:00": ([2, 3], "truncated"),
+            "p1/2024-03-02T01:01:00": ([4, 5], "truncated"),
+            "p2/2024-03-01T23:00:00": ([9], "truncated"),
+        }
+        batch = next(orl.OfflineData(dataset).batches(7))
+        pairs = np.hstack([batch["obs"], batch["next_obs"]])[batch["has_target"]]
+        assert sorted(pairs.tolist()) == [[0, 1], [2, 3], [4, 5]]
+
+    HOLES = tuple(("p1", f"1 0{hour}:00", level, 0) for hour, level in enumerate([1, "", 3, "", "N/A", "", 7]))
+
+    def test_a_missing_value_is_an_error_by_default(self):
+        with pytest.raises(orl.InputError, match=r"'level' is missing or NaN at row 1 of log\.csv.*--missing"):
+            self.imported(self.HOLES, episode_every="1d")
+
+    def test_cut_leaves_such_rows_out_and_counts_them(self):
+        dataset = self.imported(self.HOLES, episode_every="1d", missing="cut")
+        assert list(outline(dataset).values()) == [([1], "truncated"), ([3], "truncated"), ([7], "truncated")]
+        assert warned(dataset, "left out by cutting the episode there: 4 (first: row 1 of log.csv)")
+
+    def test_ffill_fills_up_to_n_rows_and_counts_them(self):
+        dataset = self.imported(self.HOLES, episode_every="1d", missing="ffill:2")
+        assert [observations for observations, _ in outline(dataset).values()] == [[1, 1, 3, 3, 3], [7]]
+        assert warned(dataset, "'level', filled with the last one: 3 (")
+        assert warned(dataset, "left out by cutting the episode there: 1 (first: row 5")
+
+    def test_ffill_never_crosses_an_outage_or_a_group(self):
+        rows = [("p1", "1 00:00", 1, 0), ("p1", "1 05:00", "", 0), ("p2", "1 05:10", "", 0), ("p2", "1 05:20", 4, 0)]
+        dataset = self.imported(rows, max_gap="1h", missing="ffill:9")
+        assert [observations for observations, _ in outline(dataset).values()] == [[1], [4]]
+
+    def test_a_time_that_is_there_twice_is_named(self):
+        with pytest.raises(orl.InputError, match="In group p1, time 2024-03-01 00:00:00 is there twice"):
+            self.imported([("p1", "1 00:00", 1, 0)] * 2, episode_every="1d")
+
+    def test_a_log_with_no_sign_of_its_episodes_asks_for_one(self):
+        with pytest.raises(orl.InputError, match=r"--episode-every 1d.*--episode-every row"):
+            table("time,obs,action\n2024-01-01,1,0\n2024-01-02,2,1")

@@ -1,0 +1,91 @@
+"""On recordings that the real RLlib made: see fixtures/make_rllib.py."""
+
+import base64
+import json
+import pickle
+import tarfile
+from pathlib import Path
+
+import lz4.frame
+import msgpack
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import offline_rl as orl
+from offline_rl.sources.plain_pickle import load_array
+from support.data import assert_same, warned
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rllib")
+    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "rllib.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+def plain(episode):
+    return {"observations": episode.observations.tolist(), "actions": episode.actions.tolist(), "end": episode.end}
+
+
+@pytest.mark.parametrize("kind", ["episodes", "json", "json_compressed"])
+def test_episodes_that_are_split_over_rows_and_files_come_back_whole(recordings, kind):
+    folder, expected = recordings
+    episodes = list(orl.import_dataset(folder / kind, name="data").episodes())
+    assert {own.id: plain(own) for own in episodes} == expected[kind]
+    assert all(own.action_logps is not None and "action_dist_inputs" in own.extras for own in episodes)
+
+
+@pytest.mark.parametrize("kind", ["tabular", "tabular_plain"])
+def test_tabular_files_keep_their_order_and_the_rows_that_rllib_lost_bridge_nothing(recordings, kind):
+    folder, expected = recordings
+    dataset = orl.import_dataset(folder / kind, name="data")
+    assert dataset.summary()["steps"] == len(list((folder / kind).rglob("*.parquet"))) == 36
+    assert warned(dataset, "next observation differs")
+    for own in dataset.episodes():
+        whole = expected[kind][own.id.partition("#")[0]]
+        start = whole["observations"].index(own.observations[0].tolist())
+        assert own.observations.tolist() == whole["observations"][start : start + len(own) + 1]
+        assert own.actions.tolist() == whole["actions"][start : start + len(own)]
+
+
+def test_multi_agent_batches_give_an_agent_per_policy(recordings):
+    folder, expected = recordings
+    for episode in orl.import_dataset(folder / "json_multi_agent", name="data").episodes():
+        found = {agent: plain(own) for agent, own in episode.agents.items()}
+        assert found == dict.fromkeys(["a_0", "b_0"], expected["json"][episode.id])
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("array", [np.eye(2, 3, dtype=">f8"), np.eye(2, 3, dtype="u1", order="F"), np.array([True])])
+def test_plain_arrays_are_read(array, protocol):
+    assert_same(load_array(pickle.dumps(array, protocol)), array.astype(array.dtype.newbyteorder("=")))
+
+
+class Touches:
+    def __reduce__(self):
+        return Path.touch, (Path("touched").resolve(),)
+
+
+@pytest.mark.parametrize("content", [Touches(), np.array([Touches()]), np.array(["text"]), [1.0], {"a": np.ones(1)}])
+def test_any_other_pickle_is_refused_by_column_and_nothing_is_run(content):
+    packed = base64.b64encode(lz4.frame.compress(pickle.dumps(content))).decode()
+    step = {"eps_id": ["a"], "actions": [0], "rewards": [1.0], "obs": [[0.0]]}
+    Path("batch.json").write_text(json.dumps({"type": "SampleBatch", **step, "new_obs": packed}))
+    pq.write_table(pa.table(step | {"new_obs": [packed]}), "steps.parquet")
+    for path in ("batch.json", "steps.parquet"):
+        with pytest.raises(orl.InputError, match=r"column 'new_obs' .* Only plain arrays are read"):
+            orl.import_dataset(path, name="data")
+    assert not Path("touched").exists()
+
+
+def test_an_array_of_objects_in_an_episode_is_refused_and_nothing_is_run(recordings):
+    item = pq.read_table(next((recordings[0] / "episodes").rglob("*.parquet")))["item"][0].as_py()
+    state = msgpack.unpackb(item)
+    state["actions"]["data"][0] = {b"nd": True, b"type": "|O", b"kind": b"O", b"data": pickle.dumps(Touches())}
+    pq.write_table(pa.table({"item": [msgpack.packb(state)]}), "episodes.parquet")
+    with pytest.raises(orl.InputError, match=r"column 'item' of episodes\.parquet holds an array of objects"):
+        orl.import_dataset("episodes.parquet", name="data")
+    assert not Path("touched").exists()

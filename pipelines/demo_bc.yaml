@@ -1,6 +1,6 @@
 # One of the three jobs of `offline-rl demo`. First: python datasets/cartpole_demo.py
 dataset: cartpole-demo
 algorithm: bc
-training: {updates: 2000}
+training: {updates: 1000}
 resources: {engine: ray}
 evaluation: {every: 500}

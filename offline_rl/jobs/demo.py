@@ -1,10 +1,12 @@
 """The demo: three algorithms on CartPole episodes of mixed quality."""
 
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
@@ -23,7 +25,7 @@ RECORDING: dict[str, Any] = {
     "episodes": 1000,
     "policy": f"{__name__}:mixed_cartpole",
 }
-UPDATES = {"bc": 2000, "marwil": 2000, "cql": 4000}
+UPDATES = {"bc": 1000, "marwil": 2000, "cql": 4000}
 
 _SKILLED_SHARE = 0.03
 _NOISE = 0.5
@@ -57,7 +59,11 @@ def demo(out: Path) -> tuple[Dataset, list[Run], Path]:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}.") from None
-    with ray_session():
+    with ExitStack() as stack:
+        # Networks this small train faster on one thread.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        stack.enter_context(ray_session())
         dataset = record(**RECORDING, engine="ray")
         runs = [train(demo_job(algorithm, dataset)) for algorithm in UPDATES]
     return dataset, runs, report(*runs, out=out / "report.html")

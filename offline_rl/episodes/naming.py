@@ -1,5 +1,6 @@
 """The column names and words of the table that a dataset came from."""
 
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -7,8 +8,8 @@ FLAG_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 
 def column_key(name: object) -> str:
-    """Columns are matched whatever their letter case or padding."""
-    return str(name).strip().casefold()
+    """Columns are matched whatever their letter case or padding, and a space is as good as an underscore."""
+    return "_".join(unicodedata.normalize("NFC", str(name)).casefold().split())
 
 
 @dataclass(frozen=True)

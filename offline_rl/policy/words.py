@@ -1,5 +1,6 @@
 """Lets a policy that was trained on a table take its columns and words, and answer in them."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,7 @@ def _flag_as_number(value: Any) -> Any:
 
 def _number_of(value: Any, words: list[str], name: str) -> int:
     word = f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value).strip()
+    word = unicodedata.normalize("NFC", word)
     if word not in words:
         raise InputError(f"{name} is {word!r}, which the training data never had. {suggestion(word, words)}")
     return words.index(word)

@@ -1,6 +1,7 @@
 """One column's cells as numbers, flags, words or times. A cell that does not fit is an error that names its row."""
 
 import math
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,8 @@ NO_TIME = np.iinfo(np.int64).max
 
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-"])
+_SPREADSHEET_DAYS = (25_569, 73_051)
+"""1970 and 2100."""
 _MORE_FLAGS = FLAG_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}
 
 
@@ -145,21 +148,35 @@ def as_words(column: pa.Array, name: str, locate: Locate) -> pa.Array:
             )
     except pa.ArrowException:
         raise InputError(f"{name!r} holds {column.type} at {locate(0)}, where text or a number is expected.") from None
+    if not pc.all(pc.string_is_ascii(words), min_count=0).as_py():
+        # An accent is one character on most systems, and two on others.
+        words = pa.array([own and unicodedata.normalize("NFC", own) for own in words.to_pylist()], pa.string())
     return pc.if_else(pc.equal(words, ""), None, words).take(encoded.indices)
 
 
 def as_times(column: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
     """Microseconds since 1970 in UTC. A number counts seconds or, if it is too large for that, ms, µs or ns."""
-    if is_text(column.type):
+    if is_text(column.type) and time_format not in ("unix", "spreadsheet"):
         text = without_blanks(column)
         if time_format is not None or not pc.all(pc.match_substring_regex(text, _NUMBER), min_count=0).as_py():
             return _parse_times(text, name, locate, time_format)
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return _microseconds(column)
     numbers = as_numbers(column, name, locate).astype(np.float64)
+    if time_format == "spreadsheet":
+        numbers = np.round((numbers - _SPREADSHEET_DAYS[0]) * 86_400, 3)
+    elif time_format not in (None, "unix"):
+        refuse(column, ~np.isnan(numbers), name, locate, f"which is a number, not text like {time_format!r}.")
     refuse(column, np.abs(numbers) > 9e18, name, locate, "which is not a time.")
     per_unit = np.array([1e6, 1e3, 1, 1e-3])[np.searchsorted([1e11, 1e14, 1e17], np.abs(np.nan_to_num(numbers)))]
     return np.where(np.isnan(numbers), NO_TIME, np.round(np.nan_to_num(numbers) * per_unit).astype(np.int64))
+
+
+def refuse_unclear_numbers(sample: pa.Array, name: str, locate: Locate) -> None:
+    seconds = as_times(sample, name, locate, None) / 1e6
+    if len(seconds) and seconds.min() >= _SPREADSHEET_DAYS[0] and seconds.max() <= _SPREADSHEET_DAYS[1]:
+        problem = "which could be seconds or a spreadsheet's days. Pass --time-format unix or spreadsheet."
+        refuse(sample, sample.is_valid(), name, locate, problem)
 
 
 def _microseconds(times: pa.Array) -> Array:

@@ -60,7 +60,7 @@ class Layout:
     roles: dict[str, list[str]]
     fields: list[Field]
     grouping: Grouping
-    unused: list[str]
+    warnings: list[str]
 
     def of(self, role: str) -> list[Field]:
         return [field for field in self.fields if field.role == role]
@@ -110,7 +110,8 @@ def _sample(sheets: Sequence[Sheet]) -> dict[str, tuple[pa.Array, Locate]]:
 
 def plan_layout(sheets: Sequence[Sheet], options: ImportOptions, source: str) -> Layout:
     sample = _sample(sheets)
-    roles = _usable(assign_roles(list(sample), options.columns, source), sample, options)
+    warnings: list[str] = []
+    roles = _usable(assign_roles(list(sample), options.columns, source), sample, options, warnings)
     categorical: set[str] = set()
     for pattern in (
         column_key(part) for own in options.categorical for part in ([own] if own in sample else own.split(","))
@@ -136,11 +137,16 @@ def plan_layout(sheets: Sequence[Sheet], options: ImportOptions, source: str) ->
         if field.role == "obs" and successors
     ]
     used = {name.removeprefix("not:") for own in roles.values() for name in own}
-    return Layout(options, roles, fields, _grouping(roles, options), [name for name in sample if name not in used])
+    if unused := [name for name in sample if name not in used]:
+        warnings.append(f"These columns have no role, and were left out: {listing(unused)}.")
+    return Layout(options, roles, fields, _grouping(roles, options), warnings)
 
 
 def _usable(
-    roles: dict[str, list[str]], sample: Mapping[str, tuple[pa.Array, Locate]], options: ImportOptions
+    roles: dict[str, list[str]],
+    sample: Mapping[str, tuple[pa.Array, Locate]],
+    options: ImportOptions,
+    warnings: list[str],
 ) -> dict[str, list[str]]:
     """Reconsiders the roles that were told by name alone, in the light of their values."""
     guessed = roles.keys() - options.columns.keys()
@@ -154,10 +160,19 @@ def _usable(
         )
         if is_time or np.mean(cells.as_numbers(values, roles["step"][0], locate) % 1 > 0) > 0.3:
             roles.setdefault("time", roles.pop("step"))
-    if "time" in guessed and "step" in roles and "episode" in roles and not (options.max_gap or options.episode_every):
+    if "time" in roles and options.time_format is None:
+        values, locate = sample[roles["time"][0]]
         try:
-            cells.as_times(sample[roles["time"][0]][0], "", str, options.time_format)
-        except InputError:
+            cells.refuse_unclear_numbers(values, roles["time"][0], locate)
+        except InputError as error:
+            if (
+                "time" not in guessed
+                or not roles.keys() >= {"step", "episode"}
+                or options.max_gap
+                or options.episode_every
+            ):
+                raise
+            warnings.append(f"The episodes have no times, because {error}")
             del roles["time"]
     return roles
 

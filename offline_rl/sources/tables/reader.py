@@ -123,6 +123,4 @@ def _about(layout: Layout, spaces: AgentSpaces) -> list[str]:
         if field.name in spaces.naming.vocabularies
     ]:
         warnings.append(f"These columns are read as categories: {listing(words)}.")
-    if layout.unused:
-        warnings.append(f"These columns have no role, and were left out: {listing(layout.unused)}.")
-    return warnings
+    return warnings + layout.warnings

@@ -1,6 +1,7 @@
 """The spaces of a table, once all of its values have been seen."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -65,7 +66,7 @@ def _are_choices(surveys: Sequence[ActionSurvey], masked: bool) -> bool:
 def _about_spellings(field: Field, words: set[str]) -> list[str]:
     spellings: dict[str, list[str]] = {}
     for word in sorted(words):
-        spellings.setdefault(word.casefold(), []).append(word)
+        spellings.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip(".,;"), []).append(word)
     alike = [" and ".join(map(repr, own)) for own in spellings.values() if len(own) > 1]
     return [f"In {field.source()!r}, these count as different categories: {listing(alike, 3)}."] if alike else []
 

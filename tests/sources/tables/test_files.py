@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -40,6 +41,8 @@ VARIANTS = {
     "flag words": CLEAN.replace(",0\n", ",FALSE\n").replace(",1\n", ",yes\n").encode(),
     "trailing commas": CLEAN.replace("\n", ",\n").encode(),
     "index column": (f",{HEADER}" + "".join(f"{at},{row}" for at, row in enumerate(ROWS))).encode(),
+    "split accents": unicodedata.normalize("NFD", CLEAN).encode(),
+    "spaces in names": CLEAN.replace("obs_", "Obs ").encode(),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
@@ -81,6 +84,24 @@ def test_a_date_that_could_mean_either_must_be_explained():
     with pytest.raises(orl.InputError, match=r"'01/02/2024' at row 0.*--time-format"):
         table(text)
     assert next(table(text, time_format="%d/%m/%Y").episodes()).start_time.month == 2
+
+
+def test_a_spreadsheets_day_numbers_are_not_taken_for_seconds():
+    text = "time,obs,action\n45323.125,1,0\n45323.25,2,1"
+    with pytest.raises(orl.InputError, match="could be seconds or a spreadsheet's days"):
+        table(text, max_gap="1h")
+    assert list(outline(table(text, max_gap="1h", time_format="spreadsheet"))) == [
+        "2024-02-01T03:00:00",
+        "2024-02-01T06:00:00",
+    ]
+
+
+def test_unclear_times_that_nothing_depends_on_are_left_out_with_the_reason():
+    assert warned(table("episode,step,time,obs,action\n0,0,01/02/2024,1,0"), "have no times", "--time-format")
+
+
+def test_categories_that_look_like_misspellings_of_each_other_are_named():
+    assert warned(table("obs,action\neco,0\nECO.,1"), "different categories: 'ECO.' and 'eco'")
 
 
 def test_a_folder_a_glob_and_a_zip_skip_litter_and_read_hive_folders(tmp_path):

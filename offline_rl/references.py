@@ -45,7 +45,7 @@ def import_module(name: str) -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"Cannot import {name!r}: {error}. Install it, or put it in the current folder or beside the job file."
+            f"Cannot import {name!r}: {error}. Install it, or run from its folder, or add that to PYTHONPATH."
         ) from None
 
 

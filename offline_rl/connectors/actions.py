@@ -1,6 +1,6 @@
 """Action pieces: from the network's output to the environment's action, and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol, cast
 
 import numpy as np
@@ -12,8 +12,11 @@ from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.features import map_leaves
 from offline_rl.connectors.piece import ActionPiece, Setup
 from offline_rl.connectors.window import Window
-from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space
+from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space, to_leaves
+from offline_rl.errors import warn
 from offline_rl.references import checked
+
+_LARGE_ACTION = 20
 
 
 class Distribution(Protocol):
@@ -54,6 +57,9 @@ class ChooseAction(ActionPiece, built_in="choose_action"):
             if not self._layout.dimensions:
                 window["action_logp"] = torch.zeros(len(packed), 1, device=packed.device)
         window["action"] = window["sampled_action"] = self._layout.unpack(packed[:, None])
+
+    def inverse(self, window: Window) -> None:
+        """The recorded actions are chosen already."""
 
 
 class _Bounds(nn.Module):
@@ -106,6 +112,15 @@ class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
             return Box(low.astype(np.float32), high.astype(np.float32), dtype=np.float32)
 
         return map_space(unit, super().build(setup))
+
+    def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
+        boxes = {name: leaf for name, leaf in leaves(self._space, "action").items() if isinstance(leaf, Box)}
+        unbounded = {name: ~_bounded(leaf) for name, leaf in boxes.items() if not _bounded(leaf).all()}
+        for window in windows() if unbounded else ():
+            for name, values in to_leaves(self._space, window["action"], "action").items():
+                if name in unbounded and (abs(values.cpu().numpy()) * unbounded[name] > _LARGE_ACTION).any():
+                    warn(f"{name} is large and has no bounds to be scaled by, so it is learned slowly. Give it bounds.")
+                    return
 
     def forward(self, window: Window) -> None:
         self._apply_to_boxes(window, lambda bounds, values: bounds.centre + bounds.radius * values)

@@ -31,6 +31,7 @@ class Stage:
     piece: Piece
     look_back: int
     inverted: bool = False
+    after_returns: bool = False
 
     def focus(self, window: Window) -> Window:
         past_only = ("action", "reward") if isinstance(self.piece, InputPiece) else ()
@@ -45,10 +46,16 @@ def reach(stages: Sequence[Stage]) -> tuple[int, int]:
 def run(stages: Sequence[Stage], window: Window) -> Window:
     for stage in stages:
         window = stage.focus(window)
+        rewards = window.columns.get("reward")
         if isinstance(stage.piece, ActionPiece) and stage.inverted:
             stage.piece.inverse(window)
         else:
             stage.piece.forward(window)
+        if stage.after_returns and window.columns.get("reward") is not rewards:
+            raise InputError(
+                f"{stage.piece.name} changes the rewards after the returns piece has summed them, so it would have no "
+                "effect on the returns. Put it earlier: before n_step in a list, or with insert_before('returns', ...)."
+            )
     return window
 
 
@@ -108,6 +115,8 @@ class Connectors(nn.Module):
         for piece in reversed(list(self.module_to_env)):
             if piece.look_back or piece.look_ahead or piece.reads:
                 raise InputError(f"{piece.name} is an action piece, so it can read only the present step.")
+            if type(piece).inverse is ActionPiece.inverse:  # type: ignore[attr-defined]
+                raise InputError(f"{piece.name} needs inverse(self, window), to undo it on the recorded actions.")
             action_space = _built(cast(ActionPiece, piece), replace(setup, action_space=action_space))
         self.network_spaces = AgentSpaces(observation_space, action_space)
         self.layout = ActionLayout(action_space)
@@ -122,7 +131,11 @@ class Connectors(nn.Module):
 
         self.input_stages = [Stage(piece, max(piece.look_back, look_back)) for piece in self.env_to_module]
         self.target_stages = [Stage(piece, 0, inverted=True) for piece in reversed(list(self.module_to_env))]
-        self.target_stages += [Stage(piece, max(piece.look_back, look_back)) for piece in self.learner]
+        summed = False
+        for piece in self.learner:
+            after_returns = summed and not isinstance(piece, NStep)
+            self.target_stages.append(Stage(piece, max(piece.look_back, look_back), after_returns=after_returns))
+            summed |= isinstance(piece, Returns)
 
 
 def _built(piece: InputPiece | ActionPiece, setup: Setup) -> Space:

@@ -13,9 +13,17 @@ from offline_rl.episodes.spaces import Leaf, Space, categories, from_leaves, lea
 _SMALLEST_IMAGE = 8
 
 
+class StackedImages(Box):
+    """Remembers where its channels are, which the stacked shape may no longer tell."""
+
+    channel_axis: int
+
+
 def channel_axis(leaf: Leaf) -> int | None:
     """-1 or -3 for an image with channels last or first, 0 for one without channels, None for any other leaf."""
     shape = shape_of(leaf)
+    if isinstance(leaf, StackedImages):
+        return leaf.channel_axis
     if not isinstance(leaf, Box):
         return None
     if len(shape) == 2:

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from offline_rl.connectors.features import as_vector, channel_axis, map_leaves, vector_size, vector_space
+from offline_rl.connectors.features import StackedImages, as_vector, channel_axis, map_leaves, vector_size, vector_space
 from offline_rl.connectors.observations import ExtendingPiece
 from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window, zero_unless
@@ -38,7 +38,9 @@ class FrameStacking(InputPiece, built_in="frame_stacking"):
         assert isinstance(leaf, Box)
         shape = [*shape_of(leaf), 1] if axis == 0 else list(shape_of(leaf))
         shape[axis or -1] *= self.frames
-        return Box(min(leaf.low.min(), 0), max(leaf.high.max(), 0), shape, np.dtype(leaf.dtype).type)
+        stacked = StackedImages(min(leaf.low.min(), 0), max(leaf.high.max(), 0), shape, np.dtype(leaf.dtype).type)
+        stacked.channel_axis = axis or -1
+        return stacked
 
     def forward(self, window: Window) -> None:
         shifts = range(1 - self.frames, 1)

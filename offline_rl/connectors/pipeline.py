@@ -5,8 +5,8 @@ from typing import Any, Self, cast
 
 from torch import nn
 
-from offline_rl.connectors import history  # noqa: F401  Defining a piece makes its name known.
 from offline_rl.connectors.actions import ChooseAction, ClipActions, UnsquashActions
+from offline_rl.connectors.history import FrameStacking
 from offline_rl.connectors.observations import FlattenObservations, MeanStdFilter
 from offline_rl.connectors.piece import BUILT_IN, Piece, PipelineName
 from offline_rl.connectors.targets import NStep, Returns
@@ -46,6 +46,14 @@ class Pipeline(nn.Module):
         """The given pieces among the default ones. A piece of a default's class stands in for that default."""
         pipeline = cls(name, pieces)
         before, after = DEFAULTS[name]
+        stacking, filtered = pipeline._positions([FrameStacking]), pipeline._positions([MeanStdFilter])
+        if stacking and not filtered:
+            # The zeros that pad a stack would swamp the deviation of values that are far from zero.
+            if stacking[0] < len(pipeline) - 1:
+                pipeline._insert(
+                    min(pipeline._positions([FlattenObservations]), default=len(pipeline)), MeanStdFilter()
+                )
+            pipeline._insert(stacking[0], MeanStdFilter())
         for number, default in enumerate(before):
             if not pipeline._positions([default]):
                 pipeline._insert(max(pipeline._positions(before[:number]), default=-1) + 1, default())

@@ -29,9 +29,11 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
             env = resolve(name)(**arguments) if is_factory else gym.make(name, **arguments)
     except (gym.error.Error, ImportError) as error:
         raise EnvironmentUnavailable(f"Cannot make the environment {name!r}: {error}") from None
-    except TypeError as error:
+    except (TypeError, ValueError, KeyError, AssertionError) as error:
+        if not arguments and not isinstance(error, TypeError):
+            raise
         raise InputError(
-            f"The environment {name!r} cannot be made with the arguments {dict(arguments)}: {error}"
+            f"The environment {name!r} cannot be made with the arguments {dict(arguments)}: {error!r}"
         ) from None
     if not isinstance(env, gym.Env) and not hasattr(env, "possible_agents"):
         raise InputError(f"{name!r} gave a {type(env).__name__}, not a Gymnasium or PettingZoo environment.")

@@ -51,8 +51,12 @@ def columns_to_infos(columns: Mapping[str, Column], rows: int) -> list[dict[str,
             for parent in parents:
                 holder = holder.setdefault(parent, {})
             value = column.values[row]
-            holder[key] = json.loads(value, object_hook=_untagged) if column.values.dtype == object else value
+            holder[key] = from_json_cell(value) if column.values.dtype == object else value
     return infos
+
+
+def from_json_cell(text: str) -> Any:
+    return json.loads(text, object_hook=_untagged)
 
 
 def is_storable(value: Any) -> bool:

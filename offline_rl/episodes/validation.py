@@ -18,7 +18,10 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def as_leaf_values(name: str, leaf: Leaf, values: Any, locate: Locate = "row {}".format) -> Array:
     """Rows of values in the leaf's type. Refuses a cast that would change a whole number."""
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{name} must be an array of numbers, but its parts differ in shape.") from None
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise InputError(f"{name} must be an array of numbers, got {array.dtype} of shape {array.shape}.")
     with np.errstate(invalid="ignore", over="ignore"):
@@ -26,6 +29,16 @@ def as_leaf_values(name: str, leaf: Leaf, values: Any, locate: Locate = "row {}"
     if cast.dtype.kind != "f" and cast is not array and (row := first_row(cast != array)) is not None:
         raise InputError(f"{name} is {array[row]} at {locate(row)}, which {leaf} cannot hold.")
     return cast
+
+
+def finite_numbers(value: Any, shape: tuple[int, ...], what: str) -> Array:
+    try:
+        array = np.asarray(value, np.float32).reshape(shape)
+    except (TypeError, ValueError):
+        array = np.array(np.nan)
+    if not np.isfinite(array).all():
+        raise InputError(f"{what} is {value!r}, but a connector piece needs finite numbers of shape {shape}.")
+    return array
 
 
 def stored_dtype(leaf: Leaf) -> np.dtype[Any]:

@@ -8,8 +8,17 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from offline_rl.episodes.episode import find_action_mask, flat_mask
-from offline_rl.episodes.spaces import AgentSpaces, Array, categories, from_leaves, leaves, shape_of
-from offline_rl.episodes.validation import stored_dtype
+from offline_rl.episodes.spaces import (
+    AgentSpaces,
+    Array,
+    categories,
+    describe,
+    from_leaves,
+    leaves,
+    shape_of,
+    to_leaves,
+)
+from offline_rl.episodes.validation import as_leaf_values, stored_dtype
 from offline_rl.errors import InputError
 from offline_rl.policy.acting import Decision, Situation
 
@@ -73,7 +82,8 @@ class FunctionActor:
             ) from None
 
     def check_spaces(self, spaces: Mapping[str, AgentSpaces]) -> None:
-        """A function declares no spaces; its actions are checked when they are stored."""
+        """A function declares no spaces, so each of its actions is checked instead."""
+        self._spaces = spaces
 
     def decide(self, situations: Sequence[Situation], sample: bool | None = None) -> list[Decision]:
         return [self._call(situation) for situation in situations]
@@ -82,8 +92,14 @@ class FunctionActor:
         state = {} if situation.state is None else situation.state
         arguments = {name: state if name == "state" else getattr(situation, name) for name in self._wanted}
         result = self._function(situation.observation, **arguments)
-        return (
-            Decision(result.action, result.log_prob, state)
-            if isinstance(result, Decision)
-            else Decision(result, None, state)
-        )
+        action, log_prob = (result.action, result.log_prob) if isinstance(result, Decision) else (result, None)
+        space = self._spaces[situation.agent].action
+        for leaf, value in zip(
+            leaves(space, "action").values(), to_leaves(space, action, "action").values(), strict=True
+        ):
+            (values,) = as_leaf_values("The policy function's action", leaf, [value], lambda row: "a step")
+            if values.shape != shape_of(leaf) or not (
+                isinstance(leaf, Box) or leaf.contains(values.astype(leaf.dtype))
+            ):
+                raise InputError(f"The policy function returned {value!r}, which is outside {describe(leaf)}.")
+        return Decision(action, log_prob, state)

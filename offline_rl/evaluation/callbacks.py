@@ -84,6 +84,7 @@ class Hooks:
     def __init__(self, callbacks: Iterable[Any] = ()) -> None:
         self._callbacks = [as_callback(callback) for callback in callbacks]
         self._logged: dict[str, list[float]] = {}
+        self.names = [type(callback).__name__ for callback in self._callbacks]
         self.updates = 0
         self.last_evaluation: Evaluation | None = None
 

@@ -30,6 +30,8 @@ class Evaluation(Score):
     """Of the weights that were evaluated."""
     env: str
     env_args: dict[str, Any]
+    max_steps: int | None
+    callbacks: list[str]
     seed: int
     returns: list[float]
     mean_length: float
@@ -38,6 +40,10 @@ class Evaluation(Score):
     tags: dict[str, list[TagScore]]
     metrics: dict[str, float]
     """The means of what callbacks logged."""
+
+    @property
+    def conditions(self) -> object:
+        return self.env, self.env_args, self.max_steps, self.callbacks
 
 
 def score(returns: Sequence[float]) -> dict[str, Any]:

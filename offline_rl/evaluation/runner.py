@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from offline_rl.episodes.environments import make_environment, spaces_of
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.adapters import GymAdapter, adapt
 from offline_rl.evaluation.callbacks import Hooks
 from offline_rl.evaluation.live import LiveEpisode
@@ -37,9 +37,10 @@ class EnvRunner:
         self._adapters: list[GymAdapter] = []
         first = self._adapter(0).env
         self.spaces = spaces_of(first)
-        self._max_steps = (
-            max_steps or getattr(getattr(first, "spec", None), "max_episode_steps", None) or FALLBACK_MAX_STEPS
-        )
+        own_limit = getattr(getattr(first, "spec", None), "max_episode_steps", None)
+        if max_steps and own_limit and max_steps > own_limit:
+            warn(f"{env} itself stops after {own_limit} steps. To go on, give it the argument max_episode_steps.")
+        self._cut_off, self._max_steps = max_steps, max_steps or own_limit or FALLBACK_MAX_STEPS
 
     def __enter__(self) -> Self:
         return self
@@ -117,6 +118,8 @@ class EnvRunner:
             updates=policy.updates,
             env=self.env,
             env_args=self.env_args,
+            max_steps=self._cut_off,
+            callbacks=self.hooks.names,
             seed=seed,
             returns=returns,
             mean_length=sum(lengths) / episodes,

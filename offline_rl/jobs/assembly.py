@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from offline_rl.algorithms.base import Algorithm, Objective
-from offline_rl.connectors.connectors import Connectors, as_function, describe, make_connectors
-from offline_rl.connectors.mapping import AgentToModule
+from offline_rl.connectors.connectors import Connectors, Description, as_function, describe, make_connectors
+from offline_rl.connectors.mapping import AgentToModule, matches
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.episodes.spaces import difference
 from offline_rl.errors import InputError, warn
@@ -42,14 +42,30 @@ class Assembly:
         self.mapping = AgentToModule({name: own.agents for name, own in self._settings.items()})
         self.modules: dict[str, ModulePolicy] = {}
         self.trainees: dict[str, Trainee] = {}
+        self._described: dict[str, Description] = {}
         if all(own.frozen for own in self._settings.values()):
             raise InputError("Every module is frozen, so there is nothing to train.")
         agents = list(dataset.spaces)
         positions = self.mapping.to_modules(agents)
         for name, own in self._settings.items():
-            if name not in positions:
+            if name in positions:
+                self._add(name, own, [agents[at] for at in positions[name]])
+            elif own.frozen and own.init is not None:
+                self.modules[name] = self._earlier_module(name, own, [])
+            else:
                 raise InputError(f"modules.{name} gets no agent. The dataset's agents are: {', '.join(agents)}.")
-            self._add(name, own, [agents[at] for at in positions[name]])
+        for key in ("model", "connectors"):
+            overridden = all(own.init or getattr(own, key) is not None for own in self._settings.values())
+            # A job's target pieces still apply to a module that starts from another run.
+            still_used = overridden and key == "connectors" and self._only_target_pieces_reach_a_module()
+            if overridden and not still_used and getattr(job, key) != Job.model_fields[key].default:
+                warn(f"The job's `{key}` is not used, since every module has its own. Set modules.NAME.{key}.")
+
+    def _only_target_pieces_reach_a_module(self) -> bool:
+        spaces = next(iter(self._dataset.spaces.values()))
+        given = make_connectors(self._job.connectors, spaces, ())
+        tuned = any(own.init and not own.frozen for own in self._settings.values())
+        return tuned and not len(given.env_to_module) and not len(given.module_to_env)
 
     def _add(self, name: str, own: ModuleSettings, agents: list[str]) -> None:
         job, spaces = self._job, self._dataset.spaces[agents[0]]
@@ -68,6 +84,7 @@ class Assembly:
                 earlier.connectors.env_to_module,
                 earlier.connectors.module_to_env,
             )
+        self._described[name] = describe(connectors)
         connectors.keep_only_what_serves(job.algorithm.needs)
         data = OfflineData(
             self._dataset,
@@ -94,7 +111,9 @@ class Assembly:
         if earlier is not None:
             _take_over(objective, earlier, name)
         objective.to(self.device)
-        self.modules[name] = ModulePolicy(data.connectors, objective.policy, model, spaces.naming)
+        self.modules[name] = ModulePolicy(
+            data.connectors, objective.policy, model, spaces.naming, data.has_action_masks
+        )
         if not own.frozen:
             learner = Learner(
                 objective,
@@ -110,7 +129,13 @@ class Assembly:
         if own.model is not None or own.connectors is not None:
             raise InputError(f"modules.{name} takes its model and connectors from init. Remove its own.")
         policy = load_policy(own.init, allow=self._allow)
-        sources = list(policy.modules) if len(policy.modules) == 1 else list(policy.mapping.to_modules(agents))
+        # A frozen module may serve agents that only the environment has.
+        served = agents or [
+            agent for each in policy.modules.values() for agent in each.agents if matches(agent, own.agents)
+        ]
+        sources = list(policy.modules) if len(policy.modules) == 1 else list(policy.mapping.to_modules(served))
+        if not sources:
+            raise InputError(f"Neither the dataset nor {own.init} has an agent that matches modules.{name}.")
         if len(sources) > 1:
             raise InputError(
                 f"The agents of modules.{name} have different modules in {own.init}: {', '.join(sources)}."
@@ -121,7 +146,7 @@ class Assembly:
                 raise InputError(f"modules.{name}.init was trained on other spaces: in this dataset {problem}.")
             if module.spaces.naming.vocabularies != self._dataset.spaces[agent].naming.vocabularies:
                 raise InputError(f"modules.{name}.init was trained on other categories than this dataset has.")
-        module.agents = agents
+        module.agents = served or module.agents
         return module
 
     def resolved_job(self) -> dict[str, Any]:
@@ -131,14 +156,17 @@ class Assembly:
         modules = dict(self._settings)
         for name, own in modules.items():
             if own.init is None:
-                modules[name] = own.model_copy(update={"connectors": describe(self.modules[name].connectors)})
+                modules[name] = own.model_copy(update={"connectors": self._described[name]})
         resolved: dict[str, Any] = {
             "dataset": self._dataset.reference,
             "fingerprint": self._dataset.fingerprint,
             "algorithm": algorithms[0] if all(each == algorithms[0] for each in algorithms) else job.algorithm,
         }
         if job.modules or len(modules) > 1:
-            resolved |= {"modules": modules, "connectors": [] if as_function(job.connectors) else job.connectors}
+            still_used = any(own.init and not own.frozen for own in modules.values()) and not as_function(
+                job.connectors
+            )
+            resolved |= {"modules": modules, "connectors": job.connectors if still_used else []}
         else:
             resolved["connectors"] = next(iter(modules.values())).connectors
         return job.model_copy(update=resolved).model_dump(mode="json", fallback=repr)

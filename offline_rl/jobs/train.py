@@ -21,7 +21,7 @@ from offline_rl.evaluation.runner import EnvRunner
 from offline_rl.jobs.assembly import Assembly
 from offline_rl.jobs.loop import TrainingLoop
 from offline_rl.jobs.progress import progress_bar
-from offline_rl.policy.rehearsal import rehearse
+from offline_rl.policy.rehearsal import check_saved_form, rehearse
 from offline_rl.policy.saving import Snapshot
 from offline_rl.references import PermissionNeeded, require_permission
 from offline_rl.registry.catalogue import home
@@ -69,6 +69,7 @@ def train(
                 own.data.prepare(own.starts_from)
                 if not own.data.resident:
                     stack.enter_context(session_for(own.data.engine))
+        check_saved_form(assembly.modules, assembly.mapping)
         batches = {
             name: stack.enter_context(closing(own.data.batches(job.training.batch_size, seed=job.training.seed)))
             for name, own in assembly.trainees.items()

@@ -9,7 +9,7 @@ from torch import Tensor
 from offline_rl.connectors.batch import Batch, History, Sequences
 from offline_rl.connectors.connectors import Connectors, Stage, reach, run
 from offline_rl.connectors.piece import EpisodePiece
-from offline_rl.connectors.window import Window
+from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import map_values
 from offline_rl.errors import InputError
 from offline_rl.loading.pool import Pool
@@ -66,8 +66,11 @@ class BatchMaker:
             for name, column in steps.columns.items()
             if name not in _NOT_IN_BATCH
         }
-        batch["action"] = self._connectors.layout.pack(steps.columns["action"]).flatten(0, 1)
         batch["mask"] = steps.columns["acted"].flatten()
+        # Padding holds zeros, which need not be an action of the space.
+        batch["action"] = zero_unless(
+            batch["mask"], self._connectors.layout.pack(steps.columns["action"]).flatten(0, 1)
+        )
         seen = seen.focus(self._lead - self._burn_in, 0)
         at = torch.arange(self._burn_in, self._burn_in + self.length, device=pool.device).expand(len(rows), -1)
         batch["obs"] = self._observations(seen, at)

@@ -92,6 +92,10 @@ class OfflineData:
     def has_rewards(self) -> bool:
         return "reward" in self._format.columns
 
+    @property
+    def has_action_masks(self) -> bool:
+        return "action_mask" in self._format.columns
+
     def _select(self, agents: str | Sequence[str]) -> list[str]:
         known = self.dataset.manifest.agents
         chosen = [agent for agent in known if matches(agent, [agents] if isinstance(agents, str) else agents)]

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.episodes.block import TERMINATED
+from offline_rl.episodes.block import TERMINATED, EpisodeBlock
+from offline_rl.episodes.infos import from_json_cell
 from offline_rl.episodes.spaces import Array, category_counts, shape_of
-from offline_rl.episodes.validation import tensor_dtype
+from offline_rl.episodes.validation import any_in_row, by_episode, finite_numbers, tensor_dtype
 from offline_rl.errors import InputError, suggestion
 from offline_rl.storage.columns import to_binary
 from offline_rl.storage.dataset import Dataset
@@ -66,9 +67,11 @@ def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str]) ->
             raise InputError(
                 f"A connector piece reads {name!r}, which is no info or extra column of the dataset. {hint}"
             )
-        if any(kind.dtype == "object" or kind.shape != kinds[0].shape for kind in kinds):
-            raise InputError(f"A connector piece reads {name!r}, but its values are not numbers of one type and shape.")
-        columns[name] = (np.dtype(np.float32), kinds[0].shape)
+        # A key that is 0 at a reset and 0.5 later is stored as JSON, with no shape.
+        shapes = {kind.shape for kind in kinds if kind.dtype != "object"} or {()}
+        if len(shapes) > 1:
+            raise InputError(f"A connector piece reads {name!r}, but its values differ in shape: {sorted(shapes)}.")
+        columns[name] = (np.dtype(np.float32), shapes.pop())
     return RowFormat(tuple(agents), columns)
 
 
@@ -77,9 +80,21 @@ def decode(units: Sequence[ReadUnit], format: RowFormat) -> pa.Table:
     return pa.concat_tables(_decode_unit(unit, format) for unit in units)
 
 
+def _read_by_a_piece(block: EpisodeBlock, name: str, shape: tuple[int, ...]) -> Array:
+    column, locate = block.columns[name], by_episode(block)
+    as_json = column.values.dtype == object
+    values = np.zeros((block.rows, *shape), np.float32) if as_json else column.values
+    for row in np.flatnonzero(column.present if as_json else any_in_row(~np.isfinite(values))).tolist():
+        value = from_json_cell(column.values[row]) if as_json else values[row].tolist()
+        values[row] = finite_numbers(value, shape, f"At {locate(row)}, {name}")
+    return values
+
+
 def _decode_unit(unit: ReadUnit, format: RowFormat) -> pa.Table:
     block = unit.read(format.columns)
     values = {name: column.values for name, column in block.columns.items()}
+    for name in (name for name in values if name.startswith(("info.", "extra."))):
+        values[name] = _read_by_a_piece(block, name, format.columns[name][1])
     remaining = block.lengths[block.trajectory] - block.step
     terminated = (remaining == 1) & (block.ends == TERMINATED)[block.trajectory]
     has_target = (remaining > 0) & (terminated | np.roll(block.observed, -1))

@@ -1,5 +1,6 @@
 """The `model` section of a job."""
 
+import json
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -81,4 +82,8 @@ class ModelSettings(Settings):
             spec["type"] = reference_to(spec["type"])
         if ":" not in str(spec.get("type")) or not isinstance(spec["type"], str):
             raise ValueError(f"expected a class, module:Class or {{type: module:Class, ...}}, got {value!r}")
+        try:
+            json.dumps(spec)
+        except TypeError as error:
+            raise ValueError(f"its arguments must be JSON values, to be saved: {error}") from None
         return spec

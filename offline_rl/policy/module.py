@@ -26,8 +26,8 @@ from offline_rl.episodes.spaces import (
     shape_of,
     to_leaves,
 )
-from offline_rl.episodes.validation import as_leaf_values, stored_dtype, tensor_dtype
-from offline_rl.errors import InputError
+from offline_rl.episodes.validation import as_leaf_values, finite_numbers, stored_dtype, tensor_dtype
+from offline_rl.errors import InputError, warn
 from offline_rl.models.networks import PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.acting import Decision, Situation
@@ -44,9 +44,13 @@ class PolicyState:
 
 
 class ModulePolicy(nn.Module):
-    def __init__(self, connectors: Connectors, network: PolicyNetwork, model: ModelSettings, naming: Naming) -> None:
+    def __init__(
+        self, connectors: Connectors, network: PolicyNetwork, model: ModelSettings, naming: Naming, masked: bool
+    ) -> None:
         super().__init__()
         self.connectors, self.network, self.model = connectors, network, model
+        self.masked = masked
+        """Whether its training data had action masks."""
         setup = connectors.setup
         self.spaces = AgentSpaces(setup.observation_space, setup.action_space, naming)
         self.agents = list(setup.agents)
@@ -126,7 +130,7 @@ class ModulePolicy(nn.Module):
                 for name, past in state.history.items():
                     columns[name][row, :-1] = past
                 if state.steps and situation.reward is not None:
-                    columns["reward"][row, -2] = situation.reward
+                    columns["reward"][row, -2] = finite_numbers(situation.reward, (), "The reward")
             agent = self.agents.index(situation.agent) if situation.agent in self.agents else -1
             for name, value in (self._present(situation) | {"mask": True, "step": state.steps, "agent": agent}).items():
                 columns[name][row, -1] = value
@@ -142,7 +146,9 @@ class ModulePolicy(nn.Module):
             if not np.isfinite(array).all() or not (isinstance(leaf, Box) or leaf.contains(array)):
                 raise InputError(f"{name} is {array}, which is NaN, infinite or outside {describe(leaf)}.")
         if self._infos and situation.info:
-            values |= {name: value for name, value in info_leaves(situation.info) if name in self._infos}
+            for name, value in info_leaves(situation.info):
+                if name in self._infos:
+                    values[name] = finite_numbers(value, self._infos[name], name)
         return values
 
     def _window(
@@ -152,7 +158,8 @@ class ModulePolicy(nn.Module):
         missing = set(self._infos) if any(situation.info is None for situation in situations) else set()
         if any(state.steps and situation.reward is None for situation, state in zip(situations, states, strict=True)):
             missing.add("reward")
-        tensors = {name: torch.from_numpy(column) for name, column in columns.items() if name not in missing}
+        # Copies, or a piece that works in place would change the history.
+        tensors = {name: torch.tensor(column) for name, column in columns.items() if name not in missing}
         return nested_window(tensors, self.spaces, self.agents)
 
     def _action_masks(self, situations: Sequence[Situation]) -> Tensor | None:
@@ -160,6 +167,8 @@ class ModulePolicy(nn.Module):
         for row, situation in enumerate(situations if self._choices else ()):
             given = situation.action_mask
             if given is None and (given := find_action_mask(situation.observation, situation.info)) is None:
+                if self.masked:
+                    warn("This policy was trained with action masks, but got none. Pass action_mask= or info=.")
                 continue
             mask = flat_mask(given)
             if len(mask) != sum(self._choices):

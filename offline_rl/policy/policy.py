@@ -23,6 +23,7 @@ class Policy:
         self.updates = updates
         """How many updates these weights have had."""
         self._rng = np.random.default_rng()
+        self._misfits: dict[str, InputError] = {}
 
     def __repr__(self) -> str:
         lines = [f"Policy after {self.updates:,} updates", repr(self.mapping)]
@@ -60,6 +61,9 @@ class Policy:
         return worded_action(decision.action, spaces), decision.state
 
     def decide(self, situations: Sequence[Situation], sample: bool | None = None) -> list[Decision]:
+        for situation in situations:
+            if situation.agent in self._misfits:
+                raise self._misfits[situation.agent]
         positions = self.mapping.to_modules(situation.agent for situation in situations)
         decisions = {
             name: self.modules[name].decide([situations[at] for at in own], sample) for name, own in positions.items()
@@ -67,13 +71,22 @@ class Policy:
         return self.mapping.to_agents(positions, decisions)
 
     def check_spaces(self, spaces: Mapping[str, AgentSpaces]) -> None:
+        """An agent that the data lacked may never turn up, so it is refused only once it is to act."""
+        known, self._misfits = {agent for module in self.modules.values() for agent in module.agents}, {}
         for agent, own in spaces.items():
-            if problem := difference(self.modules[self.mapping.module_of(agent)].spaces, own):
-                whose = f" for the agent {agent!r}" * (len(spaces) > 1)
-                raise InputError(
-                    f"The environment's spaces differ from the dataset's{whose}: {problem}. "
-                    "Use the environment that the data came from, or import the data with its spaces (--env)."
-                )
+            try:
+                self._check_agent(agent, own, f" for the agent {agent!r}" * (len(spaces) > 1))
+            except InputError as error:
+                if agent in known or known.isdisjoint(spaces):
+                    raise
+                self._misfits[agent] = error
         for module in self.modules.values():
             for name, words in module.spaces.naming.vocabularies.items():
                 warn(f"The environment's {name} must count from 0 through these words: {listing(words)}.")
+
+    def _check_agent(self, agent: str, spaces: AgentSpaces, whose: str) -> None:
+        if problem := difference(self.modules[self.mapping.module_of(agent)].spaces, spaces):
+            raise InputError(
+                f"The environment's spaces differ from the dataset's{whose}: {problem}. "
+                "Use the environment that the data came from, or import the data with its spaces (--env)."
+            )

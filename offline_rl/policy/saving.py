@@ -87,6 +87,7 @@ def _describe(module: ModulePolicy) -> dict[str, Any]:
         "discount": connectors.setup.discount,
         "model": module.model.model_dump(),
         "squashed": module.network.squashed,
+        "masked": module.masked,
     }
 
 
@@ -97,7 +98,9 @@ def _rebuild(described: dict[str, Any]) -> ModulePolicy:
     setup = Setup(spaces.observation, spaces.action, described["agents"], described["discount"], columns)
     connectors.build(setup, described["look_back"])
     networks = Networks(connectors.network_spaces.observation, connectors.layout, model)
-    return ModulePolicy(connectors, networks.policy(squashed=described["squashed"]), model, spaces.naming)
+    return ModulePolicy(
+        connectors, networks.policy(squashed=described["squashed"]), model, spaces.naming, described["masked"]
+    )
 
 
 def load_policy(path: Path | str, *, allow: Collection[str] = ()) -> Policy:

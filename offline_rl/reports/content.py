@@ -30,7 +30,7 @@ def _run_content(run: Run, label: str) -> dict[str, Any]:
         "label": label,
         **run.record.model_dump(exclude={"format_version"}),
         **run.summary(),
-        "evaluations": [own.model_dump(mode="json", exclude={"returns", "tags"}) for own in evaluations],
+        "evaluations": [own.model_dump(mode="json", exclude={"returns"}) for own in evaluations],
         "curves": _curves(run.metrics()),
     }
 

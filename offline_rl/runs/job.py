@@ -113,7 +113,7 @@ class EvaluationSettings(Settings):
     envs: PositiveInt = 10
     """How many copies of the environment run side by side."""
     max_steps: PositiveInt | None = None
-    """Where an episode is cut off. By default the environment's own limit, or else 10,000."""
+    """Where an episode is cut off, if the environment's own limit has not ended it. By default that, or else 10,000."""
     runners: Annotated[int, _only(0, "evaluation runs in the training process")] = 0
     """The number of remote runners. Only 0 is supported: evaluation runs in the training process."""
 

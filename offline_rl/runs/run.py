@@ -90,8 +90,9 @@ class Run:
 
     @property
     def evaluation(self) -> Evaluation | None:
-        """The newest evaluation of the saved policy."""
-        return next((own for own in reversed(self.evaluations()) if own.updates == self.record.updates), None)
+        """The newest evaluation of the saved policy under the conditions of its first: the job's, if it had any."""
+        finals = [own for own in self.evaluations() if own.updates == self.record.updates]
+        return next((own for own in reversed(finals) if own.conditions == finals[0].conditions), None)
 
     def save_policy(self, snapshot: Snapshot) -> None:
         snapshot.save(self.path / "policy")

@@ -14,7 +14,7 @@ from support.data import NUMBER, dataset_of, episode, random_dataset, small_job
 
 IMAGE = Box(0, 255, (8, 8, 3), np.uint8)
 SPACES = {
-    "discrete": orl.AgentSpaces(Discrete(4, start=1), Discrete(3, start=-1)),
+    "discrete": orl.AgentSpaces(Discrete(4, start=1), Discrete(3, start=1)),
     "continuous": orl.AgentSpaces(Box(-1, 1, (2, 2), np.float64), Box(300, 500, (2,))),
     "image": orl.AgentSpaces(IMAGE, MultiDiscrete([2, 3])),
     "nested choices": orl.AgentSpaces(

@@ -124,3 +124,36 @@ def test_a_piece_goes_over_the_agents_without_knowing_how_many_there_are():
     several = dataset_of(orl.MultiAgentEpisode(agents=dict.fromkeys(spaces, episode([0, 1]))), spaces=spaces)
     for dataset, expected in ((several, [1, 11, 11]), (dataset_of(episode([0, 1])), [1])):
         assert column(in_order(orl.OfflineData(dataset, connectors=[PaysOneAgent()]))["reward"]) == expected
+
+
+class HalvesInPlace(orl.InputPiece):
+    def forward(self, window):
+        window["obs"] *= 0.5
+
+
+def test_a_piece_that_works_in_place_does_not_change_the_live_history():
+    episodes = [episode([1, 2, 3, 4])]
+    data = orl.OfflineData(dataset_of(*episodes), connectors={"env_to_module": [HalvesInPlace(), orl.FrameStacking(3)]})
+    policy = untrained_policy(data)
+    fed = Tap(policy.modules["default"].network.trunk.encoder)
+    replay(policy, SIMPLE, episodes)
+    assert fed.rows()[-1].tolist() == in_order(data)["obs"][-1].tolist() == [0.5, 1, 1.5]
+
+
+def test_an_info_key_may_mix_types_of_number_but_must_be_finite():
+    def speeds(*values):
+        dataset = dataset_of(episode([0, 0, 0], infos=[{"speed": own} for own in values]))
+        return column(seen(dataset, orl.InfoToObservation(["speed"]))["info.speed"])
+
+    assert speeds(0, np.float32(0.5), 1.0) == [0, 0.5]
+    for bad in (np.nan, "fast"):
+        with pytest.raises(orl.InputError, match=r"At step 1 of episode 0, info\.speed is"):
+            speeds(0.0, bad, 1.0)
+
+
+def test_stacking_does_not_move_an_images_channels():
+    data = orl.OfflineData(
+        random_dataset(orl.AgentSpaces(Box(0, 255, (10, 12, 3), np.uint8), Discrete(2))), connectors=["frame_stacking"]
+    )
+    (convolution, *_) = untrained_policy(data).modules["default"].network.trunk.encoder.images["0"].convolutions
+    assert convolution.in_channels == 12

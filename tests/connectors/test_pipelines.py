@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import offline_rl as orl
 from support import own
@@ -66,7 +67,7 @@ def test_a_piece_of_a_defaults_class_stands_in_for_it():
 def test_every_way_of_supplying_a_piece_gives_the_same_pipeline(dataset, supplied):
     run = orl.train(small_job(dataset, connectors=supplied))
     assert pipelines(run)[0] == (
-        "env_to_module: frame_stacking(frames=2) -> mean_std_filter(clip=10.0) -> flatten_observations"
+        "env_to_module: mean_std_filter(clip=10.0) -> frame_stacking(frames=2) -> flatten_observations"
     )
 
 
@@ -130,3 +131,46 @@ class ChangesObservations(orl.TargetPiece):
 def test_a_piece_that_acting_would_skip_cannot_change_the_observation(dataset):
     with pytest.raises(orl.InputError, match="Only an InputPiece may"):
         in_order(orl.OfflineData(dataset, connectors=ChangesObservations()))
+
+
+@pytest.mark.parametrize(
+    "supplied", [orl.Connectors().learner.append(orl.RewardClipping()), ["n_step", "reward_clipping"]]
+)
+def test_a_reward_piece_that_the_returns_would_miss_is_refused(dataset, supplied):
+    with pytest.raises(orl.InputError, match="reward_clipping changes the rewards after the returns piece"):
+        orl.train(small_job(dataset, "marwil", connectors=supplied))
+
+
+def test_by_default_stacked_frames_keep_their_deviation_far_from_zero():
+    dataset = dataset_of(episode([300, 301, 302, 303, 304, 305]))
+    stacked = in_order(orl.OfflineData(dataset, connectors=[orl.FrameStacking(2)]))["obs"]
+    assert stacked[1:, 0].tolist() == stacked[:-1, 1].tolist()
+
+
+class OneWay(orl.ActionPiece):
+    def forward(self, window):
+        window["action"] = 1 - window["action"]
+
+
+class KeepsAnAttribute(orl.InputPiece):
+    def fit(self, windows):
+        self.mean = next(iter(windows()))["obs"].mean()
+
+
+class ReshapesABuffer(orl.InputPiece):
+    def build(self, setup):
+        self.register_buffer("mean", torch.zeros(()))
+        return setup.observation_space
+
+    def fit(self, windows):
+        self.mean = torch.zeros(3)
+
+
+@pytest.mark.parametrize(
+    ("piece", "message"),
+    [(OneWay, "needs inverse"), (KeepsAnAttribute, "mean would not be saved"), (ReshapesABuffer, "their final shapes")],
+)
+def test_a_piece_that_would_act_otherwise_than_it_trained_is_refused(dataset, piece, message, home):
+    with pytest.raises(orl.InputError, match=message):
+        orl.train(small_job(dataset, connectors=piece()))
+    assert not (home / "runs").exists()

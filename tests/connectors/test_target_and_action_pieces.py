@@ -118,3 +118,9 @@ def test_agents_go_to_their_modules_and_results_come_back_in_order():
     positions = mapping.to_modules(agents)
     assert positions == {"rest": [0, 2], "boss": [1]}
     assert mapping.to_agents(positions, {"boss": ["b"], "rest": ["a", "c"]}) == ["a", "b", "c"]
+
+
+def test_large_actions_that_cannot_be_scaled_are_reported():
+    dataset = dataset_of(episode([0, 1], [[400.0]]), spaces=orl.AgentSpaces(NUMBER, NUMBER))
+    with pytest.warns(orl.OfflineRLWarning, match="action is large and has no bounds"):
+        orl.OfflineData(dataset, connectors=[]).prepare()

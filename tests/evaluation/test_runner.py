@@ -107,6 +107,8 @@ def test_a_reward_between_an_agents_turns_goes_to_its_last_action():
         ("no_such_module:Env", {}, "Cannot import 'no_such_module'"),
         ("CartPole-v1", {"env_args": {"colour": 1}}, "cannot be made with the arguments"),
         ("CartPole-v1", {"policy": "nowhere"}, "holds no policy"),
+        ("FrozenLake-v1", {"env_args": {"map_name": "5x5"}}, "cannot be made with the arguments"),
+        ("CartPole-v1", {"policy": lambda observation: 5}, "The policy function returned 5"),
         ("CartPole-v1", {"policy": lambda observation, speed: 0}, "A policy function takes the observation"),
         (COUNTDOWN, {"policy": lambda observation: 5}, r"outside Discrete\(2\)"),
     ],
@@ -115,3 +117,8 @@ def test_a_recording_that_cannot_be_made_says_why(env, more, message):
     with pytest.raises(orl.InputError, match=message):
         record(env, **more)
     assert orl.list_datasets() == []
+
+
+def test_a_step_limit_that_the_environment_would_never_reach_is_reported():
+    with pytest.warns(orl.OfflineRLWarning, match="itself stops after 200 steps"):
+        record("Pendulum-v1", 1, max_steps=400)

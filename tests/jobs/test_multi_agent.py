@@ -37,7 +37,7 @@ def test_turn_based_agents_can_have_separate_modules_with_their_own_settings(alg
     assert {name: own.mean_return for name, own in run.evaluation.modules.items()} == {"opener": 64, "rest": 46}
     policy = orl.load_policy(run.path)
     assert [policy.mapping.module_of(agent) for agent in ("first", "second")] == ["opener", "rest"]
-    assert [len(own.connectors.env_to_module) for own in policy.modules.values()] == [4, 2]
+    assert [len(own.connectors.env_to_module) for own in policy.modules.values()] == [5, 2]
     assert [own.model.memory is None for own in policy.modules.values()] == [False, True]
     with pytest.raises(orl.InputError, match="pass agent=, one of: first, second"):
         policy.act([0])
@@ -93,3 +93,23 @@ def test_public_pettingzoo_environments_go_from_recording_to_evaluation(env):
     assert run.evaluation.episodes == 2
     # An illegal move would end tic-tac-toe before anyone has three marks.
     assert run.evaluation.mean_length >= 5
+
+
+def test_an_agent_that_the_data_lacks_matters_only_once_it_acts():
+    assert train("support.environments:WithAReserve").evaluation.mean_return == 8
+    earlier = train(COME_AND_GO)
+    teams = [
+        orl.MultiAgentEpisode(agents={"early": own.agents["early"]}) for own in orl.open_dataset("data").episodes()
+    ]
+    partial = orl.create_dataset(teams, name="partial", spaces=orl.open_dataset("data").spaces)
+    with pytest.raises(orl.InputError, match="differ from the dataset's for the agent 'late'"):
+        orl.train(small_job(partial, evaluation={"env": COME_AND_GO}))
+    modules = {"guest": {"agents": "late", "init": earlier, "frozen": True}, "rest": {"agents": "*"}}
+    assert orl.train(small_job(partial, evaluation={"env": COME_AND_GO}, modules=modules)).evaluation.mean_return == 8
+
+
+def test_a_saved_job_can_change_its_algorithm_and_says_when_a_setting_reaches_no_module():
+    saved = train(TURNS, modules={"both": {"agents": "*"}}).path / "job.yaml"
+    with pytest.warns(orl.OfflineRLWarning, match="The job's `connectors` is not used"):
+        run = orl.train(orl.load_job(saved, {"algorithm.name": "cql", "connectors": ["frame_stacking"]}))
+    assert "loss/td" in run.metrics()[-1]

@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box
 
 import offline_rl as orl
-from support.data import random_dataset, small_job
+from support.data import dataset_of, episode, random_dataset, small_job
 
 SPACES = orl.AgentSpaces(Box(-1, 1, (3,)), Box(0, 10, (2,)))
 OBSERVATIONS = [[0.1, 0.2, 0.3], [0.5, -0.5, 0.0], [1.0, 0.0, -1.0]]
@@ -103,3 +103,11 @@ def test_a_policy_that_needs_rewards_asks_for_them():
     _, state = policy.act(OBSERVATIONS[0])
     with pytest.raises(orl.InputError, match=r"act\(\) must be given reward="):
         policy.act(OBSERVATIONS[1], state)
+    with pytest.raises(orl.InputError, match="The reward is nan"):
+        policy.act(OBSERVATIONS[1], state, reward=np.nan)
+
+
+def test_a_policy_that_was_trained_with_masks_asks_for_one():
+    policy = orl.load_policy(orl.train(small_job(dataset_of(episode([0, 1], action_masks=[[1, 0]])))).path)
+    with pytest.warns(orl.OfflineRLWarning, match="trained with action masks, but got none"):
+        policy.act([0])

@@ -44,9 +44,9 @@ def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(
     page = visit(orl.report(countdown_run(9), countdown_run(1, "marwil"), countdown_run(3, "cql")), width)
     verdicts = [" ".join(text.split()) for text in page.locator(".verdict").all_inner_texts()]
     assert verdicts == [
-        f"bc scores 9 in {COUNTDOWN}, above the data's 3.",
-        f"marwil scores 1 in {COUNTDOWN}, below the data's 3.",
-        f"cql scores 3 in {COUNTDOWN}, not clearly different from the data's 3.",
+        f"bc scores 9 in {COUNTDOWN}, length=9, above the data's 3.",
+        f"marwil scores 1 in {COUNTDOWN}, length=1, below the data's 3.",
+        f"cql scores 3 in {COUNTDOWN}, length=3, not clearly different from the data's 3.",
     ]
     titles = set(page.locator("figcaption").all_inner_texts())
     assert titles >= {"Returns of the policy against the data's", "Return during training", "loss/policy", "loss/td"}
@@ -103,3 +103,12 @@ def test_a_datasets_report_draws_its_episodes_coverage_and_warnings(visit, width
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     (coverage,) = json.loads(path.with_suffix(".json").read_text())["coverage"]
     assert coverage["action"] == [{"title": "do", "labels": [MARKUP, "go"], "counts": [1, 2]}]
+
+
+def test_an_evaluation_under_other_conditions_is_listed_but_is_not_the_verdict(visit):
+    run = countdown_run(9)
+    orl.evaluate(run, max_steps=1, callbacks=[{"type": "support.own:Sweep", "lengths": [2]}], allow=["support"])
+    page = visit(run.path / "report.html")
+    assert "scores 9 in" in " ".join(page.locator(".verdict").inner_text().split())
+    assert "cut off at 1 steps, with Sweep" in page.locator("table.evaluations").inner_text()
+    assert page.locator("table.tags td").all_inner_texts()[:2] == ["2", "1"]

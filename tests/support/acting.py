@@ -16,7 +16,7 @@ def untrained_policy(data, **model):
     settings, connectors = ModelSettings(**{"hidden": [8]} | model), data.connectors
     torch.manual_seed(0)
     network = orl.Networks(connectors.network_spaces.observation, connectors.layout, settings).policy()
-    modules = {"default": ModulePolicy(connectors, network, settings, data.spaces.naming)}
+    modules = {"default": ModulePolicy(connectors, network, settings, data.spaces.naming, False)}
     return Snapshot.take(modules, AgentToModule({"default": ["*"]}), 0).restore()
 
 

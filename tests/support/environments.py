@@ -121,3 +121,12 @@ class Turns(AECEnv):
 
     def close(self):
         pass
+
+
+class WithAReserve(ComeAndGo):
+    """Declares an agent with spaces of its own, who never turns up."""
+
+    possible_agents = (*ComeAndGo.possible_agents, "reserve")
+
+    def action_space(self, agent):
+        return Discrete(9) if agent == "reserve" else super().action_space(agent)

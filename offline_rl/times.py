@@ -18,7 +18,7 @@ def duration_in_microseconds(text: str) -> int:
 def as_moment(given: datetime | str) -> datetime:
     """A time without a zone is in UTC."""
     try:
-        moment = datetime.fromisoformat(given) if isinstance(given, str) else given
+        moment = given if isinstance(given, datetime) else datetime.fromisoformat(str(given))
     except ValueError:
         raise InputError(f"{given!r} is not a time. Write it like 2024-05-31 or 2024-05-31T14:30+02:00.") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -1,7 +1,9 @@
 import json
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -58,3 +60,25 @@ def cli(capsys, monkeypatch):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def watched():
+    """A column of an extension type, and a list that grows whenever Arrow runs the type's code."""
+    ran = []
+
+    class Watched(pa.ExtensionType):
+        def __init__(self):
+            super().__init__(pa.int64(), "tests.watched")
+
+        def __arrow_ext_serialize__(self):
+            return b""
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage, serialized):
+            ran.append(True)
+            return cls()
+
+    pa.register_extension_type(Watched())
+    yield SimpleNamespace(ran=ran, column=pa.ExtensionArray.from_storage(Watched(), pa.array([1])))
+    pa.unregister_extension_type("tests.watched")

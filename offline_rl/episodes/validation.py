@@ -49,7 +49,7 @@ def stored_dtype(leaf: Leaf) -> np.dtype[Any]:
 
 
 def any_in_row(flags: Array) -> Array:
-    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))
+    return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
 
 
 def first_row(flags: Array) -> int | None:

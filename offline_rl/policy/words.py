@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from gymnasium.spaces import Dict
 
 from offline_rl.episodes.naming import FLAG_WORDS, column_key
@@ -45,6 +46,8 @@ def _flag_as_number(value: Any) -> Any:
 def _number_of(value: Any, words: list[str], name: str) -> int:
     word = f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value).strip()
     word = unicodedata.normalize("NFC", word)
+    if isinstance(value, bool | np.bool_):
+        word = next((own for own in words if own.lower() == word.lower()), word)
     if word not in words:
         raise InputError(f"{name} is {word!r}, which the training data never had. {suggestion(word, words)}")
     return words.index(word)

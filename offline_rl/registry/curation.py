@@ -27,7 +27,7 @@ from offline_rl.storage.reader import ReadUnit, read_together
 from offline_rl.storage.source import Content, Part, Source
 from offline_rl.times import as_moment
 
-_NEEDED_TO_APPEND = ("options", "resolved", "files")
+_NEEDED_TO_APPEND = ("options", "resolved", "files", "contents")
 
 
 def filter_dataset(
@@ -60,12 +60,14 @@ def filter_dataset(
         "max_return": (max_return, "return", pc.less_equal),
         "min_length": (min_length, "length", pc.greater_equal),
         "max_length": (max_length, "length", pc.less_equal),
-        "since": (since and as_moment(since), "start_time", pc.greater_equal),
-        "until": (until and as_moment(until), "start_time", pc.less),
+        "since": (None if since is None else as_moment(since), "start_time", pc.greater_equal),
+        "until": (None if until is None else as_moment(until), "start_time", pc.less),
     }
     for key, (bound, column, compare) in bounds.items():
         if bound is not None:
-            keep &= compare(_known(episodes, column, parent), bound).to_numpy()
+            keep &= compare(
+                _known(episodes, column, parent), float(bound) if isinstance(bound, int) else bound
+            ).to_numpy()
             conditions[key] = bound
     for key, chosen, wanted in (("ids", ids, True), ("exclude_ids", exclude_ids, False)):
         if chosen is not None:
@@ -136,8 +138,10 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
     taken = pa.array([], pa.string())
     for number, parent in enumerate(parents, 1):
         ids, suffix = parent.index["episode_id"].unique(), f"~{number}"
-        renamed = pc.if_else(pc.is_in(ids, taken), pc.binary_join_element_wise(ids, suffix, ""), ids)
         clashes = ids.filter(pc.is_in(ids, taken))
+        taken = pa.concat_arrays([taken, ids])
+        while pc.any(pc.is_in(renamed := pc.binary_join_element_wise(clashes, suffix, ""), taken)).as_py():
+            suffix += "~"
         parts += [
             partial(joined, part, spaces, clashes, suffix, False) for part in _parts(parent, np.ones(len(ids), bool))
         ]

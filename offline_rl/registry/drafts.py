@@ -6,14 +6,11 @@ import shutil
 import uuid
 from typing import Self
 
-import numpy as np
-import pyarrow as pa
-
 from offline_rl.errors import warn
 from offline_rl.registry.catalogue import add_version, check_name, find_version, home
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Runner
-from offline_rl.storage.index import codes, episode_digests
+from offline_rl.storage.index import content_hash
 from offline_rl.storage.source import Source
 from offline_rl.storage.writer import VersionWriter
 
@@ -72,11 +69,7 @@ class Draft:
 
 def _identity(dataset: Dataset) -> str:
     """The fingerprint, and all else that an import decides except the episodes' ids."""
-    manifest, index = dataset.manifest, dataset.index
+    manifest = dataset.manifest
     facts = manifest.model_dump(include={"fingerprint", "spaces", "environment", "reference_scores"})
-    digest = hashlib.sha256(json.dumps([facts, manifest.origin.get("options")], sort_keys=True).encode())
-    order = np.lexsort([*episode_digests(index)[codes(index["episode_id"])].T])
-    for name in ("group", "start_time", "end_time", "tags"):
-        if index[name].null_count < len(index):
-            digest.update("\0".join(index[name].cast(pa.string()).fill_null("").take(order).to_pylist()).encode())
-    return digest.hexdigest()
+    described = [facts, manifest.origin.get("options"), content_hash(dataset.index)]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()

@@ -19,6 +19,18 @@ def export_dataset(dataset: Reference, out: Path | str, *, format: Literal["mina
     chosen = format or ("d4rl" if Path(out).suffix.lower() in (".h5", ".hdf5") else "minari")
     if chosen not in ("minari", "d4rl"):
         raise InputError(f"Cannot export as {chosen!r}. {suggestion(chosen, ['minari', 'd4rl'])}")
+    has_file_ending = Path(out).suffix.lower() in (
+        ".csv",
+        ".json",
+        ".jsonl",
+        ".npz",
+        ".parquet",
+        ".zip",
+        ".h5",
+        ".hdf5",
+    )
+    if has_file_ending if chosen == "minari" else "://" in str(out):
+        raise InputError(f"Cannot export to {out}. Name a FILE.hdf5 for d4rl, and a folder or minari://ID for minari.")
     if list(opened.spaces) != [SINGLE_AGENT]:
         raise InputError(f"{opened.reference} has several agents, and the {chosen} format holds one. Use to_pandas().")
     path, minari_id = minari_location(str(out), opened) if chosen == "minari" else (Path(out).expanduser(), "")

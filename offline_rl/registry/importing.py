@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from gymnasium.spaces import Box
 
+from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, warn
 from offline_rl.registry.catalogue import has_dataset
 from offline_rl.registry.datasets import open_dataset, parent_record
@@ -19,7 +21,7 @@ from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.tables.reader import Workspace
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
-from offline_rl.storage.index import codes
+from offline_rl.storage.index import codes, content_hash
 from offline_rl.storage.manifest import EnvironmentSpec
 from offline_rl.storage.source import Source
 
@@ -41,26 +43,43 @@ def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engi
         work = Workspace(described, draft.scratch, draft.runner, None if parent is None else parent.spaces)
         opened = open_source(source, settings, work, saved.get("files", []))
         if opened is None:
-            assert parent is not None
-            warn(f"{parent.reference} already holds every file of {described}, so there is no new version.")
-            return parent
+            return _unchanged(parent, described)
 
         is_local = isinstance(source, str | Path) and "://" not in described
         origin = opened.origin | {
             "source": str(Path(source).expanduser().absolute()) if is_local else described,
             "options": saved.get("options") or given.given(),
             "files": saved.get("files", []) + opened.origin.get("files", []),
+            "contents": saved.get("contents", []),
         }
         if settings.env is not None and (opened.environment is None or opened.environment.id != settings.env):
             opened = replace(opened, environment=EnvironmentSpec(id=settings.env))
         opened = replace(opened, origin=origin, parts=[partial(mended, part, settings) for part in opened.parts])
-        if parent is None:
-            return draft.commit(opened, reuse=True)
-        opened = _after(parent, opened, draft)
+        if settings.clip_actions and not any(
+            isinstance(leaf, Box) for own in opened.spaces.values() for leaf in leaves(own.action, "").values()
+        ):
+            raise InputError("--clip-actions is for continuous actions, but these are choices. Leave it out.")
+        if parent is not None:
+            opened = _after(parent, opened, draft)
         draft.writer.write(opened.parts, opened.decoded_bytes)
-        if not opened.own_ids and (settings.episode_every not in (None, "row") or settings.max_gap):
-            _refuse_overlaps(draft.writer.index(), len(parent.index))
-        return draft.commit(replace(opened, parts=()), after=parent.version)
+        index, earlier = draft.writer.index(), 0 if parent is None else len(parent.index)
+
+        if len(index) > earlier and origin["files"] == saved.get("files", []):
+            # A source without files is known again by its episodes.
+            if (content := content_hash(index[earlier:])) in saved.get("contents", []):
+                return _unchanged(parent, described)
+            opened.origin["contents"] = [*saved.get("contents", []), content]
+        if earlier and not opened.own_ids and (settings.episode_every not in (None, "row") or settings.max_gap):
+            _refuse_overlaps(index, earlier)
+        return draft.commit(
+            replace(opened, parts=()), reuse=parent is None, after=None if parent is None else parent.version
+        )
+
+
+def _unchanged(parent: Dataset | None, source: str) -> Dataset:
+    assert parent is not None
+    warn(f"{parent.reference} already holds every file or episode of {source}, so there is no new version.")
+    return parent
 
 
 def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOptions:

@@ -35,6 +35,10 @@ class DatasetWriter:
     ) -> None:
         if env is None and env_args:
             raise InputError("env_args were given without the env that they are for.")
+        if not all(
+            isinstance(own, AgentSpaces) for own in (spaces.values() if isinstance(spaces, Mapping) else [spaces])
+        ):
+            raise InputError("spaces must be offline_rl.AgentSpaces(observation, action), or a dict of those by agent.")
         arguments = to_jsonable_python(dict(env_args or {}), fallback=repr)
         self._buffer = EpisodeBuffer({SINGLE_AGENT: spaces} if isinstance(spaces, AgentSpaces) else spaces)
         self.source = Source(

@@ -12,16 +12,24 @@ from offline_rl.formatting import number
 from offline_rl.runs.job_file import dump_job
 from offline_rl.storage.atomic import write_atomically
 
+_MARK = {"offline_rl_report": 1}
+
 
 def write_page(out: Path | str, content: Mapping[str, Any], render: Callable[[Mapping[str, Any]], str]) -> Path:
     page = Path(out).expanduser().resolve()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(f"A report is written to a file whose name ends in .html, not to {page}.")
+    if (numbers := page.with_suffix(".json")).is_file():
+        with numbers.open("rb") as file:
+            if not file.read(64).startswith(json.dumps(_MARK)[:-1].encode()):
+                raise InputError(
+                    f"The report's numbers would overwrite {numbers}, which is no report. Choose another name."
+                )
     html = render(content)
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, html)
-        write_atomically(page.with_suffix(".json"), json.dumps(content))
+        write_atomically(numbers, json.dumps({**_MARK, **content}))
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot write {page}: {error.strerror}.") from None
     return page

@@ -20,6 +20,7 @@ from offline_rl.sources.files import SourceFile, find_files
 from offline_rl.sources.flat import read_flat
 from offline_rl.sources.foreign_parquet import open_foreign
 from offline_rl.sources.hdf5 import open_hdf5, own_arrays
+from offline_rl.sources.known_files import new_files
 from offline_rl.sources.mending import concatenated
 from offline_rl.sources.npz import read_npz
 from offline_rl.sources.options import ImportOptions
@@ -60,40 +61,19 @@ def open_source(
 
     found = find_files(str(path), work.scratch, options.max_expansion)
     others = [file for file in found if len(found) > 1 and (_NOT_DATA.search(file.short_name) or not file.head())]
-    files, records = _new_files([file for file in found if file not in others], known)
+    if any(file.short_name.endswith("main_data.hdf5") for file in found):
+        raise InputError(f"{path} holds a Minari dataset. Unpack it if need be, and name the dataset's own folder.")
+    files = new_files([file for file in found if file not in others], known)
     if not files:
         if known:
             return None
         raise InputError(f"{path} holds no data files.")
-    opened = _open_files(files, options, work)
+    opened = _open_files(list(files), options, work)
+    records = [record for file, record in files.items() if file.name not in opened.unused_files]
     left_out = [f"These files hold no data, and were left out: {listing([own.short_name for own in others])}."]
     return replace(
         opened, origin=opened.origin | {"files": records}, warnings=opened.warnings + left_out * bool(others)
     )
-
-
-def _new_files(
-    files: list[SourceFile], known: Sequence[Mapping[str, Any]]
-) -> tuple[list[SourceFile], list[dict[str, Any]]]:
-    """The files whose content is new, and what to remember of them."""
-    checksums, by_name = {own["sha256"] for own in known}, {own["name"]: own for own in known}
-    new, records = [], []
-    for file in files:
-        if (checksum := file.checksum()) in checksums:
-            continue
-        name, size = Path(file.short_name).name, file.path.stat().st_size
-        if (
-            (earlier := by_name.get(name))
-            and earlier["bytes"] < size
-            and file.checksum(earlier["bytes"]) == earlier["sha256"]
-        ):
-            raise InputError(
-                f"{file.name} has grown since it was imported, so appending it would repeat its first rows. "
-                "Import everything again without --append, or put the new rows in a file of their own."
-            )
-        new.append(file)
-        records.append({"name": name, "bytes": size, "sha256": checksum})
-    return new, records
 
 
 def _container(file: SourceFile) -> str:
@@ -200,13 +180,13 @@ def _open_object(source: Any, options: ImportOptions, work: Workspace) -> Source
 
 def _from_arrays(source: Any, options: ImportOptions, name: str) -> Source:
     given = source if isinstance(source, Mapping) else source.get_dataset()
-    arrays = {str(key): np.asarray(values) for key, values in given.items() if not isinstance(values, Mapping)}
-    arrays |= {
-        f"{key}/{inner}": np.asarray(own)
-        for key, values in given.items()
-        if isinstance(values, Mapping)
-        for inner, own in values.items()
-    }
+    arrays = {}
+    for key, values in given.items():
+        for inner, own in values.items() if isinstance(values, Mapping) else [(None, values)]:
+            try:
+                arrays[str(key) if inner is None else f"{key}/{inner}"] = np.asarray(own)
+            except ValueError:
+                raise InputError(f"In {name}, the rows of {key!r} differ in shape.") from None
     # One of d4rl's environments knows its bounds, its scores and its id.
     bounds = [getattr(getattr(source, "action_space", None), side, None) for side in ("low", "high")]
     actions = None if any(own is None for own in bounds) else Box(*np.array(bounds, np.float32), dtype=np.float32)

@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -39,6 +39,8 @@ class SourceFile:
     """Where its content is: the file itself, or its unpacked copy."""
     short_name: str
     """Its place within the source."""
+    place: str
+    """Its absolute path, through any archive."""
 
     def head(self, size: int = 16) -> bytes:
         with self.path.open("rb") as file:
@@ -89,7 +91,7 @@ def find_files(location: str, scratch: Path, max_expansion: int) -> list[SourceF
     files = [
         unpacked
         for own, short in sorted(found, key=lambda pair: natural_order(pair[1]))
-        for unpacked in _unpack(SourceFile(str(own), own.resolve(), short), scratch, max_expansion)
+        for unpacked in _unpack(SourceFile(str(own), own.resolve(), short, str(own.absolute())), scratch, max_expansion)
     ]
     if not files:
         raise InputError(f"{path} holds no data files.")
@@ -109,7 +111,7 @@ def _unpack(
         head, stored = file.head(), (outer or file).path.stat().st_size
         if opener := next((own for magic, own in _DECOMPRESSORS.items() if head.startswith(magic)), None):
             with opener(file.path) as stream:
-                yield SourceFile(file.name, _copy(stream, file.name, scratch, stored, max_expansion), file.short_name)
+                yield replace(file, path=_copy(stream, file.name, scratch, stored, max_expansion))
         elif head.startswith(b"PK\x03\x04") and not is_npz(file):
             if outer is not None:
                 raise InputError(f"{file.name} is an archive within an archive. Unpack it first.")
@@ -135,7 +137,12 @@ def _unzip(file: SourceFile, scratch: Path, max_expansion: int) -> Iterator[Sour
         for member in sorted(members, key=lambda own: natural_order(own.filename)):
             name = f"{member.filename} in {file.name}"
             with archive.open(member) as stream:
-                copy = SourceFile(name, _copy(stream, name, scratch, stored, max_expansion), member.filename)
+                copy = SourceFile(
+                    name,
+                    _copy(stream, name, scratch, stored, max_expansion),
+                    member.filename,
+                    f"{file.place}/{member.filename}",
+                )
             for inner in _unpack(copy, scratch, max_expansion, file):
                 check_expansion(file.name, stored, unpacked := unpacked + inner.path.stat().st_size, max_expansion)
                 yield inner

@@ -19,6 +19,7 @@ from offline_rl.sources.boundaries import DIFFERENT_SUCCESSOR, end_kinds, flagge
 from offline_rl.sources.hdf5 import open_hdf5
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.spaces import action_leaf, observation_leaf, settle_spaces
+from offline_rl.sources.spellings import FLAGS, end_flags, read_flags, with_usual_names
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES, Content, Source
 
@@ -26,9 +27,8 @@ Arrays = Mapping[str, Any]
 """NumPy arrays or HDF5 datasets, by name."""
 
 _LOG_PROBABILITIES, _SUCCESSORS = "infos/action_log_probs", "next_observations"
-_FLAGS = ("terminals", "timeouts", "episode_terminals")
-_CORE = ("observations", "actions", "rewards", _SUCCESSORS, *_FLAGS)
-_ABOUT_THE_FILE = ("version", "discrete_action", "metadata")
+_CORE = ("observations", "actions", "rewards", _SUCCESSORS, *FLAGS)
+_ABOUT_THE_FILE = ("version", "discrete_action", "metadata", "episode_returns")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ def read_flat(
     arrays: Arrays, name: str, options: ImportOptions, *, path: Path | None = None, action_space: Space | None = None
 ) -> Source:
     """With `path`, the arrays are those of that HDF5 file, and each part reads its own rows from it."""
+    arrays = with_usual_names(arrays)
     is_d3rlpy = options.format == "d3rlpy" or (options.format != "d4rl" and "episode_terminals" in arrays)
     options.refuse_all_but(() if is_d3rlpy else ["boundaries"], "d3rlpy's files" if is_d3rlpy else "arrays of steps")
     rows = _check_arrays(arrays, name, is_d3rlpy)
@@ -56,6 +57,10 @@ def read_flat(
     found = AgentSpaces(observation_leaf(observations.dtype, observations.shape[1:]), action)
     spaces, guesses = settle_spaces(options, found, declared=declared)
     columns, skipped = _columns(arrays, rows)
+    if extras := [key for column, key in columns.items() if column.startswith("extra.")]:
+        warnings.append(f"These arrays have no role, and are kept as extra columns: {listing(extras)}.")
+    if "rewards" not in arrays:
+        warnings.append("There is no 'rewards' array, so the data can only be cloned.")
     if skipped:
         warnings.append(f"These arrays are not numbers with one row per step, and were left out: {listing(skipped)}.")
 
@@ -64,15 +69,19 @@ def read_flat(
     decoded_bytes = sum(arrays[key].nbytes for key in columns.values())
     for first, stop in cut_by_size(offsets, FILE_BYTES * rows // decoded_bytes):
         own = slice(int(offsets[first]), int(offsets[stop]))
-        fetch = partial(_fetch, path, keys, own) if path else partial(dict, {key: arrays[key][own] for key in keys})
+        fetch = (
+            partial(_fetch, path, {key: arrays[key].name for key in keys}, own)
+            if path
+            else partial(dict, {key: arrays[key][own] for key in keys})
+        )
         parts.append(partial(_read_part, layout, fetch, first, offsets[first : stop + 1], ends[first:stop]))
     origin = {"format": "d3rlpy" if is_d3rlpy else "d4rl"}
     return Source(parts, decoded_bytes, origin, warnings=warnings + guesses, spaces={SINGLE_AGENT: spaces})
 
 
-def _fetch(path: Path, keys: list[str], rows: slice) -> dict[str, Array]:
+def _fetch(path: Path, keys: dict[str, str], rows: slice) -> dict[str, Array]:
     with open_hdf5(path) as file:
-        return {key: file[key][rows] for key in keys}
+        return {key: file[stored][rows] for key, stored in keys.items()}
 
 
 def _check_arrays(arrays: Arrays, name: str, is_d3rlpy: bool) -> int:
@@ -81,7 +90,7 @@ def _check_arrays(arrays: Arrays, name: str, is_d3rlpy: bool) -> int:
             f"{name} has no {missing[0]!r} array, which the {'d3rlpy' if is_d3rlpy else 'd4rl'} layout needs. "
             f"It holds: {listing(list(arrays), 20) or 'nothing'}."
         )
-    if not is_d3rlpy and not arrays.keys() & {"terminals", "timeouts", _SUCCESSORS}:
+    if not is_d3rlpy and not arrays.keys() & {*FLAGS[:-1], _SUCCESSORS}:
         raise InputError(f"{name} has neither 'terminals' nor 'timeouts', so nothing says where its episodes end.")
     rows = (arrays["observations"].shape or (0,))[0]
     if rows == 0:
@@ -93,7 +102,7 @@ def _check_arrays(arrays: Arrays, name: str, is_d3rlpy: bool) -> int:
                 f"{name}: {key!r} must be numbers with {rows:,} rows, one per observation, "
                 f"but is {array.dtype} of shape {array.shape}."
             )
-        if key in ("rewards", *_FLAGS) and array.size != rows:
+        if key in ("rewards", *FLAGS) and array.size != rows:
             raise InputError(f"{name}: {key!r} must have one number per step, but has shape {array.shape}.")
         if key == _SUCCESSORS and array.shape != arrays["observations"].shape:
             raise InputError(f"{name}: {key!r} has shape {array.shape}, unlike 'observations'.")
@@ -104,19 +113,11 @@ def _is_per_step(array: Any, rows: int) -> bool:
     return bool(array.dtype.kind in "biuf" and array.shape and array.shape[0] == rows and array.size)
 
 
-def _flags(arrays: Arrays, key: str, name: str) -> Array:
-    if key not in arrays:
-        return np.zeros(len(arrays["observations"]), bool)
-    values: Array = arrays[key][()].ravel()
-    if (row := first_row((values != 0) & (values != 1))) is not None:
-        raise InputError(f"{name}: {key!r} is {values[row]} at row {row}; a flag must be 0 or 1.")
-    return values.astype(bool)
-
-
 def _boundaries(arrays: Arrays, name: str, is_d3rlpy: bool, options: ImportOptions) -> tuple[Array, Array, list[str]]:
     """The row after each episode, how each ended, and warnings."""
-    terminals = _flags(arrays, "terminals", name)
-    timeouts = _flags(arrays, "episode_terminals" if is_d3rlpy else "timeouts", name)
+    terminals, timeouts = end_flags(arrays, name)
+    if is_d3rlpy:
+        timeouts = read_flags(arrays, "episode_terminals", name)
     notes, locate, continues = Notes(), "row {}".format, np.arange(len(terminals)) < len(terminals) - 1
     # d3rlpy 1.x marks every end in its own flag, and its files set `terminals` on rows that end nothing.
     flagged = flagged_ends(

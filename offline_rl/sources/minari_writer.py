@@ -50,6 +50,8 @@ def write_minari(dataset: Dataset, folder: Path, minari_id: str) -> list[str]:
         }
     stored = {name for file in manifest.files for name in file.columns}
     left_out = {name for name in stored if name.startswith(("extra.", "action_"))}
+    if not stored.isdisjoint({"info.action_mask", "obs.action_mask"}):
+        left_out.discard("action_mask")
 
     with staged_folder(folder) as staging:
         storage = MinariStorage.new(staging / "data", spaces.observation, spaces.action, jpeg_encoding=False)

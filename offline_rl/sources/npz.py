@@ -14,32 +14,18 @@ from offline_rl.sources.files import SourceFile
 from offline_rl.sources.flat import read_flat
 from offline_rl.sources.limits import check_expansion
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.spellings import SPELLINGS, with_usual_names
 from offline_rl.storage.source import Source
-
-_SPELLINGS = {
-    "observations": ("observation", "obs", "states", "state"),
-    "next_observations": ("next_observation", "next_obs", "next_states", "next_state"),
-    "actions": ("action", "acts"),
-    "rewards": ("reward", "rews"),
-    "terminals": ("terminal", "terminated", "terminateds", "terminations", "dones", "done"),
-    "timeouts": ("timeout", "truncated", "truncateds", "truncations"),
-}
 
 
 def read_npz(file: SourceFile, options: ImportOptions) -> Source:
     name = file.name
     arrays, pickled = _load(file.path, name, options.max_expansion)
-    for key, spellings in _SPELLINGS.items():
-        if key not in arrays and (found := next((own for own in spellings if own in arrays), None)):
-            arrays[key] = arrays.pop(found)
-    if needed := [key for key in pickled if key in _SPELLINGS or any(key in own for own in _SPELLINGS.values())]:
+    arrays = with_usual_names(arrays)
+    if needed := [key for key in pickled if key in SPELLINGS or any(key in own for own in SPELLINGS.values())]:
         raise InputError(f"{name}: {needed[0]!r} is a pickle, which could run code. Save it as an array of numbers.")
     if "indices" in arrays and {"observations", "actions", "terminals"} <= arrays.keys():
         arrays = _from_split_points(arrays, name)
-    elif "episode_starts" in arrays:
-        # stable-baselines does not say why an episode ended. Its returns follow from the rewards.
-        arrays.setdefault("terminals", np.append(arrays.pop("episode_starts").ravel()[1:], True))
-        arrays.pop("episode_returns", None)
     source = read_flat(arrays, name, options)
     skipped = [f"These arrays are pickles, and were left out unread: {listing(pickled)}."] if pickled else []
     return replace(source, origin={"format": "npz"}, warnings=source.warnings + skipped)

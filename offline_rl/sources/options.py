@@ -58,7 +58,7 @@ class ImportOptions(Settings):
     missing: str = Field(default="error", pattern=r"^(error|cut|ffill:[1-9]\d*)$")
     """Tables. What a missing value does: `error`; `cut` the episode there; `ffill:N` for up to N rows, then cut."""
     time_format: str | None = None
-    """Tables. How times are written, where that is ambiguous: like `%d/%m/%Y %H:%M`, `unix`, or `spreadsheet` days."""
+    """Tables. How times are written: like `%d/%m/%Y`; `unix` or `unix-ms`, `-us`, `-ns`; or `spreadsheet` days."""
     decimal: Literal[".", ","] | None = None
     """CSV. The decimal mark, where that is ambiguous."""
 

@@ -114,8 +114,7 @@ def _index_warnings(index: pa.Table) -> list[str]:
             f"{at_limit:,} of {terminals:,} terminals fall exactly on step {longest}, and no episode is longer. "
             f"These look like time limits: if they are, pass --time-limit {longest}."
         )
-    # One-step episodes repeat by chance.
-    if repeats := index["episode_id"].filter(repeated_episodes(index) & (lengths > 1)).unique().to_pylist():
+    if repeats := index["episode_id"].filter(repeated_episodes(index)).unique().to_pylist():
         warnings.append(
             f"{len(repeats):,} episodes repeat an earlier one exactly: {listing(repeats)}. "
             "`datasets filter --unique` leaves them out."

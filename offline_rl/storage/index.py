@@ -1,5 +1,7 @@
 """The episode index: one row per agent's trajectory."""
 
+import hashlib
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -55,11 +57,24 @@ def episode_digests(index: pa.Table) -> Array:
     return sums
 
 
+def content_hash(index: pa.Table) -> str:
+    """Of the episodes' steps, groups, times and tags, but not of their ids."""
+    digests = episode_digests(index)[codes(index["episode_id"])]
+    order = np.lexsort(digests.T)
+    digest = hashlib.sha256(digests[order].tobytes())
+    for name in ("group", "start_time", "end_time", "tags"):
+        if index[name].null_count < len(index):
+            digest.update("\0".join(index[name].cast(pa.string()).fill_null("").take(order).to_pylist()).encode())
+    return digest.hexdigest()
+
+
 def repeated_episodes(index: pa.Table) -> Array:
-    """Per trajectory, whether an earlier episode has exactly its episode's content."""
+    """Per trajectory, whether an earlier episode has exactly its episode's content. Single steps repeat by chance."""
     contents = codes(pa.chunked_array([to_binary(episode_digests(index))]))
     repeats = np.concatenate([[False], contents[1:] <= np.maximum.accumulate(contents)[:-1]])
-    return repeats[codes(index["episode_id"])]
+    numbers = codes(index["episode_id"])
+    several_steps = np.bincount(numbers, index["env_steps"].to_numpy() > 1) > 0
+    return np.asarray(repeats & several_steps)[numbers]
 
 
 def episode_returns(index: pa.Table) -> Array:

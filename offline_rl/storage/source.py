@@ -1,6 +1,6 @@
 """What the writer needs from anything that yields episodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,8 @@ class Source:
     environment: EnvironmentSpec | None = None
     warnings: list[str] = field(default_factory=list)
     reference_scores: ReferenceScores | None = None
+    unused_files: Collection[str] = ()
+    """The names of the files that held no rows."""
     own_ids: bool = False
     """Whether the episodes' ids are the user's, not generated ones."""
     spaces: Mapping[str, AgentSpaces] = field(default_factory=dict)

@@ -91,7 +91,7 @@ class VersionWriter:
             self._parts += 1
 
     def index(self) -> pa.Table:
-        return pa.concat_tables(self._index).combine_chunks()
+        return pa.concat_tables([INDEX_SCHEMA.empty_table(), *self._index]).combine_chunks()
 
     def finish(self, source: Source) -> Manifest:
         notes = Notes.combine(self._notes).warnings()

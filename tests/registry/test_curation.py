@@ -1,6 +1,7 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from gymnasium.spaces import Box, Discrete
 
@@ -101,6 +102,22 @@ def test_a_merge_keeps_words_widens_bounds_and_tells_equal_ids_apart():
         orl.merge_datasets(first, table(f"{header}0,3,1.5"), name="both")
 
 
+def test_merged_datasets_can_be_merged_again(dataset):
+    twice = orl.merge_datasets(dataset, dataset, name="twice")
+    assert len(outline(orl.merge_datasets(twice, twice, name="more"))) == 40
+
+
+def test_unique_leaves_a_bandit_logs_chance_repeats_alone():
+    assert orl.filter_dataset(table("obs,action,reward\n1,0,0\n1,0,0\n1,0,3"), unique=True).returns().mean() == 1
+
+
+def test_a_report_never_overwrites_another_json_file():
+    dataset = table('{"obs": 1, "action": 0}', path="log.json")
+    with pytest.raises(orl.InputError, match=r"would overwrite .*log\.json"):
+        orl.report_dataset(dataset, out="log.html")
+    assert orl.report_dataset(dataset) == orl.report_dataset(dataset)
+
+
 def test_the_same_content_with_the_same_options_is_the_same_version(home):
     text = "episode,time,obs,action\n0,2024-01-01,1,0\n1,2024-01-02,2,1"
     first, folders = table(text), list(home.glob("datasets/*"))
@@ -154,6 +171,29 @@ class TestAppend:
     def test_rows_that_overlap_the_stored_times_are_refused(self, first):
         with pytest.raises(orl.InputError, match=r"overlaps.*p1/2024-01-01T00:00:00"):
             table("pump,time,mode,valve,reward\np1,2024-01-01 01:00,off,1.5,1", path="again.csv", append=True)
+
+    def test_a_rewritten_file_is_refused_but_one_that_had_no_rows_may_fill(self):
+        table("obs,action\n1,0\n2,1", path="logs/a.csv")
+        Path("logs/b.csv").write_text("obs,action\n")
+        table("obs,action\n3,0", path="logs/c.csv")
+        assert orl.import_dataset("logs", name="all").summary()["steps"] == 3
+        Path("logs/b.csv").write_text("obs,action\n4,1\n")
+        assert orl.import_dataset("logs", name="all", append=True).summary()["steps"] == 4
+        with pytest.raises(orl.InputError, match="grown or changed"):
+            table("obs,action\n9,0\n2,1\n5,1", path="logs/a.csv", name="all", append=True)
+
+    def test_the_same_bytes_in_another_hive_folder_are_new(self):
+        for site in "ab":
+            Path(f"logs/group={site}").mkdir(parents=True)
+            Path(f"logs/group={site}/part.csv").write_text("obs,action\n1,0\n2,1\n")
+            dataset = orl.import_dataset("logs", name="data", append=True)
+        assert [own.group for own in dataset.episodes()] == ["a", "b"]
+
+    def test_a_data_frame_is_appended_once(self):
+        monday, tuesday = (pd.DataFrame({"obs": [day], "action": [0]}) for day in (1.0, 2.0))
+        assert [orl.import_dataset(own, name="data", append=True).version for own in (monday, tuesday)] == [1, 2]
+        with pytest.warns(orl.OfflineRLWarning, match="no new version"):
+            assert orl.import_dataset(monday, name="data", append=True).version == 2
 
     def test_an_id_that_is_taken_is_kept_apart(self):
         table("episode,obs,action\n7,1,0")

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from support.data import flat_file, outline, warned
+from support.data import flat_file, outline, warned, write_hdf5
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NUMBERS, ACTIONS = np.arange(5.0)[:, None], np.array([0, 1, 0, 1, 1])
@@ -27,7 +27,9 @@ def test_d4rls_keys_and_their_usual_spellings():
 
 def test_stable_baselines_marks_starts():
     starts = np.array([1, 0, 1, 0, 0], bool)
-    dataset = imported(obs=NUMBERS, actions=ACTIONS[:, None], episode_starts=starts, episode_returns=np.ones(2))
+    dataset = imported(
+        obs=NUMBERS, actions=ACTIONS[:, None], rewards=np.ones(5), episode_starts=starts, episode_returns=np.ones(2)
+    )
     assert outline(dataset) == {"0": ([0, 1], "terminated"), "1": ([2, 3, 4], "terminated")}
     assert (dataset.spaces["agent"].action, dataset.summary()["warnings"]) == (Discrete(2), [])
 
@@ -68,3 +70,18 @@ def test_a_folder_of_array_files_is_one_dataset_with_bounds_that_cover_all():
 def test_an_option_that_a_format_would_ignore_is_refused():
     with pytest.raises(orl.InputError, match="--max-gap does not apply to arrays of steps"):
         orl.import_dataset(flat_file("flat.h5"), name="data", max_gap="1h")
+
+
+@pytest.mark.parametrize(
+    ("flags", "ends"),
+    [
+        ({"dones": [0, 1, 0, 0, 1], "terminated": [0, 0, 0, 0, 1]}, ["truncated", "terminated"]),
+        ({"dones": [0, 1, 0, 0, 1], "timeouts": [0, 1, 0, 0, 0]}, ["truncated", "terminated"]),
+        ({"episode_starts": [1, 0, 1, 0, 0], "terminals": [0, 0, 0, 0, 1]}, ["truncated", "terminated"]),
+        ({"terminations": [0, 0, 0, 0, 0], "truncations": [0, 1, 0, 0, 0]}, ["truncated", "unfinished"]),
+    ],
+)
+def test_every_kind_of_end_flag_counts_in_npz_and_hdf5_alike(flags, ends):
+    arrays = {"obs": NUMBERS, "action": ACTIONS, "reward": np.ones(5), **flags}
+    for dataset in (imported(**arrays), orl.import_dataset(write_hdf5("data.h5", **arrays), name="other")):
+        assert [(own.total_reward, own.end) for own in dataset.episodes()] == list(zip([2, 3], ends, strict=True))

@@ -42,32 +42,14 @@ def test_a_flipped_byte_is_noticed(dataset):
         list(dataset.episodes())
 
 
-def test_an_extension_type_is_refused_before_its_code_runs(dataset):
-    ran = []
-
-    class Watched(pa.ExtensionType):
-        def __init__(self):
-            super().__init__(pa.int64(), "tests.watched")
-
-        def __arrow_ext_serialize__(self):
-            return b""
-
-        @classmethod
-        def __arrow_ext_deserialize__(cls, storage, serialized):
-            ran.append(True)
-            return cls()
-
-    pq.write_table(pa.table({"obs": pa.ExtensionArray.from_storage(Watched(), pa.array([1]))}), data_file(dataset))
-    pa.register_extension_type(Watched())
-    try:
-        ran.clear()
-        with pytest.raises(orl.InputError, match="could name code"):
-            list(dataset.episodes())
-        assert not ran
-        pq.read_table(data_file(dataset))
-        assert ran
-    finally:
-        pa.unregister_extension_type("tests.watched")
+def test_an_extension_type_is_refused_before_its_code_runs(dataset, watched):
+    pq.write_table(pa.table({"obs": watched.column}), data_file(dataset))
+    watched.ran.clear()
+    with pytest.raises(orl.InputError, match="could name code"):
+        list(dataset.episodes())
+    assert not watched.ran
+    pq.read_table(data_file(dataset))
+    assert watched.ran
 
 
 def test_a_newer_format_is_refused(dataset):

@@ -1,4 +1,4 @@
-"""One column's cells as numbers, flags, words or times. A cell that does not fit is an error that names its row."""
+"""One column's cells as numbers, flags or words. A cell that does not fit is an error that names its row."""
 
 import math
 import unicodedata
@@ -9,18 +9,15 @@ import pyarrow.compute as pc
 
 from offline_rl.episodes.naming import FLAG_WORDS
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.validation import Locate, first_row
+from offline_rl.episodes.validation import Locate, any_in_row, first_row
 from offline_rl.errors import InputError
 from offline_rl.sources.limits import CELL_BYTES, too_large
 from offline_rl.sources.tables.nesting import is_list, is_text
 
-NO_TIME = np.iinfo(np.int64).max
-"""Sorts last."""
-
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-"])
-_SPREADSHEET_DAYS = (25_569, 73_051)
-"""1970 and 2100."""
+# NA, none and - may well be categories.
+_NO_WORD = pa.array(["", "n/a", "#n/a", "nan", "<na>", "null", "\\n"])
 _MORE_FLAGS = FLAG_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}
 
 
@@ -81,6 +78,12 @@ def is_numeric(kind: pa.DataType) -> bool:
     )
 
 
+def holds_numbers(column: pa.Array) -> bool:
+    if is_text(column.type):
+        return bool(pc.all(pc.match_substring_regex(without_blanks(column), _NUMBER)).as_py())
+    return bool(len(column)) and is_numeric(column.type)
+
+
 def innermost(column: pa.Array) -> pa.Array:
     return innermost(column.flatten()) if is_list(column.type) else column
 
@@ -117,6 +120,11 @@ def as_arrays(column: pa.Array, shape: tuple[int, ...], dtype: str, name: str, l
     return arrays.reshape(len(column), *shape), present
 
 
+def refuse_inexact(column: pa.Array, numbers: Array, name: str, locate: Locate, cure: str) -> None:
+    if (large := any_in_row(np.abs(numbers) >= 2**53)).any() and written_as_integers(column):
+        refuse(column, large, name, locate, f"a whole number too large to be kept exactly. {cure}")
+
+
 def as_flags(column: pa.Array, name: str, locate: Locate, inverted: bool) -> Array:
     """A blank is not set, inverted or not."""
     numbers = as_numbers(column, name, locate, _MORE_FLAGS)
@@ -151,60 +159,4 @@ def as_words(column: pa.Array, name: str, locate: Locate) -> pa.Array:
     if not pc.all(pc.string_is_ascii(words), min_count=0).as_py():
         # An accent is one character on most systems, and two on others.
         words = pa.array([own and unicodedata.normalize("NFC", own) for own in words.to_pylist()], pa.string())
-    return pc.if_else(pc.equal(words, ""), None, words).take(encoded.indices)
-
-
-def as_times(column: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
-    """Microseconds since 1970 in UTC. A number counts seconds or, if it is too large for that, ms, µs or ns."""
-    if is_text(column.type) and time_format not in ("unix", "spreadsheet"):
-        text = without_blanks(column)
-        if time_format is not None or not pc.all(pc.match_substring_regex(text, _NUMBER), min_count=0).as_py():
-            return _parse_times(text, name, locate, time_format)
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        return _microseconds(column)
-    numbers = as_numbers(column, name, locate).astype(np.float64)
-    if time_format == "spreadsheet":
-        numbers = np.round((numbers - _SPREADSHEET_DAYS[0]) * 86_400, 3)
-    elif time_format not in (None, "unix"):
-        refuse(column, ~np.isnan(numbers), name, locate, f"which is a number, not text like {time_format!r}.")
-    refuse(column, np.abs(numbers) > 9e18, name, locate, "which is not a time.")
-    per_unit = np.array([1e6, 1e3, 1, 1e-3])[np.searchsorted([1e11, 1e14, 1e17], np.abs(np.nan_to_num(numbers)))]
-    return np.where(np.isnan(numbers), NO_TIME, np.round(np.nan_to_num(numbers) * per_unit).astype(np.int64))
-
-
-def refuse_unclear_numbers(sample: pa.Array, name: str, locate: Locate) -> None:
-    seconds = as_times(sample, name, locate, None) / 1e6
-    if len(seconds) and seconds.min() >= _SPREADSHEET_DAYS[0] and seconds.max() <= _SPREADSHEET_DAYS[1]:
-        problem = "which could be seconds or a spreadsheet's days. Pass --time-format unix or spreadsheet."
-        refuse(sample, sample.is_valid(), name, locate, problem)
-
-
-def _microseconds(times: pa.Array) -> Array:
-    zone = getattr(times.type, "tz", None)
-    counts: Array = times.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).fill_null(NO_TIME).to_numpy()
-    return counts
-
-
-def _parse_times(text: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
-    for zone in (None, "UTC") if time_format is None else ():
-        try:
-            return _microseconds(text.cast(pa.timestamp("us", zone)))
-        except pa.ArrowInvalid:
-            pass
-    import pandas as pd
-
-    # A time that starts with its year, or whose date has dots or a month's name, can be read in only one way.
-    clear = pc.match_substring_regex(text, r"^(\d{4}[-/.]\d|\d\d?\.\d\d?\.\d{4}|(\d\d?[ -])?[A-Za-z]{3}.*\d{4})")
-    hint = "Say how times are written, as in --time-format '%d/%m/%Y %H:%M'."
-    if time_format is None:
-        refuse(text, pc.invert(clear), name, locate, f"which is not a time, or could be more than one. {hint}")
-    day_first = bool(pc.all(pc.match_substring_regex(text, r"^\d\d?\.")).as_py())
-    try:
-        parsed = pd.to_datetime(
-            text.to_pandas(), errors="coerce", utc=True, format=time_format or "mixed", dayfirst=day_first
-        )
-    except ValueError as error:
-        raise InputError(f"{time_format!r} is not a time format: {error}.") from None
-    times = pa.array(parsed)
-    refuse(text, pc.and_(times.is_null(), text.is_valid()), name, locate, f"which is not a time. {hint}")
-    return _microseconds(times)
+    return pc.if_else(pc.is_in(pc.utf8_lower(words), _NO_WORD), None, words).take(encoded.indices)

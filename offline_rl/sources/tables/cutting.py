@@ -8,13 +8,14 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import any_in_row, first_row
 from offline_rl.errors import InputError
 from offline_rl.sources.boundaries import DIFFERENT_SUCCESSOR, end_kinds, flagged_ends
-from offline_rl.sources.tables.cells import NO_TIME
 from offline_rl.sources.tables.layout import Field, Layout
 from offline_rl.sources.tables.sorted_rows import SortedRows
+from offline_rl.sources.tables.timestamps import NO_TIME
 from offline_rl.storage.notes import Notes
 from offline_rl.times import duration_in_microseconds
 
 _NEEDED = ("obs", "action", "reward", "cost")
+_LONG_GAP = 20
 
 
 @dataclass(frozen=True)
@@ -112,36 +113,59 @@ class Cutter:
 
     def _outages(self, together: Array, bare: Array) -> Array:
         """Checks the order of the rows, and finds those after which time passed unrecorded."""
-        rows, options, outages = self._rows, self._options, self._unset.copy()
-        for role in {"step", "time"} & rows.values.keys() if self._layout.grouping != "row" else ():
+        rows, outages = self._rows, self._unset
+        for role in (own for own in ("step", "time") if own in rows.values and self._layout.grouping != "row"):
             values = rows.values[role]
             unknown = np.isnan(values) if role == "step" else values == NO_TIME
-            if (role == rows.ordered_by or role == "step") and (row := first_row(unknown & ~bare)) is not None:
+            if role in (rows.ordered_by, "step") and (row := first_row(unknown & ~bare)) is not None:
                 raise InputError(f"{self._layout.roles[role][0]!r} is missing at {rows.locate(row)}.")
             changes, compared = np.append(np.diff(values), 0), together & ~unknown & ~_following(unknown)
-            if (role == "step" or "step" not in rows.values) and (
-                row := first_row(compared & (changes == 0))
-            ) is not None:
-                value = f"{values[row]:.0f}" if role == "step" else np.datetime64(int(values[row]), "us").item()
-                hint = (
-                    ""
-                    if "group" in rows.values or "agent" in rows.values
-                    else " If several units or agents share the table, pass --column group=COLUMN or agent=COLUMN."
-                )
-                raise InputError(
-                    f"In {rows.owner(row)}, {role} {value} is there twice: "
-                    f"at {rows.locate(row)} and {rows.locate(row + 1)}.{hint}"
-                )
-            if role == "step" and len(rows.labels.get("agent", ())) < 2:
-                outages |= self._skipped_steps(compared & (changes > 1))
-            if role == "time" and options.max_gap is not None:
-                gaps = compared & (changes > duration_in_microseconds(options.max_gap))
-                self._notes.add_rows(
-                    f"Gaps of over {options.max_gap}, at which episodes were cut: {{}}.", gaps, rows.locate
-                )
-                outages |= gaps
-            if role == "time" and (period := self._layout.period) is not None:
-                outages |= compared & _changes(values // period)
+            if role == "step" or "step" not in rows.values:
+                self._refuse_repeats(role, compared & (changes == 0))
+            if role == "step":
+                outages = outages | self._skipped_steps(compared & (changes > 1) & self._nobody_fills_in())
+            else:
+                outages = outages | self._gaps_in_time(compared, changes)
+        if self._layout.grouping == "episode" and rows.ordered_by is None and "next_obs" not in self._layout.roles:
+            warning = (
+                "Episodes that go on in another file, and were joined in the files' order: {}. If ids start again in "
+                "each file, import the files one by one and merge them."
+            )
+            self._notes.add_rows(warning, together & _changes(rows.values["file"]), rows.locate)
+        return outages
+
+    def _refuse_repeats(self, role: str, repeats: Array) -> None:
+        rows = self._rows
+        if (row := first_row(repeats)) is None:
+            return
+        value = rows.values[role][row]
+        shown = f"{value:.0f}" if role == "step" else np.datetime64(int(value), "us").item()
+        hint = " If several units or agents share the table, pass --column group=COLUMN or agent=COLUMN."
+        raise InputError(
+            f"In {rows.owner(row)}, {role} {shown} is there twice: at {rows.locate(row)} and {rows.locate(row + 1)}."
+            + hint * rows.values.keys().isdisjoint({"group", "agent"})
+        )
+
+    def _nobody_fills_in(self) -> Array:
+        """An agent may sit steps out. Whether, before its next row, there is a step at which no agent has one."""
+        rows = self._rows
+        if len(rows.labels.get("agent", ())) < 2:
+            return ~self._unset
+        keys = [rows.values[name] for name in rows.owners if name != "agent"]
+        steps = np.nan_to_num(rows.values["step"]).astype(np.int64)
+        taken, place = np.unique(np.column_stack([*keys, steps]), axis=0, return_inverse=True)
+        return _changes(np.cumsum(np.diff(taken[:, -1], prepend=0) > 1)[place])
+
+    def _gaps_in_time(self, compared: Array, changes: Array) -> Array:
+        rows, max_gap, period = self._rows, self._options.max_gap, self._layout.period
+        outages = self._unset if period is None else compared & _changes(rows.values["time"] // period)
+        if max_gap is not None:
+            gaps = compared & (changes > duration_in_microseconds(max_gap))
+            self._notes.add_rows(f"Gaps of over {max_gap}, at which episodes were cut: {{}}.", gaps, rows.locate)
+            return outages | gaps
+        if "step" not in rows.values and (bridged := compared & ~outages).any():
+            warning = f"Gaps of over {_LONG_GAP} times the usual one within an episode: {{}}. --max-gap cuts there."
+            self._notes.add_rows(warning, bridged & (changes > _LONG_GAP * np.median(changes[bridged])), rows.locate)
         return outages
 
     def _skipped_steps(self, skips: Array) -> Array:

@@ -13,10 +13,10 @@ from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces, Array, categories, shape_of
 from offline_rl.episodes.validation import Locate, any_in_row, as_leaf_values, first_row
 from offline_rl.errors import InputError
-from offline_rl.sources.tables.cells import NO_TIME
 from offline_rl.sources.tables.cutting import Cuts, Cutter
 from offline_rl.sources.tables.layout import Field, Layout
 from offline_rl.sources.tables.sorted_rows import Slice, SortedRows
+from offline_rl.sources.tables.timestamps import NO_TIME
 from offline_rl.storage.index import codes
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import Content
@@ -125,35 +125,36 @@ class Gather:
             for name, at in (("start_time", cuts.firsts), ("end_time", cuts.lasts)):
                 times = rows.values["time"][at]
                 labels[name] = pa.array(times, pa.timestamp("us", "UTC"), mask=times == NO_TIME)
-        return label_table(episode_id=self._ids(rows, cuts.firsts, labels), **labels)
+        return label_table(episode_id=self._ids(rows, cuts.firsts, cuts.lasts, labels), **labels)
 
-    def _ids(self, rows: SortedRows, firsts: Array, labels: dict[str, pa.Array]) -> pa.Array:
+    def _ids(self, rows: SortedRows, firsts: Array, lasts: Array, labels: dict[str, pa.Array]) -> pa.Array:
         """The episode column's, or else the group with the first time, or the file with the first row."""
         values, grouping = rows.values, self.layout.grouping
         owners = np.stack([values[name][firsts] for name in rows.owners], axis=1)
-        numbers = np.arange(len(firsts))
-        new_owner = np.append(True, (owners[1:] != owners[:-1]).any(axis=1))
-        pieces = numbers - np.maximum.accumulate(np.where(new_owner, numbers, 0))
+        pieces = _places_in_runs(owners)
         if grouping == "episode":
             ids = labels["episode"]
             if "group" in labels:
                 pairs = np.unique(owners[:, :2], axis=0)
                 shared = np.bincount(pairs[:, 0])[owners[:, 0]] > 1
                 ids = pc.if_else(shared, _joined(labels["group"], ids, "/"), ids)
-        else:
-            # Agents that take part in one episode all get the id of the first of them.
-            leaders = numbers
-            if self.several_agents:
-                teams = np.column_stack([owners[:, :-1], pieces])
-                _, first_of_team, team = np.unique(teams, axis=0, return_index=True, return_inverse=True)
-                leaders = first_of_team[team]
-            if grouping != "time":
-                names = pa.array(self.short_names).take(values["file"][firsts[leaders]])
-                return _joined(names, pa.array(values["row"][firsts[leaders]]), ":")
-            starts = pc.strftime(labels["start_time"].take(leaders).cast(pa.timestamp("us")), "%Y-%m-%dT%H:%M:%S")
-            starts = pc.replace_substring(starts, ".000000", "")
-            return _joined(labels["group"], starts, "/") if "group" in labels else starts
-        return pc.if_else(pieces > 0, _joined(ids, pa.array(pieces + 1), "#"), ids)
+            return _numbered(ids, pieces)
+
+        # Agents that take part in one episode all get the id of the first of them.
+        leaders = np.arange(len(firsts))
+        if self.several_agents and grouping == "time":
+            leaders = _earliest_overlapping(owners[:, :-1], values["time"][firsts], values["time"][lasts])
+        elif self.several_agents:
+            teams = np.column_stack([owners[:, :-1], pieces])
+            _, first_of_team, team = np.unique(teams, axis=0, return_index=True, return_inverse=True)
+            leaders = first_of_team[team]
+        if grouping != "time":
+            names = pa.array(self.short_names).take(values["file"][firsts[leaders]])
+            return _joined(names, pa.array(values["row"][firsts[leaders]]), ":")
+        starts = pc.strftime(labels["start_time"].take(leaders).cast(pa.timestamp("us")), "%Y-%m-%dT%H:%M:%S")
+        starts = pc.replace_substring(starts, ".000000", "")
+        ids = _joined(labels["group"], starts, "/") if "group" in labels else starts
+        return _numbered(ids, _places_in_runs(np.column_stack([owners, leaders])))
 
     def _environment_steps(self, rows: SortedRows, sources: Array, episodes: Array, acted: Array) -> Array | None:
         """With several agents, the step column counts the environment's steps; so does each distinct time."""
@@ -167,6 +168,27 @@ class Gather:
         np.minimum.at(starts, episodes, moments)
         steps: Array = moments - starts[episodes]
         return steps
+
+
+def _places_in_runs(keys: Array) -> Array:
+    """Counts from 0 through each run of equal rows."""
+    numbers, starts = np.arange(len(keys)), np.append(True, any_in_row(keys[1:] != keys[:-1]))
+    places: Array = numbers - np.maximum.accumulate(np.where(starts, numbers, 0))
+    return places
+
+
+def _earliest_overlapping(groups: Array, starts: Array, stops: Array) -> Array:
+    """For each trajectory, the first of those in its group to which overlapping times link it."""
+    leaders, leader, until = np.arange(len(starts)), -1, 0
+    for number in np.lexsort([starts, *groups.T]).tolist():
+        if leader < 0 or starts[number] > until or (groups[number] != groups[leader]).any():
+            leader, until = number, stops[number]
+        leaders[number], until = leader, max(until, stops[number])
+    return leaders
+
+
+def _numbered(ids: pa.Array, pieces: Array) -> pa.Array:
+    return pc.if_else(pieces > 0, _joined(ids, pa.array(pieces + 1), "#"), ids)
 
 
 def _joined(left: pa.Array, right: pa.Array, separator: str) -> pa.Array:

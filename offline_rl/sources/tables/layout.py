@@ -21,14 +21,16 @@ from offline_rl.sources.limits import CELL_BYTES, too_large
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.nesting import check_depth, is_list, is_text, looks_nested, parse_nested
-from offline_rl.sources.tables.roles import FLAG_ROLES, assign_roles
+from offline_rl.sources.tables.roles import FLAG_ROLES, assign_roles, paired_successors
 from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.sources.tables.timestamps import guess_format
 from offline_rl.times import duration_in_microseconds
 
 _SAMPLE_ROWS, _SAMPLE_SHEETS = 2000, 50
 # Also a number with a unit or a currency, which must be refused and not taken for a category.
 _LIKE_A_NUMBER = r"^[^\w\s]{0,2}\s*(\d[\d.,' ]*|\.\d+)(e[-+]?\d+)?(\s*[^\w\s]\D{0,3}|\s+\D{1,3})?$|^-?inf"
 
+Sample = Mapping[str, tuple[pa.Array, Locate]]
 Grouping = Literal["row", "episode", "time", "order"]
 """Each row alone; by the episode column; by group and period; or as the rows follow each other."""
 
@@ -60,6 +62,9 @@ class Layout:
     roles: dict[str, list[str]]
     fields: list[Field]
     grouping: Grouping
+    time_format: str | None
+    columns: list[str]
+    """Those that were known when it was planned."""
     warnings: list[str]
 
     def of(self, role: str) -> list[Field]:
@@ -108,29 +113,19 @@ def _sample(sheets: Sequence[Sheet]) -> dict[str, tuple[pa.Array, Locate]]:
     }
 
 
-def plan_layout(sheets: Sequence[Sheet], options: ImportOptions, source: str) -> Layout:
-    sample = _sample(sheets)
+def plan_layout(
+    sheets: Sequence[Sheet], options: ImportOptions, source: str, later_columns: Sequence[str] = ()
+) -> Layout:
+    sample = _sample(sheets) | dict.fromkeys(later_columns, (pa.nulls(0), str))
     warnings: list[str] = []
-    roles = _usable(assign_roles(list(sample), options.columns, source), sample, options, warnings)
-    categorical: set[str] = set()
-    for pattern in (
-        column_key(part) for own in options.categorical for part in ([own] if own in sample else own.split(","))
-    ):
-        choices = [name for role in ("obs", "action") for name in roles[role]]
-        if not (
-            matches := {
-                name for name in choices if pattern == column_key(name) or fnmatchcase(column_key(name), pattern)
-            }
-        ):
-            raise InputError(
-                f"--categorical {pattern}: no such observation or action column. {suggestion(pattern, choices)}"
-            )
-        categorical |= matches
+    roles = _usable(assign_roles(list(sample), options.columns, source), sample, options)
+    time_format = _time_format(roles, sample, options, warnings)
+    categorical = _categorical(options.categorical, roles["obs"] + roles["action"])
 
     fields = []
     for role in ("obs", "action", "action_mask", "action_prob", "action_logp", "reward", "cost", "info", "extra"):
         fields += _role_fields(role, roles.get(role, []), sample, categorical)
-    successors = dict(zip(roles["obs"], roles.get("next_obs", []), strict=False))
+    successors = paired_successors(roles["obs"], roles.get("next_obs", []))
     fields += [
         replace(field, name=f"next_{field.name}", columns=tuple(successors[own] for own in field.columns))
         for field in fields
@@ -139,15 +134,22 @@ def plan_layout(sheets: Sequence[Sheet], options: ImportOptions, source: str) ->
     used = {name.removeprefix("not:") for own in roles.values() for name in own}
     if unused := [name for name in sample if name not in used]:
         warnings.append(f"These columns have no role, and were left out: {listing(unused)}.")
-    return Layout(options, roles, fields, _grouping(roles, options), warnings)
+    return Layout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings)
 
 
-def _usable(
-    roles: dict[str, list[str]],
-    sample: Mapping[str, tuple[pa.Array, Locate]],
-    options: ImportOptions,
-    warnings: list[str],
-) -> dict[str, list[str]]:
+def _categorical(patterns: list[str], choices: list[str]) -> set[str]:
+    found: set[str] = set()
+    for pattern in (column_key(part) for own in patterns for part in ([own] if own in choices else own.split(","))):
+        matches = {name for name in choices if pattern == column_key(name) or fnmatchcase(column_key(name), pattern)}
+        if not matches:
+            raise InputError(
+                f"--categorical {pattern}: no such observation or action column. {suggestion(pattern, choices)}"
+            )
+        found |= matches
+    return found
+
+
+def _usable(roles: dict[str, list[str]], sample: Sample, options: ImportOptions) -> dict[str, list[str]]:
     """Reconsiders the roles that were told by name alone, in the light of their values."""
     guessed = roles.keys() - options.columns.keys()
     for role in guessed & {"agent", "group", "action_prob", "action_logp", "action_mask"}:
@@ -160,21 +162,24 @@ def _usable(
         )
         if is_time or np.mean(cells.as_numbers(values, roles["step"][0], locate) % 1 > 0) > 0.3:
             roles.setdefault("time", roles.pop("step"))
-    if "time" in roles and options.time_format is None:
-        values, locate = sample[roles["time"][0]]
-        try:
-            cells.refuse_unclear_numbers(values, roles["time"][0], locate)
-        except InputError as error:
-            if (
-                "time" not in guessed
-                or not roles.keys() >= {"step", "episode"}
-                or options.max_gap
-                or options.episode_every
-            ):
-                raise
-            warnings.append(f"The episodes have no times, because {error}")
-            del roles["time"]
     return roles
+
+
+def _time_format(
+    roles: dict[str, list[str]], sample: Sample, options: ImportOptions, warnings: list[str]
+) -> str | None:
+    """Unclear times lose their role if nothing depends on them."""
+    if "time" not in roles or options.time_format is not None:
+        return options.time_format
+    values, locate = sample[roles["time"][0]]
+    try:
+        return guess_format(values, roles["time"][0], locate)
+    except InputError as error:
+        if "time" in options.columns or options.max_gap or options.episode_every or {"step", "episode"} - roles.keys():
+            raise
+        warnings.append(f"The episodes have no times, because {error}")
+        del roles["time"]
+        return None
 
 
 def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Grouping:
@@ -203,9 +208,7 @@ def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Groupin
     return "row"
 
 
-def _role_fields(
-    role: str, names: list[str], sample: Mapping[str, tuple[pa.Array, Locate]], categorical: set[str]
-) -> list[Field]:
+def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[str]) -> list[Field]:
     found = []
     for name in names:
         values, locate = sample[name]

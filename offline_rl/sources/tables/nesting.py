@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,15 @@ def check_depth(kind: pa.DataType, where: str, depth: int = 0) -> None:
         raise too_deep(where)
     for number in range(kind.num_fields):
         check_depth(kind.field(number).type, where, depth + 1)
+
+
+def leaves_of(column: pa.Array, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    """What is not a dict within a column's cells, with the keys that lead to it."""
+    if not pa.types.is_struct(column.type):
+        yield path, column
+        return
+    for field, part in zip(column.type, column.flatten(), strict=True):
+        yield from leaves_of(part, (*path, field.name))
 
 
 def with_shape(lists: pa.Array, shape: tuple[int, ...]) -> pa.Array:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from offline_rl.episodes.episode import SINGLE_AGENT
+from offline_rl.episodes.naming import column_key
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
@@ -42,15 +43,15 @@ class Workspace:
 def read_table(
     sheets: Sequence[Sheet], options: ImportOptions, work: Workspace, declared: AgentSpaces | None = None
 ) -> Source:
-    layout = plan_layout(sheets, options, work.source)
     files = {sheet.name: sheet.short_name for sheet in sheets}
-    numbers = {name: number for number, name in enumerate(files)}
-    tasks = [
-        partial(Scatter(layout, work.scratch / f"rows-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
-        for at, own in enumerate(_shares(sheets, layout))
-    ]
-    tables = work.runner.run(tasks, sum(sheet.nbytes for sheet in sheets))
-    surveys = [Survey.model_validate_json(text) for table in tables for text in table["survey"].to_pylist()]
+    layout = plan_layout(sheets, options, work.source)
+    surveys = _scatter(sheets, layout, work)
+    seen = {key: name for survey in surveys for key, name in survey.columns.items()}
+    if later := [seen[key] for key in sorted(seen.keys() - map(column_key, layout.columns))]:
+        # The first rows lacked these columns. If any of them has a role, the rows must be read again.
+        first, layout = layout, plan_layout(sheets, options, work.source, later)
+        if layout.roles != first.roles:
+            surveys = _scatter(sheets, layout, work)
     spills = [spill for survey in surveys for spill in survey.spills]
     if not spills:
         raise InputError(f"{work.source} holds no rows.")
@@ -67,6 +68,7 @@ def read_table(
 
     gather = Gather(layout, spaces, several, list(files), list(files.values()))
     resolved = {
+        "time_format": layout.time_format,
         "columns": {role: layout.roles.get(role, []) for role in ROLES},
         "categorical": [
             field.columns[0] for field in layout.fields if field.name in spaces.naming.vocabularies and not field.path
@@ -77,9 +79,22 @@ def read_table(
         sum(spill.nbytes for spill in spills),
         {"resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {})},
         warnings=_about(layout, spaces) + Notes.combine(own.notes for own in surveys).warnings() + warnings + guesses,
+        unused_files={
+            name for number, name in enumerate(files) if not any(number in own.files_with_rows for own in surveys)
+        },
         own_ids=layout.grouping == "episode",
         spaces=dict.fromkeys(agents if several else [SINGLE_AGENT], spaces),
     )
+
+
+def _scatter(sheets: Sequence[Sheet], layout: Layout, work: Workspace) -> list[Survey]:
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(sheet.name for sheet in sheets))}
+    tasks = [
+        partial(Scatter(layout, work.scratch / f"rows-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
+        for at, own in enumerate(_shares(sheets, layout))
+    ]
+    tables = work.runner.run(tasks, sum(sheet.nbytes for sheet in sheets))
+    return [Survey.model_validate_json(text) for table in tables for text in table["survey"].to_pylist()]
 
 
 def _shares(sheets: Sequence[Sheet], layout: Layout) -> list[list[Sheet]]:

@@ -71,6 +71,14 @@ def assign_roles(names: Sequence[str], given: Mapping[str, list[str]], source: s
     return {role: own for role, own in roles.items() if own}
 
 
+def paired_successors(observations: list[str], successors: list[str]) -> dict[str, str]:
+    """By name where the names tell, and else in order."""
+    by_name = {re.sub(r"^(next|new)_?|_?(next|new)$", "", column_key(own)): own for own in successors}
+    if by_name.keys() == set(map(column_key, observations)):
+        return {own: by_name[column_key(own)] for own in observations}
+    return dict(zip(observations, successors, strict=False))
+
+
 def _matching(names: Sequence[str], role: str, patterns: list[str]) -> list[str]:
     by_key, found = {column_key(name): name for name in names}, []
     for pattern in (

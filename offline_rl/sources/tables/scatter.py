@@ -17,9 +17,10 @@ from offline_rl.errors import InputError
 from offline_rl.sources.limits import CATEGORIES
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.layout import Field, Layout, by_key
-from offline_rl.sources.tables.nesting import is_text, parse_nested
+from offline_rl.sources.tables.nesting import is_text, leaves_of, parse_nested
 from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED
 from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.sources.tables.timestamps import NO_TIME, as_times
 from offline_rl.storage.columns import to_binary
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES
@@ -52,6 +53,9 @@ class Survey(BaseModel):
     words: dict[str, set[str]] = {}
     actions: dict[str, ActionSurvey] = {}
     agents: set[str] = set()
+    columns: dict[str, str] = {}
+    """Every column's name, by its key."""
+    files_with_rows: set[int] = set()
     notes: Notes = Notes()
 
 
@@ -65,6 +69,7 @@ class _Rows:
             notes.add_rows("Empty rows and repeated headers, which were skipped: {}.", empty, self.locate)
             table, self.numbers = table.filter(~empty), self.numbers[~empty]
         self._columns = by_key(table, sheet.name)
+        self.names = {key: name for key, (name, _) in self._columns.items()}
         self._parsed: dict[str, pa.Array] = {}
 
     def locate(self, row: int) -> str:
@@ -76,6 +81,9 @@ class _Rows:
         if required:
             raise InputError(f"{self._sheet.name} has no column {name!r}, which the other rows have.")
         return pa.nulls(len(self.numbers))
+
+    def parsed(self, name: str) -> pa.Array:
+        return self._parsed[name] if name in self._parsed else self.column(name, required=False)
 
     def cells_of(self, field: Field, number: int) -> pa.Array:
         name = field.columns[number]
@@ -104,7 +112,9 @@ class Scatter:
             for table in sheet.read():
                 rows = _Rows(table, sheet, first_row, self._survey.notes)
                 first_row += len(table)
+                self._survey.columns |= rows.names
                 if len(rows.numbers):
+                    self._survey.files_with_rows.add(number)
                     self._buffer.append(self._convert(rows, number))
                 if sum(own.nbytes for own in self._buffer) >= FILE_BYTES:
                     self._spill()
@@ -119,17 +129,21 @@ class Scatter:
                 columns[role] = words = cells.as_words(rows.column(name), name, rows.locate)
                 _require(words.is_null().to_numpy(zero_copy_only=False), name, rows.locate)
             elif role == "time":
-                columns[role] = cells.as_times(rows.column(name), name, rows.locate, layout.options.time_format)
+                columns[role] = as_times(rows.column(name), name, rows.locate, layout.time_format)
             elif role == "step":
                 columns[role] = steps = cells.as_numbers(rows.column(name), name, rows.locate).astype(np.float64)
                 problem = f"but steps are whole numbers. If it is a time, pass --column step= --column time={name}."
                 cells.refuse(rows.column(name), np.isinf(steps) | (np.floor(steps) < steps), name, rows.locate, problem)
+                cells.refuse_inexact(
+                    rows.column(name), steps, name, rows.locate, f"Pass --column step= --column time={name}."
+                )
             elif role in FLAG_ROLES:
                 own = name.removeprefix(INVERTED)
-                columns[role] = cells.as_flags(rows.column(own), own, rows.locate, inverted=own != name)
+                columns[role] = cells.as_flags(rows.column(own, required=False), own, rows.locate, inverted=own != name)
         if "agent" in columns:
             self._survey.agents.update(pc.unique(columns["agent"]).to_pylist())
         columns |= {field.name: self._field(field, rows) for field in layout.fields}
+        self._note_unknown_keys(rows)
         columns["key"] = self._keys(columns, rows, file)
         hashes = columns["key"].astype(np.uint64)
         for role in {"episode": ["episode"], "row": []}.get(layout.grouping, ["group"] * ("group" in columns)):
@@ -142,13 +156,21 @@ class Scatter:
         )
         return pa.table(columns)
 
+    def _note_unknown_keys(self, rows: _Rows) -> None:
+        for name in {field.columns[0] for field in self._layout.fields if field.path}:
+            known = {field.path for field in self._layout.fields if field.columns[0] == name}
+            for path, values in leaves_of(rows.parsed(name)):
+                if path and path not in known:
+                    warning = f"Values of {'.'.join([name, *path])!r}, a key that the first rows lack, left out: {{}}."
+                    self._survey.notes.add_rows(warning, values.is_valid().to_numpy(zero_copy_only=False), rows.locate)
+
     def _keys(self, columns: dict[str, Array], rows: _Rows, file: int) -> Array:
         """With the episode or the group, a number that all rows of an episode share."""
         layout, numbers = self._layout, rows.numbers
         if layout.grouping == "row":
             return (file << 40) + numbers // _ROWS_PER_KEY
         if layout.grouping == "time" and layout.period is not None:
-            _require(columns["time"] == cells.NO_TIME, layout.roles["time"][0], rows.locate)
+            _require(columns["time"] == NO_TIME, layout.roles["time"][0], rows.locate)
             return columns["time"] // layout.period
         if layout.grouping != "order" or "group" in columns:
             return np.zeros(len(numbers), np.int64)
@@ -178,6 +200,8 @@ class Scatter:
             values, present = np.empty((len(rows.numbers), len(sources)), field.dtype), None
             for number, own in enumerate(sources):
                 values[:, number] = cells.as_numbers(own, field.source(number), rows.locate)
+        if field.role in ("info", "extra"):
+            cells.refuse_inexact(sources[0], values, field.source(), rows.locate, "Leave the column out.")
         if field.role == "action":
             self._survey_actions(self._survey.actions.setdefault(field.name, ActionSurvey()), values, sources)
         return to_binary(values, present if field.dtype == "uint8" else None)

@@ -125,10 +125,17 @@ def frame_tables(frame: Any) -> Iterator[pa.Table]:
     for start in range(0, len(frame), _MOST_BATCH_ROWS):
         part = frame.iloc[start : start + _MOST_BATCH_ROWS]
         columns = [
-            from_python(own.where(own.notna(), None).tolist(), repr(name)) if own.dtype == object else pa.array(own)
+            from_python(own.where(own.notna(), None).tolist(), repr(name)) if own.dtype == object else _typed(own, name)
             for name, own in part.items()
         ]
         yield pa.table(columns, [str(name) for name in part.columns])
+
+
+def _typed(column: Any, name: object) -> pa.Array:
+    try:
+        return pa.array(column)
+    except (pa.ArrowException, TypeError):
+        raise InputError(f"The column {name!r} has the type {column.dtype}. Convert or drop it.") from None
 
 
 def spooled_sheet(tables: Iterable[pa.Table], name: str, scratch: Path) -> Sheet:

@@ -68,7 +68,10 @@ def _about_spellings(field: Field, words: set[str]) -> list[str]:
     for word in sorted(words):
         spellings.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip(".,;"), []).append(word)
     alike = [" and ".join(map(repr, own)) for own in spellings.values() if len(own) > 1]
-    return [f"In {field.source()!r}, these count as different categories: {listing(alike, 3)}."] if alike else []
+    warnings = [f"In {field.source()!r}, these count as different categories: {listing(alike, 3)}."] * bool(alike)
+    if blanks := [repr(own[0]) for word, own in spellings.items() if word in ("na", "none", "-")]:
+        warnings.append(f"In {field.source()!r}, {listing(blanks)} is a category. Blank the cells if it means missing.")
+    return warnings
 
 
 def _widen_to_masks(layout: Layout, found: dict[str, Leaf], vocabularies: Mapping[str, list[str]]) -> None:

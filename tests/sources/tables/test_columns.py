@@ -172,3 +172,16 @@ def test_a_bad_table_is_refused_and_leaves_nothing(text, options, message, home)
     with pytest.raises(orl.InputError, match=message):
         table(text, **options)
     assert orl.list_datasets() == list(home.glob("datasets/*")) == []
+
+
+def test_next_observations_are_paired_by_name():
+    assert first(table("obs_a,obs_b,next_obs_b,next_obs_a,action\n0,10,11,1,0")).observations.tolist() == [
+        [0, 10],
+        [1, 11],
+    ]
+
+
+def test_null_in_a_text_column_is_missing_and_none_is_a_word():
+    dataset = table("episode,obs,action\n0,1,none\n0,2,NULL\n0,3,heat", missing="ffill:1")
+    assert dataset.to_pandas().action.dropna().tolist() == ["none", "none", "heat"]
+    assert warned(dataset, "'none' is a category")

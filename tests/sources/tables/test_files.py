@@ -130,33 +130,15 @@ def test_a_cut_off_file_is_named():
             imported(content[:-8])
 
 
-def test_an_unknown_extension_type_is_refused_by_column_and_never_run():
-    ran = []
-
-    class Watched(pa.ExtensionType):
-        def __init__(self):
-            super().__init__(pa.int64(), "tests.watched")
-
-        def __arrow_ext_serialize__(self):
-            return b""
-
-        @classmethod
-        def __arrow_ext_deserialize__(cls, storage, serialized):
-            ran.append(True)
-            return cls()
-
-    inner = pa.StructArray.from_arrays([pa.ExtensionArray.from_storage(Watched(), pa.array([1]))], ["x"])
+def test_an_unknown_extension_type_is_refused_by_column_and_never_run(watched):
+    inner = pa.StructArray.from_arrays([watched.column], ["x"])
     pq.write_table(pa.table({"obs": [1], "action": [0], "note": inner}), "log.parquet")
-    pa.register_extension_type(Watched())
-    try:
-        ran.clear()
-        with pytest.raises(orl.InputError, match=r"column 'note' has the Arrow extension type 'tests\.watched'"):
-            orl.import_dataset("log.parquet", name="x")
-        assert not ran
-        pq.read_table("log.parquet")
-        assert ran
-    finally:
-        pa.unregister_extension_type("tests.watched")
+    watched.ran.clear()
+    with pytest.raises(orl.InputError, match=r"column 'note' has the Arrow extension type 'tests\.watched'"):
+        orl.import_dataset("log.parquet", name="x")
+    assert not watched.ran
+    pq.read_table("log.parquet")
+    assert watched.ran
 
 
 class TestLimits:
@@ -195,3 +177,18 @@ class TestLimits:
         assert not list(home.glob("datasets/*"))
         with pytest.raises(orl.InputError, match="has no 'actions' array"):
             orl.import_dataset("bomb.npz", name="x", max_expansion=2000)
+
+
+def test_dates_that_are_numbers_must_be_explained_and_then_cut_at_gaps():
+    frame = pd.DataFrame({"time": [20240130, 20240131, 20240210], "obs": 1.0, "action": 0})
+    with pytest.raises(orl.InputError, match="could be a date or a count"):
+        orl.import_dataset(frame, name="data", max_gap="2d")
+    dataset = orl.import_dataset(frame, name="data", max_gap="2d", time_format="%Y%m%d")
+    assert list(outline(dataset)) == ["2024-01-30T00:00:00", "2024-02-10T00:00:00"]
+
+
+def test_a_dotted_date_always_starts_with_its_day():
+    text = "time,obs,action\n01.02.2024 10:00,1,0\n{},2,1"
+    assert list(outline(table(text.format("2024-02-01 10:20"), max_gap="1h"))) == ["2024-02-01T10:00:00"]
+    with pytest.raises(orl.InputError, match=r"'01\.13\.2024' at row 1"):
+        table(text.format("01.13.2024"), max_gap="1h")

@@ -1,6 +1,7 @@
 """How rows become episodes."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -192,3 +193,38 @@ class TestRunningLogs:
     def test_a_log_with_no_sign_of_its_episodes_asks_for_one(self):
         with pytest.raises(orl.InputError, match=r"--episode-every 1d.*--episode-every row"):
             table("time,obs,action\n2024-01-01,1,0\n2024-01-02,2,1")
+
+    def test_a_long_gap_that_nothing_cuts_is_reported(self):
+        rows = [("p1", time, 1, 0) for time in ["1 00:00", "1 00:01", "1 00:02", "1 09:00"]]
+        assert warned(self.imported(rows, episode_every="1d"), "20 times the usual one", "row 2")
+
+    def test_agents_share_an_episode_when_their_times_overlap(self):
+        rows = [("a", "00:00"), ("a", "00:10"), ("a", "05:00"), ("a", "05:10"), ("b", "05:10"), ("b", "05:20")]
+        dataset = table(
+            "agent,time,obs,action\n" + "".join(f"{who},2024-03-01 {at},1,0\n" for who, at in rows), max_gap="1h"
+        )
+        assert {own.id[11:16]: list(own.agents) for own in dataset.episodes()} == {"00:00": ["a"], "05:00": ["a", "b"]}
+
+
+def test_a_step_that_every_agent_lacks_is_missing():
+    rows = "".join(f"0,{agent},{step},1,0\n" for agent in "ab" for step in (0, 1, 4))
+    with pytest.raises(orl.InputError, match="step 2 is missing"):
+        table(f"episode,agent,step,obs,action\n{rows}")
+
+
+def test_an_id_that_only_the_order_of_files_continues_is_reported():
+    for run in "12":
+        table("episode,obs,action\n0,1,0\n0,2,1", path=f"logs/{run}.csv")
+    assert warned(orl.import_dataset("logs", name="both"), "go on in another file")
+
+
+def test_columns_and_keys_that_the_first_rows_lack_are_not_lost_in_silence():
+    early = [{"episode": 0, "obs": {"x": step}, "action": 0} for step in range(2100)]
+    late = [{"episode": 1, "obs": {"x": 0, "y": 1}, "action": 0, "terminated": True, "note": "hi"}]
+    Path("logs").mkdir()
+    for name, rows in (("a", early), ("b", late)):
+        pd.DataFrame(rows).to_json(f"logs/{name}.jsonl", orient="records", lines=True)
+    dataset = orl.import_dataset("logs", name="data")
+    assert [own.end for own in dataset.episodes()] == ["unfinished", "terminated"]
+    assert warned(dataset, "were left out: note")
+    assert warned(dataset, "'obs.y', a key that the first rows lack")

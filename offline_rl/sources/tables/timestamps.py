@@ -1,0 +1,77 @@
+"""A column of times as microseconds since 1970 in UTC."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.validation import Locate
+from offline_rl.errors import InputError
+from offline_rl.sources.tables.cells import as_numbers, as_words, holds_numbers, refuse, without_blanks
+
+NO_TIME = np.iinfo(np.int64).max
+"""Sorts last."""
+
+_MICROSECONDS_PER_UNIT = {"unix": 1e6, "unix-ms": 1e3, "unix-us": 1.0, "unix-ns": 1e-3, "spreadsheet": 86_400e6}
+_SPREADSHEET_1970, _SPREADSHEET_2100 = 25_569, 73_051
+_DATE_AS_NUMBER = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?$"
+_HINT = "Say how times are written, as in --time-format '%d/%m/%Y %H:%M'."
+
+
+def guess_format(sample: pa.Array, name: str, locate: Locate) -> str | None:
+    """The unit of times that are numbers, which must be one for the whole column. Refuses what is unclear."""
+    if not holds_numbers(sample):
+        as_times(sample, name, locate, None)
+        return None
+    numbers, everywhere = as_numbers(sample, name, locate), sample.is_valid()
+    if pc.all(pc.match_substring_regex(as_words(sample, name, locate), _DATE_AS_NUMBER)).as_py():
+        refuse(sample, everywhere, name, locate, "which could be a date or a count. Pass --time-format %Y%m%d or unix.")
+    if numbers.min() >= _SPREADSHEET_1970 and numbers.max() <= _SPREADSHEET_2100:
+        problem = "which could be seconds or a spreadsheet's days. Pass --time-format unix or spreadsheet."
+        refuse(sample, everywhere, name, locate, problem)
+    return list(_MICROSECONDS_PER_UNIT)[int(np.searchsorted([1e11, 1e14, 1e17], np.abs(numbers).max()))]
+
+
+def as_times(column: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        return _microseconds(column)
+    if time_format not in _MICROSECONDS_PER_UNIT:
+        text = column if column.type == pa.string() else as_words(column, name, locate)
+        return _parse(without_blanks(text), name, locate, time_format)
+    numbers = as_numbers(column, name, locate).astype(np.float64)
+    if time_format == "spreadsheet":
+        counts = np.round((numbers - _SPREADSHEET_1970) * _MICROSECONDS_PER_UNIT[time_format], -3)
+    else:
+        counts = np.round(numbers * _MICROSECONDS_PER_UNIT[time_format])
+    refuse(column, np.abs(counts) > 6e16, name, locate, f"which is not a time in the unit {time_format}.")
+    return np.where(np.isnan(counts), NO_TIME, np.nan_to_num(counts).astype(np.int64))
+
+
+def _microseconds(times: pa.Array) -> Array:
+    zone = getattr(times.type, "tz", None)
+    counts: Array = times.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).fill_null(NO_TIME).to_numpy()
+    return counts
+
+
+def _parse(text: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
+    for zone in (None, "UTC") if time_format is None else ():
+        try:
+            return _microseconds(text.cast(pa.timestamp("us", zone)))
+        except pa.ArrowInvalid:
+            pass
+    import pandas as pd
+
+    written = text
+    if time_format is None:
+        # A date that starts with its year, or has dots or a month's name, can be read in only one way.
+        written = pc.replace_substring_regex(text, r"^(\d\d?)\.(\d\d?)\.(\d{4})", r"\3-\2-\1")
+        by_name = pc.all(pc.match_substring_regex(text, r"^(\d\d?[ -])?[A-Za-z]{3}.*\d{4}")).as_py()
+        unclear = pc.invert(pc.match_substring_regex(written, "" if by_name else r"^\d{4}[-/.]\d"))
+        refuse(text, unclear, name, locate, f"which is not a time, or could be more than one. {_HINT}")
+        time_format = "mixed" if by_name else "ISO8601"
+    try:
+        times = pa.array(pd.to_datetime(written.to_pandas(), errors="coerce", utc=True, format=time_format))
+    except ValueError as error:
+        raise InputError(f"{time_format!r} is not a time format: {error}.") from None
+    refuse(text, pc.and_(times.is_null(), text.is_valid()), name, locate, f"which is not a time. {_HINT}")
+    return _microseconds(times)

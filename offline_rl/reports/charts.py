@@ -141,7 +141,7 @@ def count_chart(counted: dict[str, Any]) -> Chart:
             axes.stairs(counts, counted["edges"], fill=True, color=COLOURS[0])
         else:
             axes.bar(range(len(counts)), counts, color=COLOURS[0])
-            every, room = math.ceil(len(counts) / 8), max(4, 36 // min(len(counts), 8) - 1)
+            every, room = math.ceil(len(counts) / 8), max(4, 30 // min(len(counts), 8))
             labels = [own if len(own) <= room else own[: room - 1] + "…" for own in counted["labels"]]
             axes.set_xticks(range(0, len(counts), every), labels[::every])
             axes.set_xlim(min(-0.6, len(counts) / 2 - 2), max(len(counts) - 0.4, len(counts) / 2 + 1))

@@ -15,7 +15,7 @@ from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import episode_table
 
 _BINS, _MOST_BARS, _MOST_CHARTS = 30, 30, 48
-_SAMPLED_UNITS = 64
+_MOST_LABELS, _SAMPLED_UNITS = 8, 64
 
 
 def report_dataset(dataset: Reference, *, out: Path | str | None = None) -> Path:
@@ -37,6 +37,9 @@ def _histogram(title: str, values: Array) -> dict[str, Any]:
     if high - low <= 1e-9 * abs(high):
         return {"title": title, "labels": [f"{low:g}"], "counts": [len(values)]}
     if (values % 1 == 0).all():
+        if high - low < _MOST_LABELS:
+            counts = np.bincount((values - low).astype(int)).tolist()
+            return {"title": title, "labels": [f"{low + at:.0f}" for at in range(len(counts))], "counts": counts}
         width = math.ceil((high - low + 1) / _BINS)
         edges = low - 0.5 + width * np.arange(math.ceil((high - low + 1) / width) + 1)
     else:

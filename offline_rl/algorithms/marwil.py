@@ -51,14 +51,17 @@ class WeightedCloning(Objective):
         self.policy = networks.policy()
         self.value = networks.value()
         self.register_buffer("mean_square", torch.ones(()))
-        self.register_buffer("value_scale", torch.ones(()))
+        self.register_buffer("value_scale", torch.zeros(()))
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         settings, known, returns = self.settings, batch["has_target"], batch["returns"]
         if step.update == 0:
             # The network predicts in units of a typical return, so that one learning rate suits any reward scale.
             typical = step.mean(returns.square(), known).sqrt()
-            self.value_scale.copy_(torch.where(typical > 0, typical, 1))
+            # After a warm start it has its unit already.
+            self.value_scale.copy_(
+                torch.where(self.value_scale > 0, self.value_scale, torch.where(typical > 0, typical, 1))
+            )
         values = self.value(batch["obs"]) * self.value_scale
 
         with torch.no_grad():

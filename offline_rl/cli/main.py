@@ -107,15 +107,24 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in training.seed=1. Repeatable."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or beside the job file.")
+    ] = False,
     allow: Allow = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a policy on a dataset."""
     from offline_rl.jobs.train import train as run_train
     from offline_rl.runs.job_file import load_job, parse_assignments
+    from offline_rl.runs.run import Run
 
+    if resume and out is None and Run.is_at(job.parent):
+        out = job.parent
     with working():
-        run = run_train(load_job(job, parse_assignments(settings or ())), out=out, allow=allow or ())
+        try:
+            run = run_train(load_job(job, parse_assignments(settings or ())), out=out, resume=resume, allow=allow or ())
+        except KeyboardInterrupt as stop:
+            raise OfflineRLError(" ".join(getattr(stop, "__notes__", ["Stopped before training began."]))) from None
     result = run.summary()
     speed = f"{number(result['updates_per_second'])} per second, {result['data_wait_fraction']:.1%} waiting for data"
     rows = [("Updates", f"{result['updates']:,} ({speed})")]

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from offline_rl.algorithms.base import Algorithm, Objective
-from offline_rl.connectors.connectors import Connectors, Description, as_function, describe, make_connectors
-from offline_rl.connectors.mapping import AgentToModule, matches
+from offline_rl.algorithms.base import Algorithm
+from offline_rl.algorithms.catalogue import name_of
+from offline_rl.connectors.connectors import Connectors, Description, describe, make_connectors
+from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.connectors.pipeline import DEFAULTS
-from offline_rl.episodes.spaces import difference
 from offline_rl.errors import InputError, warn
+from offline_rl.jobs.warm_start import Origin, find_origin
 from offline_rl.learning.learner import Learner
 from offline_rl.loading.offline_data import OfflineData, memory_bytes
 from offline_rl.models.networks import Networks, PolicyNetwork
+from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.module import ModulePolicy
-from offline_rl.policy.saving import load_policy
 from offline_rl.runs.job import Job, ModuleSettings
 from offline_rl.storage.dataset import Dataset
 
@@ -29,7 +30,13 @@ class Trainee:
     data: OfflineData
     learner: Learner
     algorithm: Algorithm
-    starts_from: Connectors | None
+    origin: Origin | None
+
+    def prepare(self) -> None:
+        if self.origin is None:
+            self.data.prepare()
+        else:
+            self.data.prepare(self.origin.module.connectors, self.origin.target_state(self.data.connectors))
 
 
 class Assembly:
@@ -38,7 +45,10 @@ class Assembly:
     def __init__(self, job: Job, dataset: Dataset, allow: Collection[str]) -> None:
         self._job, self._dataset, self._allow = job, dataset, allow
         self.device = _choose_device(job.resources.device)
-        self._settings = job.modules or _one_module_per_space(dataset)
+        self._settings = {
+            name: own.model_copy(update={"init": own.init or job.init})
+            for name, own in (job.modules or _one_module_per_space(dataset)).items()
+        }
         self.mapping = AgentToModule({name: own.agents for name, own in self._settings.items()})
         self.modules: dict[str, ModulePolicy] = {}
         self.trainees: dict[str, Trainee] = {}
@@ -51,25 +61,33 @@ class Assembly:
             if name in positions:
                 self._add(name, own, [agents[at] for at in positions[name]])
             elif own.frozen and own.init is not None:
-                self.modules[name] = self._earlier_module(name, own, [])
+                self.modules[name] = find_origin(name, own, {}, allow).module
             else:
                 raise InputError(f"modules.{name} gets no agent. The dataset's agents are: {', '.join(agents)}.")
-        for key in ("model", "connectors"):
-            overridden = all(own.init or getattr(own, key) is not None for own in self._settings.values())
-            # A job's target pieces still apply to a module that starts from another run.
-            still_used = overridden and key == "connectors" and self._only_target_pieces_reach_a_module()
-            if overridden and not still_used and getattr(job, key) != Job.model_fields[key].default:
-                warn(f"The job's `{key}` is not used, since every module has its own. Set modules.NAME.{key}.")
+        self._warn_of_unused_settings()
 
-    def _only_target_pieces_reach_a_module(self) -> bool:
-        spaces = next(iter(self._dataset.spaces.values()))
-        given = make_connectors(self._job.connectors, spaces, ())
-        tuned = any(own.init and not own.frozen for own in self._settings.values())
-        return tuned and not len(given.env_to_module) and not len(given.module_to_env)
+    def _warn_of_unused_settings(self) -> None:
+        """A job may repeat what its modules have from elsewhere, as when `init` is added to it."""
+        job, unused = self._job, {"model": True, "connectors": True}
+        for name, module in self.modules.items():
+            own, given = (
+                self._settings[name],
+                make_connectors(job.connectors, module.spaces, ()) if job.connectors else Connectors(defaults=()),
+            )
+            has = [piece.spec() for pipeline in DEFAULTS for piece in getattr(module.connectors, pipeline)]
+            asked = [piece.spec() for piece in (*given.env_to_module, *given.module_to_env)]
+            unused["model"] &= job.model not in (module.model, ModelSettings())
+            unused["connectors"] &= bool(job.connectors) and (
+                own.connectors is not None or any(spec not in has for spec in asked)
+            )
+        for key in (key for key, flag in unused.items() if flag):
+            warn(f"The job's `{key}` is not used, since every module has its own or takes it from init.")
 
     def _add(self, name: str, own: ModuleSettings, agents: list[str]) -> None:
         job, spaces = self._job, self._dataset.spaces[agents[0]]
-        earlier = None if own.init is None else self._earlier_module(name, own, agents)
+        by_agent = {agent: self._dataset.spaces[agent] for agent in agents}
+        origin = None if own.init is None else find_origin(name, own, by_agent, self._allow)
+        earlier = None if origin is None else origin.module
         if own.frozen and earlier is not None:
             self.modules[name] = earlier
             return
@@ -108,8 +126,8 @@ class Assembly:
             raise InputError(
                 f"{type(algorithm).__name__}.build must return an Objective whose policy is from networks.policy()."
             )
-        if earlier is not None:
-            _take_over(objective, earlier, name)
+        if origin is not None:
+            origin.hand_over(objective, name_of(algorithm))
         objective.to(self.device)
         self.modules[name] = ModulePolicy(
             data.connectors, objective.policy, model, spaces.naming, data.has_action_masks
@@ -122,32 +140,7 @@ class Assembly:
                 seed=int(np.random.SeedSequence([job.training.seed, len(self.trainees)]).generate_state(1)[0]),
                 precision="bfloat16" if job.training.precision == "bfloat16" else "float32",
             )
-            self.trainees[name] = Trainee(data, learner, algorithm, None if earlier is None else earlier.connectors)
-
-    def _earlier_module(self, name: str, own: ModuleSettings, agents: list[str]) -> ModulePolicy:
-        assert own.init is not None
-        if own.model is not None or own.connectors is not None:
-            raise InputError(f"modules.{name} takes its model and connectors from init. Remove its own.")
-        policy = load_policy(own.init, allow=self._allow)
-        # A frozen module may serve agents that only the environment has.
-        served = agents or [
-            agent for each in policy.modules.values() for agent in each.agents if matches(agent, own.agents)
-        ]
-        sources = list(policy.modules) if len(policy.modules) == 1 else list(policy.mapping.to_modules(served))
-        if not sources:
-            raise InputError(f"Neither the dataset nor {own.init} has an agent that matches modules.{name}.")
-        if len(sources) > 1:
-            raise InputError(
-                f"The agents of modules.{name} have different modules in {own.init}: {', '.join(sources)}."
-            )
-        module = policy.modules[sources[0]]
-        for agent in agents:
-            if problem := difference(module.spaces, self._dataset.spaces[agent]):
-                raise InputError(f"modules.{name}.init was trained on other spaces: in this dataset {problem}.")
-            if module.spaces.naming.vocabularies != self._dataset.spaces[agent].naming.vocabularies:
-                raise InputError(f"modules.{name}.init was trained on other categories than this dataset has.")
-        module.agents = served or module.agents
-        return module
+            self.trainees[name] = Trainee(data, learner, algorithm, origin)
 
     def resolved_job(self) -> dict[str, Any]:
         """The job as JSON, with the dataset pinned and every default that depended on it filled in."""
@@ -162,22 +155,13 @@ class Assembly:
             "fingerprint": self._dataset.fingerprint,
             "algorithm": algorithms[0] if all(each == algorithms[0] for each in algorithms) else job.algorithm,
         }
+        # A module that starts from another run still takes its target pieces from the job.
+        resolved["connectors"] = job.connectors if any(own.init and not own.frozen for own in modules.values()) else []
         if job.modules or len(modules) > 1:
-            still_used = any(own.init and not own.frozen for own in modules.values()) and not as_function(
-                job.connectors
-            )
-            resolved |= {"modules": modules, "connectors": job.connectors if still_used else []}
-        else:
+            resolved["modules"] = modules
+        elif job.init is None:
             resolved["connectors"] = next(iter(modules.values())).connectors
         return job.model_copy(update=resolved).model_dump(mode="json", fallback=repr)
-
-
-def _take_over(objective: Objective, earlier: ModulePolicy, name: str) -> None:
-    policy = objective.policy
-    if policy.squashed != earlier.network.squashed:
-        raise InputError(f"modules.{name}.init comes from an algorithm with another kind of continuous policy.")
-    for network in [policy, *(target for target, source, _ in objective.followers if source is policy)]:
-        network.load_state_dict(earlier.network.state_dict())
 
 
 def _one_module_per_space(dataset: Dataset) -> dict[str, ModuleSettings]:

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def progress_bar(title: str, total: int, unit: str, shown: bool) -> Iterator[Advance]:
+def progress_bar(title: str, total: int, unit: str, shown: bool, start: int = 0) -> Iterator[Advance]:
     """A bar in a terminal. Elsewhere, as in a log file, a line every ten seconds and at the end."""
     console = Console(stderr=True, quiet=not shown, highlight=False)
     columns = (
@@ -30,8 +30,8 @@ def progress_bar(title: str, total: int, unit: str, shown: bool) -> Iterator[Adv
         def advance(done: int, note: str) -> None:
             nonlocal last_line
             now = time.monotonic()
-            rate = done / max(now - started, 1e-9)
-            left = timedelta(seconds=round((total - done) / rate))
+            rate = (done - start) / max(now - started, 1e-9)
+            left = timedelta(seconds=round((total - done) / (rate or 1)))
             text = f"{done:,}/{total:,} {unit}, {rate:,.{int(rate < 20)}f}/s, {left} left" + f", {note}" * bool(note)
             bar.update(task, completed=done, text=text)
             if not console.is_terminal and (done == total or now - last_line >= _SECONDS_BETWEEN_LINES):

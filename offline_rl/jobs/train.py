@@ -4,7 +4,7 @@ import platform
 import traceback
 import uuid
 from collections.abc import Collection
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -21,15 +21,17 @@ from offline_rl.evaluation.runner import EnvRunner
 from offline_rl.jobs.assembly import Assembly
 from offline_rl.jobs.loop import TrainingLoop
 from offline_rl.jobs.progress import progress_bar
+from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.rehearsal import check_saved_form, rehearse
-from offline_rl.policy.saving import Snapshot
+from offline_rl.policy.saving import Snapshot, load_fitted_state
 from offline_rl.references import PermissionNeeded, require_permission
 from offline_rl.registry.catalogue import home
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.reports.report import report
 from offline_rl.runs.job import Job
 from offline_rl.runs.job_file import load_job
-from offline_rl.runs.run import Run, RunRecord
+from offline_rl.runs.resuming import check_resumable
+from offline_rl.runs.run import Run, RunRecord, claimed
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.ray_session import session_for
 
@@ -37,12 +39,20 @@ _RETURN_QUANTILES = 2000
 
 
 def train(
-    job: Job | Path | str, *, out: Path | str | None = None, allow: Collection[str] = (), progress: bool = True
+    job: Job | Path | str,
+    *,
+    out: Path | str | None = None,
+    resume: bool = False,
+    allow: Collection[str] = (),
+    progress: bool = True,
 ) -> Run:
     """Trains a policy and writes the run's folder: `out`, or a new one under the home folder.
 
-    `allow` lists the modules that the dataset's environment and any `init` policy may import.
+    With `resume`, a run in `out` goes on from its newest checkpoint; if there is none yet, it starts. `allow` lists the
+    modules that the dataset's environment and any `init` policy may import.
     """
+    if resume and out is None:
+        raise InputError("To resume, name the run's folder with --out.")
     job = job if isinstance(job, Job) else load_job(job)
     dataset = open_dataset(job.dataset)
     if job.fingerprint not in (None, dataset.fingerprint):
@@ -52,9 +62,14 @@ def train(
         )
     title = name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
     folder = _new_folder(dataset, title) if out is None else Path(out).expanduser()
-    Run.check_free(folder)
 
     with ExitStack() as stack:
+        earlier = None
+        if resume and Run.is_at(folder):
+            stack.enter_context(claimed(folder))
+            earlier = Run(folder)
+        else:
+            Run.check_free(folder, resume)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(job.training.seed)
         assembly = Assembly(job, dataset, allow)
@@ -64,30 +79,46 @@ def train(
         if runner is not None:
             untrained.check_spaces(stack.enter_context(runner).spaces)
 
-        with session_for("ray" if any(own.data.engine == "ray" for own in assembly.trainees.values()) else "local"):
-            for own in assembly.trainees.values():
-                own.data.prepare(own.starts_from)
-                if not own.data.resident:
-                    stack.enter_context(session_for(own.data.engine))
-        check_saved_form(assembly.modules, assembly.mapping)
-        batches = {
-            name: stack.enter_context(closing(own.data.batches(job.training.batch_size, seed=job.training.seed)))
-            for name, own in assembly.trainees.items()
-        }
+        record = _first_record(assembly, dataset, runner, warnings)
+        checkpoint = None if earlier is None else earlier.newest_checkpoint()
+        state = None if checkpoint is None else TrainingState.load(checkpoint)
+        done = 0 if state is None else state.progress.updates
+        if earlier is not None:
+            check_resumable(earlier.record, record, done)
+        _prepare(assembly, stack, checkpoint, state)
 
-        run = Run.create(folder, _first_record(assembly, dataset, runner, warnings))
-        loop = TrainingLoop(job, assembly, run, runner)
+        if earlier is None:
+            stack.enter_context(claimed(folder))
+            Run.check_free(folder, resume)
+        else:
+            earlier.rewind(done)
+            record = record.model_copy(update={"started": earlier.record.started})
+        run = Run.create(folder, record)
+        loop = TrainingLoop(job, assembly, run, runner, state)
         try:
-            with progress_bar(title, job.training.updates, "updates", progress) as advance:
-                loop.train(batches, advance)
+            with progress_bar(title, job.training.updates, "updates", progress, done) as advance:
+                loop.train(advance)
         except BaseException as error:
             _close_stopped(run, loop, error)
             raise
-    run.update(
-        status="finished", updates_per_second=loop.updates / loop.seconds, data_wait_fraction=loop.waited / loop.seconds
-    )
-    report(run)
+        rates = {"updates_per_second": loop.updates / loop.seconds, "data_wait_fraction": loop.waited / loop.seconds}
+        run.update(status="finished", **rates)
+        report(run)
     return run
+
+
+def _prepare(assembly: Assembly, stack: ExitStack, checkpoint: Path | None, state: TrainingState | None) -> None:
+    """Loads the data and fits the pieces. Ray stays up only for data that is streamed."""
+    with session_for("ray" if any(own.data.engine == "ray" for own in assembly.trainees.values()) else "local"):
+        for name, own in assembly.trainees.items():
+            if checkpoint is None or state is None:
+                own.prepare()
+            else:
+                load_fitted_state(assembly.modules[name], name, checkpoint)
+                own.data.prepare(own.data.connectors, state.part(name, "targets"))
+            if not own.data.resident:
+                stack.enter_context(session_for(own.data.engine))
+    check_saved_form(assembly.modules, assembly.mapping)
 
 
 def _new_folder(dataset: Dataset, algorithm: str) -> Path:
@@ -152,5 +183,8 @@ def _close_stopped(run: Run, loop: TrainingLoop, error: BaseException) -> None:
     status = "diverged" if diverged else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
     run.save_policy(loop.last_good if diverged else loop.newest)
     cause = str(error) if isinstance(error, OfflineRLError) else "".join(traceback.format_exception_only(error)).strip()
+    if status == "interrupted":
+        cause = f"Training was stopped. To go on, repeat the command with --out {run.path} --resume."
+        error.add_note(cause)
     run.update(status=status, error=cause)
     report(run)

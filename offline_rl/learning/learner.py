@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Algorithm, Loss, Objective
 from offline_rl.connectors.batch import Batch
 from offline_rl.errors import InputError
+from offline_rl.learning.checkpoint import prefixed, under
 
 Precision = Literal["float32", "bfloat16"]
 
@@ -105,6 +106,26 @@ class Learner:
 
         self._history.append({name: mean.detach() for name, mean in means.items()} | step.logged)
         self.updates += 1
+
+    def state(self) -> dict[str, Tensor]:
+        """The networks with their targets and statistics, the optimiser's moments, and the noise's place."""
+        moments = {
+            f"{number}/{key}": own
+            for number, kept in self.optimizer.state_dict()["state"].items()
+            for key, own in kept.items()
+        }
+        tensors = prefixed("objective", self.objective.state_dict()) | prefixed("optimizer", moments)
+        return tensors | {"noise": self._generator.get_state()}
+
+    def restore(self, state: dict[str, Tensor], updates: int) -> None:
+        self.objective.load_state_dict(under(state, "objective"))
+        moments: dict[int, dict[str, Tensor]] = {}
+        for path, own in under(state, "optimizer").items():
+            number, key = path.split("/")
+            moments.setdefault(int(number), {})[key] = own.clone()
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self._generator.set_state(state["noise"])
+        self.updates = updates
 
     def drain(self) -> tuple[dict[str, float], tuple[int, str] | None]:
         """The metrics' means since the last call, and the first update (from 1) whose loss was not finite."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -109,22 +109,24 @@ class OfflineData:
                 )
         return chosen
 
-    def prepare(self, fitted: Connectors | None = None) -> None:
+    def prepare(self, fitted: Connectors | None = None, targets: Mapping[str, torch.Tensor] | None = None) -> None:
         """Loads data that fits in memory, and fits the pieces. The first batch does this if nobody has.
 
-        With `fitted`, its input and action pieces' state is taken over, and only the target pieces are fitted.
+        The input and action pieces take over their state from `fitted`, and the target pieces from `targets`, if given.
         """
         if self._prepared:
             return
         if fitted is not None:
             self.connectors.env_to_module.load_state_dict(fitted.env_to_module.state_dict())
             self.connectors.module_to_env.load_state_dict(fitted.module_to_env.state_dict())
+        if targets is not None:
+            self.connectors.learner.load_state_dict(targets)
         stages = self._maker.stages
         with session_for(self.engine):
             if self.resident:
                 self._pool = self._read(range(len(self._units)))
             for number, stage in enumerate(stages):
-                if fitted is None or stage.piece.pipeline == "learner":
+                if (targets if stage.piece.pipeline == "learner" else fitted) is None:
                     stage.piece.fit(partial(self._every_step, stages[:number], stage))
         if self._pool is not None:
             self._maker.add_episode_columns(self._pool, stages)

@@ -1,7 +1,7 @@
 """A policy as `policy.json` and `weights.safetensors`."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from offline_rl.storage.manifest import versioned_json
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"
 _PIPELINES = ("env_to_module", "module_to_env")
+_UNREADABLE = (OSError, RuntimeError, safetensors.SafetensorError)
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ class Snapshot:
     def updates(self) -> int:
         return int(self.description["updates"])
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, beside: Mapping[str, bytes] | None = None) -> None:
         with staged_folder(folder) as staging:
+            for name, content in (beside or {}).items():
+                write_atomically(staging / name, content)
             write_atomically(staging / WEIGHTS, safetensors.torch.save(self.weights))
             write_atomically(staging / DESCRIPTION, json.dumps(self.description, indent=1))
 
@@ -117,5 +120,21 @@ def load_policy(path: Path | str, *, allow: Collection[str] = ()) -> Policy:
                 require_permission(str(spec["type"]), allow, f"The policy in {folder}")
         try:
             return Snapshot(description, safetensors.torch.load_file(folder / WEIGHTS)).restore()
-        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-            raise InputError(f"{folder / WEIGHTS} is missing, damaged or not this policy's: {error}") from None
+        except _UNREADABLE as error:
+            raise _damaged(folder, error) from None
+
+
+def load_fitted_state(module: ModulePolicy, name: str, folder: Path) -> None:
+    """Gives a module's input and action pieces their state from a saved policy. No code that it names is imported."""
+    try:
+        weights = safetensors.torch.load_file(folder / WEIGHTS)
+        for pipeline in _PIPELINES:
+            prefix = f"{name}/connectors.{pipeline}."
+            state = {key.removeprefix(prefix): own for key, own in weights.items() if key.startswith(prefix)}
+            getattr(module.connectors, pipeline).load_state_dict(state)
+    except _UNREADABLE as error:
+        raise _damaged(folder, error) from None
+
+
+def _damaged(folder: Path, error: Exception) -> InputError:
+    return InputError(f"{folder / WEIGHTS} is missing, damaged or not this policy's: {error}")

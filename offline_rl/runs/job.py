@@ -83,7 +83,7 @@ class TrainingSettings(Settings):
     log_every: PositiveInt = 100
     """Updates per row of `metrics.jsonl`."""
     checkpoint_every: PositiveInt = 1000
-    """Updates between saved policies in `checkpoints/`."""
+    """Updates between checkpoints in `checkpoints/`."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
 
@@ -135,7 +135,7 @@ class ModuleSettings(Settings):
     connectors: Pieces = None
     """In place of the job's."""
     init: Location | None = None
-    """A run whose policy for these agents is the starting point, with its model and its input and action pieces."""
+    """A run whose module for these agents is the starting point, with its model and its input and action pieces."""
     frozen: bool = False
     """Whether the module only acts, and is not trained."""
 
@@ -164,5 +164,7 @@ class Job(Settings):
         list[Annotated[Any, AfterValidator(as_callback), PlainSerializer(_callback_spec)]], BeforeValidator(_as_list)
     ] = []
     """Each as `module:Class` or `{type: module:Class, ...}`."""
+    init: Location | None = None
+    """A run to start from. It applies to every module that has no `init` of its own."""
     modules: dict[Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")], ModuleSettings] = {}
     """By name. Without any, agents with the same spaces share a module."""

@@ -3,21 +3,25 @@
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from offline_rl.errors import InputError
 from offline_rl.evaluation.results import Evaluation
+from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import Snapshot
 from offline_rl.runs.job_file import dump_job
-from offline_rl.storage.atomic import write_atomically
+from offline_rl.storage.atomic import remove_leftovers, write_atomically
 from offline_rl.storage.manifest import versioned_json
 
 FORMAT_VERSION = 1
 _RECORD, _METRICS, _EVALUATIONS = "run.json", "metrics.jsonl", "evaluations.jsonl"
+_JOB, _CHECKPOINTS, _LOCK = "job.yaml", "checkpoints", ".lock"
 
 
 class RunRecord(BaseModel):
@@ -53,21 +57,37 @@ class Run:
         return f"Run({str(self.path)!r}, {self.record.status}, updates={self.record.updates})"
 
     @staticmethod
-    def check_free(path: Path) -> None:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"{path} already exists and is not an empty folder. Choose another place for this run.")
+    def is_at(path: Path) -> bool:
+        return (path / _RECORD).is_file()
+
+    @staticmethod
+    def check_free(path: Path, resume: bool) -> None:
+        # A run that was killed as it began has left nothing of worth.
+        ours = {_LOCK, *((_JOB, _CHECKPOINTS) if resume and (path / _LOCK).exists() else ())}
+        if path.exists() and (
+            not path.is_dir() or any(own.name not in ours and own.suffix != ".partial" for own in path.iterdir())
+        ):
+            cure = "Pass --resume to go on with it, or choose" if Run.is_at(path) else "Choose"
+            raise InputError(f"{path} already exists and is not an empty folder. {cure} another place for this run.")
 
     @classmethod
     def create(cls, path: Path, record: RunRecord) -> "Run":
-        cls.check_free(path)
-        try:
-            # Making this folder claims the run, so of two that start together only one gets it.
-            (path / "checkpoints").mkdir(parents=True)
-        except OSError as error:
-            raise InputError(f"Cannot make the run's folder {path}: {error.strerror}.") from None
-        write_atomically(path / "job.yaml", dump_job(record.job))
+        """Also starts a resumed run's record afresh."""
+        (path / _CHECKPOINTS).mkdir(exist_ok=True)
+        write_atomically(path / _JOB, dump_job(record.job))
         write_atomically(path / _RECORD, record.model_dump_json(indent=1))
         return cls(path)
+
+    def newest_checkpoint(self) -> Path | None:
+        return max(self.path.glob(f"{_CHECKPOINTS}/[0-9]*"), default=None)
+
+    def rewind(self, updates: int) -> None:
+        """Forgets what came after an update, and what a killed process had half written."""
+        for name, key in ((_METRICS, "update"), (_EVALUATIONS, "updates")):
+            kept = [json.dumps(line) + "\n" for line in self._read_lines(name) if line[key] <= updates]
+            write_atomically(self.path / name, "".join(kept))
+        remove_leftovers(self.path)
+        remove_leftovers(self.path / _CHECKPOINTS)
 
     def update(self, **fields: Any) -> None:
         self.record = self.record.model_copy(update=fields)
@@ -98,9 +118,9 @@ class Run:
         snapshot.save(self.path / "policy")
         self.update(updates=snapshot.updates)
 
-    def save_checkpoint(self, snapshot: Snapshot, keep: int) -> Path:
-        folder = self.path / "checkpoints" / f"{snapshot.updates:09d}"
-        snapshot.save(folder)
+    def save_checkpoint(self, snapshot: Snapshot, state: TrainingState, keep: int) -> Path:
+        folder = checkpoint_folder(self.path, snapshot.updates)
+        snapshot.save(folder, state.files())
         for old in sorted(folder.parent.glob("[0-9]*"))[:-keep]:
             shutil.rmtree(old)
         return folder
@@ -128,6 +148,24 @@ class Run:
             return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}") from None
+
+
+def checkpoint_folder(run: Path, updates: int) -> Path:
+    return run / _CHECKPOINTS / f"{updates:09d}"
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Makes a run's folder, and keeps other processes from training in it. The claim ends with the process."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is training in {path}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot make the run's folder {path}: {error.strerror}.") from None
+    with lock:
+        yield
 
 
 def open_run(run: "Run | Path | str") -> Run:

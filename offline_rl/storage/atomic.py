@@ -43,3 +43,12 @@ def staged_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Of writes whose process was killed. Nothing may be writing in the folder."""
+    for path in [*folder.glob(".*.partial"), *folder.glob(".*.replaced")]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -77,6 +77,11 @@ class Projection(nn.Module):
         return self.linear(observations).tanh()
 
 
+class Dropping(nn.Dropout):
+    def __init__(self, space):
+        super().__init__(0.5)
+
+
 class Events(orl.Callback):
     """Keeps each call, with what the episode looked like at that moment."""
 

@@ -1,0 +1,90 @@
+"""Starts a module from one of an earlier run."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from offline_rl.algorithms.base import Objective
+from offline_rl.connectors.connectors import Connectors
+from offline_rl.connectors.mapping import matches
+from offline_rl.episodes.spaces import AgentSpaces, difference
+from offline_rl.errors import InputError, warn
+from offline_rl.learning.checkpoint import TrainingState
+from offline_rl.models.networks import PolicyNetwork
+from offline_rl.policy.module import ModulePolicy
+from offline_rl.policy.saving import load_policy
+from offline_rl.runs.job import ModuleSettings
+from offline_rl.runs.run import checkpoint_folder
+
+
+@dataclass(frozen=True)
+class Origin:
+    module: ModulePolicy
+    name: str
+    """The module's name in the earlier run."""
+    state: TrainingState | None
+    """That run's training state at the policy's update, if it has one for this module."""
+
+    def target_state(self, connectors: Connectors) -> dict[str, Tensor] | None:
+        """What the target pieces were fitted to, if they are the same pieces."""
+        specs = [piece.spec() for piece in connectors.learner]
+        if self.state is None or self.state.progress.modules[self.name].target_pieces != specs:
+            return None
+        return self.state.part(self.name, "targets")
+
+    def hand_over(self, objective: Objective, algorithm: str) -> None:
+        if self.state is not None and self.state.progress.modules[self.name].algorithm == algorithm:
+            try:
+                # A setting may add or remove a trained value, as CQL's multiplier.
+                objective.load_state_dict(self.state.part(self.name, "objective"), strict=False)
+            except RuntimeError as error:
+                raise InputError(f"The networks of init do not fit this algorithm's settings: {error}") from None
+            return
+        _copy_policy(self.module.network, objective.policy)
+        for target, source, _ in objective.followers:
+            target.load_state_dict(source.state_dict())
+
+
+def _copy_policy(earlier: PolicyNetwork, policy: PolicyNetwork) -> None:
+    """A squashed policy and a plain one differ in how they put out the spread, which then starts afresh."""
+    if policy.squashed == earlier.squashed:
+        policy.load_state_dict(earlier.state_dict())
+        return
+    policy.trunk.load_state_dict(earlier.trunk.state_dict())
+    policy.head.hidden.load_state_dict(earlier.head.hidden.state_dict())
+    shared = sum(policy.layout.choices) + policy.layout.dimensions
+    with torch.no_grad():
+        for ours, theirs in zip(policy.head.output.parameters(), earlier.head.output.parameters(), strict=True):
+            ours[:shared] = theirs[:shared]
+
+
+def find_origin(name: str, own: ModuleSettings, spaces: Mapping[str, AgentSpaces], allow: Collection[str]) -> Origin:
+    """`spaces` are those of the module's agents in the dataset. A frozen one may have none there."""
+    assert own.init is not None
+    if own.model is not None or own.connectors is not None:
+        raise InputError(f"modules.{name} takes its model and connectors from init. Remove its own.")
+    policy = load_policy(own.init, allow=allow)
+    known = [agent for module in policy.modules.values() for agent in module.agents]
+    agents = list(spaces) or [agent for agent in known if matches(agent, own.agents)]
+    sources = list(policy.modules) if len(policy.modules) == 1 else list(policy.mapping.to_modules(agents))
+    if not sources:
+        raise InputError(f"Neither the dataset nor {own.init} has an agent that matches modules.{name}.")
+    if len(sources) > 1:
+        raise InputError(f"The agents of modules.{name} have different modules in {own.init}: {', '.join(sources)}.")
+    module = policy.modules[sources[0]]
+    for pair in spaces.values():
+        if problem := difference(module.spaces, pair, bounds=False):
+            raise InputError(f"{own.init} was trained on other spaces: in this dataset {problem}.")
+        if module.spaces.naming.vocabularies != pair.naming.vocabularies:
+            raise InputError(f"{own.init} was trained on other categories than this dataset has.")
+        if not own.frozen and module.spaces.action != pair.action:
+            warn(f"This dataset's action bounds differ from those of {own.init}, whose actions are stretched to fit.")
+    module.agents = agents or module.agents
+
+    given = Path(own.init).expanduser()
+    folder = next((at for at in (given, checkpoint_folder(given, policy.updates)) if TrainingState.is_in(at)), None)
+    state = None if folder is None or own.frozen else TrainingState.load(folder)
+    return Origin(module, sources[0], state if state and sources[0] in state.progress.modules else None)

@@ -1,0 +1,39 @@
+"""Whether a job can go on with what a run has done."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from offline_rl.errors import InputError
+from offline_rl.runs.run import RunRecord
+
+MAY_CHANGE = (
+    *("training.updates", "training.log_every", "training.checkpoint_every", "training.keep_checkpoints"),
+    *("resources.engine", "resources.device", "evaluation", "callbacks"),
+)
+
+
+def check_resumable(earlier: RunRecord, now: RunRecord, updates_done: int) -> None:
+    if any(earlier.job[key] != now.job[key] for key in ("dataset", "fingerprint")):
+        raise InputError(
+            f"The run was trained on {earlier.job['dataset']} (fingerprint {earlier.job['fingerprint'][:12]}), not on "
+            f"{now.job['dataset']} ({now.job['fingerprint'][:12]}). Name that version, or start a new run with init."
+        )
+    changes = list(_changes(earlier.job, now.job, ""))
+    # The two kinds of device keep their random state in different forms.
+    before, after = (record.software["device"].partition(":")[0] for record in (earlier, now))
+    if changes := changes + [f"the device was {before}, and is now {after}"] * (before != after):
+        raise InputError(
+            f"The job does not fit the run: {'; '.join(changes)}. Undo that, or start a new run with init."
+        )
+    if (wanted := now.job["training"]["updates"]) < updates_done:
+        raise InputError(f"The run has had {updates_done:,} updates already, more than training.updates ({wanted:,}).")
+
+
+def _changes(before: Any, after: Any, key: str) -> Iterator[str]:
+    if key in MAY_CHANGE or before == after:
+        return
+    if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
+        yield f"{key} was {before}, and is now {after}"
+        return
+    for name in {**before, **after}:
+        yield from _changes(before.get(name), after.get(name), f"{key}.{name}" if key else name)

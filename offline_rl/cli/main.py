@@ -1,5 +1,6 @@
 """The `offline-rl` command."""
 
+import errno
 import sys
 import warnings
 from pathlib import Path
@@ -194,3 +195,8 @@ def main() -> None:
     except OfflineRLError as error:
         print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"Error: {error.strerror}. Free some room, then try again.", file=sys.stderr)
+        sys.exit(1)

@@ -1,6 +1,7 @@
 """Turns an objective's per-row losses into updates."""
 
 import math
+from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -66,7 +67,8 @@ class Learner:
         for parameter in self._trained:
             by_rate.setdefault(objective.learning_rates.get(parameter, algorithm.learning_rate), []).append(parameter)
         self._rates = list(by_rate)
-        self.optimizer = torch.optim.Adam([{"params": own, "lr": rate} for rate, own in by_rate.items()], fused=True)
+        groups = [{"params": own, "lr": rate} for rate, own in by_rate.items()]
+        self.optimizer = torch.optim.Adam(groups, fused=self._device.type in ("cpu", "cuda"))
         self._followers: list[tuple[list[Tensor], list[Tensor], float]] = [
             (list(target.parameters()), list(source.parameters()), rate) for target, source, rate in objective.followers
         ]
@@ -81,9 +83,8 @@ class Learner:
 
     def update(self, batch: Batch) -> None:
         step = _Step(self.updates, batch["mask"], self._generator)
-        with torch.autocast(
-            self._device.type, torch.bfloat16, enabled=self._precision == "bfloat16", cache_enabled=False
-        ):
+        lowered = self._precision == "bfloat16"
+        with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False) if lowered else nullcontext():
             losses = self.objective.losses(batch, step)
         if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
             raise InputError(f"{type(self.objective).__name__}.losses must return a dict of offline_rl.Loss by name.")

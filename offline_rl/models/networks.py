@@ -1,6 +1,7 @@
 """The networks that algorithms are made of. Each takes a batch's observation entry as it is."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -63,7 +64,7 @@ class Perceptron(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         for layer in self.hidden:
             values = layer(values).relu_()
-        with torch.autocast(values.device.type, enabled=False):
+        with nullcontext() if values.dtype == torch.float32 else torch.autocast(values.device.type, enabled=False):
             outputs: Tensor = self.output(values.float())
         return outputs
 

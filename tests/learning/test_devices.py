@@ -1,0 +1,74 @@
+from unittest import mock
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import offline_rl as orl
+from offline_rl.algorithms.bc import Cloning
+from offline_rl.algorithms.catalogue import ALGORITHMS
+from offline_rl.learning.learner import Learner
+from offline_rl.models.settings import ModelSettings
+from support.data import NUMBER, in_order, random_dataset, small_job
+
+ACTIONS = pytest.mark.parametrize("action", [Discrete(3), Box(0, 5, (2,))], ids=["discrete", "continuous"])
+MEMORIES = pytest.mark.parametrize("memory", [None, "lstm", "attention"])
+
+
+def on_meta(value):
+    if isinstance(value, orl.History):
+        return orl.History(*map(on_meta, (value.values, value.mask, value.at)))
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+
+def update_without_data(algorithm, action, memory=None):
+    """A fake tensor has no values to read back, and refuses to meet one from another device."""
+    model = ModelSettings(hidden=[8], memory=memory)
+    dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
+    data = orl.OfflineData(dataset, connectors=[], sequences=memory and model.memory.sequences)
+    batch, connectors = in_order(data), data.connectors
+    objective = algorithm.build(orl.Networks(connectors.network_spaces.observation, connectors.layout, model)).to(
+        "meta"
+    )
+    # The meta device has no generator of its own.
+    with mock.patch("torch.Generator", return_value=torch.Generator()):
+        learner = Learner(objective, algorithm, planned_updates=2, seed=0)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        learner.update({key: on_meta(value) for key, value in batch.items()})
+    return learner
+
+
+@ACTIONS
+@MEMORIES
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_update_makes_no_cpu_tensor_and_reads_nothing_back(name, action, memory):
+    assert update_without_data(ALGORITHMS[name](max_gradient_norm=1), action, memory).updates == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda loss: loss * torch.ones(len(loss)), "two devices"),
+        (lambda loss: loss * bool(loss.sum() > 0), "_local_scalar_dense"),
+    ],
+)
+def test_that_check_exposes_both_faults(fault, message, monkeypatch):
+    losses = Cloning.losses
+    monkeypatch.setattr(Cloning, "losses", lambda *given: {"policy": orl.Loss(fault(losses(*given)["policy"].values))})
+    with pytest.raises(RuntimeError, match=message):
+        update_without_data(orl.BC(), Discrete(2))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@ACTIONS
+@MEMORIES
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_a_run_on_a_gpu_resumes_and_its_policy_acts_on_the_cpu(name, action, memory):
+    dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
+    for updates in (3, 6):
+        job = small_job(dataset, name, updates, model={"hidden": [8], "memory": memory}, resources={"device": "cuda"})
+        run = orl.train(job, out="run", resume=True)
+    assert (run.record.software["device"], run.record.updates) == ("cuda", 6)
+    assert action.contains(orl.load_policy("run").act([0.5])[0])

@@ -1,0 +1,58 @@
+"""Imports in processes of their own: killed, out of disk, and side by side."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import offline_rl as orl
+from support.data import dataset_of, episode, flat_file
+
+IMPORT = [Path(sys.executable).with_name("offline-rl"), "datasets", "import", "--name", "data"]
+
+
+@pytest.fixture
+def large_file():
+    observations = np.random.default_rng(0).normal(size=(1_000_000, 4)).astype(np.float32)
+    return flat_file("large.h5", len(observations), observations=observations)
+
+
+def assert_only_the_first_version_is_there(first):
+    assert [own["fingerprint"] for own in orl.list_datasets()] == [first.fingerprint]
+    assert orl.verify_dataset("data") == 2
+    assert dataset_of(episode([5, 6])).version == 2
+
+
+def test_a_killed_import_leaves_the_registry_and_every_version_whole(home, large_file):
+    first = dataset_of(episode([0, 1]))
+    with subprocess.Popen([*IMPORT, large_file]) as process:
+        while process.poll() is None and len(list(home.glob("datasets/*/data/*.parquet"))) < 2:
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -9
+    assert_only_the_first_version_is_there(first)
+
+
+def test_an_import_that_runs_out_of_room_says_so_and_leaves_nothing(home, large_file):
+    first = dataset_of(episode([0, 1]))
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+
+    done = subprocess.run([*IMPORT, large_file], preexec_fn=limit_file_size, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "Error: File too large. Free some room, then try again.\n")
+    assert list(home.glob("datasets/*")) == [first.path]
+    assert_only_the_first_version_is_there(first)
+
+
+def test_eight_imports_at_once_under_one_name_get_distinct_versions():
+    files = [flat_file(f"{rows}.h5", rows) for rows in range(1, 9)]
+    processes = [subprocess.Popen([*IMPORT, file, "--json"], stdout=subprocess.PIPE) for file in files]
+    results = [json.loads(process.communicate()[0]) for process in processes]
+    assert sorted(own["version"] for own in results) == list(range(1, 9))
+    assert [orl.open_dataset(f"data@{own['version']}").summary()["steps"] for own in results] == list(range(1, 9))

@@ -1,1 +1,1 @@
-"""The optimisation step."""
+"""The optimisation step, and its checkpoints."""

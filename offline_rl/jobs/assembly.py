@@ -9,7 +9,7 @@ import torch
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.catalogue import name_of
-from offline_rl.connectors.connectors import Connectors, Description, describe, make_connectors
+from offline_rl.connectors.connectors import Description, describe, make_connectors
 from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.errors import InputError, warn
@@ -70,10 +70,7 @@ class Assembly:
         """A job may repeat what its modules have from elsewhere, as when `init` is added to it."""
         job, unused = self._job, {"model": True, "connectors": True}
         for name, module in self.modules.items():
-            own, given = (
-                self._settings[name],
-                make_connectors(job.connectors, module.spaces, ()) if job.connectors else Connectors(defaults=()),
-            )
+            own, given = self._settings[name], make_connectors(job.connectors or [], module.spaces, ())
             has = [piece.spec() for pipeline in DEFAULTS for piece in getattr(module.connectors, pipeline)]
             asked = [piece.spec() for piece in (*given.env_to_module, *given.module_to_env)]
             unused["model"] &= job.model not in (module.model, ModelSettings())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from offline_rl.errors import InputError
 from offline_rl.loading.plan import Position
+from offline_rl.policy.saving import under
 from offline_rl.storage.manifest import versioned_json
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ class TrainingState:
     """By `MODULE/PART/KEY`, and torch's own random state under `random`."""
 
     def part(self, *path: str) -> dict[str, Tensor]:
-        return under(self.tensors, *path)
+        return under(self.tensors, "".join(f"{part}/" for part in path))
 
     def files(self) -> dict[str, bytes]:
         # Tied weights share their memory, which safetensors refuses.
@@ -62,8 +63,3 @@ class TrainingState:
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {f"{prefix}/{key}": own for key, own in tensors.items()}
-
-
-def under(tensors: dict[str, Tensor], *path: str) -> dict[str, Tensor]:
-    prefix = "".join(f"{part}/" for part in path)
-    return {key.removeprefix(prefix): own for key, own in tensors.items() if key.startswith(prefix)}

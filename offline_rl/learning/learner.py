@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Algorithm, Loss, Objective
 from offline_rl.connectors.batch import Batch
 from offline_rl.errors import InputError
-from offline_rl.learning.checkpoint import prefixed, under
+from offline_rl.learning.checkpoint import prefixed
+from offline_rl.policy.saving import under
 
 Precision = Literal["float32", "bfloat16"]
 
@@ -119,9 +120,9 @@ class Learner:
         return tensors | {"noise": self._generator.get_state()}
 
     def restore(self, state: dict[str, Tensor], updates: int) -> None:
-        self.objective.load_state_dict(under(state, "objective"))
+        self.objective.load_state_dict(under(state, "objective/"))
         moments: dict[int, dict[str, Tensor]] = {}
-        for path, own in under(state, "optimizer").items():
+        for path, own in under(state, "optimizer/").items():
             number, key = path.split("/")
             moments.setdefault(int(number), {})[key] = own.clone()
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

@@ -68,15 +68,17 @@ class Snapshot:
     def restore(self) -> Policy:
         modules = {}
         for described in self.description["modules"]:
-            prefix = f"{described['name']}/"
             # Making a network draws random numbers, which must not disturb the caller's.
             with torch.random.fork_rng(devices=[]):
                 module = modules[described["name"]] = _rebuild(described)
-            module.load_state_dict(
-                {key.removeprefix(prefix): own for key, own in self.weights.items() if key.startswith(prefix)}
-            )
+            module.load_state_dict(under(self.weights, f"{described['name']}/"))
         mapping = AgentToModule({described["name"]: described["serves"] for described in self.description["modules"]})
         return Policy(modules, mapping, self.updates)
+
+
+def under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors whose keys start with `prefix`, by the rest of their keys."""
+    return {key.removeprefix(prefix): own for key, own in tensors.items() if key.startswith(prefix)}
 
 
 def _describe(module: ModulePolicy) -> dict[str, Any]:
@@ -129,8 +131,7 @@ def load_fitted_state(module: ModulePolicy, name: str, folder: Path) -> None:
     try:
         weights = safetensors.torch.load_file(folder / WEIGHTS)
         for pipeline in _PIPELINES:
-            prefix = f"{name}/connectors.{pipeline}."
-            state = {key.removeprefix(prefix): own for key, own in weights.items() if key.startswith(prefix)}
+            state = under(weights, f"{name}/connectors.{pipeline}.")
             getattr(module.connectors, pipeline).load_state_dict(state)
     except _UNREADABLE as error:
         raise _damaged(folder, error) from None

@@ -48,7 +48,7 @@ class RunRecord(BaseModel):
 class Run:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).expanduser().resolve()
-        if not (self.path / _RECORD).is_file():
+        if not self.is_at(self.path):
             raise InputError(f"{path} is not a run's folder: it has no {_RECORD}.")
         with versioned_json(self.path / _RECORD, FORMAT_VERSION) as document:
             self.record = RunRecord.model_validate(document)

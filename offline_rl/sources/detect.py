@@ -115,7 +115,7 @@ def _open_files(files: list[SourceFile], options: ImportOptions, work: Workspace
     if options.format == "rllib" or (
         options.format is None and not options.columns and _is_rllib(files[0], containers[files[0]])
     ):
-        return replace(read_rllib(files, options, work), origin={"format": "rllib"})
+        return read_rllib(files, options, work)
 
     options.refuse_all_but([*TABLE_OPTIONS, *["decimal"] * ("csv" in kinds)], "this kind of table")
     sheets = []

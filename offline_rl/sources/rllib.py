@@ -64,7 +64,7 @@ def read_rllib(files: Sequence[SourceFile], options: ImportOptions, work: Worksp
         if name not in _ROLES.values() and is_numeric(innermost(first[name].combine_chunks()).type)
     ]
     source = read_table(sheets, options.model_copy(update={"columns": columns}), work, declared)
-    return replace(source, origin={})
+    return replace(source, origin={"format": "rllib"})
 
 
 def _tidy(columns: Mapping[str, pa.Array]) -> pa.Table:

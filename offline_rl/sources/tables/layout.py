@@ -21,7 +21,7 @@ from offline_rl.sources.limits import CELL_BYTES, too_large
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.nesting import check_depth, is_list, is_text, looks_nested, parse_nested
-from offline_rl.sources.tables.roles import FLAG_ROLES, assign_roles, paired_successors
+from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, paired_successors
 from offline_rl.sources.tables.sheets import Sheet
 from offline_rl.sources.tables.timestamps import guess_format
 from offline_rl.times import duration_in_microseconds
@@ -131,7 +131,7 @@ def plan_layout(
         for field in fields
         if field.role == "obs" and successors
     ]
-    used = {name.removeprefix("not:") for own in roles.values() for name in own}
+    used = {name.removeprefix(INVERTED) for own in roles.values() for name in own}
     if unused := [name for name in sample if name not in used]:
         warnings.append(f"These columns have no role, and were left out: {listing(unused)}.")
     return Layout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings)

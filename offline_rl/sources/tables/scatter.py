@@ -102,6 +102,7 @@ class Scatter:
     def __init__(self, layout: Layout, stem: Path) -> None:
         self._layout, self._stem, self._survey = layout, stem, Survey()
         self._buffer: list[pa.Table] = []
+        self._buffered_bytes = 0
         self._run_start = 0
 
     def run(self, sheets: Sequence[tuple[int, Sheet]]) -> pa.Table:
@@ -116,7 +117,8 @@ class Scatter:
                 if len(rows.numbers):
                     self._survey.files_with_rows.add(number)
                     self._buffer.append(self._convert(rows, number))
-                if sum(own.nbytes for own in self._buffer) >= FILE_BYTES:
+                    self._buffered_bytes += self._buffer[-1].nbytes
+                if self._buffered_bytes >= FILE_BYTES:
                     self._spill()
         self._spill()
         return pa.table({"survey": [self._survey.model_dump_json()]})
@@ -131,12 +133,11 @@ class Scatter:
             elif role == "time":
                 columns[role] = as_times(rows.column(name), name, rows.locate, layout.time_format)
             elif role == "step":
-                columns[role] = steps = cells.as_numbers(rows.column(name), name, rows.locate).astype(np.float64)
+                written = rows.column(name)
+                columns[role] = steps = cells.as_numbers(written, name, rows.locate).astype(np.float64)
                 problem = f"but steps are whole numbers. If it is a time, pass --column step= --column time={name}."
-                cells.refuse(rows.column(name), np.isinf(steps) | (np.floor(steps) < steps), name, rows.locate, problem)
-                cells.refuse_inexact(
-                    rows.column(name), steps, name, rows.locate, f"Pass --column step= --column time={name}."
-                )
+                cells.refuse(written, np.isinf(steps) | (np.floor(steps) < steps), name, rows.locate, problem)
+                cells.refuse_inexact(written, steps, name, rows.locate, f"Pass --column step= --column time={name}.")
             elif role in FLAG_ROLES:
                 own = name.removeprefix(INVERTED)
                 columns[role] = cells.as_flags(rows.column(own, required=False), own, rows.locate, inverted=own != name)
@@ -220,7 +221,7 @@ class Scatter:
     def _spill(self) -> None:
         if not self._buffer:
             return
-        table, self._buffer = pa.concat_tables(self._buffer), []
+        table, self._buffer, self._buffered_bytes = pa.concat_tables(self._buffer), [], 0
         partitions = table["partition"].to_numpy()
         table = table.drop_columns("partition").take(np.argsort(partitions, kind="stable"))
         path = self._stem.with_name(f"{self._stem.name}-{len(self._survey.spills)}.arrow")

@@ -13,6 +13,14 @@ class InputError(OfflineRLError, ValueError):
     """The user's input was refused. The message names the cause and the cure."""
 
 
+class StorageError(OfflineRLError):
+    """Object storage did not answer, or failed."""
+
+
+class LearnerLost(OfflineRLError):
+    """A learner's process or node died."""
+
+
 class TrainingDiverged(OfflineRLError):
     """A loss or a weight stopped being finite."""
 

@@ -32,6 +32,20 @@ def reference_to(target: Any) -> str:
     return reference
 
 
+def named_in(text: str) -> dict[str, Any]:
+    """The objects of this process whose references stand, quoted, in a JSON text."""
+    return {reference: target for reference, target in _named_here.items() if f'"{reference}"' in text}
+
+
+def remember(named: Mapping[str, Any]) -> None:
+    """Makes objects from another process resolve here as they did there."""
+    _named_here.update(named)
+
+
+def is_known(reference: str) -> bool:
+    return reference in _named_here
+
+
 def search_folder(folder: Path) -> None:
     """Makes the modules in a folder importable, without letting them shadow installed ones."""
     if (entry := str(folder.resolve())) not in sys.path:

@@ -1,5 +1,8 @@
 import json
+import os
+import shutil
 import sys
+import uuid
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -9,19 +12,24 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from offline_rl.cli.main import main
+from offline_rl.storage.paths import locate
 from offline_rl.storage.ray_session import ray_session
+from support.s3 import BUCKET, s3_server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Or the AWS library would look for credentials at the cloud's metadata address.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLINE_RL_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.delenv("OFFLINE_RL_STORAGE", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
@@ -34,6 +42,23 @@ def embedded_ray():
         patch.delenv("RAY_ADDRESS", raising=False)
         with ray_session():
             yield
+
+
+@pytest.fixture(scope="session")
+def s3_variables(tmp_path_factory):
+    if (program := shutil.which("weed")) is None:
+        pytest.skip("SeaweedFS is not installed: put its `weed` on the PATH")
+    with s3_server(program, tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def s3(s3_variables, monkeypatch):
+    """An empty folder in a bucket."""
+    monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
+    for name, value in s3_variables.items():
+        monkeypatch.setenv(name, value)
+    return locate(f"s3://{BUCKET}/{uuid.uuid4().hex}")
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`offline-rl datasets ...`: importing and inspecting."""
 
-from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
@@ -134,7 +133,7 @@ def check(dataset: DatasetArgument, engine: EngineOption = "auto", as_json: Json
 @app.command()
 def report(
     dataset: DatasetArgument,
-    out: Annotated[Path | None, _text("FILE", "By default NAME-report.html, here.")] = None,
+    out: Annotated[str | None, _text("FILE", "By default NAME-report.html, here.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Draw a dataset's returns, lengths, ends and coverage on one HTML page."""

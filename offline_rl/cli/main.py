@@ -100,9 +100,9 @@ def record(
 
 @app.command()
 def train(
-    job: Annotated[Path, typer.Argument(help="A YAML job file.")],
+    job: Annotated[str, typer.Argument(help="A YAML job file.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run's folder. By default a new one in the home folder.")
+        str | None, typer.Option(metavar="RUN", help="The run's folder or URI. By default a new one under runs/.")
     ] = None,
     settings: Annotated[
         list[str] | None,
@@ -118,9 +118,10 @@ def train(
     from offline_rl.jobs.train import train as run_train
     from offline_rl.runs.job_file import load_job, parse_assignments
     from offline_rl.runs.run import Run
+    from offline_rl.storage.paths import locate
 
-    if resume and out is None and Run.is_at(job.parent):
-        out = job.parent
+    if resume and out is None and Run.is_at(beside := locate(job).parent):
+        out = str(beside)
     with working():
         try:
             run = run_train(load_job(job, parse_assignments(settings or ())), out=out, resume=resume, allow=allow or ())
@@ -140,7 +141,7 @@ def train(
 
 @app.command()
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    run: Annotated[str, typer.Argument(help="A run's folder.")],
     env: Annotated[str | None, typer.Option(metavar="ID", help="By default the run's, or its dataset's.")] = None,
     env_args: EnvArgs = None,
     episodes: Annotated[int | None, typer.Option(min=1, help="By default as in the run's job.")] = None,
@@ -148,6 +149,7 @@ def evaluate(
         int | None, typer.Option(min=0, help="Episode i starts from SEED + i. By default as in the job.")
     ] = None,
     max_steps: MaxSteps = None,
+    runners: Annotated[int | None, typer.Option(min=0, help="Ray actors that play. By default as in the job.")] = None,
     callbacks: Callbacks = None,
     allow: Allow = None,
     as_json: JsonFlag = False,
@@ -155,6 +157,7 @@ def evaluate(
     """Try a run's policy in an environment, and add the result to its report."""
     from offline_rl.jobs.evaluate import evaluate as run_evaluate
     from offline_rl.runs.job_file import parse_assignments, parse_yaml
+    from offline_rl.storage.paths import locate
 
     with working():
         evaluation = run_evaluate(
@@ -164,17 +167,20 @@ def evaluate(
             episodes=episodes,
             seed=seed,
             max_steps=max_steps,
+            runners=runners,
             callbacks=[parse_yaml(text, "--callback") for text in callbacks or ()],
             allow=allow or (),
         ).model_dump(mode="json")
-    print_result({"run": str(run.resolve()), "evaluation": evaluation}, as_json, table(evaluation_rows(evaluation)))
+    print_result(
+        {"run": str(locate(run).resolve()), "evaluation": evaluation}, as_json, table(evaluation_rows(evaluation))
+    )
 
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="One run's folder, or several to show side by side.")],
+    runs: Annotated[list[str], typer.Argument(help="One run's folder, or several to show side by side.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default report.html in the run's folder, or here.")
+        str | None, typer.Option(metavar="FILE", help="By default report.html in the run's folder, or here.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -88,9 +88,12 @@ class EpisodePiece(TargetPiece):
 
     inputs: ClassVar[tuple[str, ...]] = ()
 
-    def over_trajectories(self, columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From the `inputs` columns, flat with trajectory after trajectory, to new columns of the same length."""
-        return {}
+    def over_trajectories(self, columns: Mapping[str, Tensor], cut: Tensor) -> dict[str, Tensor]:
+        """From the `inputs` columns, flat with trajectory after trajectory, to sums over the rest of each.
+
+        A sum stops before a row that is `cut`. The column `onward` is the weight with which that row's would count.
+        """
+        raise NotImplementedError
 
 
 class ActionPiece(Piece):

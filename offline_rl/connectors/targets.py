@@ -76,12 +76,12 @@ class Returns(EpisodePiece, built_in="returns"):
     def build(self, setup: Setup) -> None:
         self.discount = setup.discount
 
-    def over_trajectories(self, columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        counts = columns["has_target"]
+    def over_trajectories(self, columns: Mapping[str, Tensor], cut: Tensor) -> dict[str, Tensor]:
+        counts = columns["has_target"] & ~cut
         discounts = (counts & ~columns["terminated"]).double() * self.discount
-        values = torch.stack([columns["reward"].double() * counts, (~counts).double()], dim=1)
-        returns, final_discount = discounted_sums(values, discounts[:, None]).float().unbind(1)
-        return {"returns": returns.contiguous(), "final_discount": final_discount.contiguous()}
+        values = torch.stack([columns["reward"].double() * counts, (~counts & ~cut).double(), cut.double()], dim=1)
+        sums = discounted_sums(values, discounts[:, None]).float().unbind(1)
+        return dict(zip(("returns", "final_discount", "onward"), sums, strict=True))
 
 
 class NStep(TargetPiece, built_in="n_step"):

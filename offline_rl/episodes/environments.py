@@ -9,7 +9,7 @@ import gymnasium as gym
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
-from offline_rl.references import import_module, resolve
+from offline_rl.references import import_module, is_known, resolve
 
 
 class EnvironmentUnavailable(InputError):
@@ -20,7 +20,7 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     """`name` is anything that `gymnasium.make` takes, or `module:name` of a class or function that makes one."""
     module, colon, attribute = name.partition(":")
     try:
-        is_factory = bool(colon) and hasattr(import_module(module), attribute.partition(".")[0])
+        is_factory = is_known(name) or (bool(colon) and hasattr(import_module(module), attribute.partition(".")[0]))
     except InputError as error:
         raise EnvironmentUnavailable(f"Cannot make the environment {name!r}. {error}") from None
     try:

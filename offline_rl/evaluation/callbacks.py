@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +9,7 @@ from offline_rl.errors import InputError, suggestion
 from offline_rl.evaluation.live import LiveEpisode
 from offline_rl.evaluation.results import Evaluation
 from offline_rl.references import Configured, create
+from offline_rl.storage.paths import AnyPath
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Context:
     """Which of the runner's environments this is."""
     episode: LiveEpisode | None = None
     metrics: Mapping[str, float] | None = None
-    checkpoint: Path | None = None
+    checkpoint: AnyPath | None = None
     _logged: dict[str, list[float]] = field(default_factory=dict, repr=False)
 
     def log(self, name: str, value: float) -> None:
@@ -82,14 +82,14 @@ class Hooks:
     """Calls a list of callbacks, and gathers what they log."""
 
     def __init__(self, callbacks: Iterable[Any] = ()) -> None:
-        self._callbacks = [as_callback(callback) for callback in callbacks]
+        self.callbacks = [as_callback(callback) for callback in callbacks]
         self._logged: dict[str, list[float]] = {}
-        self.names = [type(callback).__name__ for callback in self._callbacks]
+        self.names = [type(callback).__name__ for callback in self.callbacks]
         self.updates = 0
         self.last_evaluation: Evaluation | None = None
 
     def call(self, hook: str, **fields: Any) -> None:
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             try:
                 getattr(callback, hook)(Context(self.updates, self.last_evaluation, _logged=self._logged, **fields))
             except Exception as error:
@@ -97,6 +97,13 @@ class Hooks:
                 raise
 
     def take_logged(self) -> dict[str, float]:
-        means = {name: fmean(values) for name, values in self._logged.items()}
+        return {name: fmean(values) for name, values in self.take_values().items()}
+
+    def take_values(self) -> dict[str, list[float]]:
+        values = dict(self._logged)
         self._logged.clear()
-        return means
+        return values
+
+    def add_values(self, logged: Mapping[str, list[float]]) -> None:
+        for name, values in logged.items():
+            self._logged.setdefault(name, []).extend(values)

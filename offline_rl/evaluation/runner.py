@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+import torch
+
 from offline_rl.episodes.environments import make_environment, spaces_of
 from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.adapters import GymAdapter, adapt
 from offline_rl.evaluation.callbacks import Hooks
 from offline_rl.evaluation.live import LiveEpisode
-from offline_rl.evaluation.results import Evaluation, Score, score, scores_by_tag
+from offline_rl.evaluation.results import Evaluation
+from offline_rl.evaluation.rounds import Played, Round, begin, conclude, rounds_of
 from offline_rl.policy.acting import Actor, Decision
 from offline_rl.policy.policy import Policy
 
@@ -57,15 +60,17 @@ class EnvRunner:
 
     def run(self, actor: Actor, episodes: int, seed: int, sample: bool | None = None) -> Iterator[LiveEpisode]:
         """Exactly `episodes` finished episodes, in order. Episode i has the seed `seed + i`."""
-        if episodes < 1 or seed < 0:
-            raise InputError("episodes must be at least 1, and seed at least 0.")
+        _check_request(episodes, seed)
+        return self._run(actor, range(episodes), seed, sample)
+
+    def _run(self, actor: Actor, episodes: range, seed: int, sample: bool | None) -> Iterator[LiveEpisode]:
         actor.check_spaces(self.spaces)
         running: dict[int, LiveEpisode] = {}
         finished: dict[int, LiveEpisode] = {}
-        started = delivered = 0
-        while delivered < episodes:
+        started = delivered = episodes.start
+        while delivered < episodes.stop:
             for slot in range(self._most_envs):
-                if slot not in running and started < episodes:
+                if slot not in running and started < episodes.stop:
                     running[slot] = self._start(slot, LiveEpisode(started, seed + started))
                     started += 1
             situations = [situation for episode in running.values() for situation in episode.situations()]
@@ -103,30 +108,29 @@ class EnvRunner:
         self.hooks.call(hook, env=self._adapters[slot].env, env_index=slot, episode=episode)
 
     def evaluate(self, policy: Policy, episodes: int, seed: int) -> Evaluation:
-        self.hooks.updates = policy.updates
-        self.hooks.call("on_evaluate_start")
-        returns, lengths, tags = [], [], []
-        by_module = {name: [0.0] * episodes for name in policy.modules}
-        for episode in self.run(policy, episodes, seed):
-            returns.append(episode.total_reward)
-            lengths.append(episode.steps)
-            tags.append(episode.tags)
-            for agent, own in episode.trajectories.items():
-                by_module[policy.mapping.module_of(agent)][episode.index] += sum(own.rewards)
-        self.hooks.last_evaluation = evaluation = Evaluation(
-            **score(returns),
-            updates=policy.updates,
-            env=self.env,
-            env_args=self.env_args,
-            max_steps=self._cut_off,
-            callbacks=self.hooks.names,
-            seed=seed,
-            returns=returns,
-            mean_length=sum(lengths) / episodes,
-            modules={name: Score(**score(totals)) for name, totals in by_module.items()},
-            tags=scores_by_tag(tags, returns),
-            metrics=self.hooks.take_logged(),
-        )
-        self.hooks.call("on_evaluate_end")
-        evaluation.metrics |= self.hooks.take_logged()
-        return evaluation
+        _check_request(episodes, seed)
+        rounds = [begin(self.hooks, policy.updates)]
+        rounds += [self.play(policy, own, seed) for own in rounds_of(episodes, self._most_envs)]
+        return conclude(self.hooks, policy.updates, rounds, self.conditions(seed))
+
+    def conditions(self, seed: int) -> dict[str, Any]:
+        return {"env": self.env, "env_args": self.env_args, "max_steps": self._cut_off, "seed": seed}
+
+    def play(self, policy: Policy, episodes: range, seed: int) -> Round:
+        """On one thread, as on a remote runner: the count changes how sums are rounded."""
+        played, threads = [], torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            for episode in self._run(policy, episodes, seed, None):
+                by_module = dict.fromkeys(policy.modules, 0.0)
+                for agent, own in episode.trajectories.items():
+                    by_module[policy.mapping.module_of(agent)] += sum(own.rewards)
+                played.append(Played(episode.total_reward, episode.steps, episode.tags, by_module))
+        finally:
+            torch.set_num_threads(threads)
+        return Round(played, self.hooks.take_values())
+
+
+def _check_request(episodes: int, seed: int) -> None:
+    if episodes < 1 or seed < 0:
+        raise InputError("episodes must be at least 1, and seed at least 0.")

@@ -1,50 +1,38 @@
 """From a job and its dataset to modules that are ready to train."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.connectors.connectors import Description, describe, make_connectors
 from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.errors import InputError, warn
+from offline_rl.jobs.group import Hardware
+from offline_rl.jobs.rank import Trainee, Workload
 from offline_rl.jobs.warm_start import Origin, find_origin
-from offline_rl.learning.learner import Learner
+from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.loading.offline_data import OfflineData, memory_bytes
 from offline_rl.models.networks import Networks, PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.module import ModulePolicy
+from offline_rl.policy.rehearsal import check_saved_form
+from offline_rl.policy.saving import load_fitted_state
 from offline_rl.runs.job import Job, ModuleSettings
 from offline_rl.storage.dataset import Dataset
-
-
-@dataclass(frozen=True)
-class Trainee:
-    """A module that is being trained."""
-
-    data: OfflineData
-    learner: Learner
-    algorithm: Algorithm
-    origin: Origin | None
-
-    def prepare(self) -> None:
-        if self.origin is None:
-            self.data.prepare()
-        else:
-            self.data.prepare(self.origin.module.connectors, self.origin.target_state(self.data.connectors))
+from offline_rl.storage.paths import AnyPath
 
 
 class Assembly:
     """Checks everything that can be checked without reading the data."""
 
-    def __init__(self, job: Job, dataset: Dataset, allow: Collection[str]) -> None:
+    def __init__(self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware) -> None:
         self._job, self._dataset, self._allow = job, dataset, allow
-        self.device = _choose_device(job.resources.device)
+        self._device = torch.device("cpu") if hardware.remote else hardware.device
+        self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
+        self._origins: dict[str, Origin | None] = {}
         self._settings = {
             name: own.model_copy(update={"init": own.init or job.init})
             for name, own in (job.modules or _one_module_per_space(dataset)).items()
@@ -108,9 +96,9 @@ class Assembly:
             discount=job.algorithm.discount,
             sequences=None if model.memory is None else model.memory.sequences,
             look_back=max(job.look_back, 0 if earlier is None else earlier.connectors.look_back),
-            engine=job.resources.engine,
+            engine=self._engine,
             memory=memory_bytes(job.resources.memory) // sum(not other.frozen for other in self._settings.values()),
-            device=self.device,
+            device=self._device,
         )
         if job.algorithm.needs and not data.has_rewards:
             raise InputError(
@@ -125,19 +113,25 @@ class Assembly:
             )
         if origin is not None:
             origin.hand_over(objective, name_of(algorithm))
-        objective.to(self.device)
         self.modules[name] = ModulePolicy(
             data.connectors, objective.policy, model, spaces.naming, data.has_action_masks
         )
         if not own.frozen:
-            learner = Learner(
-                objective,
-                algorithm,
-                planned_updates=job.training.updates,
-                seed=int(np.random.SeedSequence([job.training.seed, len(self.trainees)]).generate_state(1)[0]),
-                precision="bfloat16" if job.training.precision == "bfloat16" else "float32",
-            )
-            self.trainees[name] = Trainee(data, learner, algorithm, origin)
+            self.trainees[name], self._origins[name] = Trainee(data, objective, algorithm), origin
+
+    def workload(self, checkpoint: AnyPath | None, state: TrainingState | None) -> Workload:
+        """Fits the pieces to the data, unless a checkpoint or an earlier run has their state."""
+        for name, trainee in self.trainees.items():
+            data, origin = trainee.data, self._origins[name]
+            if checkpoint is not None and state is not None:
+                load_fitted_state(self.modules[name], name, checkpoint)
+                data.fit(data.connectors, state.part(name, "targets"))
+            elif origin is not None:
+                data.fit(origin.module.connectors, origin.target_state(data.connectors))
+            else:
+                data.fit()
+        check_saved_form(self.modules, self.mapping)
+        return Workload(self.trainees, self.modules, self.mapping, self._job.training)
 
     def resolved_job(self) -> dict[str, Any]:
         """The job as JSON, with the dataset pinned and every default that depended on it filled in."""
@@ -168,14 +162,3 @@ def _one_module_per_space(dataset: Dataset) -> dict[str, ModuleSettings]:
     if len(groups) == 1:
         return {"default": ModuleSettings(agents=["*"])}
     return {f"module_{number}": ModuleSettings(agents=agents) for number, agents in enumerate(groups.values())}
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"resources.device is {name}, but torch finds {torch.cuda.device_count()} GPUs. Use cpu or auto."
-        )
-    return device

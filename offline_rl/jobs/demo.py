@@ -17,6 +17,7 @@ from offline_rl.reports.report import report
 from offline_rl.runs.job import Job
 from offline_rl.runs.run import Run
 from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.ray_session import ray_session
 
 RECORDING: dict[str, Any] = {
@@ -53,7 +54,7 @@ def demo_job(algorithm: str, dataset: Dataset | str = RECORDING["name"]) -> Job:
     )
 
 
-def demo(out: Path) -> tuple[Dataset, list[Run], Path]:
+def demo(out: Path) -> tuple[Dataset, list[Run], AnyPath]:
     """The dataset, the runs and their joint report."""
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -1,27 +1,28 @@
 """The `evaluate` verb."""
 
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-from offline_rl.errors import InputError, warn
+from offline_rl.errors import InputError, OfflineRLError, warn
+from offline_rl.evaluation.evaluator import Rollouts, open_evaluator
 from offline_rl.evaluation.results import Evaluation
-from offline_rl.evaluation.runner import EnvRunner
-from offline_rl.policy.saving import load_policy
+from offline_rl.policy.saving import Snapshot, load_policy
 from offline_rl.references import require_permission
 from offline_rl.reports.report import report
 from offline_rl.runs.job import EvaluationSettings
 from offline_rl.runs.run import Run, open_run
+from offline_rl.storage.paths import AnyPath
 
 
 def evaluate(
-    run: Run | Path | str,
+    run: Run | AnyPath | str,
     *,
     env: str | None = None,
     env_args: Mapping[str, Any] | None = None,
     episodes: int | None = None,
     seed: int | None = None,
     max_steps: int | None = None,
+    runners: int | None = None,
     callbacks: Iterable[Any] = (),
     allow: Collection[str] = (),
 ) -> Evaluation:
@@ -41,14 +42,19 @@ def evaluate(
         require_permission(env, allow, f"The run {run.path}")
     arguments = (known["args"] if known and known["id"] == env else {}) | dict(env_args or {})
     policy = load_policy(run.path, allow=allow)
-    limit = stored.max_steps if max_steps is None else max_steps
-    count = (stored.episodes or EvaluationSettings().episodes) if episodes is None else episodes
-    with EnvRunner(env, arguments, envs=stored.envs, max_steps=limit, callbacks=callbacks) as runner:
-        runner.hooks.last_evaluation = run.evaluation
-        evaluation = runner.evaluate(policy, count, stored.seed if seed is None else seed)
+    if episodes is not None and episodes < 1:
+        raise InputError("episodes must be at least 1.")
+    given = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "runners": runners}
+    asked = EvaluationSettings(**stored.model_dump() | {key: own for key, own in given.items() if own is not None})
+    count = asked.episodes or EvaluationSettings().episodes
+    rollouts = Rollouts(env, arguments, asked.envs, asked.max_steps, count, asked.seed)
+    with open_evaluator(rollouts, asked.runners, callbacks) as evaluator:
+        evaluator.hooks.last_evaluation = run.evaluation
+        evaluator.submit(Snapshot.take(policy.modules, policy.mapping, policy.updates))
+        (evaluation,) = evaluator.collect(wait=True)
     try:
         run.add_evaluation(evaluation)
         report(run)
-    except OSError as error:
-        warn(f"The result could not be added to {run.path}: {error.strerror}.")
+    except (OSError, OfflineRLError) as error:
+        warn(f"The result could not be added to {run.path}: {getattr(error, 'strerror', error)}.")
     return evaluation

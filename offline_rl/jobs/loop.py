@@ -1,112 +1,128 @@
 """The training loop: updates, with metrics, checkpoints and evaluations between them."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from threading import Event
 
-import torch
-
 from offline_rl.algorithms.catalogue import name_of
-from offline_rl.connectors.batch import Batch
-from offline_rl.errors import TrainingDiverged
+from offline_rl.errors import LearnerLost, TrainingDiverged, warn
 from offline_rl.evaluation.callbacks import Hooks
-from offline_rl.evaluation.runner import EnvRunner
-from offline_rl.jobs.assembly import Assembly
+from offline_rl.evaluation.evaluator import Evaluator
+from offline_rl.evaluation.results import Evaluation
+from offline_rl.jobs.group import Group, Hardware, started_group
 from offline_rl.jobs.progress import Advance
+from offline_rl.jobs.rank import Report, Workload
 from offline_rl.jobs.stopping import stop_requests
-from offline_rl.learning.checkpoint import ModuleProgress, Progress, TrainingState, prefixed
-from offline_rl.loading.plan import Position
+from offline_rl.learning.checkpoint import ModuleProgress, Progress, TrainingState
 from offline_rl.policy.saving import Snapshot
 from offline_rl.runs.job import Job
 from offline_rl.runs.run import Run
 
-Streams = Mapping[str, Iterator[tuple[Batch, Position]]]
+ShowProgress = Callable[[int], AbstractContextManager[Advance]]
+"""Takes the update from which training starts."""
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
 
 
 class TrainingLoop:
-    def __init__(
-        self, job: Job, assembly: Assembly, run: Run, runner: EnvRunner | None, resumed: TrainingState | None
-    ) -> None:
-        self._job, self._assembly, self._run, self._runner = job, assembly, run, runner
-        self._hooks = Hooks(job.callbacks) if runner is None else runner.hooks
-        self.updates, self.seconds, self.waited = 0, 0.0, 0.0
-        self._positions = dict.fromkeys(assembly.trainees, Position())
-        if resumed is not None:
-            self._restore(resumed)
-        self.newest = self.last_good = self._snapshot()
-        """`last_good` holds the newest weights with which a loss was computed and came out finite."""
-        self._note = ""
+    """It runs in the job's own process, which alone writes the run's folder, wherever the learners are."""
 
-    def _restore(self, state: TrainingState) -> None:
-        progress = state.progress
-        self.updates, self.seconds, self.waited = progress.updates, progress.seconds, progress.waited
-        for name, trainee in self._assembly.trainees.items():
-            trainee.learner.restore(state.part(name), self.updates)
-            self._positions[name] = progress.modules[name].position
-        torch.set_rng_state(state.tensors["random"])
+    def __init__(
+        self, job: Job, work: Workload, run: Run, evaluator: Evaluator | None, check_claim: Callable[[], None]
+    ) -> None:
+        self._job, self._work, self._run, self._evaluator, self._check_claim = job, work, run, evaluator, check_claim
+        self._hooks = Hooks(job.callbacks) if evaluator is None else evaluator.hooks
+        self.updates, self.seconds, self.waited = 0, 0.0, 0.0
+        self.newest: Snapshot | None = None
+        self.last_good: Snapshot | None = None
+        """The newest weights with which a loss was computed and came out finite."""
+        self._note, self._stop = "", Event()
+
+    def train(self, hardware: Hardware, state: TrainingState | None, show: ShowProgress) -> None:
+        """Raises KeyboardInterrupt, after a checkpoint, if a signal asks it to stop."""
+        losses = 0
+        while True:
+            self._go_back_to(state)
+            first = self.updates
+            try:
+                with started_group(hardware, self._work, state) as group:
+                    self._train(group, show)
+                break
+            except LearnerLost as error:
+                # The signal may have been sent to the learners too.
+                if self._stop.is_set():
+                    raise KeyboardInterrupt from error
+                self._take_evaluations(wait=True)
+                checkpoint = self._run.newest_checkpoint()
+                state = None if checkpoint is None else TrainingState.load(checkpoint)
+                kept = 0 if state is None else state.progress.updates
+                if (losses := 1 if kept > first else losses + 1) > self._job.resources.restarts:
+                    error.add_note(f"No restart is left (resources.restarts). --resume goes on from update {kept:,}.")
+                    raise
+                warn(f"{error}\nRestarting the learners from update {kept:,}.")
+                note = f"A learner died after update {self.updates:,}, and training went back to update {kept:,}."
+                self._run.update(warnings=[*self._run.record.warnings, note])
+
+    def _go_back_to(self, state: TrainingState | None) -> None:
+        self.updates, self.seconds, self.waited = (
+            (0, 0.0, 0.0) if state is None else (state.progress.updates, state.progress.seconds, state.progress.waited)
+        )
+        self._check_claim()
+        self._run.rewind(self.updates)
         self._hooks.updates, self._hooks.last_evaluation = self.updates, next(reversed(self._run.evaluations()), None)
 
-    def train(self, advance: Advance) -> None:
-        """Raises KeyboardInterrupt, after a checkpoint, if a signal asks it to stop."""
-        training = self._job.training
-        if self.updates:
-            self._run.save_policy(self.newest)
-        with ExitStack() as stack:
-            stop = stack.enter_context(stop_requests())
-            streams = {
-                name: stack.enter_context(
-                    closing(own.data.stream(training.batch_size, training.seed, self._positions[name]))
-                )
-                for name, own in self._assembly.trainees.items()
-            }
-            while self.updates < training.updates:
-                if not self._train_one_row(streams, stop, advance):
+    def _train(self, group: Group, show: ShowProgress) -> None:
+        self.newest = self.last_good = snapshot = _snapshot_in(group.reports(checkpoint=False))
+        with show(self.updates) as advance, stop_requests(self._stop):
+            if self.updates:
+                self._run.save_policy(snapshot)
+                # The process may have been killed between this checkpoint and its evaluation.
+                if self._evaluation_is_due() and self._run.evaluation is None and self._evaluator is not None:
+                    self._evaluator.submit(snapshot)
+            while self.updates < self._job.training.updates:
+                if not self._train_one_row(group, advance):
                     raise KeyboardInterrupt
-        # The process may have been killed between its last checkpoint and its last evaluation.
-        if self._run.evaluation is None:
-            self._evaluate()
-        advance(self.updates, self._note)
+            self._take_evaluations(wait=True)
+            advance(self.updates, self._note)
 
-    def _train_one_row(self, streams: Streams, stop: Event, advance: Advance) -> bool:
+    def _evaluation_is_due(self) -> bool:
+        every = self._job.evaluation.every
+        return self.updates == self._job.training.updates or (every > 0 and self.updates % every == 0)
+
+    def _train_one_row(self, group: Group, advance: Advance) -> bool:
         """Up to the next row of metrics, checkpoint or evaluation. Returns whether to go on."""
-        training, every = self._job.training, self._job.evaluation.every if self._runner else 0
+        training, every = self._job.training, self._job.evaluation.every if self._evaluator else 0
         periods = [period for period in (training.log_every, training.checkpoint_every, every) if period]
-        first, started, waited = self.updates, time.perf_counter(), self.waited
+        first, started = self.updates, time.perf_counter()
         self._update_until(
-            min(training.updates, *((first // period + 1) * period for period in periods)), streams, stop, advance
+            min(training.updates, *((first // period + 1) * period for period in periods)), group, advance
         )
-        row = {"update": self.updates, **self._checked_metrics()}
         last = self.updates == training.updates
-        stopping = stop.is_set() and not last
+        stopping = self._stop.is_set() and not last
+        saving = last or stopping or self.updates % training.checkpoint_every == 0
+        reports = group.reports(saving)
+        self._check_claim()
+        row = {"update": self.updates, **reports[0].metrics}
+        self.newest = snapshot = self._checked_snapshot(reports)
+        # Learners move in step, so the one that waited longest held up all.
+        self.waited += (waited := max(report.waited for report in reports))
         self._hooks.updates = self.updates
-        if last or stopping or self.updates % training.checkpoint_every == 0:
-            self._save_checkpoint(self.seconds + time.perf_counter() - started)
-        seconds = time.perf_counter() - started
-        self.seconds += seconds
-        row |= {
-            "updates_per_second": (self.updates - first) / seconds,
-            "data_wait_fraction": (self.waited - waited) / seconds,
-        }
+        if saving:
+            self._save_checkpoint(reports, self.seconds + time.perf_counter() - started)
+        self.seconds += (seconds := time.perf_counter() - started)
+        row |= {"updates_per_second": (self.updates - first) / seconds, "data_wait_fraction": waited / seconds}
         row |= self._logged_by_callbacks()
-        if last or (every and self.updates % every == 0 and not stopping):
-            row |= self._evaluate()
-        self._hooks.call("on_train_result", metrics=dict(row))
-        self._run.add_metrics(row | self._logged_by_callbacks())
+        if self._evaluator is not None and self._evaluation_is_due() and not stopping:
+            self._evaluator.submit(snapshot)
+        self._take_evaluations(wait=last, row=row)
         return not stopping
 
-    def _update_until(self, target: int, streams: Streams, stop: Event, advance: Advance) -> None:
+    def _update_until(self, target: int, group: Group, advance: Advance) -> None:
         shown = 0.0
         while self.updates < target:
-            for name, trainee in self._assembly.trainees.items():
-                asked = time.perf_counter()
-                batch, self._positions[name] = next(streams[name])
-                self.waited += time.perf_counter() - asked
-                trainee.learner.update(batch)
-            self.updates += 1
-            if stop.is_set():
+            self.updates += group.update(target - self.updates)
+            if self._stop.is_set():
                 return
             if (
                 self.updates < self._job.training.updates
@@ -115,63 +131,65 @@ class TrainingLoop:
                 advance(self.updates, self._note)
                 shown = now
 
-    def _save_checkpoint(self, seconds: float) -> None:
-        tensors, modules = {"random": torch.get_rng_state()}, {}
-        for name, trainee in self._assembly.trainees.items():
-            targets = trainee.data.connectors.learner
-            tensors |= prefixed(name, trainee.learner.state() | prefixed("targets", targets.state_dict()))
-            modules[name] = ModuleProgress(
+    def _save_checkpoint(self, reports: list[Report], seconds: float) -> None:
+        modules = {
+            name: ModuleProgress(
                 algorithm=name_of(trainee.algorithm),
-                target_pieces=[piece.spec() for piece in targets],
-                position=self._positions[name],
+                target_pieces=[piece.spec() for piece in trainee.data.connectors.learner],
+                positions=[report.positions[name] for report in reports],
             )
+            for name, trainee in self._work.trainees.items()
+        }
         state = TrainingState(
-            Progress(updates=self.updates, seconds=seconds, waited=self.waited, modules=modules), tensors
+            Progress(updates=self.updates, seconds=seconds, waited=self.waited, modules=modules),
+            {key: tensor for report in reports for key, tensor in report.tensors.items()},
         )
-        folder = self._run.save_checkpoint(self.newest, state, self._job.training.keep_checkpoints)
-        self._run.save_policy(self.newest)
+        folder = self._run.save_checkpoint(_snapshot_in(reports), state, self._job.training.keep_checkpoints)
+        self._run.save_policy(_snapshot_in(reports))
         self._hooks.call("on_checkpoint_saved", checkpoint=folder)
 
-    def _snapshot(self) -> Snapshot:
-        return Snapshot.take(self._assembly.modules, self._assembly.mapping, self.updates)
-
-    def _checked_metrics(self) -> dict[str, float]:
-        row: dict[str, float] = {}
-        failures = []
-        for name, trainee in self._assembly.trainees.items():
-            prefix = f"{name}/" if len(self._assembly.modules) > 1 else ""
-            metrics, failure = trainee.learner.drain()
-            row |= {prefix + key: value for key, value in metrics.items()}
-            failures += [] if failure is None else [(failure[0], prefix + failure[1])]
+    def _checked_snapshot(self, reports: list[Report]) -> Snapshot:
+        assert self.newest is not None
+        assert self.last_good is not None
+        snapshot, failures = _snapshot_in(reports), list(reports[0].failures)
         # The first update since the last snapshot used that snapshot's weights.
         if all(update > self.newest.updates + 1 for update, _ in failures):
             self.last_good = self.newest
-        snapshot = self._snapshot()
         if not all(tensor.isfinite().all() for tensor in snapshot.weights.values()):
             failures.append((self.updates + 1, "A weight"))
         if failures:
             update, culprit = min(failures)
-            self._run.add_metrics({"update": self.updates, **row})
+            self._run.add_metrics({"update": self.updates, **reports[0].metrics})
             raise TrainingDiverged(
                 f"{culprit} stopped being finite at update {min(update, self.updates):,}, so training stopped. "
                 f"The last good policy, from update {self.last_good.updates:,}, is in {self._run.path / 'policy'}. "
                 "Try a lower algorithm.learning_rate, algorithm.max_gradient_norm, or the reward_scaling piece."
             )
-        self.newest = snapshot
-        return row
+        return snapshot
 
     def _logged_by_callbacks(self) -> dict[str, float]:
         return {f"callback/{name}": value for name, value in self._hooks.take_logged().items()}
 
-    def _evaluate(self) -> dict[str, float]:
-        if self._runner is None:
-            return {}
-        evaluation = self._runner.evaluate(
-            self.newest.restore(), self._job.evaluation.episodes, self._job.evaluation.seed
-        )
-        self._run.add_evaluation(evaluation)
-        self._note = f"return {evaluation.mean_return:,.1f}"
-        row = {f"evaluation/{key}": getattr(evaluation, key) for key in ("mean_return", "low", "high", "mean_length")}
-        if len(evaluation.modules) > 1:
-            row |= {f"{name}/mean_return": own.mean_return for name, own in evaluation.modules.items()}
-        return row | {f"callback/{name}": value for name, value in evaluation.metrics.items()}
+    def _take_evaluations(self, wait: bool, row: dict[str, float] | None = None) -> None:
+        """Writes `row` too. An evaluation of earlier weights gets a row of its own, under their update."""
+        rows = {} if row is None else {self.updates: row}
+        for evaluation in [] if self._evaluator is None else self._evaluator.collect(wait):
+            self._run.add_evaluation(evaluation)
+            self._note = f"return {evaluation.mean_return:,.1f}"
+            rows.setdefault(evaluation.updates, {"update": evaluation.updates}).update(_metrics_of(evaluation))
+        for updates, own in sorted(rows.items()):
+            self._hooks.updates = updates
+            self._hooks.call("on_train_result", metrics=dict(own))
+            self._run.add_metrics(own | self._logged_by_callbacks())
+
+
+def _snapshot_in(reports: list[Report]) -> Snapshot:
+    assert reports[0].snapshot is not None
+    return reports[0].snapshot
+
+
+def _metrics_of(evaluation: Evaluation) -> dict[str, float]:
+    row = {f"evaluation/{key}": getattr(evaluation, key) for key in ("mean_return", "low", "high", "mean_length")}
+    if len(evaluation.modules) > 1:
+        row |= {f"{name}/mean_return": own.mean_return for name, own in evaluation.modules.items()}
+    return row | {f"callback/{name}": value for name, value in evaluation.metrics.items()}

@@ -1,7 +1,6 @@
 """The `record` verb."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from offline_rl.episodes.episode import MultiAgentEpisode
@@ -18,6 +17,7 @@ from offline_rl.registry.live import DatasetWriter
 from offline_rl.runs.run import Run
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
+from offline_rl.storage.paths import AnyPath, locate
 
 
 def record(
@@ -25,7 +25,7 @@ def record(
     *,
     name: str,
     episodes: int,
-    policy: Policy | Run | Path | str | Callable[..., Any] = "random",
+    policy: Policy | Run | AnyPath | str | Callable[..., Any] = "random",
     env_args: Mapping[str, Any] | None = None,
     seed: int = 0,
     sample: bool | None = None,
@@ -67,12 +67,12 @@ def _actor(policy: Any, allow: Collection[str]) -> tuple[Actor, str]:
         return policy, f"a policy after {policy.updates} updates"
     if policy == "random":
         return RandomActor(), "random"
-    if isinstance(policy, str) and ":" in policy and not Path(policy).exists():
+    if isinstance(policy, str) and ":" in policy and "://" not in policy and not locate(policy).exists():
         if not callable(function := resolve(policy)):
             raise InputError(f"{policy!r} is not a function.")
         return FunctionActor(function), policy
-    if isinstance(policy, Run | Path | str):
-        folder = policy.path if isinstance(policy, Run) else Path(policy)
+    if isinstance(policy, Run | AnyPath | str):
+        folder = policy.path if isinstance(policy, Run) else locate(policy)
         return load_policy(folder, allow=allow), str(folder.resolve())
     if not callable(policy):
         raise InputError(f"policy must be 'random', a run, a Policy or a function, got {policy!r}.")

@@ -9,9 +9,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests(requested: threading.Event) -> Iterator[None]:
     """A second signal stops at once. Only the main thread receives signals."""
-    requested = threading.Event()
 
     def request(*_: object) -> None:
         if requested.is_set():
@@ -21,7 +20,7 @@ def stop_requests() -> Iterator[threading.Event]:
     in_main_thread = threading.current_thread() is threading.main_thread()
     earlier = {number: signal.signal(number, request) for number in _SIGNALS if in_main_thread}
     try:
-        yield requested
+        yield
     finally:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

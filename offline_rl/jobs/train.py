@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Collection
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,31 +17,35 @@ from offline_rl.algorithms.catalogue import name_of
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.episodes.environments import EnvironmentUnavailable
 from offline_rl.errors import InputError, OfflineRLError, TrainingDiverged, warn
-from offline_rl.evaluation.runner import EnvRunner
+from offline_rl.evaluation.evaluator import Evaluator, Rollouts, open_evaluator
 from offline_rl.jobs.assembly import Assembly
+from offline_rl.jobs.group import Hardware, is_remote
 from offline_rl.jobs.loop import TrainingLoop
 from offline_rl.jobs.progress import progress_bar
+from offline_rl.jobs.rank import Workload
 from offline_rl.learning.checkpoint import TrainingState
-from offline_rl.policy.rehearsal import check_saved_form, rehearse
-from offline_rl.policy.saving import Snapshot, load_fitted_state
+from offline_rl.policy.rehearsal import rehearse
+from offline_rl.policy.saving import Snapshot
 from offline_rl.references import PermissionNeeded, require_permission
-from offline_rl.registry.catalogue import home
+from offline_rl.registry.catalogue import storage
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.reports.report import report
+from offline_rl.runs.claim import claimed
 from offline_rl.runs.job import Job
 from offline_rl.runs.job_file import load_job
 from offline_rl.runs.resuming import check_resumable
-from offline_rl.runs.run import Run, RunRecord, claimed
+from offline_rl.runs.run import Run, RunRecord
 from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.ray_session import session_for
 
 _RETURN_QUANTILES = 2000
 
 
 def train(
-    job: Job | Path | str,
+    job: Job | AnyPath | str,
     *,
-    out: Path | str | None = None,
+    out: AnyPath | str | None = None,
     resume: bool = False,
     allow: Collection[str] = (),
     progress: bool = True,
@@ -61,44 +65,47 @@ def train(
             f"{dataset.fingerprint}. Name the version that it was made for, or remove `fingerprint`."
         )
     title = name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
-    folder = _new_folder(dataset, title) if out is None else Path(out).expanduser()
+    folder = _new_folder(dataset, title) if out is None else locate(out)
 
     with ExitStack() as stack:
         earlier = None
         if resume and Run.is_at(folder):
-            stack.enter_context(claimed(folder))
+            check_claim = stack.enter_context(claimed(folder))
             earlier = Run(folder)
         else:
             Run.check_free(folder, resume)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(job.training.seed)
-        assembly = Assembly(job, dataset, allow)
+        stack.enter_context(session_for("ray" if is_remote(job.resources) else "local"))
+        hardware = Hardware.find(job.resources)
+        assembly = Assembly(job, dataset, allow, hardware)
         untrained = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
         rehearse(untrained)
-        runner, warnings = _open_runner(job, dataset, allow)
-        if runner is not None:
-            untrained.check_spaces(stack.enter_context(runner).spaces)
+        evaluator, warnings = _open_evaluator(job, dataset, allow, stack)
+        if evaluator is not None:
+            untrained.check_spaces(evaluator.spaces)
 
-        record = _first_record(assembly, dataset, runner, warnings)
+        record = _first_record(assembly, hardware, dataset, evaluator, warnings)
         checkpoint = None if earlier is None else earlier.newest_checkpoint()
         state = None if checkpoint is None else TrainingState.load(checkpoint)
-        done = 0 if state is None else state.progress.updates
         if earlier is not None:
-            check_resumable(earlier.record, record, done)
-        _prepare(assembly, stack, checkpoint, state)
+            check_resumable(earlier.record, record, 0 if state is None else state.progress.updates)
+        work = _prepared(assembly, hardware, stack, checkpoint, state)
 
         if earlier is None:
-            stack.enter_context(claimed(folder))
+            check_claim = stack.enter_context(claimed(folder))
             Run.check_free(folder, resume)
         else:
-            earlier.rewind(done)
-            record = record.model_copy(update={"started": earlier.record.started})
+            kept = earlier.record.model_dump(include={"started", "updates"})
+            record = record.model_copy(
+                update=kept | {"warnings": list(dict.fromkeys(earlier.record.warnings + warnings))}
+            )
         run = Run.create(folder, record)
-        loop = TrainingLoop(job, assembly, run, runner, state)
+        loop = TrainingLoop(job, work, run, evaluator, check_claim)
         try:
-            with progress_bar(title, job.training.updates, "updates", progress, done) as advance:
-                loop.train(advance)
+            loop.train(hardware, state, partial(progress_bar, title, job.training.updates, "updates", progress))
         except BaseException as error:
+            check_claim()
             _close_stopped(run, loop, error)
             raise
         rates = {"updates_per_second": loop.updates / loop.seconds, "data_wait_fraction": loop.waited / loop.seconds}
@@ -107,43 +114,45 @@ def train(
     return run
 
 
-def _prepare(assembly: Assembly, stack: ExitStack, checkpoint: Path | None, state: TrainingState | None) -> None:
-    """Loads the data and fits the pieces. Ray stays up only for data that is streamed."""
-    with session_for("ray" if any(own.data.engine == "ray" for own in assembly.trainees.values()) else "local"):
-        for name, own in assembly.trainees.items():
-            if checkpoint is None or state is None:
-                own.prepare()
-            else:
-                load_fitted_state(assembly.modules[name], name, checkpoint)
-                own.data.prepare(own.data.connectors, state.part(name, "targets"))
-            if not own.data.resident:
-                stack.enter_context(session_for(own.data.engine))
-    check_saved_form(assembly.modules, assembly.mapping)
+def _prepared(
+    assembly: Assembly, hardware: Hardware, stack: ExitStack, checkpoint: AnyPath | None, state: TrainingState | None
+) -> Workload:
+    """For a learner in this process, Ray stays up only if its data is streamed."""
+    data = [trainee.data for trainee in assembly.trainees.values()]
+    with session_for("ray" if any(own.engine == "ray" for own in data) else "local"):
+        work = assembly.workload(checkpoint, state)
+        for own in () if hardware.remote else data:
+            own.prepare()
+            stack.enter_context(session_for("local" if own.resident else own.engine))
+    return work
 
 
-def _new_folder(dataset: Dataset, algorithm: str) -> Path:
+def _new_folder(dataset: Dataset, algorithm: str) -> AnyPath:
     return (
-        home()
+        storage()
         / "runs"
         / f"{dataset.name or 'dataset'}-{algorithm}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
     )
 
 
-def _open_runner(job: Job, dataset: Dataset, allow: Collection[str]) -> tuple[EnvRunner | None, list[str]]:
+def _open_evaluator(
+    job: Job, dataset: Dataset, allow: Collection[str], stack: ExitStack
+) -> tuple[Evaluator | None, list[str]]:
     """The job's own environment must be there. The dataset's is used if it can be."""
     settings, stored = job.evaluation, dataset.manifest.environment
     name = settings.env or (stored.id if stored else None)
     if settings.episodes == 0:
         return None, []
     if name is None:
-        if settings.env_args:
-            raise InputError("evaluation.env_args are set, but neither the job nor the dataset names an environment.")
+        for key in (key for key in ("env_args", "runners") if getattr(settings, key)):
+            raise InputError(f"evaluation.{key} are set, but neither the job nor the dataset names an environment.")
         return None, []
     arguments = (stored.args if stored and stored.id == name else {}) | settings.env_args
     try:
         if settings.env is None:
             require_permission(name, allow, f"The dataset {dataset.reference}")
-        return EnvRunner(name, arguments, envs=settings.envs, max_steps=settings.max_steps, callbacks=job.callbacks), []
+        rollouts = Rollouts(name, arguments, settings.envs, settings.max_steps, settings.episodes, settings.seed)
+        return stack.enter_context(open_evaluator(rollouts, settings.runners, job.callbacks)), []
     except (EnvironmentUnavailable, PermissionNeeded) as error:
         if settings.env is not None:
             raise
@@ -151,10 +160,13 @@ def _open_runner(job: Job, dataset: Dataset, allow: Collection[str]) -> tuple[En
         return None, [message]
 
 
-def _first_record(assembly: Assembly, dataset: Dataset, runner: EnvRunner | None, warnings: list[str]) -> RunRecord:
+def _first_record(
+    assembly: Assembly, hardware: Hardware, dataset: Dataset, evaluator: Evaluator | None, warnings: list[str]
+) -> RunRecord:
     job, returns = assembly.resolved_job(), np.sort(dataset.returns())
-    if runner is not None:
-        job["evaluation"] |= {"env": runner.env, "env_args": to_jsonable_python(runner.env_args, fallback=repr)}
+    if evaluator is not None:
+        rollouts = evaluator.rollouts
+        job["evaluation"] |= {"env": rollouts.env, "env_args": to_jsonable_python(rollouts.env_args, fallback=repr)}
     if len(returns) > _RETURN_QUANTILES:
         returns = np.quantile(returns, (np.arange(_RETURN_QUANTILES) + 0.5) / _RETURN_QUANTILES)
     modules = {
@@ -173,15 +185,18 @@ def _first_record(assembly: Assembly, dataset: Dataset, runner: EnvRunner | None
         dataset=dataset.summary(),
         dataset_returns=returns.tolist(),
         modules=modules,
-        software=software | {"python": platform.python_version(), "device": str(assembly.device)},
+        software=software | {"python": platform.python_version(), "device": str(hardware.device)},
         warnings=warnings,
     )
 
 
 def _close_stopped(run: Run, loop: TrainingLoop, error: BaseException) -> None:
     diverged = isinstance(error, TrainingDiverged)
-    status = "diverged" if diverged else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-    run.save_policy(loop.last_good if diverged else loop.newest)
+    # Until training has begun, Ray answers SIGTERM with SystemExit.
+    signalled = isinstance(error, KeyboardInterrupt | SystemExit)
+    status = "diverged" if diverged else "interrupted" if signalled else "failed"
+    if (snapshot := loop.last_good if diverged else loop.newest) is not None:
+        run.save_policy(snapshot)
     cause = str(error) if isinstance(error, OfflineRLError) else "".join(traceback.format_exception_only(error)).strip()
     if status == "interrupted":
         cause = f"Training was stopped. To go on, repeat the command with --out {run.path} --resume."

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.saving import load_policy
 from offline_rl.runs.job import ModuleSettings
 from offline_rl.runs.run import checkpoint_folder
+from offline_rl.storage.paths import locate
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def find_origin(name: str, own: ModuleSettings, spaces: Mapping[str, AgentSpaces
             warn(f"This dataset's action bounds differ from those of {own.init}, whose actions are stretched to fit.")
     module.agents = agents or module.agents
 
-    given = Path(own.init).expanduser()
+    given = locate(own.init)
     folder = next((at for at in (given, checkpoint_folder(given, policy.updates)) if TrainingState.is_in(at)), None)
     state = None if folder is None or own.frozen else TrainingState.load(folder)
     return Origin(module, sources[0], state if state and sources[0] in state.progress.modules else None)

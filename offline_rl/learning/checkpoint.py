@@ -1,7 +1,6 @@
 """All that training needs in order to go on, as `training.json` and `training.safetensors` beside a saved policy."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -13,6 +12,7 @@ from offline_rl.errors import InputError
 from offline_rl.loading.plan import Position
 from offline_rl.policy.saving import under
 from offline_rl.storage.manifest import versioned_json
+from offline_rl.storage.paths import AnyPath
 
 FORMAT_VERSION = 1
 _PROGRESS, _TENSORS = "training.json", "training.safetensors"
@@ -21,8 +21,8 @@ _PROGRESS, _TENSORS = "training.json", "training.safetensors"
 class ModuleProgress(BaseModel):
     algorithm: str
     target_pieces: list[dict[str, Any]]
-    position: Position
-    """Of the next batch."""
+    positions: list[Position]
+    """Of each learner's next batch."""
 
 
 class Progress(BaseModel):
@@ -37,22 +37,23 @@ class Progress(BaseModel):
 class TrainingState:
     progress: Progress
     tensors: dict[str, Tensor]
-    """By `MODULE/PART/KEY`, and torch's own random state under `random`."""
+    """By `MODULE/PART/KEY`, and torch's own random state under `random.RANK`."""
 
     def part(self, *path: str) -> dict[str, Tensor]:
         return under(self.tensors, "".join(f"{part}/" for part in path))
 
     def files(self) -> dict[str, bytes]:
-        # Tied weights share their memory, which safetensors refuses.
-        copies = {key: own.detach().to("cpu", copy=True).contiguous() for key, own in self.tensors.items()}
-        return {_TENSORS: safetensors.torch.save(copies), _PROGRESS: self.progress.model_dump_json(indent=1).encode()}
+        return {
+            _TENSORS: safetensors.torch.save(self.tensors),
+            _PROGRESS: self.progress.model_dump_json(indent=1).encode(),
+        }
 
     @staticmethod
-    def is_in(folder: Path) -> bool:
+    def is_in(folder: AnyPath) -> bool:
         return (folder / _PROGRESS).is_file()
 
     @classmethod
-    def load(cls, folder: Path) -> "TrainingState":
+    def load(cls, folder: AnyPath) -> "TrainingState":
         with versioned_json(folder / _PROGRESS, FORMAT_VERSION) as document:
             progress = Progress.model_validate(document)
         try:

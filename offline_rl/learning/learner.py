@@ -11,41 +11,11 @@ from offline_rl.algorithms.base import Algorithm, Loss, Objective
 from offline_rl.connectors.batch import Batch
 from offline_rl.errors import InputError
 from offline_rl.learning.checkpoint import prefixed
+from offline_rl.learning.peers import Peers
+from offline_rl.learning.step import UpdateStep
 from offline_rl.policy.saving import under
 
 Precision = Literal["float32", "bfloat16"]
-
-
-class _Step:
-    """The only code that knows over which rows a mean is taken."""
-
-    def __init__(self, update: int, rows: Tensor, generator: torch.Generator) -> None:
-        self.update, self._rows, self._generator = update, rows, generator
-        self._count = rows.sum().clamp(min=1)
-        self.logged: dict[str, Tensor] = {}
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(len(self._rows), *shape, generator=self._generator, device=self._rows.device)
-
-    def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(len(self._rows), *shape, generator=self._generator, device=self._rows.device) * 2 - 1
-
-    def average(self, values: Tensor, mask: Tensor | None) -> Tensor:
-        if values.shape != self._rows.shape:
-            raise InputError(
-                f"Losses and logged values must have one number per row, shape {tuple(self._rows.shape)}, "
-                f"but one has shape {tuple(values.shape)}. The learner takes the mean."
-            )
-        counted = self._rows if mask is None else self._rows & mask
-        return torch.where(counted, values.float(), 0).sum() / (
-            self._count if mask is None else counted.sum().clamp(min=1)
-        )
-
-    def mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.average(values.detach(), mask)
-
-    def log(self, name: str, values: Tensor, mask: Tensor | None = None) -> None:
-        self.logged[name] = values.detach().float().clone() if values.ndim == 0 else self.mean(values, mask)
 
 
 class Learner:
@@ -59,9 +29,12 @@ class Learner:
         planned_updates: int,
         seed: int,
         precision: Precision = "float32",
+        peers: Peers | None = None,
     ) -> None:
         self.objective, self._algorithm = objective, algorithm
         self._planned_updates, self._precision = planned_updates, precision
+        self._peers = peers or Peers()
+        self._saved_names = set(objective.state_dict())
         self._trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         self._device = self._trained[0].device
         by_rate: dict[float, list[nn.Parameter]] = {}
@@ -83,16 +56,18 @@ class Learner:
         self.updates = 0
 
     def update(self, batch: Batch) -> None:
-        step = _Step(self.updates, batch["mask"], self._generator)
+        step = UpdateStep(self.updates, batch["mask"], self._generator, self._peers)
         lowered = self._precision == "bfloat16"
         with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False) if lowered else nullcontext():
             losses = self.objective.losses(batch, step)
         if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
             raise InputError(f"{type(self.objective).__name__}.losses must return a dict of offline_rl.Loss by name.")
-        means = {f"loss/{name}": step.average(*loss) for name, loss in losses.items()}
+        terms, metrics = step.finish(losses)
 
         self.optimizer.zero_grad()
-        torch.autograd.backward([mean for mean in means.values() if mean.requires_grad])
+        torch.autograd.backward(terms)
+        if self._peers.seat.learners > 1:
+            self._synchronise()
         if self._algorithm.max_gradient_norm is not None:
             nn.utils.clip_grad_norm_(self._trained, self._algorithm.max_gradient_norm)
         if self._algorithm.schedule == "cosine":
@@ -106,8 +81,16 @@ class Learner:
             for target, source in self._followed_buffers:
                 target.copy_(source)
 
-        self._history.append({name: mean.detach() for name, mean in means.items()} | step.logged)
+        self._history.append(metrics)
         self.updates += 1
+
+    @torch.no_grad()
+    def _synchronise(self) -> None:
+        """Statistics from `step.mean` agree already. Those that a network keeps itself follow the first learner's."""
+        statistics = [
+            own for name, own in self.objective.named_buffers() if name in self._saved_names and own.is_floating_point()
+        ]
+        self._peers.combine([own.grad for own in self._trained if own.grad is not None], statistics)
 
     def state(self) -> dict[str, Tensor]:
         """The networks with their targets and statistics, the optimiser's moments, and the noise's place."""

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from offline_rl.connectors.batch import Batch, History, Sequences
 from offline_rl.connectors.connectors import Connectors, Stage, reach, run
-from offline_rl.connectors.piece import EpisodePiece
+from offline_rl.connectors.targets import Returns
 from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import map_values
 from offline_rl.errors import InputError
+from offline_rl.loading.parts import Context
 from offline_rl.loading.pool import Pool
 
 CHUNK_BYTES = 8 * 2**20
@@ -21,7 +22,8 @@ _NOT_IN_BATCH = frozenset({"obs", "mask", "acted", "successor", "terminated"})
 
 
 class BatchMaker:
-    def __init__(self, connectors: Connectors, sequences: Sequences | None, row_bytes: int) -> None:
+    def __init__(self, connectors: Connectors, sequences: Sequences | None, row_bytes: int, open_ends: bool) -> None:
+        """`open_ends` says whether any trajectory ends without terminating."""
         self._connectors, self._sequences, self._row_bytes = connectors, sequences, row_bytes
         self.stages = connectors.input_stages + connectors.target_stages
         self.length = 1 if sequences is None else sequences.length
@@ -29,30 +31,16 @@ class BatchMaker:
         self._input_back = reach(connectors.input_stages)[0]
         self._target_back, self._ahead = reach(connectors.target_stages)
         self._lead = max(self._burn_in, self._target_back)
-        self.sample_bytes = row_bytes * (self._input_back + self._lead + self.length + self._ahead)
+        final = open_ends and any(isinstance(stage.piece, Returns) for stage in self.stages)
+        self.context = Context(self._input_back + self._lead, self.length + self._ahead, final)
+        self.sample_bytes = row_bytes * (self.context.back + self.context.ahead)
 
-    def every_step(self, pool: Pool, stages: Sequence[Stage], then: Stage | None = None) -> Iterator[Window]:
-        """Each row of the pool as `stages` leave it, in order. `then` is the stage that will read the windows."""
+    def steps(self, pool: Pool, rows: Tensor, stages: Sequence[Stage], then: Stage | None = None) -> Iterator[Window]:
+        """Each of the rows as `stages` leave it, in order. `then` is the stage that will read the windows."""
         back, ahead = reach([*stages, *([then] if then else [])])
-        chunk = max(1, CHUNK_BYTES // (self._row_bytes * (back + 1 + ahead)))
-        for start in range(0, pool.rows, chunk):
-            rows = torch.arange(start, min(start + chunk, pool.rows), device=pool.device)
-            window = run(stages, pool.window(rows, back, ahead))
+        for chunk in rows.split(max(1, CHUNK_BYTES // (self._row_bytes * (back + 1 + ahead)))):
+            window = run(stages, pool.window(chunk, back, ahead))
             yield then.focus(window) if then else window
-
-    def add_episode_columns(self, pool: Pool, stages: Sequence[Stage]) -> None:
-        for number, stage in enumerate(stages):
-            if not isinstance(piece := stage.piece, EpisodePiece):
-                continue
-            columns = pool.columns
-            if any(earlier.piece.pipeline == "learner" for earlier in stages[:number]):
-                parts = [
-                    [window[name][:, 0] for name in piece.inputs] for window in self.every_step(pool, stages[:number])
-                ]
-                columns = {
-                    name: torch.cat(own) for name, own in zip(piece.inputs, zip(*parts, strict=True), strict=True)
-                }
-            pool.columns |= piece.over_trajectories(columns)
 
     def gather(self, pool: Pool, rows: Tensor) -> Batch:
         """The steps, or the sequences, that start at the given rows."""
@@ -78,12 +66,17 @@ class BatchMaker:
             batch["next_obs"] = self._observations(seen, at + steps["successor"])
             if "action_mask" in seen:
                 batch["next_action_mask"] = _pick(seen["action_mask"], at + steps["successor"])
-        if "final_discount" in steps and pool.has_open_ends:
+        if self.context.final:
             final = pool.window(pool.last_observed(rows), self._input_back + self._burn_in, 0)
             batch["final_obs"] = self._observations(
                 run(self._connectors.input_stages, final), torch.full_like(at, self._burn_in)
             )
         return batch
+
+    def padding(self, pool: Pool, samples: int) -> Batch:
+        """A batch in which no row counts, with which a learner that has none can still join the others."""
+        batch = self.gather(pool, torch.ones(samples, dtype=torch.long, device=pool.device))
+        return batch | {"mask": torch.zeros_like(batch["mask"])}
 
     def _observations(self, window: Window, at: Tensor) -> Any:
         values = map_values(lambda leaf: leaf.float() if leaf.is_floating_point() else leaf, window["obs"])

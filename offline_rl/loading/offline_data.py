@@ -4,31 +4,33 @@ import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from offline_rl.connectors.batch import Batch, Sequences, split_batch
-from offline_rl.connectors.connectors import Connectors, Stage, make_connectors
+from offline_rl.connectors.connectors import Connectors, make_connectors
 from offline_rl.connectors.mapping import matches
 from offline_rl.connectors.piece import Setup
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.connectors.window import Window
 from offline_rl.errors import InputError
 from offline_rl.loading.batching import CHUNK_BYTES, BatchMaker
-from offline_rl.loading.plan import Position, ReadPlan
+from offline_rl.loading.episode_columns import EpisodeColumns
+from offline_rl.loading.plan import Portion, Position, ReadPlan, Seat
 from offline_rl.loading.pool import Pool
 from offline_rl.loading.prefetch import prefetched
-from offline_rl.loading.rows import decode, row_format
-from offline_rl.registry.datasets import open_dataset
-from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.engine import Engine, choose_engine, run_tasks
+from offline_rl.loading.rows import row_format
+from offline_rl.loading.shelf import Shelf
+from offline_rl.registry.datasets import Reference, open_dataset
+from offline_rl.storage.engine import Engine
 from offline_rl.storage.ray_session import session_for
 
-_TASK_BYTES = 16 * 2**20
 _MOST_BATCHES_PER_CHUNK = 64
 
 
@@ -48,7 +50,7 @@ class OfflineData:
 
     def __init__(
         self,
-        dataset: Dataset | Path | str,
+        dataset: Reference,
         *,
         connectors: Any = None,
         agents: str | Sequence[str] = "*",
@@ -76,17 +78,20 @@ class OfflineData:
         )
         self._device = torch.device(device)
         self.connectors.to(self._device).requires_grad_(False)
-        self._maker = BatchMaker(self.connectors, sequences, self._format.row_bytes)
-
-        sized = [(unit, rows) for unit in self.dataset.read_units() if (rows := self._format.rows_in(unit))]
-        self._units, self._rows = zip(*sized, strict=True)
-        self._plan = partial(
-            ReadPlan, tuple(rows * self._format.row_bytes for rows in self._rows), memory_bytes(memory)
-        )
-        self.resident = self._plan().resident
-        self.engine = choose_engine(engine, sum(self._rows) * self._format.row_bytes)
+        ends = self.dataset.index.filter(pc.is_in(self.dataset.index["agent"], pa.array(self.agents)))["end"]
+        open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
+        self._maker = BatchMaker(self.connectors, sequences, self._format.row_bytes, open_ends)
+        self._shelf = Shelf(self.dataset, self._format, self._maker.context, memory_bytes(memory), engine)
+        self._episode_columns = EpisodeColumns(self._maker, self._shelf.parts)
+        self.engine = self._shelf.engine
+        self._plan = self._shelf.plan(Seat())
         self._pool: Pool | None = None
-        self._prepared = False
+        self._fitted = self._prepared = False
+
+    @property
+    def resident(self) -> bool:
+        """Whether the data is read once and stays in memory."""
+        return self._plan.resident
 
     @property
     def has_rewards(self) -> bool:
@@ -109,43 +114,60 @@ class OfflineData:
                 )
         return chosen
 
-    def prepare(self, fitted: Connectors | None = None, targets: Mapping[str, torch.Tensor] | None = None) -> None:
-        """Loads data that fits in memory, and fits the pieces. The first batch does this if nobody has.
-
-        The input and action pieces take over their state from `fitted`, and the target pieces from `targets`, if given.
-        """
+    def prepare(self) -> None:
+        """Fits the pieces, and loads data that fits in memory. The first batch does this if nobody has."""
         if self._prepared:
+            return
+        with session_for(self.engine):
+            self.fit()
+            if self.resident:
+                self._read(self._plan.windows(0)[0], len(self._maker.stages))
+        self._prepared = True
+
+    def fit(self, fitted: Connectors | None = None, targets: Mapping[str, torch.Tensor] | None = None) -> None:
+        """If given, `fitted` has the state of the input and action pieces, and `targets` that of the others."""
+        if self._fitted:
             return
         if fitted is not None:
             self.connectors.env_to_module.load_state_dict(fitted.env_to_module.state_dict())
             self.connectors.module_to_env.load_state_dict(fitted.module_to_env.state_dict())
         if targets is not None:
             self.connectors.learner.load_state_dict(targets)
-        stages = self._maker.stages
         with session_for(self.engine):
-            if self.resident:
-                self._pool = self._read(range(len(self._units)))
-            for number, stage in enumerate(stages):
+            for number, stage in enumerate(self._maker.stages):
                 if (targets if stage.piece.pipeline == "learner" else fitted) is None:
-                    stage.piece.fit(partial(self._every_step, stages[:number], stage))
-        if self._pool is not None:
-            self._maker.add_episode_columns(self._pool, stages)
-        self._prepared = True
+                    stage.piece.fit(partial(self._every_step, number))
+                self._episode_columns.survey(number + 1, partial(self._shelf.pools_of_segments, self._device))
+        self._fitted = True
 
-    def _every_step(self, stages: Sequence[Stage], reader: Stage) -> Iterator[Window]:
-        for units in self._plan().windows(0):
-            pool = self._pool or self._read(units)
-            self._maker.add_episode_columns(pool, stages)
-            yield from self._maker.every_step(pool, stages, reader)
+    def ready_to_travel(self, learners: int) -> None:
+        """Keeps what was fitted and drops the rows, before this is sent to learners in other processes."""
+        self._pool, self._prepared = None, False
+        self._shelf.ready_to_travel(learners)
 
-    def _read(self, units: Sequence[int]) -> Pool:
-        rows = sum(self._rows[unit] for unit in units)
-        per_task = math.ceil(len(units) / math.ceil(rows * self._format.row_bytes / _TASK_BYTES))
-        tasks = [
-            partial(decode, [self._units[unit] for unit in units[start : start + per_task]], self._format)
-            for start in range(0, len(units), per_task)
-        ]
-        return Pool(run_tasks(self.engine, tasks), rows, self._format, self.spaces, self._device)
+    def take_seat(self, seat: Seat, device: torch.device) -> None:
+        """From now on the batches are this learner's share of each, on its device."""
+        self._plan, self._device = self._shelf.plan(seat), device
+        self.connectors.to(device)
+
+    def rows_of(self, batch_size: int) -> tuple[int, int]:
+        """Where this learner's rows start among those of a whole batch, and how many that has."""
+        samples = math.ceil(batch_size / self._maker.length)
+        return self._plan.seat.share_of(samples).start * self._maker.length, samples * self._maker.length
+
+    def _every_step(self, number: int) -> Iterator[Window]:
+        stages = self._maker.stages
+        for portions in self._plan.windows(0):
+            pool = self._read(portions, number)
+            yield from self._maker.steps(pool, torch.nonzero(pool.served).squeeze(1), stages[:number], stages[number])
+            del pool
+
+    def _read(self, portions: Sequence[Portion], stages: int) -> Pool:
+        """With the columns that the first `stages` stages add to a pool."""
+        pool = self._pool or self._shelf.read(portions, self._device)
+        self._episode_columns.add_to(pool, stages)
+        self._pool = pool if self.resident else None
+        return pool
 
     def batches(self, batch_size: int, *, seed: int = 0, epochs: int | None = None) -> Generator[Batch]:
         """Batches of `batch_size` rows, without end unless `epochs` is given. Each epoch covers every step."""
@@ -160,34 +182,37 @@ class OfflineData:
         # Ray's processes die with the thread that started them, so it must be this one and not a prefetching one.
         with session_for("local" if self.resident else self.engine):
             self.prepare()
-            chunks = self._chunks(self._plan(seed), math.ceil(batch_size / self._maker.length), start, epochs)
-            with closing(prefetched(chunks, ahead=2)) as ready:
+            plan = replace(self._plan, seed=seed)
+            samples = len(plan.seat.share_of(math.ceil(batch_size / self._maker.length)))
+            with closing(prefetched(self._chunks(plan, samples, start, epochs), ahead=2)) as ready:
                 for chunk in ready:
                     yield from chunk
 
     def _pools(self, plan: ReadPlan, start: Position, epochs: int | None) -> Generator[tuple[int, int, Pool]]:
+        lasting = plan.windows(0) if self.resident else None
         for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
-            for window, units in enumerate(plan.windows(epoch)):
+            for window, portions in enumerate(lasting or plan.windows(epoch)):
                 if (epoch, window) >= start[:2]:
-                    yield epoch, window, self._pool or self._read_with_episode_columns(units)
-
-    def _read_with_episode_columns(self, units: Sequence[int]) -> Pool:
-        pool = self._read(units)
-        self._maker.add_episode_columns(pool, self._maker.stages)
-        return pool
+                    yield epoch, window, self._pool or self._read(portions, len(self._maker.stages))
 
     def _chunks(
         self, plan: ReadPlan, samples: int, start: Position, epochs: int | None
     ) -> Generator[list[tuple[Batch, Position]]]:
         """Many batches are gathered and run through the pieces at once, then split."""
-        per_chunk = min(max(1, CHUNK_BYTES // (samples * self._maker.sample_bytes)), _MOST_BATCHES_PER_CHUNK)
+        per_chunk = min(max(1, CHUNK_BYTES // (max(samples, 1) * self._maker.sample_bytes)), _MOST_BATCHES_PER_CHUNK)
         pools = self._pools(plan, start, epochs)
         with closing(pools if self.resident else prefetched(pools, ahead=1)) as ready:
             for epoch, window, pool in ready:
                 starts = pool.starts(self._maker.length)
-                order = torch.from_numpy(plan.batches(epoch, window, len(starts), samples)).to(self._device)
-                for first in range(start.batch if (epoch, window) == start[:2] else 0, len(order), per_chunk):
-                    rows = starts[order[first : first + per_chunk]]
-                    batches = split_batch(self._maker.gather(pool, rows.flatten()), len(rows))
-                    yield [(batch, Position(epoch, window, first + done)) for done, batch in enumerate(batches, 1)]
+                if not samples:
+                    yield from itertools.repeat([(self._maker.padding(pool, 1), start)])
+                done = start.batch if (epoch, window) == start[:2] else 0
+                if len(starts):
+                    order = torch.from_numpy(plan.batches(epoch, window, len(starts), samples)).to(self._device)
+                    for first in range(done, len(order), per_chunk):
+                        rows = starts[order[first : first + per_chunk]]
+                        batches = split_batch(self._maker.gather(pool, rows.flatten()), len(rows))
+                        yield [(batch, Position(epoch, window, first + at)) for at, batch in enumerate(batches, 1)]
+                elif plan.seat.learners > 1 and not done:
+                    yield [(self._maker.padding(pool, samples), Position(epoch, window, 1))]
                 del pool

@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 class Position(NamedTuple):
@@ -18,47 +22,87 @@ class Position(NamedTuple):
     batch: int = 0
 
 
-@dataclass(frozen=True)
-class ReadPlan:
-    unit_bytes: tuple[int, ...]
-    budget: int
-    seed: int = 0
+class Seat(NamedTuple):
+    """Which of how many learners this is."""
+
     rank: int = 0
     learners: int = 1
 
+    def share_of(self, count: int) -> range:
+        return range(count * self.rank // self.learners, count * (self.rank + 1) // self.learners)
+
+
+class Portion(NamedTuple):
+    """A part, and which of its own rows are served: all, unless another learner serves the rest."""
+
+    part: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    part_bytes: tuple[int, ...]
+    part_rows: tuple[int, ...]
+    budget: int
+    """Of each learner."""
+    seat: Seat
+    seed: int = 0
+
     def __post_init__(self) -> None:
-        if not self.resident and 2 * max(self.unit_bytes) > self.budget:
-            needed = math.ceil(min(2 * max(self.unit_bytes), sum(self.unit_bytes)) / 1e6)
+        if not self.resident and 2 * max(self.part_bytes) > self.budget:
+            needed = math.ceil(min(2 * max(self.part_bytes), sum(self.part_bytes)) / 1e6)
             raise InputError(
                 f"A memory budget of {self.budget:,} bytes cannot hold two of this dataset's row groups. "
                 f"Raise resources.memory to at least {needed}MB."
             )
 
-    @property
+    @cached_property
     def resident(self) -> bool:
-        """Whether the data is read once and stays."""
-        return sum(self.unit_bytes) <= self.budget
+        """Whether every learner's share is read once and stays."""
+        seats = (self.seat._replace(rank=rank) for rank in range(self.seat.learners))
+        return all(self._bytes(self._lasting_share(seat)) <= self.budget for seat in seats)
 
-    def windows(self, epoch: int) -> list[list[int]]:
-        """This rank's units for an epoch, in groups that are pooled together."""
-        order = np.random.default_rng([self.seed, 0, 0 if self.resident else epoch]).permutation(len(self.unit_bytes))
-        # With fewer units than learners, some are dealt twice, so that no learner is left without data.
-        share = np.resize(order, max(len(order), self.learners))[self.rank :: self.learners].tolist()
+    def windows(self, epoch: int) -> list[list[Portion]]:
+        """This learner's share of an epoch, in groups that are pooled together."""
         if self.resident:
-            return [sorted(share)]
-        total, limit = sum(self.unit_bytes[unit] for unit in share), self.budget // 2
-        even_size = total / math.ceil(total / limit)
-        windows: list[list[int]] = [[]]
-        size = 0
-        for unit in share:
-            if size >= even_size or size + self.unit_bytes[unit] > limit:
-                windows.append([])
-                size = 0
-            windows[-1].append(unit)
-            size += self.unit_bytes[unit]
-        return windows
+            return [sorted(self._lasting_share(self.seat))]
+        limit = self.budget // 2
+        order = self._order(np.random.default_rng([self.seed, 0, epoch]), math.ceil(sum(self.part_bytes) / limit))
+        share = self._share(order, self.seat)
+        sizes = np.array([self.part_bytes[portion.part] for portion in share])
+        middles, count = (np.cumsum(sizes) - sizes / 2) / sizes.sum(), math.ceil(sizes.sum() / limit)
+        # Windows of one size, since a small last one would be poorly mixed.
+        while np.bincount(numbers := (middles * count).astype(int), sizes).max() > limit:
+            count += 1 + count // 32
+        firsts = np.unique(numbers, return_index=True)[1].tolist()
+        return [share[start:stop] for start, stop in pairwise([*firsts, len(share)])]
 
     def batches(self, epoch: int, window: int, samples: int, batch_size: int) -> Array:
         """[batches, batch_size]: every sample of a window, shuffled. The last batch is filled up from the first."""
-        order = np.random.default_rng([self.seed, 1, epoch, window, self.rank]).permutation(samples)
+        order = np.random.default_rng([self.seed, 1, epoch, window, self.seat.rank]).permutation(samples)
         return np.resize(order, (math.ceil(samples / batch_size), batch_size))
+
+    def _bytes(self, portions: list[Portion]) -> int:
+        return sum(self.part_bytes[portion.part] for portion in portions)
+
+    def _lasting_share(self, seat: Seat) -> list[Portion]:
+        return self._share(self._order(np.random.default_rng(0), 1), seat)
+
+    def _order(self, rng: np.random.Generator, jitter: int) -> Array:
+        """An order of which every run is spread evenly over the stored one, however the data was sorted.
+
+        Multiples of the golden ratio do that. Parts first swap places with their neighbours, to change their company.
+        """
+        count = len(self.part_bytes)
+        nearly_stored = np.argsort(np.arange(count) + rng.uniform(0, jitter, count))
+        return nearly_stored[np.argsort((np.arange(count) * _GOLDEN_RATIO + rng.random()) % 1)]
+
+    def _share(self, order: Array, seat: Seat) -> list[Portion]:
+        """Shares are equal to the row, or the steps of a small one would be drawn more often than the others."""
+        rows = np.array(self.part_rows)[order]
+        firsts, own = np.cumsum(rows) - rows, seat.share_of(int(rows.sum()))
+        starts, stops = (np.clip(bound - firsts, 0, rows) for bound in (own.start, own.stop))
+        portions = [Portion(int(order[at]), int(starts[at]), int(stops[at])) for at in np.flatnonzero(starts < stops)]
+        # A learner with no rows still needs some to stand in for them.
+        return portions or [Portion(0, 0, 0)]

@@ -1,6 +1,7 @@
-"""Whole trajectories in flat tensors, from which windows are gathered."""
+"""Trajectories in flat tensors, from which windows are gathered."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -8,40 +9,71 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.window import Window, nested_window
+from offline_rl.episodes.block import cut_by_size
 from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.loading.parts import Part
+from offline_rl.loading.plan import Portion
 from offline_rl.loading.rows import RowFormat
 from offline_rl.storage.columns import from_binary
+
+ROW_OVERHEAD_BYTES = 32
+"""What a row needs beside its stored columns: its returns, and its place in the shuffled order."""
 
 
 class Pool:
     """Row 0 is all zeros, and stands for every step outside a trajectory."""
 
     def __init__(
-        self, tables: Iterable[pa.Table], rows: int, format: RowFormat, spaces: AgentSpaces, device: torch.device
+        self,
+        tables: Iterable[pa.Table],
+        portions: Sequence[Portion],
+        parts: Sequence[Part],
+        format: RowFormat,
+        spaces: AgentSpaces,
+        device: torch.device,
     ) -> None:
         self._spaces, self._agents, self.device = spaces, format.agents, device
-        arrays = {name: np.zeros((rows + 1, *shape), dtype) for name, (dtype, shape) in format.columns.items()}
+        self._offsets = list(accumulate((parts[portion.part].rows for portion in portions), initial=1))
+        self.rows = self._offsets[-1]
+        arrays = {name: np.zeros((self.rows, *shape), dtype) for name, (dtype, shape) in format.columns.items()}
         filled = 1
         for table in tables:
-            for part in table.to_batches():
+            for batch in table.to_batches():
                 for name, (dtype, shape) in format.columns.items():
-                    arrays[name][filled : filled + len(part)] = from_binary(part[name], dtype, shape)
-                filled += len(part)
-        if filled != rows + 1:
-            raise RuntimeError(f"The read gave {filled - 1} rows where the index has {rows}.")
+                    arrays[name][filled : filled + len(batch)] = from_binary(batch[name], dtype, shape)
+                filled += len(batch)
+        if filled != self.rows:
+            raise RuntimeError(f"The read gave {filled - 1} rows where the index has {self.rows - 1}.")
+
+        self.segments: dict[int, int] = {}
+        """By part: what to add to a step of its trajectory to get that step's row."""
+        served, to_end = np.zeros(self.rows, bool), arrays["remaining"]
+        for portion, offset in zip(portions, self._offsets, strict=False):
+            part = parts[portion.part]
+            first = offset - part.loaded.start + part.own.start
+            served[first + portion.start : first + portion.stop] = True
+            if part.is_segment:
+                self.segments[portion.part] = offset - part.loaded.start
+            if part.cut is not None:
+                to_end = to_end.copy() if to_end is arrays["remaining"] else to_end
+                to_end[offset : offset + part.rows] = np.arange(part.rows)[::-1]
         self.columns = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-        self.rows = rows + 1
+        self.served = torch.from_numpy(served).to(device)
         self._remaining = self.columns.pop("remaining")
-        self.has_open_ends = bool((self._remaining == 1).sum() > self.columns["terminated"].sum())
-        """Whether any trajectory ends without terminating."""
+        self._to_end = self._remaining if to_end is arrays["remaining"] else torch.from_numpy(to_end).to(device)
+
+    def runs(self, rows: int) -> Iterator[slice]:
+        """Runs of whole parts, each of about this many rows."""
+        for start, stop in cut_by_size(np.array(self._offsets), rows):
+            yield slice(self._offsets[start], self._offsets[stop])
 
     def starts(self, length: int) -> Tensor:
         """The first row of each of the sequences of `length` steps into which the trajectories are cut."""
-        return torch.nonzero(self.columns["acted"] & (self.columns["step"] % length == 0)).squeeze(1)
+        return torch.nonzero(self.served & self.columns["acted"] & (self.columns["step"] % length == 0)).squeeze(1)
 
     def last_observed(self, rows: Tensor) -> Tensor:
-        """For each row, the row of its trajectory's last known observation."""
-        closing = rows + self._remaining[rows]
+        """For each row, the row of its trajectory's last known observation, unless that terminated."""
+        closing = rows + self._to_end[rows]
         return closing - (~self.columns["mask"][closing]).long()
 
     def window(self, rows: Tensor, back: int, ahead: int) -> Window:
@@ -51,6 +83,9 @@ class Pool:
             shifts = torch.arange(-back, ahead + 1, device=self.device)
             inside = (shifts >= -self.columns["step"][index]) & (shifts <= self._remaining[index])
             index = (index + shifts) * inside
+            if self.segments:
+                # The outermost rows of a segment lack their neighbours. Nothing that is served depends on them.
+                index = index.clamp(0, self.rows - 1)
         flat = index.flatten()
         gathered = {
             name: column.index_select(0, flat).unflatten(0, index.shape) for name, column in self.columns.items()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,15 @@ import pyarrow.compute as pc
 from offline_rl.episodes.block import TERMINATED, EpisodeBlock
 from offline_rl.episodes.infos import from_json_cell
 from offline_rl.episodes.spaces import Array, category_counts, shape_of
-from offline_rl.episodes.validation import any_in_row, by_episode, finite_numbers, tensor_dtype
+from offline_rl.episodes.validation import any_in_row, finite_numbers, tensor_dtype
 from offline_rl.errors import InputError, suggestion
+from offline_rl.loading.parts import Part
 from offline_rl.storage.columns import to_binary
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.reader import ReadUnit
+from offline_rl.storage.remote import RemotePath
 
+_REQUESTS_AT_ONCE = 8
 _BOOKKEEPING = {
     "mask": np.bool_,
     "acted": np.bool_,
@@ -75,27 +79,35 @@ def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str]) ->
     return RowFormat(tuple(agents), columns)
 
 
-def decode(units: Sequence[ReadUnit], format: RowFormat) -> pa.Table:
+def decode(parts: Sequence[Part], format: RowFormat) -> pa.Table:
     """One cell of raw bytes per row and column: the receiver needs only to copy them."""
-    return pa.concat_tables(_decode_unit(unit, format) for unit in units)
+    reads = [
+        (part.unit, rows if part.is_segment else None) for part in parts for rows in (part.loaded, part.tail) if rows
+    ]
+    if not isinstance(parts[0].unit.path, RemotePath):
+        return pa.concat_tables(_decode_rows(*read, format) for read in reads)
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return pa.concat_tables(threads.map(lambda read: _decode_rows(read[0], read[1], format), reads))
 
 
-def _read_by_a_piece(block: EpisodeBlock, name: str, shape: tuple[int, ...]) -> Array:
-    column, locate = block.columns[name], by_episode(block)
+def _read_by_a_piece(block: EpisodeBlock, name: str, shape: tuple[int, ...], steps: Array) -> Array:
+    column = block.columns[name]
     as_json = column.values.dtype == object
     values = np.zeros((block.rows, *shape), np.float32) if as_json else column.values
     for row in np.flatnonzero(column.present if as_json else any_in_row(~np.isfinite(values))).tolist():
         value = from_json_cell(column.values[row]) if as_json else values[row].tolist()
-        values[row] = finite_numbers(value, shape, f"At {locate(row)}, {name}")
+        episode = block.labels["episode_id"][int(block.trajectory[row])]
+        values[row] = finite_numbers(value, shape, f"At step {steps[row]} of episode {episode}, {name}")
     return values
 
 
-def _decode_unit(unit: ReadUnit, format: RowFormat) -> pa.Table:
-    block = unit.read(format.columns)
+def _decode_rows(unit: ReadUnit, rows: range | None, format: RowFormat) -> pa.Table:
+    block = unit.read(format.columns, rows)
+    steps = block.step if rows is None else block.step + rows.start
     values = {name: column.values for name, column in block.columns.items()}
     for name in (name for name in values if name.startswith(("info.", "extra."))):
-        values[name] = _read_by_a_piece(block, name, format.columns[name][1])
-    remaining = block.lengths[block.trajectory] - block.step
+        values[name] = _read_by_a_piece(block, name, format.columns[name][1], steps)
+    remaining = unit.trajectories["length"].to_numpy()[block.trajectory] - steps
     terminated = (remaining == 1) & (block.ends == TERMINATED)[block.trajectory]
     has_target = (remaining > 0) & (terminated | np.roll(block.observed, -1))
     if "reward" in format.columns:
@@ -111,7 +123,7 @@ def _decode_unit(unit: ReadUnit, format: RowFormat) -> pa.Table:
         "acted": remaining > 0,
         "terminated": terminated,
         "has_target": has_target,
-        "step": block.step,
+        "step": steps,
         "remaining": remaining,
         "agent": format.agent_numbers(unit)[block.trajectory],
     }

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -21,8 +20,9 @@ from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.policy import Policy
 from offline_rl.references import require_permission
-from offline_rl.storage.atomic import staged_folder, write_atomically
+from offline_rl.storage.atomic import write_folder
 from offline_rl.storage.manifest import versioned_json
+from offline_rl.storage.paths import AnyPath, locate
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"
@@ -58,12 +58,9 @@ class Snapshot:
     def updates(self) -> int:
         return int(self.description["updates"])
 
-    def save(self, folder: Path, beside: Mapping[str, bytes] | None = None) -> None:
-        with staged_folder(folder) as staging:
-            for name, content in (beside or {}).items():
-                write_atomically(staging / name, content)
-            write_atomically(staging / WEIGHTS, safetensors.torch.save(self.weights))
-            write_atomically(staging / DESCRIPTION, json.dumps(self.description, indent=1))
+    def save(self, folder: AnyPath, beside: Mapping[str, bytes] | None = None) -> None:
+        weights, description = safetensors.torch.save(self.weights), json.dumps(self.description, indent=1)
+        write_folder(folder, {**(beside or {}), WEIGHTS: weights, DESCRIPTION: description})
 
     def restore(self) -> Policy:
         modules = {}
@@ -108,9 +105,9 @@ def _rebuild(described: dict[str, Any]) -> ModulePolicy:
     )
 
 
-def load_policy(path: Path | str, *, allow: Collection[str] = ()) -> Policy:
+def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
     """From a run's folder, or a policy's own. `allow` lists the modules of yours that the policy may import."""
-    given = Path(path).expanduser()
+    given = locate(path)
     folder = next((own for own in (given, given / "policy") if (own / DESCRIPTION).is_file()), None)
     if folder is None:
         raise InputError(f"{given} holds no policy: there is no {DESCRIPTION} in it or in its policy folder.")
@@ -121,15 +118,15 @@ def load_policy(path: Path | str, *, allow: Collection[str] = ()) -> Policy:
             for spec in pieces + ([] if encoder is None else [encoder]):
                 require_permission(str(spec["type"]), allow, f"The policy in {folder}")
         try:
-            return Snapshot(description, safetensors.torch.load_file(folder / WEIGHTS)).restore()
+            return Snapshot(description, safetensors.torch.load((folder / WEIGHTS).read_bytes())).restore()
         except _UNREADABLE as error:
             raise _damaged(folder, error) from None
 
 
-def load_fitted_state(module: ModulePolicy, name: str, folder: Path) -> None:
+def load_fitted_state(module: ModulePolicy, name: str, folder: AnyPath) -> None:
     """Gives a module's input and action pieces their state from a saved policy. No code that it names is imported."""
     try:
-        weights = safetensors.torch.load_file(folder / WEIGHTS)
+        weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
         for pipeline in _PIPELINES:
             state = under(weights, f"{name}/connectors.{pipeline}.")
             getattr(module.connectors, pipeline).load_state_dict(state)
@@ -137,5 +134,5 @@ def load_fitted_state(module: ModulePolicy, name: str, folder: Path) -> None:
         raise _damaged(folder, error) from None
 
 
-def _damaged(folder: Path, error: Exception) -> InputError:
+def _damaged(folder: AnyPath, error: Exception) -> InputError:
     return InputError(f"{folder / WEIGHTS} is missing, damaged or not this policy's: {error}")

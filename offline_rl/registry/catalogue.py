@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from offline_rl.errors import InputError, suggestion
 from offline_rl.registry.database import transaction, versions
+from offline_rl.storage.paths import AnyPath, locate
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _DATABASE = "registry.db"
@@ -16,11 +17,25 @@ _EXISTS = ~versions.c.deleted
 
 
 def home() -> Path:
-    """The folder of the registry, the datasets and the runs."""
-    folder = Path(os.environ.get("OFFLINE_RL_HOME") or "~/.offline-rl").expanduser().resolve()
+    """The folder of the registry and, by default, of the datasets and the runs."""
+    folder = locate(os.environ.get("OFFLINE_RL_HOME") or "~/.offline-rl").resolve()
+    if not isinstance(folder, Path):
+        raise InputError(
+            f"OFFLINE_RL_HOME is {folder}, but the registry needs a local folder. "
+            "To keep datasets and runs in object storage, set OFFLINE_RL_STORAGE."
+        )
     if folder.exists() and not folder.is_dir():
         raise InputError(f"OFFLINE_RL_HOME is {folder}, which is not a folder.")
     return folder
+
+
+def storage() -> AnyPath:
+    """Where new datasets and runs go."""
+    return locate(os.environ.get("OFFLINE_RL_STORAGE") or home()).resolve()
+
+
+def _folder(location: str) -> AnyPath:
+    return home() / place if isinstance(place := locate(location), Path) else place
 
 
 def check_name(name: str) -> None:
@@ -31,12 +46,14 @@ def check_name(name: str) -> None:
         )
 
 
-def _locations(connection: sa.Connection, name: str, *conditions: sa.ColumnElement[bool]) -> dict[int, Path]:
+def _locations(connection: sa.Connection, name: str, *conditions: sa.ColumnElement[bool]) -> dict[int, AnyPath]:
     query = sa.select(versions.c.version, versions.c.location).where(versions.c.name == name, _EXISTS, *conditions)
-    return {row.version: home() / row.location for row in connection.execute(query.order_by(versions.c.version))}
+    return {row.version: _folder(row.location) for row in connection.execute(query.order_by(versions.c.version))}
 
 
-def add_version(name: str, folder: Path, after: int | None, identity: str | None, **facts: Any) -> tuple[int, Path]:
+def add_version(
+    name: str, folder: AnyPath, after: int | None, identity: str | None, **facts: Any
+) -> tuple[int, AnyPath]:
     """The new version's number and folder, or those of the version that has the same identity."""
     with transaction(home() / _DATABASE) as connection:
         if identity is not None and (same := _locations(connection, name, versions.c.identity == identity)):
@@ -46,7 +63,8 @@ def add_version(name: str, folder: Path, after: int | None, identity: str | None
         newest = connection.scalar(sa.select(sa.func.max(versions.c.version)).where(versions.c.name == name))
         version: int = (newest or 0) + 1
         # Relative, so that the home folder can be moved.
-        location = folder.relative_to(home()).as_posix()
+        at_home = isinstance(folder, Path) and folder.is_relative_to(home())
+        location = Path(str(folder)).relative_to(home()).as_posix() if at_home else str(folder)
         connection.execute(
             versions.insert().values(name=name, version=version, location=location, identity=identity, **facts)
         )
@@ -58,7 +76,7 @@ def has_dataset(name: str) -> bool:
         return bool(_locations(connection, name))
 
 
-def _matching(connection: sa.Connection, name: str, version: int | None) -> dict[int, Path]:
+def _matching(connection: sa.Connection, name: str, version: int | None) -> dict[int, AnyPath]:
     """The given version or all, of which there is at least one."""
     if not (locations := _locations(connection, name)):
         names = connection.scalars(sa.select(versions.c.name).where(_EXISTS).distinct()).all()
@@ -69,13 +87,13 @@ def _matching(connection: sa.Connection, name: str, version: int | None) -> dict
     return locations if version is None else {version: locations[version]}
 
 
-def find_version(name: str, version: int | None) -> tuple[int, Path]:
+def find_version(name: str, version: int | None) -> tuple[int, AnyPath]:
     """The number and folder of the given version, or of the newest."""
     with transaction(home() / _DATABASE) as connection:
         return max(_matching(connection, name, version).items())
 
 
-def remove_versions(name: str, version: int | None, several: bool) -> dict[int, Path]:
+def remove_versions(name: str, version: int | None, several: bool) -> dict[int, AnyPath]:
     with transaction(home() / _DATABASE) as connection:
         found = _matching(connection, name, version)
         if len(found) > 1 and not several:
@@ -93,5 +111,5 @@ def list_datasets() -> list[dict[str, Any]]:
         rows = connection.execute(sa.select(*shown).where(_EXISTS).order_by(versions.c.name, versions.c.version))
         found = [dict(row) for row in rows.mappings()]
     for row in found:
-        row["path"] = str(home() / row.pop("location"))
+        row["path"] = str(_folder(row.pop("location")))
     return found

@@ -159,6 +159,7 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
         scores[0] if scores and agree else None,
     )
     with Draft(name, engine) as draft:
+        draft.runner.paths += [own.path for own in parents]
         return draft.commit(source)
 
 
@@ -192,6 +193,7 @@ def _subset(parent: Dataset, keep: Array, name: str, how: Mapping[str, Any], eng
     origin |= {"format": next(iter(how)), "parents": [parent_record(parent)], **to_jsonable_python(how)}
     source = Source(_parts(parent, keep), parent.decoded_bytes, origin, manifest.environment)
     with Draft(name, engine) as draft:
+        draft.runner.paths.append(parent.path)
         return draft.commit(replace(source, reference_scores=manifest.reference_scores))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,23 @@ from offline_rl.storage import inspection
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
 from offline_rl.storage.manifest import INDEX, MANIFEST
+from offline_rl.storage.paths import AnyPath, entries
 
-Reference = Dataset | Path | str
+Reference = Dataset | AnyPath | str
 _NAMED = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
 
 
 def open_dataset(reference: Reference) -> Dataset:
-    """`NAME` (its newest version), `NAME@3`, or the path of a version's folder."""
+    """`NAME` (its newest version), `NAME@3`, or the path or URI of a version's folder."""
     if isinstance(reference, Dataset):
         return reference
     named = _NAMED.fullmatch(reference) if isinstance(reference, str) else None
     if named is None:
-        return Dataset(Path(reference).expanduser())
+        return Dataset(reference)
     try:
         version, folder = find_version(named[1], None if named[2] is None else int(named[2]))
     except InputError:
-        if (Path(reference) / MANIFEST).is_file():
+        if (Path(named[0]) / MANIFEST).is_file():
             return Dataset(reference)
         raise
     return Dataset(folder, name=named[1], version=version)
@@ -54,7 +56,8 @@ def delete_dataset(dataset: Dataset | str, *, all_versions: bool = False) -> lis
     removed = remove_versions(named[1], None if named[2] is None else int(named[2]), all_versions)
     for folder in removed.values():
         # Only what was written here goes. Another version that shares a file has its own link to it.
-        for path in [folder / MANIFEST, folder / INDEX, *folder.glob("data/part-*.parquet")]:
+        parts = [path for path in entries(folder / "data") if fnmatchcase(path.name, "part-*.parquet")]
+        for path in [folder / MANIFEST, folder / INDEX, *parts]:
             path.unlink(missing_ok=True)
         for emptied in (folder / "data", folder):
             with suppress(OSError):

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-import shutil
 import uuid
+from contextlib import suppress
 from typing import Self
 
-from offline_rl.errors import warn
-from offline_rl.registry.catalogue import add_version, check_name, find_version, home
+from offline_rl.errors import OfflineRLError, warn
+from offline_rl.registry.catalogue import add_version, check_name, find_version, home, storage
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Runner
 from offline_rl.storage.index import content_hash
+from offline_rl.storage.paths import remove_tree
 from offline_rl.storage.source import Source
 from offline_rl.storage.writer import VersionWriter
 
@@ -21,10 +22,11 @@ class Draft:
     def __init__(self, name: str, engine: str) -> None:
         check_name(name)
         self.name, self.runner = name, Runner(engine)
-        self._folder = home() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
+        self._folder = storage() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
         self.writer = VersionWriter(self._folder, self.runner)
-        self.scratch = self._folder / "scratch"
-        self.scratch.mkdir()
+        self.scratch = home() / "scratch" / self._folder.name
+        self.scratch.mkdir(parents=True)
+        self.runner.paths.append(self.scratch)
         self._committed = False
 
     def __enter__(self) -> Self:
@@ -37,8 +39,11 @@ class Draft:
         try:
             self.runner.close()
         finally:
+            remove_tree(self.scratch)
             if not self._committed:
-                shutil.rmtree(self._folder, ignore_errors=True)
+                # A store that is out of reach has failed the import already, and that error should be the one seen.
+                with suppress(OfflineRLError):
+                    remove_tree(self._folder)
 
     def commit(self, source: Source, *, reuse: bool = False, after: int | None = None) -> Dataset:
         """Writes the source's parts, and registers the version.
@@ -48,7 +53,6 @@ class Draft:
         """
         self.writer.write(source.parts, source.decoded_bytes)
         manifest = self.writer.finish(source)
-        shutil.rmtree(self.scratch)
         counts = manifest.statistics
         version, folder = add_version(
             self.name,

@@ -29,8 +29,11 @@ def export_dataset(dataset: Reference, out: Path | str, *, format: Literal["mina
         ".h5",
         ".hdf5",
     )
-    if has_file_ending if chosen == "minari" else "://" in str(out):
-        raise InputError(f"Cannot export to {out}. Name a FILE.hdf5 for d4rl, and a folder or minari://ID for minari.")
+    is_uri = "://" in (str(out).removeprefix("minari://") if chosen == "minari" else str(out))
+    if is_uri or (has_file_ending and chosen == "minari"):
+        raise InputError(
+            f"Cannot export to {out}. Name a local FILE.hdf5 for d4rl, and a local folder or minari://ID for minari."
+        )
     if list(opened.spaces) != [SINGLE_AGENT]:
         raise InputError(f"{opened.reference} has several agents, and the {chosen} format holds one. Use to_pandas().")
     path, minari_id = minari_location(str(out), opened) if chosen == "minari" else (Path(out).expanduser(), "")

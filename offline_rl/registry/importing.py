@@ -23,6 +23,7 @@ from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
 from offline_rl.storage.index import codes, content_hash
 from offline_rl.storage.manifest import EnvironmentSpec
+from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.source import Source
 
 _MAY_DIFFER_BY_FILE = ("format", "missing", "max_expansion", "time_format", "decimal")
@@ -35,7 +36,7 @@ def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engi
     the newest one and the files that it lacks, read with its options.
     """
     given = ImportOptions(**{key: value for key, value in options.items() if value is not None})
-    described = str(source) if isinstance(source, str | Path) else f"a {type(source).__name__}"
+    described = str(source) if isinstance(source, str | AnyPath) else f"a {type(source).__name__}"
     with Draft(name, engine) as draft:
         parent = open_dataset(name) if append and has_dataset(name) else None
         saved = {} if parent is None else parent.manifest.origin

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from offline_rl.registry.datasets import Reference, open_dataset
 from offline_rl.reports.pages import fill, write_page
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import episode_table
+from offline_rl.storage.paths import AnyPath
 
 _BINS, _MOST_BARS, _MOST_CHARTS = 30, 30, 48
 _MOST_LABELS, _SAMPLED_UNITS = 8, 64
 
 
-def report_dataset(dataset: Reference, *, out: Path | str | None = None) -> Path:
+def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None) -> AnyPath:
     """Writes the page and, beside it, the JSON. By default as NAME-report.html in the current folder."""
     opened = open_dataset(dataset)
     episodes, summary = episode_table(opened.index), opened.summary()

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -11,16 +10,17 @@ from offline_rl.errors import InputError
 from offline_rl.formatting import number
 from offline_rl.runs.job_file import dump_job
 from offline_rl.storage.atomic import write_atomically
+from offline_rl.storage.paths import AnyPath, locate, open_input
 
 _MARK = {"offline_rl_report": 1}
 
 
-def write_page(out: Path | str, content: Mapping[str, Any], render: Callable[[Mapping[str, Any]], str]) -> Path:
-    page = Path(out).expanduser().resolve()
+def write_page(out: AnyPath | str, content: Mapping[str, Any], render: Callable[[Mapping[str, Any]], str]) -> AnyPath:
+    page = locate(out).resolve()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(f"A report is written to a file whose name ends in .html, not to {page}.")
     if (numbers := page.with_suffix(".json")).is_file():
-        with numbers.open("rb") as file:
+        with open_input(numbers) as file:
             if not file.read(64).startswith(json.dumps(_MARK)[:-1].encode()):
                 raise InputError(
                     f"The report's numbers would overwrite {numbers}, which is no report. Choose another name."

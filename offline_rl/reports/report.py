@@ -8,9 +8,10 @@ from offline_rl.errors import InputError
 from offline_rl.reports.content import report_content
 from offline_rl.reports.pages import fill, write_page
 from offline_rl.runs.run import Run, open_run
+from offline_rl.storage.paths import AnyPath
 
 
-def report(*runs: Run | Path | str, out: Path | str | None = None) -> Path:
+def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None) -> AnyPath:
     """Writes the page and, beside it, the JSON. By default into a single run's folder, or else the current one."""
     if not runs:
         raise InputError("A report needs at least one run.")

@@ -1,12 +1,12 @@
 """Everything that describes a training run."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PlainSerializer,
     PositiveInt,
@@ -24,6 +24,7 @@ from offline_rl.references import Spec, reference_to
 from offline_rl.settings import Settings
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
+from offline_rl.storage.paths import AnyPath
 
 EVALUATION_SEED = 1_000_000
 """Far from the seeds with which datasets are recorded, so that policies are not tested on their training starts."""
@@ -33,7 +34,7 @@ def _as_location(given: Any) -> Any:
     if isinstance(given, Dataset):
         return given.reference
     given = getattr(given, "path", given)
-    return str(given.resolve()) if isinstance(given, Path) else str(given) if type(given) is int else given
+    return str(given.resolve()) if isinstance(given, AnyPath) else str(given) if type(given) is int else given
 
 
 def _as_list(given: Any) -> Any:
@@ -53,15 +54,6 @@ def _callback_spec(callback: Callback) -> Spec:
         return {"type": callback.type_name()}
 
 
-def _only(value: int, reason: str) -> AfterValidator:
-    def check(given: int) -> int:
-        if given != value:
-            raise ValueError(f"{reason}, so this must be {value}")
-        return given
-
-    return AfterValidator(check)
-
-
 Location = Annotated[str, BeforeValidator(_as_location)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Pieces = Annotated[
@@ -75,7 +67,7 @@ class TrainingSettings(Settings):
     updates: PositiveInt = 10_000
     """How many gradient steps to take."""
     batch_size: PositiveInt = 256
-    """Steps per update and module. With memory it is rounded up to whole sequences."""
+    """Steps per update and module, over all learners. With memory it is rounded up to whole sequences."""
     seed: Seed = 0
     """Decides the first weights, the order of the data and the noise."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -90,13 +82,17 @@ class TrainingSettings(Settings):
 
 class ResourceSettings(Settings):
     engine: Engine = "auto"
-    """`ray` reads through Ray Data, `local` in this process. `auto` is `local` under 256 MB of decoded data."""
-    learners: Annotated[int, _only(1, "training runs on one learner")] = 1
-    """The number of learners. Only 1 is supported."""
+    """`ray` reads through Ray Data, `local` in the learner. `auto` is `local` for one in this process, under 256 MB."""
+    learners: PositiveInt = 1
+    """How many learners share each batch. Each takes a CPU, and with `cuda` a GPU."""
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    """`cpu`, `cuda`, or for a learner in this process `cuda:N`. `auto` takes GPUs if there are any."""
     memory: Annotated[int | str, AfterValidator(_checked_memory)] = "2GB"
-    """The budget for pooled episodes, shared by the modules. Data that is larger streams through it."""
+    """Each learner's budget for pooled episodes, shared by the modules. Data that is larger streams through it."""
+    wait: NonNegativeFloat = 0
+    """Seconds to wait for a cluster to grow, or to become free, before the job is refused."""
+    restarts: NonNegativeInt = 3
+    """How often in a row learners are restarted, after one died, without reaching a new checkpoint."""
 
 
 class EvaluationSettings(Settings):
@@ -114,8 +110,8 @@ class EvaluationSettings(Settings):
     """How many copies of the environment run side by side."""
     max_steps: PositiveInt | None = None
     """Where an episode is cut off, if the environment's own limit has not ended it. By default that, or else 10,000."""
-    runners: Annotated[int, _only(0, "evaluation runs in the training process")] = 0
-    """The number of remote runners. Only 0 is supported: evaluation runs in the training process."""
+    runners: NonNegativeInt = 0
+    """How many Ray actors play the episodes, `envs` at a time, while training goes on. With 0, training waits."""
 
 
 class DefaultConnectors(Settings):
@@ -142,7 +138,7 @@ class ModuleSettings(Settings):
 
 class Job(Settings):
     dataset: Location
-    """`NAME`, `NAME@3` or the path of a version's folder."""
+    """`NAME`, `NAME@3` or the path or URI of a version's folder."""
     fingerprint: str | None = None
     """If set, a dataset with any other content is refused."""
     algorithm: Annotated[

@@ -10,6 +10,7 @@ import yaml
 from offline_rl.errors import InputError
 from offline_rl.references import search_folder
 from offline_rl.runs.job import Job
+from offline_rl.storage.paths import AnyPath, locate
 
 
 class _Loader(yaml.SafeLoader):
@@ -76,9 +77,9 @@ def _assign(document: dict[str, Any], dotted_key: str, value: Any) -> None:
         raise InputError(f"Cannot set {dotted_key}: the job has no such place.") from None
 
 
-def load_job(path: Path | str, overrides: Mapping[str, Any] | None = None) -> Job:
+def load_job(path: AnyPath | str, overrides: Mapping[str, Any] | None = None) -> Job:
     """Reads a job file, then sets the dotted keys in `overrides`. Modules beside the file become importable."""
-    path = Path(path).expanduser()
+    path = locate(path)
     try:
         document = parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
@@ -88,7 +89,8 @@ def load_job(path: Path | str, overrides: Mapping[str, Any] | None = None) -> Jo
     document = {str(key): value for key, value in document.items() if value is not None}
     for key, value in (overrides or {}).items():
         _assign(document, key, value)
-    search_folder(path.parent)
+    if isinstance(path, Path):
+        search_folder(path.parent)
     try:
         return Job(**document)
     except InputError as error:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from offline_rl.sources.foreign_parquet import open_foreign
 from offline_rl.sources.hdf5 import open_hdf5, own_arrays
 from offline_rl.sources.known_files import new_files
 from offline_rl.sources.mending import concatenated
+from offline_rl.sources.mirror import mirror
 from offline_rl.sources.npz import read_npz
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.rllib import is_rllib_table, read_rllib
@@ -29,6 +30,7 @@ from offline_rl.sources.tables.csv_text import csv_sheet
 from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_table
 from offline_rl.sources.tables.sheets import frame_tables, jsonl_sheet, parquet_sheets, spooled_sheet
 from offline_rl.storage.manifest import ReferenceScores
+from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.ray_session import ray_session
 from offline_rl.storage.source import Source
 
@@ -42,24 +44,43 @@ def open_source(
     source: Any, options: ImportOptions, work: Workspace, known: Sequence[Mapping[str, Any]]
 ) -> Source | None:
     """None if every file is among the `known` ones, which were imported before."""
-    if not isinstance(source, str | Path):
+    if not isinstance(source, str | AnyPath):
         return _open_object(source, options, work)
     scheme, _, rest = str(source).partition("://")
     if scheme == "d4rl":
-        path, entry = d4rl.fetch(rest)
+        file, entry = d4rl.fetch(rest)
         # Every D4RL task takes actions between -1 and 1.
         bounded = options.model_copy(update={"action_space": options.action_space or "box:-1:1"})
-        opened = open_source(path, bounded, work, known)
+        opened = open_source(file, bounded, work, known)
         return opened and replace(opened, environment=entry.environment, reference_scores=entry.scores)
-    if rest and scheme != "minari":
-        raise InputError(f"Cannot read from {scheme}://. A source is a local path, minari://ID or d4rl://ID.")
-    path = minari_reader.fetch(rest) if rest else Path(source).expanduser()
-    if options.format in (None, "minari") and (folder := minari_reader.data_folder(path)):
+    if scheme in ("http", "https", "ftp"):
+        raise InputError(
+            f"Cannot read from {scheme}://. A source is a path, a URI in object storage, minari://ID or d4rl://ID."
+        )
+    place = minari_reader.fetch(rest) if scheme == "minari" and rest else locate(source)
+    if isinstance(place, Path):
+        return _open_path(place, place, str, options, work, known)
+    copy = mirror(place, work.scratch)
+    return _open_path(place, copy.path, copy.name_of, options, work, known)
+
+
+def _open_path(
+    path: AnyPath,
+    local: Path,
+    name_of: Callable[[Path], str],
+    options: ImportOptions,
+    work: Workspace,
+    known: Sequence[Mapping[str, Any]],
+) -> Source | None:
+    """`local` is the path itself or its copy, and `name_of` gives the name by which the user knows a file in it."""
+    if options.format in (None, "minari") and (folder := minari_reader.data_folder(local)):
+        work.runner.paths.append(folder)
         return minari_reader.read_minari(folder, options)
     if options.format == "minari":
         raise InputError(f"{path} is not a Minari dataset: it has no data/metadata.json with episodes beside it.")
 
-    found = find_files(str(path), work.scratch, options.max_expansion)
+    found = find_files(local, name_of, work.scratch, options.max_expansion)
+    work.runner.paths.append(found[-1].path)
     others = [file for file in found if len(found) > 1 and (_NOT_DATA.search(file.short_name) or not file.head())]
     if any(file.short_name.endswith("main_data.hdf5") for file in found):
         raise InputError(f"{path} holds a Minari dataset. Unpack it if need be, and name the dataset's own folder.")

@@ -70,8 +70,7 @@ def _is_litter(relative: str) -> bool:
     return any(part.startswith((".", "_", "~$")) for part in parts) or parts[-1].lower() in _LITTER
 
 
-def find_files(location: str, scratch: Path, max_expansion: int) -> list[SourceFile]:
-    path = Path(location).expanduser()
+def find_files(path: Path, name_of: Callable[[Path], str], scratch: Path, max_expansion: int) -> list[SourceFile]:
     if path.is_file():
         found = [(path, path.name)]
     elif path.is_dir():
@@ -91,10 +90,12 @@ def find_files(location: str, scratch: Path, max_expansion: int) -> list[SourceF
     files = [
         unpacked
         for own, short in sorted(found, key=lambda pair: natural_order(pair[1]))
-        for unpacked in _unpack(SourceFile(str(own), own.resolve(), short, str(own.absolute())), scratch, max_expansion)
+        for unpacked in _unpack(
+            SourceFile(name_of(own), own.resolve(), short, name_of(own.absolute())), scratch, max_expansion
+        )
     ]
     if not files:
-        raise InputError(f"{path} holds no data files.")
+        raise InputError(f"{name_of(path)} holds no data files.")
     return files
 
 

@@ -3,9 +3,11 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+from offline_rl.storage.paths import AnyPath
 
 
 def _sibling(path: Path, purpose: str) -> Path:
@@ -25,9 +27,10 @@ def staged_file(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    with staged_file(path) as partial:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+def write_atomically(path: AnyPath, content: str | bytes | memoryview) -> None:
+    encoded = content.encode() if isinstance(content, str) else content
+    with staged_file(path) if isinstance(path, Path) else nullcontext(path) as target:
+        target.write_bytes(encoded)
 
 
 @contextmanager
@@ -45,8 +48,18 @@ def staged_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def remove_leftovers(folder: Path) -> None:
+def write_folder(path: AnyPath, files: Mapping[str, str | bytes]) -> None:
+    """Object storage cannot rename a folder, so readers must take the last file as the sign that all are there."""
+    with staged_folder(path) if isinstance(path, Path) else nullcontext(path) as target:
+        target.mkdir(exist_ok=True)
+        for name, content in files.items():
+            write_atomically(target / name, content)
+
+
+def remove_leftovers(folder: AnyPath) -> None:
     """Of writes whose process was killed. Nothing may be writing in the folder."""
+    if not isinstance(folder, Path):
+        return
     for path in [*folder.glob(".*.partial"), *folder.glob(".*.replaced")]:
         if path.is_dir():
             shutil.rmtree(path)

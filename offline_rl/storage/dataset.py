@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.storage.index import codes, episode_returns
 from offline_rl.storage.manifest import INDEX, DataFile, read_manifest
 from offline_rl.storage.parquet import open_parquet
+from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.reader import ReadUnit, read_units, readable_table
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 class Dataset:
     """A version's folder. It opens without the registry, and then has no name."""
 
-    def __init__(self, path: Path | str, *, name: str | None = None, version: int | None = None) -> None:
-        self.path = Path(path).resolve()
+    def __init__(self, path: AnyPath | str, *, name: str | None = None, version: int | None = None) -> None:
+        self.path = locate(path).resolve()
         self.name = name
         self.version = version
         self.manifest = read_manifest(self.path)
@@ -86,7 +86,7 @@ class Dataset:
         """The same rows as a lazy Ray Dataset. If Ray is not running, an embedded one is started and left on."""
         from offline_rl.storage.ray_engine import lasting_ray_dataset
 
-        return lasting_ray_dataset([partial(readable_table, units) for units in self.units_by_file()])
+        return lasting_ray_dataset([partial(readable_table, units) for units in self.units_by_file()], [self.path])
 
     def episodes(self) -> Iterator[Episode | MultiAgentEpisode]:
         """Every episode, as soon as all of its agents' trajectories have been read."""

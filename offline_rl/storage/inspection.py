@@ -1,6 +1,7 @@
 """Looks at a stored version again: its content, and its checksums."""
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from offline_rl.storage.engine import Runner
 from offline_rl.storage.fingerprint import fingerprint
 from offline_rl.storage.index import episode_digests
 from offline_rl.storage.manifest import INDEX
+from offline_rl.storage.paths import open_input
 from offline_rl.storage.reader import ReadUnit, read_together
 
 
@@ -24,6 +26,7 @@ def inspect_files(dataset: Dataset, runner: Runner, spaces: Mapping[str, AgentSp
         partial(_inspect_file, units, spaces[units[0].trajectories["agent"][0].as_py()])
         for units in dataset.units_by_file()
     ]
+    runner.paths.append(dataset.path)
     tables = runner.run(tasks, dataset.decoded_bytes)
     return [Findings.model_validate_json(text) for table in tables for text in table["findings"].to_pylist()]
 
@@ -49,11 +52,11 @@ def verify(dataset: Dataset) -> int:
     problems = []
     for path, checksum in expected.items():
         try:
-            with (dataset.path / path).open("rb") as file:
+            with open_input(dataset.path / path) as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
                     problems.append(f"{path} has changed")
         except OSError as error:
-            problems.append(f"{path} cannot be read ({error.strerror})")
+            problems.append(f"{path} cannot be read ({os.strerror(error.errno) if error.errno else error})")
     if not problems:
         spaces = {agent: manifest.spaces[at] for agent, at in manifest.agents.items()}
         if fingerprint(spaces, episode_digests(dataset.index)) != manifest.fingerprint:

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
 from offline_rl.errors import InputError
 from offline_rl.settings import explain
+from offline_rl.storage.paths import AnyPath
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -90,7 +90,7 @@ class Manifest(BaseModel):
 
 
 @contextmanager
-def versioned_json(path: Path, newest: int) -> Iterator[dict[str, Any]]:
+def versioned_json(path: AnyPath, newest: int) -> Iterator[dict[str, Any]]:
     """Yields a stored document. Whatever is wrong with its content, in the block too, is blamed on the file."""
     try:
         document = json.loads(path.read_bytes())
@@ -105,7 +105,7 @@ def versioned_json(path: Path, newest: int) -> Iterator[dict[str, Any]]:
         raise InputError(f"{path} is damaged or unreadable: {error!r}") from None
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: AnyPath) -> Manifest:
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a dataset version: it has no {MANIFEST}.")
     with versioned_json(folder / MANIFEST, FORMAT_VERSION) as document:

@@ -1,57 +1,57 @@
 """Parquet files that hold plain Arrow types and nothing else."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from offline_rl.errors import InputError
+from offline_rl.storage.atomic import write_atomically
+from offline_rl.storage.paths import AnyPath, open_input
+
+_TAIL_BYTES = 2**16
+"""Enough for most footers, so that one request to object storage fetches them."""
 
 
-def write_parquet(path: Path, table: pa.Table, row_groups: Sequence[int]) -> str:
-    """Writes row groups of exactly the given sizes, and returns the file's SHA-256."""
+def write_parquet(path: AnyPath, table: pa.Table, row_groups: Sequence[int]) -> tuple[str, int]:
+    """Writes row groups of exactly the given sizes, and returns the file's SHA-256 and size."""
     text = [field.name for field in table.schema if pa.types.is_string(field.type)]
-    with path.open("w+b") as file:
-        with pq.ParquetWriter(
-            file,
-            table.schema,
-            compression="zstd",
-            use_dictionary=text,
-            store_schema=False,
-            write_statistics=False,
-            write_page_checksum=True,
-        ) as writer:
-            start = 0
-            for rows in row_groups:
-                writer.write_table(table.slice(start, rows), row_group_size=rows)
-                start += rows
-        file.flush()
-        os.fsync(file.fileno())
-        file.seek(0)
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with pq.ParquetWriter(
+        sink := pa.BufferOutputStream(),
+        table.schema,
+        compression="zstd",
+        use_dictionary=text,
+        store_schema=False,
+        write_statistics=False,
+        write_page_checksum=True,
+    ) as writer:
+        start = 0
+        for rows in row_groups:
+            writer.write_table(table.slice(start, rows), row_group_size=rows)
+            start += rows
+    write_atomically(path, content := memoryview(sink.getvalue()))
+    return hashlib.sha256(content).hexdigest(), len(content)
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
     """Opens a file of a dataset version. Failures to read it, in the block too, are errors that name it."""
     try:
-        with path.open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - 8, 0))
-            tail = file.read()
-            footer_bytes = int.from_bytes(tail[:4], "little")
-            if tail[4:] != b"PAR1" or footer_bytes + 12 > size:
+        with open_input(path) as file:
+            size = file.size()
+            tail = file.read_at(min(size, _TAIL_BYTES), max(size - _TAIL_BYTES, 0))
+            length = int.from_bytes(tail[-8:-4], "little") + 8
+            if tail[-4:] != b"PAR1" or length + 4 > size:
                 raise InputError(f"{path} is cut off or is not Parquet. Restore it, or import the data again.")
+            footer = tail[-length:] if length <= len(tail) else file.read_at(length, size - length)
             # Arrow runs an extension type's deserialiser as it opens a file, so the raw footer is judged first.
-            file.seek(size - 8 - footer_bytes)
-            if b"ARROW:schema" in file.read(footer_bytes):
+            if b"ARROW:schema" in footer:
                 raise InputError(f"{path} embeds an Arrow schema, which could name code. offline-rl did not write it.")
-        with pq.ParquetFile(path, page_checksum_verification=True) as parquet:
-            yield parquet
+            metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
+            remote = not isinstance(file, pa.OSFile)
+            yield pq.ParquetFile(file, metadata=metadata, page_checksum_verification=True, pre_buffer=remote)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:

@@ -1,16 +1,21 @@
 """Tasks as an ordered Ray Data read."""
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
-from offline_rl.errors import InputError
-from offline_rl.storage.engine import Task
-from offline_rl.storage.ray_session import keep_ray_running, ray_session
+from offline_rl.errors import OfflineRLError
+from offline_rl.storage.engine import Placement, Task
+from offline_rl.storage.paths import AnyPath
+from offline_rl.storage.ray_session import NODE, keep_ray_running, ray_session
+
+_PROBE_SECONDS = 30
 
 
 class _Tasks(ray.data.Datasource):
@@ -34,24 +39,48 @@ def _reader(stored: "ray.ObjectRef[Task]") -> Callable[[], list[pa.Table]]:
     return read
 
 
-def _ray_dataset(tasks: Sequence[Task]) -> ray.data.Dataset:
-    rows: ray.data.Dataset = ray.data.read_datasource(_Tasks(tasks), override_num_blocks=len(tasks))
+def _all_exist(paths: Sequence[Path]) -> bool:
+    return all(path.exists() for path in paths)
+
+
+def placement_for(paths: Sequence[AnyPath]) -> Placement:
+    """Files on this machine's own disk are read by its own node, and their rows travel through Ray."""
+    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+    if not (local := [path.absolute() for path in paths if isinstance(path, Path)]):
+        return Placement(cpus=int(sum(cpus.values())))
+    here, probe = ray.get_runtime_context().get_node_id(), ray.remote(num_cpus=0)(_all_exist)
+    asked = {probe.options(label_selector={NODE: node}).remote(local): node for node in cpus if node != here}
+    seeing = [here]
+    for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_PROBE_SECONDS)[0] if asked else ():
+        with suppress(RayError):
+            seeing += [asked[answer]] * ray.get(answer)
+    usable = int(sum(cpus.get(node, 0) for node in seeing))
+    return Placement(tuple(seeing), usable, unreserved=0 if usable else 2)
+
+
+def _ray_dataset(tasks: Sequence[Task], where: Placement) -> ray.data.Dataset:
+    options: dict[str, Any] = {}
+    if where.nodes:
+        options["label_selector"] = {NODE: f"in({','.join(where.nodes)})"}
+    if where.unreserved:
+        options |= {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=min(where.unreserved, len(tasks)))}
+    rows: ray.data.Dataset = ray.data.read_datasource(_Tasks(tasks), override_num_blocks=len(tasks), **options)
     rows.context.execution_options.preserve_order = True
     rows.context.enable_progress_bars = False
     rows.context.print_on_execution_start = False
     return rows
 
 
-def lasting_ray_dataset(tasks: Sequence[Task]) -> ray.data.Dataset:
+def lasting_ray_dataset(tasks: Sequence[Task], paths: Sequence[AnyPath]) -> ray.data.Dataset:
     keep_ray_running()
-    return _ray_dataset(tasks)
+    return _ray_dataset(tasks, placement_for(paths))
 
 
-def run_on_ray(tasks: Sequence[Task]) -> Generator[pa.Table]:
+def run_on_ray(tasks: Sequence[Task], where: Placement) -> Generator[pa.Table]:
     with ray_session():
         try:
-            yield from _ray_dataset(tasks).iter_batches(batch_size=None, batch_format="pyarrow")
+            yield from _ray_dataset(tasks, where).iter_batches(batch_size=None, batch_format="pyarrow")
         except RayTaskError as error:
-            if isinstance(error.cause, InputError):
+            if isinstance(error.cause, OfflineRLError):
                 raise error.cause from None
             raise

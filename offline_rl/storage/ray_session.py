@@ -2,16 +2,26 @@
 
 import logging
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from offline_rl.errors import InputError
 
+NODE = "ray.io/node-id"
+"""The label by which a task or an actor chooses its node."""
+
 _OBJECT_STORE_BYTES = 512 * 2**20
-_EMBEDDED_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
 
 _lock = threading.RLock()
 _users = 0
@@ -39,6 +49,11 @@ def ray_session() -> Iterator[None]:
                 ray.shutdown()
 
 
+def cluster_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
 def keep_ray_running() -> None:
     """Hands Ray over to the caller, who may use it for as long as they like. It stops with the process."""
     global _ours
@@ -63,26 +78,35 @@ def _without_native_logs() -> Iterator[None]:
         os.close(original)
 
 
+@contextmanager
+def private_start() -> Iterator[None]:
+    """A Ray node that starts in this block listens on loopback and contacts nobody."""
+    # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers' metadata addresses
+    # where it runs, and no option leaves that server out.
+    with (
+        mock.patch.dict(os.environ, _EMBEDDED_ENVIRONMENT),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+        # A signal to this process's group must leave Ray standing until the checkpoint is saved.
+        mock.patch("ray._private.services.ConsolePopen", partial(subprocess.Popen, start_new_session=True)),
+        _without_native_logs(),
+    ):
+        yield
+
+
 def _start() -> None:
     import ray
     import ray.data
 
     for name in ("ray", "ray.data"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    if (address := os.environ.get("RAY_ADDRESS") or "local") != "local":
+    if address := cluster_address():
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
         except ConnectionError as error:
             raise InputError(f"No Ray cluster answers at RAY_ADDRESS={address}: {error}") from None
         return
-    # A private Ray listens on loopback and contacts nobody. Even with the dashboard and usage statistics off, Ray's
-    # API server asks the cloud providers' metadata addresses where it runs, and no option leaves that server out.
-    with (
-        mock.patch.dict(os.environ, _EMBEDDED_ENVIRONMENT),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-        _without_native_logs(),
-    ):
+    with private_start():
         ray.init(
             address="local",
             include_dashboard=False,

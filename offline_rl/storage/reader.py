@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,25 +13,33 @@ from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.storage.columns import block_to_table, column_from_arrow
 from offline_rl.storage.manifest import ColumnType, DataFile
 from offline_rl.storage.parquet import open_parquet
+from offline_rl.storage.paths import AnyPath
 
 
 @dataclass(frozen=True)
 class ReadUnit:
-    """The smallest thing that can be read: a row group, or all the segments of one long trajectory."""
+    """The smallest thing that can be read: a row group, or all those of one long trajectory."""
 
-    path: Path
+    path: AnyPath
     row_groups: range
+    group_rows: tuple[int, ...]
     spaces: AgentSpaces
     columns: dict[str, ColumnType]
     trajectories: pa.Table
     """Its rows of the index."""
 
-    def read(self, columns: Collection[str] | None = None) -> EpisodeBlock:
-        """Those of the named columns that the file has, or all."""
+    def read(self, columns: Collection[str] | None = None, rows: range | None = None) -> EpisodeBlock:
+        """Those of the named columns that the file has, or all. `rows` cuts a lone trajectory down to those."""
         kinds = {name: kind for name, kind in self.columns.items() if columns is None or name in columns}
         offsets = np.concatenate([[0], np.cumsum(self.trajectories["length"].to_numpy() + 1)])
+        groups, bounds = self.row_groups, np.cumsum([0, *self.group_rows])
+        if rows is not None:
+            first, last = np.searchsorted(bounds, [rows.start, rows.stop - 1], side="right") - 1
+            groups, offsets = groups[first : last + 1], np.array([0, len(rows)])
         with open_parquet(self.path) as parquet:
-            table = parquet.read_row_groups(list(self.row_groups), columns=list(kinds), use_threads=False)
+            table = parquet.read_row_groups(list(groups), columns=list(kinds), use_threads=False)
+            if rows is not None:
+                table = table.slice(rows.start - bounds[first], len(rows))
             if len(table) != offsets[-1]:
                 raise ValueError(f"it has {len(table)} rows where the index says {offsets[-1]}")
             decoded = {name: column_from_arrow(table[name], kind) for name, kind in kinds.items()}
@@ -44,7 +51,8 @@ def read_together(units: Sequence[ReadUnit]) -> EpisodeBlock:
     """Consecutive units of one file, in one read."""
     row_groups = range(units[0].row_groups.start, units[-1].row_groups.stop)
     trajectories = pa.concat_tables(unit.trajectories for unit in units).combine_chunks()
-    return replace(units[0], row_groups=row_groups, trajectories=trajectories).read()
+    group_rows = tuple(rows for unit in units for rows in unit.group_rows)
+    return replace(units[0], row_groups=row_groups, group_rows=group_rows, trajectories=trajectories).read()
 
 
 def readable_table(units: Sequence[ReadUnit]) -> pa.Table:
@@ -55,7 +63,7 @@ def readable_table(units: Sequence[ReadUnit]) -> pa.Table:
     return table
 
 
-def read_units(folder: Path, file: DataFile, spaces: AgentSpaces, index: pa.Table) -> list[ReadUnit]:
+def read_units(folder: AnyPath, file: DataFile, spaces: AgentSpaces, index: pa.Table) -> list[ReadUnit]:
     """`index` holds the rows of this file alone."""
     starts = index["row"].to_numpy()
     group_starts = np.cumsum([0, *file.row_groups[:-1]])
@@ -67,6 +75,7 @@ def read_units(folder: Path, file: DataFile, spaces: AgentSpaces, index: pa.Tabl
         ReadUnit(
             folder / file.path,
             range(groups[number], groups[number + 1]),
+            tuple(file.row_groups[groups[number] : groups[number + 1]]),
             spaces,
             file.columns,
             index.take(np.arange(firsts[number], firsts[number + 1])),

@@ -1,12 +1,9 @@
 """Writes a dataset version: the data files first, then the index, and the manifest last."""
 
-import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -28,11 +25,12 @@ from offline_rl.storage.inspection import inspect_files
 from offline_rl.storage.manifest import INDEX, MANIFEST, ColumnType, DataFile, Manifest
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.parquet import write_parquet
+from offline_rl.storage.paths import AnyPath, share_file
 from offline_rl.storage.source import Part, Source
 
 ROW_GROUP_BYTES = 2**20
 """Row groups are the unit of shuffling for data that does not fit in memory, so they are small."""
-_SEGMENT_GROUPS = 8
+_LONG_TRAJECTORY_GROUPS = 2
 
 
 class _WrittenFile(BaseModel):
@@ -48,9 +46,10 @@ class _WrittenPart(BaseModel):
 
 
 class VersionWriter:
-    def __init__(self, folder: Path, runner: Runner) -> None:
+    def __init__(self, folder: AnyPath, runner: Runner) -> None:
         self.folder, self._runner = folder.resolve(), runner
         (folder / "data").mkdir(parents=True)
+        runner.paths.append(self.folder)
         self._files: list[_WrittenFile] = []
         self._notes: list[Notes] = []
         self._index: list[pa.Table] = []
@@ -70,7 +69,7 @@ class VersionWriter:
         self._parts += len(parts)
 
     def start_from(self, parent: Dataset, spaces: dict[str, AgentSpaces]) -> None:
-        """Takes in the parent's files as hard links, so that nothing is copied and each folder stands alone.
+        """Takes in the parent's files, as hard links where there are such, so that each folder stands alone.
 
         `spaces` must cover the parent's, and leave the meaning of its values as it is.
         """
@@ -80,10 +79,7 @@ class VersionWriter:
             if "action_mask" in file.columns:
                 check_masks_fit(parent.spaces[agents[0]], spaces[agents[0]])
             own = file.model_copy(update={"path": f"data/part-{self._parts:05d}.parquet"})
-            try:
-                os.link(parent.path / file.path, self.folder / own.path)
-            except OSError:
-                shutil.copyfile(parent.path / file.path, self.folder / own.path)
+            share_file(parent.path / file.path, self.folder / own.path)
             self._files.append(
                 _WrittenFile(file=own, spaces=spaces[agents[0]].to_json(), agents=agents, findings=findings)
             )
@@ -121,7 +117,7 @@ class VersionWriter:
             source_warnings=source.warnings,
             check_warnings=all_warnings(spaces, found, index),
             files=[written.file for written in self._files],
-            index_sha256=write_parquet(self.folder / INDEX, index, [len(index)]),
+            index_sha256=write_parquet(self.folder / INDEX, index, [len(index)])[0],
         )
         write_atomically(self.folder / MANIFEST, manifest.model_dump_json(indent=1))
         return manifest
@@ -134,7 +130,7 @@ def _refuse_shared_ids(index: pa.Table) -> None:
         raise InputError(f"Two episodes would have the id {shared.as_py()!r}. Give each its own.")
 
 
-def _write_part(part: Part, folder: Path, stem: str, row_group_bytes: int) -> pa.Table:
+def _write_part(part: Part, folder: AnyPath, stem: str, row_group_bytes: int) -> pa.Table:
     """Returns the index rows of the part's files, after one row that carries what the manifest needs to know."""
     content = part()
     files, rows = [], []
@@ -148,13 +144,14 @@ def _write_part(part: Part, folder: Path, stem: str, row_group_bytes: int) -> pa
     )
 
 
-def _write_file(block: EpisodeBlock, locate: Locate, folder: Path, path: str, row_group_bytes: int) -> _WrittenFile:
+def _write_file(block: EpisodeBlock, locate: Locate, folder: AnyPath, path: str, row_group_bytes: int) -> _WrittenFile:
     validate(block, locate)
     row_groups = _row_group_sizes(block.offsets, max(1, row_group_bytes * block.rows // block.nbytes))
+    checksum, size = write_parquet(folder / path, block_to_table(block), row_groups)
     file = DataFile(
         path=path,
-        sha256=write_parquet(folder / path, block_to_table(block), row_groups),
-        bytes=(folder / path).stat().st_size,
+        sha256=checksum,
+        bytes=size,
         decoded_bytes=block.nbytes,
         spaces=0,
         row_groups=row_groups,
@@ -165,12 +162,12 @@ def _write_file(block: EpisodeBlock, locate: Locate, folder: Path, path: str, ro
 
 
 def _row_group_sizes(offsets: Array, target_rows: int) -> list[int]:
-    """Whole trajectories, except that a very long one is cut into segments of its own."""
-    sizes, longest = [], _SEGMENT_GROUPS * target_rows
+    """Whole trajectories, except that a long one is cut into row groups of its own."""
+    sizes = []
     for start, stop in cut_by_size(offsets, target_rows):
         before, last = int(offsets[stop - 1] - offsets[start]), int(offsets[stop] - offsets[stop - 1])
-        if last <= longest:
+        if last <= _LONG_TRAJECTORY_GROUPS * target_rows:
             sizes.append(before + last)
         else:
-            sizes += [before, *[longest] * (last // longest), last % longest]
+            sizes += [before, *[target_rows] * (last // target_rows), last % target_rows]
     return [size for size in sizes if size]

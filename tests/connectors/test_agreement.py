@@ -40,5 +40,5 @@ def test_the_learners_view_of_each_step_is_what_the_runner_fed_the_network(space
     recorder = Recorder({"agent": spaces}, [])
     played = [recorder.convert(own) for own in replay(policy, spaces, scripts, sample=True)]
     learner = orl.OfflineData(dataset_of(*played, spaces=spaces), connectors=connectors)
-    learner.prepare(fitted.connectors)
+    learner.fit(fitted.connectors)
     assert_same(in_order(learner)["obs"], fed.rows())

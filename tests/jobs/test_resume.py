@@ -1,53 +1,19 @@
-import os
 import random
 import re
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from offline_rl.runs.job_file import dump_job
-from offline_rl.runs.run import claimed
-from offline_rl.storage import writer
-from support.data import NUMBER, random_dataset, small_job
+from offline_rl.runs.claim import claimed
+from support.data import small_job
 from support.environments import COME_AND_GO, COUNTDOWN
-
-COMMAND = Path(sys.executable).with_name("offline-rl")
-STREAMING = {"memory": 4000}
-
-
-def data(action=None, name="data", lengths=(20,) * 12):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "ROW_GROUP_BYTES", 400)
-        return random_dataset(orl.AgentSpaces(NUMBER, action or Discrete(2)), lengths, name=name)
-
-
-def final_state(run):
-    return safetensors.torch.load_file(orl.Run(run).newest_checkpoint() / "training.safetensors")
-
-
-def assert_identical(left, right):
-    assert (
-        Path(left, "policy/weights.safetensors").read_bytes() == Path(right, "policy/weights.safetensors").read_bytes()
-    )
-    torch.testing.assert_close(final_state(left), final_state(right), rtol=0, atol=0)
-
-
-class Signals(orl.Callback):
-    def __init__(self, at, name="SIGINT"):
-        self.at, self.name = at, name
-
-    def on_train_result(self, context):
-        if context.updates == self.at:
-            signal.raise_signal(getattr(signal, self.name))
+from support.runs import STREAMING, Signals, assert_identical, data, final_state, start_training, wait_for_rows
 
 
 @pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
@@ -64,6 +30,7 @@ def test_a_signal_checkpoints_and_the_resumed_run_ends_identical(algorithm, acti
             dataset, algorithm, 40, {"log_every": 10}, connectors=pieces, resources=resources, callbacks=list(callbacks)
         )
 
+    handler = signal.getsignal(signal.SIGINT)
     orl.train(job(), out="whole")
     for at, name in ((10, "SIGINT"), (30, "SIGTERM")):
         with pytest.raises(KeyboardInterrupt):
@@ -71,7 +38,7 @@ def test_a_signal_checkpoints_and_the_resumed_run_ends_identical(algorithm, acti
         assert (orl.Run("parts").record.status, orl.load_policy("parts").updates) == ("interrupted", at + 1)
     assert orl.train(job(), out="parts", resume=True).record.status == "finished"
     assert_identical("whole", "parts")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_several_modules_with_memory_and_dropout_resume_exactly():
@@ -97,17 +64,14 @@ def test_several_modules_with_memory_and_dropout_resume_exactly():
 
 
 @pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
-def test_kills_at_random_moments_change_nothing(resources, tmp_path):
+def test_kills_at_random_moments_change_nothing(resources):
     training, evaluation = {"log_every": 10, "checkpoint_every": 20}, {"env": COUNTDOWN, "every": 100, "episodes": 2}
     job = small_job(data(), "marwil", 600, training, resources=resources, evaluation=evaluation)
     whole = orl.train(job, out="whole")
-    (tmp_path / "job.yaml").write_text(dump_job(job.model_dump(mode="json")))
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
-    metrics, rng = Path("parts/metrics.jsonl"), random.Random(0)
+    rng = random.Random(0)
     for rows in (1, 12, 25):
-        with subprocess.Popen([COMMAND, "train", "job.yaml", "--out", "parts", "--resume"], env=environment) as process:
-            while process.poll() is None and (not metrics.exists() or metrics.read_text().count("\n") < rows):
-                time.sleep(0.005)
+        with start_training(job, "parts") as process:
+            wait_for_rows(process, "parts", rows)
             time.sleep(rng.uniform(0, 0.03))
             process.kill()
         assert process.returncode == -signal.SIGKILL

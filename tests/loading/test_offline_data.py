@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import offline_rl as orl
-from offline_rl.loading.plan import Position, ReadPlan
+from offline_rl.loading.plan import Position, ReadPlan, Seat
 from offline_rl.storage import writer
 from support.data import assert_same, column, dataset_of, episode, flat_file
 
@@ -38,7 +38,7 @@ def test_an_epoch_covers_every_step_with_its_own_successor(dataset, memory):
 
 @pytest.mark.parametrize("memory", ["2GB", STREAMING])
 def test_ray_and_local_give_the_same_batches(dataset, memory, embedded_ray, monkeypatch):
-    monkeypatch.setattr("offline_rl.loading.offline_data._TASK_BYTES", 4000)
+    monkeypatch.setattr("offline_rl.loading.shelf._TASK_BYTES", 4000)
     local, ray = (
         orl.OfflineData(dataset, connectors=[orl.FrameStacking(2)], engine=engine, memory=memory)
         for engine in ("local", "ray")
@@ -122,8 +122,12 @@ def test_a_budget_that_is_too_small_says_what_is_needed(dataset):
         orl.OfflineData(dataset, memory=100)
 
 
-def test_learners_get_disjoint_shares_in_windows_of_half_the_budget():
+def test_learners_get_equal_disjoint_shares_in_windows_of_half_the_budget():
     sizes = tuple(np.random.default_rng(0).integers(1, 20, 50).tolist())
-    windows = [window for rank in range(3) for window in ReadPlan(sizes, 100, 0, rank, 3).windows(epoch=1)]
-    assert sorted(unit for window in windows for unit in window) == list(range(50))
-    assert max(sum(sizes[unit] for unit in window) for window in windows) <= 50
+    shares = [ReadPlan(sizes, sizes, 100, Seat(rank, 3)).windows(epoch=1) for rank in range(3)]
+    rows = [
+        [(part, row) for window in own for part, start, stop in window for row in range(start, stop)] for own in shares
+    ]
+    assert sorted(itertools.chain(*rows)) == [(part, row) for part, size in enumerate(sizes) for row in range(size)]
+    assert np.ptp([len(own) for own in rows]) <= 1
+    assert max(sum(sizes[own.part] for own in window) for window in itertools.chain(*shares)) <= 50

@@ -1,0 +1,63 @@
+"""The parts in which a dataset enters a pool: row groups of whole trajectories, and segments of long ones."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from offline_rl.storage.reader import ReadUnit
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a job reads around the step at which a sample starts."""
+
+    back: int
+    ahead: int
+    final: bool
+    """Whether it also reads the last observation of a trajectory that did not terminate."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows count within the unit, leaving out those of other modules' agents."""
+
+    unit: ReadUnit
+    own: range
+    """The rows that are this part's to serve."""
+    loaded: range
+    """Those, and for a segment the steps around them."""
+    is_segment: bool = False
+    cut: int | None = None
+    """In a segment that stops short of its trajectory's end, the row from which the next one must supply returns."""
+    tail: range = range(0)
+    """The trajectory's last rows, which are loaded after the others."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.loaded) + len(self.tail)
+
+
+def whole(unit: ReadUnit, rows: int) -> Part:
+    return Part(unit, range(rows), range(rows))
+
+
+def cut_up(unit: ReadUnit, rows: int, wanted_rows: int, context: Context) -> list[Part]:
+    """Segments of about `wanted_rows` rows, in order, if the unit is one trajectory in several row groups."""
+    group = unit.group_rows[0]
+    size = math.ceil(max(wanted_rows, 4 * (context.back + context.ahead)) / group) * group
+    # Shifted, so that a segment's look-back starts with a row group and not in the one before.
+    bounds = [0, *range(size + context.back, rows - size // 2, size), rows]
+    if len(unit.group_rows) == 1 or len(bounds) == 2:
+        return [whole(unit, rows)]
+    needs_tail = context.final and unit.trajectories["end"][0].as_py() != "terminated"
+    parts = []
+    for start, stop in pairwise(bounds):
+        # Returns must be right as far as a sample reads, and the pieces that make their rewards read ahead again.
+        cut = stop + context.ahead
+        loaded = range(max(0, start - context.back), min(cut + context.ahead + 1, rows))
+        if loaded.stop == rows:
+            parts.append(Part(unit, range(start, stop), loaded, True))
+        else:
+            tail = range(max(0, rows - context.back - 2), rows) if needs_tail else range(0)
+            parts.append(Part(unit, range(start, stop), loaded, True, cut, tail))
+    return parts

@@ -1,0 +1,199 @@
+"""Paths in object storage, on pyarrow's filesystems, with the part of pathlib that makes sense there."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import parse_qsl
+
+from offline_rl.errors import InputError, StorageError, suggestion
+
+_S3_VARIABLES = {
+    "access_key": ["AWS_ACCESS_KEY_ID"],
+    "secret_key": ["AWS_SECRET_ACCESS_KEY"],
+    "session_token": ["AWS_SESSION_TOKEN"],
+    "endpoint_override": ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"],
+    "region": ["AWS_REGION", "AWS_DEFAULT_REGION"],
+}
+_S3_QUERY_KEYS = ("endpoint_override", "region", "scheme", "anonymous")
+_S3_ATTEMPTS = 5
+_REFUSALS = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "NO_SUCH_BUCKET")
+
+Options = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, order=True)
+class RemotePath:
+    store: str
+    """As in `s3://bucket`."""
+    key: str
+    query: str = ""
+    options: Options = field(default=(), compare=False)
+    """How to connect. They travel with the path, so that a cluster's nodes need no settings of their own."""
+
+    @classmethod
+    def parse(cls, uri: str) -> "RemotePath":
+        address, mark, query = uri.rpartition("?")
+        # A question mark that starts no KEY=VALUE belongs to a glob.
+        if not mark or "=" not in query.partition("/")[0]:
+            address, query = uri, ""
+        scheme, _, rest = address.partition("://")
+        authority, _, key = rest.partition("/")
+        if ":" in rest.rpartition("@")[0].partition("/")[0]:
+            raise InputError(
+                f"This {scheme}:// address holds a password, which would be stored with datasets and runs. "
+                "Give it in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        if scheme == "s3" and not authority:
+            raise InputError(f"{uri} names no bucket. Write s3://BUCKET/FOLDER.")
+        return cls(f"{scheme}://{authority}", "", query, _s3_options(query) if scheme == "s3" else ()) / key
+
+    def __str__(self) -> str:
+        return f"{self.store}/{self.key}" + f"?{self.query}" * bool(self.query)
+
+    def __repr__(self) -> str:
+        return f"RemotePath({str(self)!r})"
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return replace(self, key="/".join(part for part in f"{self.key}/{name}".split("/") if part))
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "RemotePath":
+        return replace(self, key=self.key.rpartition("/")[0])
+
+    def with_suffix(self, suffix: str) -> "RemotePath":
+        return self.parent / (self.name.removesuffix(self.suffix) + suffix)
+
+    def resolve(self) -> "RemotePath":
+        return self
+
+    @contextmanager
+    def _reached(self) -> Iterator[tuple[Any, str]]:
+        """Yields the filesystem and the path in it. Failures in the block name this path."""
+        try:
+            filesystem, root = _connect(self.store, self.query, self.options)
+            yield filesystem, "/".join(part for part in (root, self.key) if part) or "/"
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+        except (OSError, ValueError) as error:
+            if isinstance(error, InputError):
+                raise
+            if isinstance(error, ValueError) or any(code in str(error) for code in _REFUSALS):
+                raise InputError(f"Cannot use {self}. Check the address and your credentials. {error}") from None
+            raise StorageError(f"Cannot reach {self}: {error}") from None
+
+    def _kind(self) -> str:
+        with self._reached() as (filesystem, path):
+            return str(filesystem.get_file_info(path).type.name)
+
+    def exists(self) -> bool:
+        return self._kind() != "NotFound"
+
+    def is_file(self) -> bool:
+        return self._kind() == "File"
+
+    def is_dir(self) -> bool:
+        return self._kind() == "Directory"
+
+    def _listing(self, recursive: bool) -> list[tuple["RemotePath", bool]]:
+        from pyarrow.fs import FileSelector
+
+        with self._reached() as (filesystem, path):
+            found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+        return [(self / own.path.removeprefix(path), own.is_file) for own in found]
+
+    def iterdir(self) -> Iterator["RemotePath"]:
+        return (path for path, _ in self._listing(recursive=False))
+
+    def files(self) -> list["RemotePath"]:
+        """At any depth."""
+        return [path for path, is_file in self._listing(recursive=True) if is_file]
+
+    def mkdir(self, *, parents: bool = False, exist_ok: bool = False) -> None:
+        """A store with real folders gets them, parents included. In a bucket, they are only parts of names."""
+        with self._reached() as (filesystem, path):
+            if filesystem.type_name not in ("s3", "gcs"):
+                filesystem.create_dir(path)
+
+    def open_input(self) -> Any:
+        with self._reached() as (filesystem, path):
+            return filesystem.open_input_file(path)
+
+    def read_bytes(self) -> bytes:
+        with self._reached() as (filesystem, path), filesystem.open_input_file(path) as file:
+            return bytes(file.read())
+
+    def read_text(self) -> str:
+        return self.read_bytes().decode()
+
+    def write_bytes(self, content: bytes | memoryview) -> None:
+        """An object appears whole or not at all."""
+        with self._reached() as (filesystem, path), filesystem.open_output_stream(path, compression=None) as file:
+            file.write(content)
+
+    def download(self, to: os.PathLike[str]) -> None:
+        import pyarrow as pa
+
+        with self.open_input() as source, pa.OSFile(os.fspath(to), "wb") as target:
+            while True:
+                with self._reached():
+                    chunk = source.read(16 * 2**20)
+                if not chunk:
+                    return
+                target.write(chunk)
+
+    def copy_within_store(self, to: "RemotePath") -> None:
+        with to._reached() as (_, target), self._reached() as (filesystem, path):
+            filesystem.copy_file(path, target)
+
+    def unlink(self, *, missing_ok: bool = False) -> None:
+        with suppress(*[FileNotFoundError] * missing_ok), self._reached() as (filesystem, path):
+            filesystem.delete_file(path)
+
+    def rmdir(self) -> None:
+        if self.files():
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(self))
+        self.remove_tree()
+
+    def remove_tree(self) -> None:
+        with suppress(FileNotFoundError), self._reached() as (filesystem, path):
+            filesystem.delete_dir(path)
+
+
+def _s3_options(query: str) -> Options:
+    given = dict(parse_qsl(query))
+    for key in given.keys() - _S3_QUERY_KEYS:
+        raise InputError(f"An s3:// address has no option {key!r}. {suggestion(key, _S3_QUERY_KEYS)}")
+    found = {key: os.environ[name] for key, names in _S3_VARIABLES.items() for name in names[::-1] if os.getenv(name)}
+    return tuple(sorted((found | given).items()))
+
+
+@lru_cache(maxsize=32)
+def _connect(store: str, query: str, options: Options) -> tuple[Any, str]:
+    from pyarrow import fs
+
+    scheme, _, bucket = store.partition("://")
+    if scheme != "s3":
+        filesystem, root = fs.FileSystem.from_uri(f"{store}/" + f"?{query}" * bool(query))
+        return filesystem, root.rstrip("/")
+    arguments: dict[str, Any] = dict(options)
+    if arguments.pop("anonymous", "").lower() in ("1", "true"):
+        arguments = {key: own for key, own in arguments.items() if key in _S3_QUERY_KEYS} | {"anonymous": True}
+    # A bucket on AWS is in its own region, whichever the user's is.
+    if "endpoint_override" not in arguments and "region" not in dict(parse_qsl(query)):
+        with suppress(*[OSError] * ("region" in arguments)):
+            arguments["region"] = fs.resolve_s3_region(bucket)
+    retries = fs.AwsStandardS3RetryStrategy(max_attempts=_S3_ATTEMPTS)
+    return fs.S3FileSystem(**{"region": "us-east-1"} | arguments, retry_strategy=retries), bucket

@@ -22,7 +22,7 @@ demo: $(INSTALLED)
 	$(BIN)/offline-rl demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

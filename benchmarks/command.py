@@ -4,7 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 
 def run(home, *command):
@@ -17,3 +21,11 @@ def run(home, *command):
 
 def offline_rl(home, *arguments):
     return json.loads(run(home, Path(sys.executable).with_name("offline-rl"), *arguments, "--json"))
+
+
+def memory_readings(process, every):
+    """While it runs, the GB that it and its children hold, with shared pages (Ray's object store) counted once."""
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            yield sum(own.memory_full_info().pss for own in [process, *process.children(recursive=True)]) / 1e9
+        time.sleep(every)

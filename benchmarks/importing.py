@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +17,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+from command import memory_readings
 
 MILLION, EPISODE_STEPS = 1_000_000, 500
 HDF5_SECONDS, SCALING = 5, 12
@@ -68,20 +68,15 @@ def run_import(source, engine, watch_memory):
             "--name=x",
             f"--engine={engine}",
         ]
-        started, peak = time.perf_counter(), 0
+        started = time.perf_counter()
         process = psutil.Popen(
             command, env=os.environ | {"OFFLINE_RL_HOME": home}, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
         )
-        while watch_memory and process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(
-                    peak, sum(own.memory_full_info().pss for own in [process, *process.children(recursive=True)])
-                )
-            time.sleep(0.05)
+        peak = max(memory_readings(process, 0.05)) if watch_memory else 0
         errors = process.communicate()[1]
         if process.returncode:
             sys.exit(errors.decode())
-        return time.perf_counter() - started, peak / 1e9
+        return time.perf_counter() - started, peak
 
 
 def measure(title, source, engine, repeats):

@@ -1,5 +1,6 @@
 """Whether a cluster has room for a job."""
 
+import math
 from collections.abc import Mapping
 
 import ray
@@ -48,7 +49,8 @@ def require_learners(learners: int, on_gpu: bool, wait: float) -> None:
         warn(f"{asked}, and {_where()} has room for {fitting}. Waiting up to {wait:g} seconds for more.")
     request, seconds = placement_group([each] * learners), wait or _SECONDS_TO_BECOME_FREE
     try:
-        granted = request.wait(seconds)
+        # In short waits, between which Ctrl-C is heard.
+        granted = any(request.wait(seconds / math.ceil(seconds)) for _ in range(math.ceil(seconds)))
     finally:
         remove_placement_group(request)
     if not granted:

@@ -37,10 +37,11 @@ class Desk(ExitStack):
 
 class _Trainer(ray.train.torch.TorchTrainer):
     def _create_default_callbacks(self) -> Any:
-        # The cleaner asks Ray's API server, which an embedded Ray lacks, and holds up the end while it waits. The
-        # workers' reservation ends with this process in any case.
+        # Each starts an actor that we have no use for. The cleaner also asks Ray's API server, which an embedded Ray
+        # lacks, and holds up the end while it waits.
+        unused = ("DatasetsCallback", "PlacementGroupCleanerCallback")
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-        return [own for own in callbacks if type(own).__name__ != "PlacementGroupCleanerCallback"]
+        return [own for own in callbacks if type(own).__name__ not in unused]
 
 
 class Workers:
@@ -57,6 +58,7 @@ class Workers:
             target=self._fit, args=(count, on_gpu, Surroundings.here()), name="offline-rl-train", daemon=True
         )
         os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+        os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
         self._thread.start()
 
     def _fit(self, count: int, on_gpu: bool, surroundings: Surroundings) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -16,10 +17,13 @@ from offline_rl.errors import InputError
 NODE = "ray.io/node-id"
 """The label by which a task or an actor chooses its node."""
 
+_SECONDS_TO_ANSWER = 15
 _OBJECT_STORE_BYTES = 512 * 2**20
 _EMBEDDED_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Or the processes that read would be started again for every window.
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 
@@ -94,16 +98,35 @@ def private_start() -> Iterator[None]:
         yield
 
 
+def _knock(address: str) -> None:
+    """Ray itself keeps trying an address at which nothing listens for many minutes."""
+    from ray._private.services import resolve_ip_for_localhost
+
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS={address} is for Ray's client or job server, through which Ray Data does not work. "
+            "Run on a node of the cluster, or by `ray job submit`, with RAY_ADDRESS=auto or HOST:PORT."
+        )
+    host, _, port = address.rpartition(":")
+    if host and port.isdecimal() and int(port) < 2**16:
+        socket.create_connection((resolve_ip_for_localhost(host.strip("[]")), int(port)), _SECONDS_TO_ANSWER).close()
+    elif address != "auto":
+        raise InputError(f"RAY_ADDRESS={address} is neither HOST:PORT nor auto.")
+
+
 def _start() -> None:
     import ray
     import ray.data
 
     for name in ("ray", "ray.data"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    # Ray Data would otherwise gather usage figures, and poll for a Prometheus server.
+    os.environ.setdefault("RAY_DATA_USAGE_DISABLED", "1")
     if address := cluster_address():
         try:
+            _knock(address)
             ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
-        except ConnectionError as error:
+        except OSError as error:
             raise InputError(f"No Ray cluster answers at RAY_ADDRESS={address}: {error}") from None
         return
     with private_start():

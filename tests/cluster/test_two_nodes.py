@@ -1,7 +1,8 @@
 """A cluster of two nodes on loopback. Its nodes have no settings for the S3 server."""
 
 import os
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -23,17 +24,20 @@ class TwoNodes:
         with private_start():
             self.cluster = Cluster(initialize_head=True, head_node_args=NODE | {"include_dashboard": False})
         self.grow()
+        # A node dies with the thread that started it.
+        self.autoscaler = ThreadPoolExecutor(1)
 
     def grow(self):
         with private_start():
             self.worker = self.cluster.add_node(**NODE)
 
-    def lose_worker(self):
-        """As when a machine is switched off."""
+    def replace_worker(self):
+        """As when a machine is switched off, and an autoscaler brings another a little later."""
         raylet = psutil.Process(self.worker.all_processes["raylet"][0].process.pid)
         processes = raylet.children(recursive=True)
         assert any("RayTrainW" in own.name() for own in processes)
         self.cluster.remove_node(self.worker, allow_graceful=False)
+        self.autoscaler.submit(lambda: (time.sleep(10), self.grow()))
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +45,14 @@ def nodes():
     started = TwoNodes()
     yield started
     started.cluster.shutdown()
+    started.autoscaler.shutdown()
 
 
 @pytest.fixture(autouse=True)
 def address(home, nodes, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", nodes.cluster.address)
+    # Or Ray would take 127.0.0.1 to mean this machine's outer address.
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
 
 
 class LosesANode(orl.Callback):
@@ -66,11 +73,9 @@ def test_a_job_reads_from_s3_and_survives_the_loss_of_a_node(s3, nodes, monkeypa
     job = small_job(dataset, "cql", 40, training, resources=resources, evaluation={"env": COUNTDOWN, "episodes": 2})
     orl.train(job, out="whole")
 
-    autoscaler = threading.Timer(10, nodes.grow)
-    losing = LosesANode(lambda: (nodes.lose_worker(), autoscaler.start()))
+    losing = LosesANode(nodes.replace_worker)
     with pytest.warns(orl.OfflineRLWarning, match="Restarting the learners from update 20"):
         run = orl.train(job.model_copy(update={"callbacks": [losing]}), out=s3 / "run")
-    autoscaler.join()
     assert_identical("whole", run.path)
     assert [row["update"] for row in run.metrics()] == list(range(5, 41, 5))
     assert (run.record.modules["default"]["engine"], run.evaluation.updates) == ("ray", 40)

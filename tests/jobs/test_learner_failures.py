@@ -1,10 +1,7 @@
-"""Learners that are started for one job each: killed, signalled, failing, and asked for in vain."""
+"""Learners that are started for one job each: failing, dying, and asked for in vain."""
 
 import os
-import random
 import signal
-import subprocess
-import time
 
 import psutil
 import pytest
@@ -12,46 +9,10 @@ import torch
 
 import offline_rl as orl
 from offline_rl.algorithms.bc import Cloning
-from offline_rl.storage.ray_session import ray_session
 from support.data import small_job
-from support.runs import STREAMING, assert_all_end, assert_identical, data, start_training, wait_for_rows
+from support.runs import assert_all_end, data
 
 TWO = {"learners": 2, "device": "cpu"}
-
-
-def children_of(process):
-    children = psutil.Process(process.pid).children(recursive=True)
-    assert sum("RayTrainWorker" in " ".join(own.cmdline()) for own in children if own.status() != "zombie") == 2
-    return children
-
-
-@pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
-def test_kills_and_signals_change_nothing_and_leave_no_process(resources):
-    training = {"log_every": 5, "checkpoint_every": 10, "batch_size": 4}
-    job = small_job(data(), "marwil", 120, training, resources=TWO | resources, evaluation={"episodes": 0})
-    rng = random.Random(len(resources))
-    with start_training(job, "parts") as process:
-        wait_for_rows(process, "parts", rng.randint(3, 6))
-        children = children_of(process)
-        time.sleep(rng.uniform(0, 0.05))
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    assert_all_end(children)
-
-    with start_training(job, "parts", stderr=subprocess.PIPE, text=True) as process:
-        wait_for_rows(process, "parts", len(orl.Run("parts").metrics()) + 1)
-        children = children_of(process)
-        # To the whole group, as a terminal or `timeout` sends it.
-        os.killpg(process.pid, signal.SIGTERM if resources else signal.SIGINT)
-        assert process.communicate()[1].startswith("Error: Training was stopped.")
-    assert_all_end(children)
-    stopped = orl.Run("parts")
-    assert (stopped.record.status, int(stopped.newest_checkpoint().name)) == ("interrupted", stopped.record.updates)
-
-    with ray_session():
-        orl.train(job, out="parts", resume=True)
-        orl.train(job, out="whole")
-    assert_identical("whole", "parts")
 
 
 class Faulty(orl.BC):

@@ -2,9 +2,14 @@
 
 import copy
 import os
-from contextlib import nullcontext
+import random
+import signal
+import subprocess
+import time
+from contextlib import nullcontext, suppress
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -17,7 +22,7 @@ from offline_rl.jobs.rank import Rank
 from offline_rl.loading.plan import Seat
 from support.data import column, dataset_of, episode, small_job
 from support.environments import COME_AND_GO, TURNS
-from support.runs import STREAMING, Signals, assert_identical, data
+from support.runs import STREAMING, Signals, assert_all_end, assert_identical, data, start_training, wait_for_rows
 
 CPU = torch.device("cpu")
 LAGRANGE = {"name": "cql", "lagrange_threshold": 1}
@@ -167,6 +172,48 @@ def test_two_learners_stop_on_a_signal_and_resume_exactly(pair, resources):
         orl.train(job(Signals(10)), out="parts")
     assert 10 < orl.load_policy("parts", allow=[__name__]).updates <= 20
     orl.train(job(), out="parts", resume=True)
+    assert_identical("whole", "parts")
+
+
+def children_of(process):
+    """With their command lines."""
+    children = {}
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            children[child] = " ".join(child.cmdline())
+    assert sum("RayTrainWorker" in line for line in children.values()) == 2
+    return children
+
+
+@pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
+def test_kills_and_signals_change_nothing_and_leave_no_process(resources):
+    """The command has learners of its own."""
+    training = {"log_every": 5, "checkpoint_every": 10, "batch_size": 4}
+    job = job_for_two(data(), "marwil", 120, training, resources)
+    rng = random.Random(len(resources))
+    with start_training(job, "parts") as process:
+        wait_for_rows(process, "parts", rng.randint(3, 6))
+        children = children_of(process)
+        time.sleep(rng.uniform(0, 0.05))
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    # Ray's two agents spend a minute on telling the dead cluster of its death.
+    for agent in (own for own, line in children.items() if "Agent" in line):
+        agent.kill()
+    assert_all_end(children)
+
+    with start_training(job, "parts", stderr=subprocess.PIPE, text=True) as process:
+        wait_for_rows(process, "parts", len(orl.Run("parts").metrics()) + 1)
+        children = children_of(process)
+        # To the whole group, as a terminal or `timeout` sends it.
+        os.killpg(process.pid, signal.SIGTERM if resources else signal.SIGINT)
+        assert process.communicate()[1].startswith("Error: Training was stopped.")
+    assert_all_end(children)
+    stopped = orl.Run("parts")
+    assert (stopped.record.status, int(stopped.newest_checkpoint().name)) == ("interrupted", stopped.record.updates)
+
+    orl.train(job, out="parts", resume=True)
+    orl.train(job, out="whole")
     assert_identical("whole", "parts")
 
 

@@ -3,6 +3,11 @@ import subprocess
 import sys
 
 import psutil
+import pytest
+
+import offline_rl as orl
+from offline_rl.storage.ray_session import ray_session
+from support.s3 import free_ports
 
 SCRIPT = """
 import psutil, ray
@@ -30,3 +35,18 @@ def test_an_embedded_ray_starts_quietly_listens_on_loopback_alone_and_stops(tmp_
     assert addresses == "127.0.0.1"
     assert children
     assert psutil.wait_procs([own for own in psutil.process_iter() if str(own.pid) in children.split()], 20)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("127.0.0.1:{}", "No Ray cluster answers"),
+        ("ray://127.0.0.1:{}", "Run on a node"),
+        ("head", "neither HOST:PORT"),
+    ],
+)
+def test_an_address_without_a_cluster_is_refused_at_once(address, message, monkeypatch):
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setenv("RAY_ADDRESS", address.format(free_ports(1)[0]))
+    with pytest.raises(orl.InputError, match=message), ray_session():
+        pass

@@ -23,6 +23,7 @@ from offline_rl.jobs.group import Hardware, is_remote
 from offline_rl.jobs.loop import TrainingLoop
 from offline_rl.jobs.progress import progress_bar
 from offline_rl.jobs.rank import Workload
+from offline_rl.jobs.stopping import interruptible
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.rehearsal import rehearse
 from offline_rl.policy.saving import Snapshot
@@ -67,7 +68,7 @@ def train(
     title = name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
     folder = _new_folder(dataset, title) if out is None else locate(out)
 
-    with ExitStack() as stack:
+    with interruptible(), ExitStack() as stack:
         earlier = None
         if resume and Run.is_at(folder):
             check_claim = stack.enter_context(claimed(folder))
@@ -192,9 +193,7 @@ def _first_record(
 
 def _close_stopped(run: Run, loop: TrainingLoop, error: BaseException) -> None:
     diverged = isinstance(error, TrainingDiverged)
-    # Until training has begun, Ray answers SIGTERM with SystemExit.
-    signalled = isinstance(error, KeyboardInterrupt | SystemExit)
-    status = "diverged" if diverged else "interrupted" if signalled else "failed"
+    status = "diverged" if diverged else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
     if (snapshot := loop.last_good if diverged else loop.newest) is not None:
         run.save_policy(snapshot)
     cause = str(error) if isinstance(error, OfflineRLError) else "".join(traceback.format_exception_only(error)).strip()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -40,7 +41,8 @@ def ray_session() -> Iterator[None]:
 
     with _lock:
         if not ray.is_initialized():
-            _start()
+            with _keeping_signal_handler():
+                _start()
             _ours = True
         _users += 1
     try:
@@ -96,6 +98,17 @@ def private_start() -> Iterator[None]:
         _without_native_logs(),
     ):
         yield
+
+
+@contextmanager
+def _keeping_signal_handler() -> Iterator[None]:
+    """Ray's own answer to SIGTERM ends Ray first, under those who still need it to clean up."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _knock(address: str) -> None:

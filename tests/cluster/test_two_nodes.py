@@ -4,6 +4,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -28,7 +29,8 @@ class TwoNodes:
         self.autoscaler = ThreadPoolExecutor(1)
 
     def grow(self):
-        with private_start():
+        # A node sets a signal handler, which only the main thread may do.
+        with private_start(), mock.patch("ray._private.utils.set_sigterm_handler"):
             self.worker = self.cluster.add_node(**NODE)
 
     def replace_worker(self):
@@ -37,7 +39,7 @@ class TwoNodes:
         processes = raylet.children(recursive=True)
         assert any("RayTrainW" in own.name() for own in processes)
         self.cluster.remove_node(self.worker, allow_graceful=False)
-        self.autoscaler.submit(lambda: (time.sleep(10), self.grow()))
+        self.replaced = self.autoscaler.submit(lambda: (time.sleep(10), self.grow()))
 
 
 @pytest.fixture(scope="module")
@@ -69,13 +71,14 @@ def test_a_job_reads_from_s3_and_survives_the_loss_of_a_node(s3, nodes, monkeypa
     with monkeypatch.context() as patch:
         patch.setenv("OFFLINE_RL_STORAGE", str(s3))
         dataset = data()
-    training, resources = {"log_every": 5, "checkpoint_every": 10}, STREAMING | {"learners": 2, "wait": 120}
+    training, resources = {"log_every": 5, "checkpoint_every": 10}, STREAMING | {"learners": 2, "wait": 90}
     job = small_job(dataset, "cql", 40, training, resources=resources, evaluation={"env": COUNTDOWN, "episodes": 2})
     orl.train(job, out="whole")
 
     losing = LosesANode(nodes.replace_worker)
     with pytest.warns(orl.OfflineRLWarning, match="Restarting the learners from update 20"):
         run = orl.train(job.model_copy(update={"callbacks": [losing]}), out=s3 / "run")
+    nodes.replaced.result()
     assert_identical("whole", run.path)
     assert [row["update"] for row in run.metrics()] == list(range(5, 41, 5))
     assert (run.record.modules["default"]["engine"], run.evaluation.updates) == ("ray", 40)

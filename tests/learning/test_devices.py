@@ -10,6 +10,7 @@ from offline_rl.algorithms.bc import Cloning
 from offline_rl.algorithms.catalogue import ALGORITHMS
 from offline_rl.learning.learner import Learner
 from offline_rl.models.settings import ModelSettings
+from support import runs
 from support.data import NUMBER, in_order, random_dataset, small_job
 
 ACTIONS = pytest.mark.parametrize("action", [Discrete(3), Box(0, 5, (2,))], ids=["discrete", "continuous"])
@@ -72,3 +73,16 @@ def test_a_run_on_a_gpu_resumes_and_its_policy_acts_on_the_cpu(name, action, mem
         run = orl.train(job, out="run", resume=True)
     assert (run.record.software["device"], run.record.updates) == ("cuda", 6)
     assert action.contains(orl.load_policy("run").act([0.5])[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("learners", [1, 2])
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_learners_on_ray_train_stream_to_their_gpus_and_resume(name, learners, monkeypatch):
+    if torch.cuda.device_count() < learners:
+        pytest.skip(f"it needs {learners} GPUs")
+    monkeypatch.setattr("offline_rl.jobs.group.cluster_address", lambda: "as if there were a cluster")
+    dataset, resources = runs.data(Box(0, 5, (2,))), runs.STREAMING | {"learners": learners, "device": "cuda"}
+    for updates in (10, 20):
+        run = orl.train(small_job(dataset, name, updates, resources=resources), out="run", resume=True)
+    assert (run.record.software["device"], run.record.status, run.record.updates) == ("cuda", "finished", 20)

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import subprocess
 import sys
 import time
@@ -56,3 +57,30 @@ def test_eight_imports_at_once_under_one_name_get_distinct_versions():
     results = [json.loads(process.communicate()[0]) for process in processes]
     assert sorted(own["version"] for own in results) == list(range(1, 9))
     assert [orl.open_dataset(f"data@{own['version']}").summary()["steps"] for own in results] == list(range(1, 9))
+
+
+ON_A_SMALL_DISK = """
+mount -t tmpfs -o size=4m none "$OFFLINE_RL_HOME" || exit 77
+"$@" small.h5 >/dev/null
+"$@" large.h5; echo $?
+cat /dev/zero >"$OFFLINE_RL_HOME/filler" 2>/dev/null
+"$@" other.h5; echo $?
+rm "$OFFLINE_RL_HOME/filler"
+cp -r "$OFFLINE_RL_HOME" kept
+"""
+
+
+def test_a_full_disk_leaves_the_registry_and_every_version_whole(home, large_file, monkeypatch):
+    home.mkdir()
+    flat_file("small.h5", 5), flat_file("other.h5", 6)
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("a small disk cannot be mounted here")
+    done = subprocess.run(
+        ["unshare", "-rm", "sh", "-c", ON_A_SMALL_DISK, "sh", *IMPORT], capture_output=True, text=True
+    )
+    if done.returncode == 77:
+        pytest.skip("a small disk cannot be mounted here")
+    assert (done.stdout.split(), done.stderr.count("No space left on device. Free some room")) == (["1", "1"], 2)
+    monkeypatch.setenv("OFFLINE_RL_HOME", "kept")
+    assert list(Path("kept/datasets").resolve().iterdir()) == [(first := orl.open_dataset("data")).path]
+    assert_only_the_first_version_is_there(first)

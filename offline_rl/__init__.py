@@ -20,16 +20,20 @@ if TYPE_CHECKING:
     from offline_rl.episodes.episode import Episode, MultiAgentEpisode
     from offline_rl.episodes.spaces import AgentSpaces
     from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, TrainingDiverged
+    from offline_rl.estimation.results import Assessment, Estimate
     from offline_rl.evaluation.callbacks import Callback, Context
     from offline_rl.evaluation.results import Evaluation
     from offline_rl.evaluation.runner import EnvRunner
     from offline_rl.evaluation.wrapper import RecordEpisodes
+    from offline_rl.jobs.estimate import estimate
     from offline_rl.jobs.evaluate import evaluate
     from offline_rl.jobs.record import record
+    from offline_rl.jobs.sweep import Sweep, sweep
     from offline_rl.jobs.train import train
     from offline_rl.loading.offline_data import OfflineData
     from offline_rl.models.networks import Networks
     from offline_rl.policy.acting import Decision
+    from offline_rl.policy.export import export_policy
     from offline_rl.policy.policy import Policy
     from offline_rl.policy.saving import load_policy
     from offline_rl.registry.catalogue import list_datasets
@@ -66,6 +70,10 @@ _PUBLIC = {
     "evaluation.callbacks": ["Callback", "Context"],
     "evaluation.results": ["Evaluation"],
     "evaluation.runner": ["EnvRunner"],
+    "estimation.results": ["Assessment", "Estimate"],
+    "jobs.estimate": ["estimate"],
+    "jobs.sweep": ["Sweep", "sweep"],
+    "policy.export": ["export_policy"],
     "jobs.evaluate": ["evaluate"],
     "jobs.record": ["record"],
     "jobs.train": ["train"],
@@ -96,6 +104,7 @@ __all__ = [
     "ActionPiece",
     "AgentSpaces",
     "Algorithm",
+    "Assessment",
     "Batch",
     "Callback",
     "ChooseAction",
@@ -107,6 +116,7 @@ __all__ = [
     "Decision",
     "EnvRunner",
     "Episode",
+    "Estimate",
     "Evaluation",
     "FlattenObservations",
     "FrameStacking",
@@ -136,6 +146,7 @@ __all__ = [
     "Sequences",
     "Setup",
     "Step",
+    "Sweep",
     "TargetPiece",
     "TrainingDiverged",
     "UnsquashActions",
@@ -143,8 +154,10 @@ __all__ = [
     "check_dataset",
     "create_dataset",
     "delete_dataset",
+    "estimate",
     "evaluate",
     "export_dataset",
+    "export_policy",
     "filter_dataset",
     "frozen",
     "import_dataset",
@@ -157,6 +170,7 @@ __all__ = [
     "report",
     "report_dataset",
     "split_dataset",
+    "sweep",
     "train",
     "verify_dataset",
 ]

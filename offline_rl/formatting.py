@@ -13,6 +13,10 @@ def number(value: float | None) -> str:
     return f"{value:.3g}"
 
 
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def listing(items: Sequence[object], most: int = 10) -> str:
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"

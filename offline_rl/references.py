@@ -5,6 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, Self, cast
@@ -27,14 +28,22 @@ class PermissionNeeded(InputError):
 
 
 def reference_to(target: Any) -> str:
-    reference = f"{target.__module__}:{target.__qualname__}"
+    # A class that was sent from another process has lost part of its name.
+    known = (reference for reference, own in _named_here.items() if own is target)
+    reference = next(known, f"{target.__module__}:{target.__qualname__}")
     _named_here[reference] = target
     return reference
 
 
-def named_in(text: str) -> dict[str, Any]:
-    """The objects of this process whose references stand, quoted, in a JSON text."""
-    return {reference: target for reference, target in _named_here.items() if f'"{reference}"' in text}
+def named_in(document: Any) -> dict[str, Any]:
+    """What the references anywhere in a JSON value stand for, if another process might not find it by itself."""
+    if isinstance(document, Mapping | list):
+        parts = document.values() if isinstance(document, Mapping) else document
+        return {reference: target for part in parts for reference, target in named_in(part).items()}
+    if isinstance(document, str) and (document in _named_here or document.startswith("__main__:")):
+        with suppress(InputError):
+            return {document: resolve(document)}
+    return {}
 
 
 def remember(named: Mapping[str, Any]) -> None:

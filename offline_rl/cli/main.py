@@ -8,9 +8,18 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli import datasets
+from offline_rl.cli import datasets, judging
 from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, MaxSteps, Name
-from offline_rl.cli.output import JsonFlag, evaluation_rows, print_dataset, print_result, table, working
+from offline_rl.cli.output import (
+    JsonFlag,
+    assessment_text,
+    comparison_text,
+    evaluation_rows,
+    print_dataset,
+    print_result,
+    table,
+    working,
+)
 from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning
 from offline_rl.formatting import number
 
@@ -114,7 +123,7 @@ def train(
     allow: Allow = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a policy on a dataset."""
+    """Train a policy on a dataset, or every trial of a sweep."""
     from offline_rl.jobs.train import train as run_train
     from offline_rl.runs.job_file import load_job, parse_assignments
     from offline_rl.runs.run import Run
@@ -123,8 +132,12 @@ def train(
     if resume and out is None and Run.is_at(beside := locate(job).parent):
         out = str(beside)
     with working():
+        loaded = load_job(job, parse_assignments(settings or ()))
+    if loaded.sweep is not None:
+        return _sweep(loaded, out, allow or [], as_json)
+    with working():
         try:
-            run = run_train(load_job(job, parse_assignments(settings or ())), out=out, resume=resume, allow=allow or ())
+            run = run_train(loaded, out=out, resume=resume, allow=allow or ())
         except KeyboardInterrupt as stop:
             raise OfflineRLError(" ".join(getattr(stop, "__notes__", ["Stopped before training began."]))) from None
     result = run.summary()
@@ -136,59 +149,27 @@ def train(
         ("Run", result["run"]),
         ("Report", result["report"]),
     ]
-    print_result(result, as_json, table(rows))
+    judged = f"{assessment_text(result['assessment'])}\n\n" if result["assessment"] else ""
+    return print_result(result, as_json, judged + table(rows))
 
 
-@app.command()
-def evaluate(
-    run: Annotated[str, typer.Argument(help="A run's folder.")],
-    env: Annotated[str | None, typer.Option(metavar="ID", help="By default the run's, or its dataset's.")] = None,
-    env_args: EnvArgs = None,
-    episodes: Annotated[int | None, typer.Option(min=1, help="By default as in the run's job.")] = None,
-    seed: Annotated[
-        int | None, typer.Option(min=0, help="Episode i starts from SEED + i. By default as in the job.")
-    ] = None,
-    max_steps: MaxSteps = None,
-    runners: Annotated[int | None, typer.Option(min=0, help="Ray actors that play. By default as in the job.")] = None,
-    callbacks: Callbacks = None,
-    allow: Allow = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Try a run's policy in an environment, and add the result to its report."""
-    from offline_rl.jobs.evaluate import evaluate as run_evaluate
-    from offline_rl.runs.job_file import parse_assignments, parse_yaml
-    from offline_rl.storage.paths import locate
+def _sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:
+    from offline_rl.jobs.sweep import sweep
 
     with working():
-        evaluation = run_evaluate(
-            run,
-            env=env,
-            env_args=parse_assignments(env_args or ()),
-            episodes=episodes,
-            seed=seed,
-            max_steps=max_steps,
-            runners=runners,
-            callbacks=[parse_yaml(text, "--callback") for text in callbacks or ()],
-            allow=allow or (),
-        ).model_dump(mode="json")
-    print_result(
-        {"run": str(locate(run).resolve()), "evaluation": evaluation}, as_json, table(evaluation_rows(evaluation))
-    )
+        try:
+            result = sweep(job, out=out, allow=allow).summary()
+        except KeyboardInterrupt:
+            raise OfflineRLError("The sweep was stopped. To go on, repeat the command.") from None
+    counts = f"{len(result['runs'])} finished, {len(result['skipped'])} of them earlier; {len(result['failed'])} failed"
+    rows = [("Trials", counts), ("Sweep", result["sweep"]), ("Report", result["report"] or "none")]
+    print_result(result, as_json, comparison_text(result["comparison"]) + table(rows))
+    if result["failed"]:
+        raise OfflineRLError("\n".join(f"The trial {name} {why}" for name, why in result["failed"].items()))
 
 
-@app.command()
-def report(
-    runs: Annotated[list[str], typer.Argument(help="One run's folder, or several to show side by side.")],
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="By default report.html in the run's folder, or here.")
-    ] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Write a self-contained HTML report, with the same numbers as JSON beside it."""
-    from offline_rl.reports.report import report as write_report
-
-    page = write_report(*runs, out=out)
-    print_result({"report": str(page), "json": str(page.with_suffix(".json"))}, as_json, f"Report: {page}")
+for command in (judging.evaluate, judging.report, judging.export):
+    app.command()(command)
 
 
 def main() -> None:

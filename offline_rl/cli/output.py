@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offline_rl.formatting import listing, number
+from offline_rl.formatting import listing, number, sentence
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 
@@ -49,6 +49,46 @@ def evaluation_rows(evaluation: Mapping[str, Any]) -> list[tuple[str, str]]:
         for tag, scores in evaluation["tags"].items()
         for score in scores
     ]
+
+
+def _span(interval: Mapping[str, Any]) -> str:
+    return f"{number(interval['low'])} to {number(interval['high'])}"
+
+
+def assessment_text(assessment: Mapping[str, Any]) -> str:
+    held = "held-out " * assessment["held_out"]
+    lines = [f"From {assessment['episodes']:,} {held}episodes of {assessment['dataset']}:"]
+    for name, fit in assessment["modules"].items():
+        lines.append(
+            f"{f'{name}: ' * (len(assessment['modules']) > 1)}loss {number(fit['loss'])}, agrees with the log at "
+            f"{fit['agreement']:.1%} of the steps, outside its range at {fit['outside_range']:.1%}"
+        )
+    rows = [(f"Discount {assessment['discount']:g}", "Value", "95% interval", "Effective episodes", "Policy")]
+    if logged := assessment["logged"]:
+        rows.append(("logged", number(logged["value"]), _span(logged), "", ""))
+    remarks: dict[tuple[str, str], list[str]] = {}
+    for name, own in assessment["estimates"].items():
+        if "unavailable" in own:
+            remarks.setdefault(("Unavailable", own["unavailable"]), []).append(name)
+            continue
+        rows.append((name, number(own["value"]), _span(own), number(own["effective_sample_size"]), own["policy"]))
+        for doubt in own["doubts"]:
+            remarks.setdefault(("Do not trust", doubt), []).append(name)
+    lines += ["", table(rows, right=(1, 2, 3))] if logged else []
+    if assessment["behaviour"] == "fitted":
+        lines.append("The logged actions' probabilities come from a fitted behaviour model.")
+    return "\n".join(lines + [f"{kind}: {', '.join(names)}. {why}" for (kind, why), names in remarks.items()])
+
+
+def comparison_text(comparison: Mapping[str, Any] | None) -> str:
+    if comparison is None or comparison["measure"] is None:
+        return ""
+    rows = [("", sentence(comparison["title"]), "95% interval", "Seeds", "")]
+    for group in comparison["groups"]:
+        if score := group["score"]:
+            doubt = "do not trust it" * group["doubted"]
+            rows.append((group["label"], number(score["value"]), _span(score), str(len(group["seeds"])), doubt))
+    return table(rows, right=(1, 2, 3)) + "\n\n"
 
 
 def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:

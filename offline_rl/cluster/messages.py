@@ -17,7 +17,9 @@ def pack(value: Any, what: str) -> bytes:
     try:
         return bytes(cloudpickle.dumps(value))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"{what} cannot be sent to another process: {error}. Open such things on first use.") from None
+        raise InputError(
+            f"{what} cannot be sent to another process: {error}. Leave that out in its __getstate__."
+        ) from None
 
 
 def unpack(message: bytes) -> Any:

@@ -39,6 +39,13 @@ class ActionLayout:
             (leaf.low == -1).all() and (leaf.high == 1).all() for leaf in self._continuous.values()
         )
 
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """Of a packed action: two of [width]."""
+        boxes = [leaf for leaf in self._continuous.values() if isinstance(leaf, Box)]
+        low = [0] * len(self.choices) + [float(own) for box in boxes for own in box.low.flat]
+        high = [count - 1 for count in self.choices] + [float(own) for box in boxes for own in box.high.flat]
+        return torch.tensor(low, dtype=torch.float32), torch.tensor(high, dtype=torch.float32)
+
     def join(self, choices: Tensor | None, numbers: Tensor | None) -> Tensor:
         if numbers is not None:
             return numbers if choices is None else torch.cat([choices.to(numbers.dtype), numbers], dim=-1)

@@ -55,7 +55,7 @@ class ChooseAction(ActionPiece, built_in="choose_action"):
             packed = window.distribution.greedy()
             # A greedy choice is certain. A greedy real number has no density.
             if not self._layout.dimensions:
-                window["action_logp"] = torch.zeros(len(packed), 1, device=packed.device)
+                window["action_logp"] = torch.zeros(packed.shape[0], 1, device=packed.device)
         window["action"] = window["sampled_action"] = self._layout.unpack(packed[:, None])
 
     def inverse(self, window: Window) -> None:

@@ -71,6 +71,9 @@ def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
 
 
 def check_masks_fit(own: AgentSpaces, wider: AgentSpaces) -> None:
+    for name in leaves(own.action, "action"):
+        if own.naming.vocabularies.get(name) != wider.naming.vocabularies.get(name):
+            raise InputError(f"The action masks do not fit: the values of {name} differ, or are in another order.")
     pairs = zip(leaves(own.action, "").values(), leaves(wider.action, "").values(), strict=True)
     if any(left != right for left, right in pairs if not isinstance(left, Box)):
         raise InputError(f"Action masks for {describe(own.action)} do not fit {describe(wider.action)}.")

@@ -96,6 +96,17 @@ class Hooks:
                 error.add_note(f"Raised in the callback {type(callback).__name__}.{hook}.")
                 raise
 
+    def for_runners(self) -> "Hooks":
+        """With only the callbacks that a runner would call. The others may hold files, which cannot be sent."""
+        names = [name for name in HOOKS if name.startswith(("on_environment", "on_episode"))]
+        hooks = Hooks(
+            callback
+            for callback in self.callbacks
+            if any(getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name) for name in names)
+        )
+        hooks.updates, hooks.last_evaluation = self.updates, self.last_evaluation
+        return hooks
+
     def take_logged(self) -> dict[str, float]:
         return {name: fmean(values) for name, values in self.take_values().items()}
 

@@ -1,6 +1,5 @@
 """EnvRunners as Ray actors. Each request carries all that it needs, so a new runner can take a dead one's place."""
 
-import json
 import math
 from collections import deque
 from collections.abc import Mapping
@@ -9,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-import gymnasium as gym
 import ray
 from ray.exceptions import RayActorError, RayError
 
 from offline_rl.cluster.capacity import require_runners
+from offline_rl.cluster.definitions import Definitions
 from offline_rl.cluster.messages import Outcome, pack, unpack
 from offline_rl.cluster.surroundings import Surroundings
 from offline_rl.episodes.spaces import AgentSpaces
@@ -23,7 +22,6 @@ from offline_rl.evaluation.results import Evaluation
 from offline_rl.evaluation.rounds import Round, begin, conclude, rounds_of
 from offline_rl.evaluation.runner import EnvRunner
 from offline_rl.policy.saving import Snapshot
-from offline_rl.references import named_in, remember, resolve
 
 if TYPE_CHECKING:
     from offline_rl.evaluation.evaluator import Rollouts
@@ -37,10 +35,7 @@ class _Request:
     rollouts: "Rollouts"
     snapshot: Snapshot
     hooks: Hooks
-    named: dict[str, Any]
-    """What a script or a notebook defined, and no other process can import."""
-    registered: Any
-    """The environment's entry in Gymnasium's registry, which a script may have made."""
+    definitions: Definitions
 
 
 class _Runner:
@@ -53,10 +48,8 @@ class _Runner:
 
     def _play(self, packed: bytes, episodes: range) -> Round:
         request: _Request = unpack(packed)
-        remember(request.named)
+        request.definitions.install()
         if self._runner is None:
-            if request.registered is not None:
-                gym.registry[request.registered.id] = request.registered
             self._runner = request.rollouts.runner(request.hooks.callbacks)
         else:
             self._runner.hooks.callbacks = request.hooks.callbacks
@@ -81,7 +74,7 @@ class RemoteRunners:
 
     def __init__(self, rollouts: "Rollouts", runners: int, hooks: Hooks, model: EnvRunner) -> None:
         require_runners(runners)
-        pack(hooks, "A callback")
+        pack(hooks.for_runners(), "A callback")
         self.rollouts, self.hooks, self._conditions = rollouts, hooks, model.conditions(rollouts.seed)
         self.spaces: Mapping[str, AgentSpaces] = model.spaces
         self._rounds = rounds_of(rollouts.episodes, rollouts.envs)
@@ -107,10 +100,9 @@ class RemoteRunners:
         """Waits only if the runners have fallen behind."""
         while len(self._pending) >= self._most_pending:
             self._conclude_oldest()
-        start, env = begin(self.hooks, snapshot.updates), self.rollouts.env
-        named = named_in(json.dumps(snapshot.description, ensure_ascii=False))
-        named |= {env: resolve(env)} if env.startswith("__main__:") else {}
-        request = _Request(self.rollouts, snapshot, self.hooks, named, gym.registry.get(env))
+        start = begin(self.hooks, snapshot.updates)
+        definitions = Definitions.used_by(snapshot.description, self.rollouts.env)
+        request = _Request(self.rollouts, snapshot, self.hooks.for_runners(), definitions)
         stored, rounds = ray.put(pack(request, "A callback, a piece or the environment's arguments")), []
         for episodes in self._rounds:
             rounds.append(self._actors[0].play.remote(stored, episodes))

@@ -37,6 +37,8 @@ class Evaluation(Score):
     mean_length: float
     modules: dict[str, Score]
     """For each module, the summed return of its agents."""
+    discounted_returns: dict[str, float]
+    """For each module, the mean over its agents' trajectories: what its Q-values should predict."""
     tags: dict[str, list[TagScore]]
     metrics: dict[str, float]
     """The means of what callbacks logged."""

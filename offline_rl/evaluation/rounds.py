@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from offline_rl.evaluation.callbacks import Hooks
@@ -14,6 +15,8 @@ class Played:
     steps: int
     tags: dict[str, Any]
     by_module: dict[str, float]
+    discounted: dict[str, list[float]]
+    """By module, for each of its agents."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ def conclude(hooks: Hooks, updates: int, rounds: Sequence[Round], conditions: Ma
     returns = [episode.total_reward for episode in played]
     for own in rounds:
         hooks.add_values(own.logged)
+    discounted = {name: [value for own in played for value in own.discounted[name]] for name in played[0].by_module}
     hooks.updates = updates
     hooks.last_evaluation = evaluation = Evaluation(
         **score(returns),
@@ -47,6 +51,7 @@ def conclude(hooks: Hooks, updates: int, rounds: Sequence[Round], conditions: Ma
         returns=returns,
         mean_length=sum(episode.steps for episode in played) / len(played),
         modules={name: Score(**score([own.by_module[name] for own in played])) for name in played[0].by_module},
+        discounted_returns={name: fmean(values) for name, values in discounted.items() if values},
         tags=scores_by_tag([episode.tags for episode in played], returns),
         metrics=hooks.take_logged(),
     )

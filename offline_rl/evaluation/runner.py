@@ -118,17 +118,22 @@ class EnvRunner:
 
     def play(self, policy: Policy, episodes: range, seed: int) -> Round:
         """On one thread, as on a remote runner: the count changes how sums are rounded."""
-        played, threads = [], torch.get_num_threads()
+        threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            for episode in self._run(policy, episodes, seed, None):
-                by_module = dict.fromkeys(policy.modules, 0.0)
-                for agent, own in episode.trajectories.items():
-                    by_module[policy.mapping.module_of(agent)] += sum(own.rewards)
-                played.append(Played(episode.total_reward, episode.steps, episode.tags, by_module))
+            played = [_played(episode, policy) for episode in self._run(policy, episodes, seed, None)]
         finally:
             torch.set_num_threads(threads)
         return Round(played, self.hooks.take_values())
+
+
+def _played(episode: LiveEpisode, policy: Policy) -> Played:
+    totals, discounted = dict.fromkeys(policy.modules, 0.0), {name: list[float]() for name in policy.modules}
+    for agent, own in episode.trajectories.items():
+        totals[name := policy.mapping.module_of(agent)] += sum(own.rewards)
+        discount = policy.modules[name].connectors.setup.discount
+        discounted[name].append(sum(discount**step * reward for step, reward in enumerate(own.rewards)))
+    return Played(episode.total_reward, episode.steps, episode.tags, totals, discounted)
 
 
 def _check_request(episodes: int, seed: int) -> None:

@@ -15,11 +15,14 @@ from offline_rl.jobs.rank import Trainee, Workload
 from offline_rl.jobs.warm_start import Origin, find_origin
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.loading.offline_data import OfflineData, memory_bytes
+from offline_rl.loading.selection import Selection
 from offline_rl.models.networks import Networks, PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.rehearsal import check_saved_form
-from offline_rl.policy.saving import load_fitted_state
+from offline_rl.policy.saving import Snapshot, load_fitted_state
+from offline_rl.references import named_in
+from offline_rl.runs.holdout import divide
 from offline_rl.runs.job import Job, ModuleSettings
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.paths import AnyPath
@@ -32,6 +35,8 @@ class Assembly:
         self._job, self._dataset, self._allow = job, dataset, allow
         self._device = torch.device("cpu") if hardware.remote else hardware.device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
+        trained, self.holdout = divide(dataset, job.evaluation.holdout)
+        self._selection = Selection(trained)
         self._origins: dict[str, Origin | None] = {}
         self._settings = {
             name: own.model_copy(update={"init": own.init or job.init})
@@ -99,6 +104,7 @@ class Assembly:
             engine=self._engine,
             memory=memory_bytes(job.resources.memory) // sum(not other.frozen for other in self._settings.values()),
             device=self._device,
+            selection=self._selection,
         )
         if job.algorithm.needs and not data.has_rewards:
             raise InputError(
@@ -131,7 +137,8 @@ class Assembly:
             else:
                 data.fit()
         check_saved_form(self.modules, self.mapping)
-        return Workload(self.trainees, self.modules, self.mapping, self._job.training)
+        named = named_in(Snapshot.take(self.modules, self.mapping, 0).description)
+        return Workload(self.trainees, self.modules, self.mapping, self._job.training, named)
 
     def resolved_job(self) -> dict[str, Any]:
         """The job as JSON, with the dataset pinned and every default that depended on it filled in."""
@@ -146,6 +153,8 @@ class Assembly:
             "fingerprint": self._dataset.fingerprint,
             "algorithm": algorithms[0] if all(each == algorithms[0] for each in algorithms) else job.algorithm,
         }
+        if isinstance(job.evaluation.holdout, str) and self.holdout is not None:
+            resolved["evaluation"] = job.evaluation.model_copy(update={"holdout": self.holdout.dataset.reference})
         # A module that starts from another run still takes its target pieces from the job.
         resolved["connectors"] = job.connectors if any(own.init and not own.frozen for own in modules.values()) else []
         if job.modules or len(modules) > 1:

@@ -1,16 +1,19 @@
 """The `evaluate` verb."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from offline_rl.errors import InputError, OfflineRLError, warn
+from offline_rl.evaluation.animation import animation
 from offline_rl.evaluation.evaluator import Rollouts, open_evaluator
 from offline_rl.evaluation.results import Evaluation
 from offline_rl.policy.saving import Snapshot, load_policy
 from offline_rl.references import require_permission
 from offline_rl.reports.report import report
 from offline_rl.runs.job import EvaluationSettings
-from offline_rl.runs.run import Run, open_run
+from offline_rl.runs.run import ANIMATION, Run, open_run
+from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.paths import AnyPath
 
 
@@ -24,6 +27,8 @@ def evaluate(
     max_steps: int | None = None,
     runners: int | None = None,
     callbacks: Iterable[Any] = (),
+    animate: bool = False,
+    best: bool = False,
     allow: Collection[str] = (),
 ) -> Evaluation:
     """Tries a run's policy in an environment, and adds the result to its report.
@@ -37,11 +42,11 @@ def evaluate(
     )
     if env is None:
         if known is None:
-            raise InputError(f"Neither {run.path} nor its dataset names an environment. Pass --env ID.")
+            raise InputError(f"Neither {run.path} nor its dataset names an environment. Pass --env ID or --dataset.")
         env = str(known["id"])
         require_permission(env, allow, f"The run {run.path}")
     arguments = (known["args"] if known and known["id"] == env else {}) | dict(env_args or {})
-    policy = load_policy(run.path, allow=allow)
+    policy = load_policy(run.policy_folder(best), allow=allow)
     if episodes is not None and episodes < 1:
         raise InputError("episodes must be at least 1.")
     given = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "runners": runners}
@@ -52,9 +57,19 @@ def evaluate(
         evaluator.hooks.last_evaluation = run.evaluation
         evaluator.submit(Snapshot.take(policy.modules, policy.mapping, policy.updates))
         (evaluation,) = evaluator.collect(wait=True)
-    try:
+    gif = animation(policy, rollouts) if animate else None
+    with adding_to(run):
         run.add_evaluation(evaluation)
+        if gif is not None:
+            write_atomically(run.path / ANIMATION, gif)
+    return evaluation
+
+
+@contextmanager
+def adding_to(run: Run) -> Iterator[None]:
+    """Rewrites the report afterwards. A result is still worth returning if the folder cannot be written."""
+    try:
+        yield
         report(run)
     except (OSError, OfflineRLError) as error:
         warn(f"The result could not be added to {run.path}: {getattr(error, 'strerror', error)}.")
-    return evaluation

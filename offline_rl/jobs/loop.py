@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from threading import Event
 
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.errors import LearnerLost, TrainingDiverged, warn
 from offline_rl.evaluation.callbacks import Hooks
-from offline_rl.evaluation.evaluator import Evaluator
-from offline_rl.evaluation.results import Evaluation
 from offline_rl.jobs.group import Group, Hardware, started_group
+from offline_rl.jobs.judging import Judge
 from offline_rl.jobs.progress import Advance
 from offline_rl.jobs.rank import Report, Workload
 from offline_rl.jobs.stopping import stop_requests
@@ -18,6 +17,7 @@ from offline_rl.learning.checkpoint import ModuleProgress, Progress, TrainingSta
 from offline_rl.policy.saving import Snapshot
 from offline_rl.runs.job import Job
 from offline_rl.runs.run import Run
+from offline_rl.runs.tensorboard import tensorboard_events
 
 ShowProgress = Callable[[int], AbstractContextManager[Advance]]
 """Takes the update from which training starts."""
@@ -29,15 +29,16 @@ class TrainingLoop:
     """It runs in the job's own process, which alone writes the run's folder, wherever the learners are."""
 
     def __init__(
-        self, job: Job, work: Workload, run: Run, evaluator: Evaluator | None, check_claim: Callable[[], None]
+        self, job: Job, work: Workload, run: Run, judge: Judge, hooks: Hooks, check_claim: Callable[[], None]
     ) -> None:
-        self._job, self._work, self._run, self._evaluator, self._check_claim = job, work, run, evaluator, check_claim
-        self._hooks = Hooks(job.callbacks) if evaluator is None else evaluator.hooks
+        self._job, self._work, self._run, self._judge, self._hooks = job, work, run, judge, hooks
+        self._check_claim = check_claim
+        self._mirrors: list[Callable[[dict[str, float]], None]] = []
         self.updates, self.seconds, self.waited = 0, 0.0, 0.0
         self.newest: Snapshot | None = None
         self.last_good: Snapshot | None = None
         """The newest weights with which a loss was computed and came out finite."""
-        self._note, self._stop = "", Event()
+        self._stop = Event()
 
     def train(self, hardware: Hardware, state: TrainingState | None, show: ShowProgress) -> None:
         """Raises KeyboardInterrupt, after a checkpoint, if a signal asks it to stop."""
@@ -46,7 +47,10 @@ class TrainingLoop:
             self._go_back_to(state)
             first = self.updates
             try:
-                with started_group(hardware, self._work, state) as group:
+                with started_group(hardware, self._work, state) as group, ExitStack() as stack:
+                    stack.callback(self._mirrors.clear)
+                    if self._job.training.tensorboard:
+                        self._mirrors.append(stack.enter_context(tensorboard_events(self._run)))
                     self._train(group, show)
                 break
             except LearnerLost as error:
@@ -78,13 +82,14 @@ class TrainingLoop:
             if self.updates:
                 self._run.save_policy(snapshot)
                 # The process may have been killed between this checkpoint and its evaluation.
-                if self._evaluation_is_due() and self._run.evaluation is None and self._evaluator is not None:
-                    self._evaluator.submit(snapshot)
+                if self._evaluation_is_due():
+                    self._judge.submit(snapshot, self.updates == self._job.training.updates, again=True)
+                    self._take_evaluations(wait=False)
             while self.updates < self._job.training.updates:
                 if not self._train_one_row(group, advance):
                     raise KeyboardInterrupt
             self._take_evaluations(wait=True)
-            advance(self.updates, self._note)
+            advance(self.updates, self._judge.note)
 
     def _evaluation_is_due(self) -> bool:
         every = self._job.evaluation.every
@@ -92,7 +97,7 @@ class TrainingLoop:
 
     def _train_one_row(self, group: Group, advance: Advance) -> bool:
         """Up to the next row of metrics, checkpoint or evaluation. Returns whether to go on."""
-        training, every = self._job.training, self._job.evaluation.every if self._evaluator else 0
+        training, every = self._job.training, self._job.evaluation.every if self._judge.has_work else 0
         periods = [period for period in (training.log_every, training.checkpoint_every, every) if period]
         first, started = self.updates, time.perf_counter()
         self._update_until(
@@ -113,8 +118,8 @@ class TrainingLoop:
         self.seconds += (seconds := time.perf_counter() - started)
         row |= {"updates_per_second": (self.updates - first) / seconds, "data_wait_fraction": waited / seconds}
         row |= self._logged_by_callbacks()
-        if self._evaluator is not None and self._evaluation_is_due() and not stopping:
-            self._evaluator.submit(snapshot)
+        if self._evaluation_is_due() and not stopping:
+            self._judge.submit(snapshot, last)
         self._take_evaluations(wait=last, row=row)
         return not stopping
 
@@ -128,7 +133,7 @@ class TrainingLoop:
                 self.updates < self._job.training.updates
                 and (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_PROGRESS
             ):
-                advance(self.updates, self._note)
+                advance(self.updates, self._judge.note)
                 shown = now
 
     def _save_checkpoint(self, reports: list[Report], seconds: float) -> None:
@@ -172,24 +177,18 @@ class TrainingLoop:
 
     def _take_evaluations(self, wait: bool, row: dict[str, float] | None = None) -> None:
         """Writes `row` too. An evaluation of earlier weights gets a row of its own, under their update."""
-        rows = {} if row is None else {self.updates: row}
-        for evaluation in [] if self._evaluator is None else self._evaluator.collect(wait):
-            self._run.add_evaluation(evaluation)
-            self._note = f"return {evaluation.mean_return:,.1f}"
-            rows.setdefault(evaluation.updates, {"update": evaluation.updates}).update(_metrics_of(evaluation))
+        rows = {updates: {"update": updates, **own} for updates, own in self._judge.collect(wait).items()}
+        if row is not None:
+            rows[self.updates] = row | rows.get(self.updates, {})
+        self._check_claim()
         for updates, own in sorted(rows.items()):
             self._hooks.updates = updates
             self._hooks.call("on_train_result", metrics=dict(own))
-            self._run.add_metrics(own | self._logged_by_callbacks())
+            self._run.add_metrics(own := own | self._logged_by_callbacks())
+            for mirror in self._mirrors:
+                mirror(own)
 
 
 def _snapshot_in(reports: list[Report]) -> Snapshot:
     assert reports[0].snapshot is not None
     return reports[0].snapshot
-
-
-def _metrics_of(evaluation: Evaluation) -> dict[str, float]:
-    row = {f"evaluation/{key}": getattr(evaluation, key) for key in ("mean_return", "low", "high", "mean_length")}
-    if len(evaluation.modules) > 1:
-        row |= {f"{name}/mean_return": own.mean_return for name, own in evaluation.modules.items()}
-    return row | {f"callback/{name}": value for name, value in evaluation.metrics.items()}

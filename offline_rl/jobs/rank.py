@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from offline_rl.loading.offline_data import OfflineData
 from offline_rl.loading.plan import Position, Seat
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.saving import Snapshot
+from offline_rl.references import remember
 from offline_rl.runs.job import TrainingSettings
 
 
@@ -39,6 +41,8 @@ class Workload:
     modules: dict[str, ModulePolicy]
     mapping: AgentToModule
     training: TrainingSettings
+    named: dict[str, Any]
+    """The classes that the policy names, which must keep those names in another process."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,9 @@ class Rank(ExitStack):
         self._positions = dict.fromkeys(work.trainees, Position())
         self._streams: dict[str, Iterator[tuple[Batch, Position]]] = {}
         training = work.training
+        remember(work.named)
         for number, (name, trainee) in enumerate(work.trainees.items()):
-            trainee.data.take_seat(seat, device)
+            rows = trainee.data.take_seat(seat, device, training.batch_size)
             trainee.data.prepare()
             self.learners[name] = Learner(
                 trainee.objective.to(device),
@@ -77,7 +82,7 @@ class Rank(ExitStack):
                 planned_updates=training.updates,
                 seed=_seed(training.seed, number),
                 precision="bfloat16" if training.precision == "bfloat16" else "float32",
-                peers=Peers(seat, *trainee.data.rows_of(training.batch_size)),
+                peers=Peers(seat, *rows),
             )
             if resumed is not None:
                 self.learners[name].restore(resumed.part(name), self._updates)

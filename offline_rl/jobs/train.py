@@ -17,14 +17,21 @@ from offline_rl.algorithms.catalogue import name_of
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.episodes.environments import EnvironmentUnavailable
 from offline_rl.errors import InputError, OfflineRLError, TrainingDiverged, warn
+from offline_rl.estimation.assessor import Assessor
+from offline_rl.estimation.settings import EstimateSettings
+from offline_rl.evaluation.animation import animation
+from offline_rl.evaluation.callbacks import Hooks
 from offline_rl.evaluation.evaluator import Evaluator, Rollouts, open_evaluator
 from offline_rl.jobs.assembly import Assembly
+from offline_rl.jobs.estimate import discount_for
 from offline_rl.jobs.group import Hardware, is_remote
+from offline_rl.jobs.judging import Judge, choose_measure
 from offline_rl.jobs.loop import TrainingLoop
 from offline_rl.jobs.progress import progress_bar
 from offline_rl.jobs.rank import Workload
 from offline_rl.jobs.stopping import interruptible
 from offline_rl.learning.checkpoint import TrainingState
+from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.policy.rehearsal import rehearse
 from offline_rl.policy.saving import Snapshot
 from offline_rl.references import PermissionNeeded, require_permission
@@ -34,8 +41,10 @@ from offline_rl.reports.report import report
 from offline_rl.runs.claim import claimed
 from offline_rl.runs.job import Job
 from offline_rl.runs.job_file import load_job
-from offline_rl.runs.resuming import check_resumable
-from offline_rl.runs.run import Run, RunRecord
+from offline_rl.runs.resuming import carried_on, check_resumable
+from offline_rl.runs.run import ANIMATION, Run, RunRecord
+from offline_rl.runs.tensorboard import check_tensorboard
+from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.ray_session import session_for
@@ -59,6 +68,8 @@ def train(
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")
     job = job if isinstance(job, Job) else load_job(job)
+    if job.sweep is not None:
+        raise InputError("This job has a `sweep`, so it is many runs. Use offline_rl.sweep.")
     dataset = open_dataset(job.dataset)
     if job.fingerprint not in (None, dataset.fingerprint):
         raise InputError(
@@ -67,6 +78,8 @@ def train(
         )
     title = name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
     folder = _new_folder(dataset, title) if out is None else locate(out)
+    if job.training.tensorboard:
+        check_tensorboard(folder)
 
     with interruptible(), ExitStack() as stack:
         earlier = None
@@ -85,6 +98,10 @@ def train(
         evaluator, warnings = _open_evaluator(job, dataset, allow, stack)
         if evaluator is not None:
             untrained.check_spaces(evaluator.spaces)
+        if job.evaluation.animate:
+            if evaluator is None:
+                raise InputError("evaluation.animate needs rollouts, and this job has none.")
+            animation(untrained, evaluator.rollouts, steps=1)
 
         record = _first_record(assembly, hardware, dataset, evaluator, warnings)
         checkpoint = None if earlier is None else earlier.newest_checkpoint()
@@ -92,19 +109,21 @@ def train(
         if earlier is not None:
             check_resumable(earlier.record, record, 0 if state is None else state.progress.updates)
         work = _prepared(assembly, hardware, stack, checkpoint, state)
+        assessor = _open_assessor(job, assembly)
+        record.ranked_by = choose_measure(job.evaluation.rank_by, evaluator, assessor)
 
         if earlier is None:
             check_claim = stack.enter_context(claimed(folder))
             Run.check_free(folder, resume)
         else:
-            kept = earlier.record.model_dump(include={"started", "updates"})
-            record = record.model_copy(
-                update=kept | {"warnings": list(dict.fromkeys(earlier.record.warnings + warnings))}
-            )
+            record = carried_on(earlier.record, record)
         run = Run.create(folder, record)
-        loop = TrainingLoop(job, work, run, evaluator, check_claim)
+        hooks = Hooks(job.callbacks) if evaluator is None else evaluator.hooks
+        loop = TrainingLoop(job, work, run, Judge(run, evaluator, assessor), hooks, check_claim)
         try:
             loop.train(hardware, state, partial(progress_bar, title, job.training.updates, "updates", progress))
+            if job.evaluation.animate and evaluator is not None and loop.newest is not None:
+                write_atomically(run.path / ANIMATION, animation(loop.newest.restore(), evaluator.rollouts))
         except BaseException as error:
             check_claim()
             _close_stopped(run, loop, error)
@@ -126,6 +145,17 @@ def _prepared(
             own.prepare()
             stack.enter_context(session_for("local" if own.resident else own.engine))
     return work
+
+
+def _open_assessor(job: Job, assembly: Assembly) -> Assessor | None:
+    settings = job.evaluation.estimates
+    if assembly.holdout is None:
+        if settings != EstimateSettings():
+            warn("evaluation.estimates will apply only to `evaluate --dataset`, since the job has no holdout.")
+        return None
+    policy = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
+    discount = discount_for(settings, job.algorithm.model_dump().get("discount"))
+    return Assessor(policy, assembly.holdout, settings, discount, memory_bytes(job.resources.memory))
 
 
 def _new_folder(dataset: Dataset, algorithm: str) -> AnyPath:

@@ -88,7 +88,7 @@ class Learner:
     def _synchronise(self) -> None:
         """Statistics from `step.mean` agree already. Those that a network keeps itself follow the first learner's."""
         statistics = [
-            own for name, own in self.objective.named_buffers() if name in self._saved_names and own.is_floating_point()
+            own for name, own in self.objective.named_buffers() if name in self._saved_names and own.dtype != torch.bool
         ]
         self._peers.combine([own.grad for own in self._trained if own.grad is not None], statistics)
 

@@ -27,7 +27,10 @@ class Peers:
             try:
                 torch.distributed.all_reduce(values)
             except RuntimeError as error:
-                raise LearnerLost(f"Another learner stopped answering: {error}") from None
+                # A GPU reports its own earlier faults at whichever call comes next.
+                if type(error).__name__ in ("AcceleratorError", "OutOfMemoryError"):
+                    raise
+                raise LearnerLost(f"Another learner stopped answering: {error}") from error
         return values
 
     def combine(self, added: Sequence[Tensor], copied: Sequence[Tensor]) -> None:

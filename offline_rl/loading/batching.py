@@ -32,7 +32,7 @@ class BatchMaker:
         self._target_back, self._ahead = reach(connectors.target_stages)
         self._lead = max(self._burn_in, self._target_back)
         final = open_ends and any(isinstance(stage.piece, Returns) for stage in self.stages)
-        self.context = Context(self._input_back + self._lead, self.length + self._ahead, final)
+        self.context = Context(self._input_back + self._lead, self.length + self._ahead, self.length, final)
         self.sample_bytes = row_bytes * (self.context.back + self.context.ahead)
 
     def steps(self, pool: Pool, rows: Tensor, stages: Sequence[Stage], then: Stage | None = None) -> Iterator[Window]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -26,12 +27,14 @@ from offline_rl.loading.plan import Portion, Position, ReadPlan, Seat
 from offline_rl.loading.pool import Pool
 from offline_rl.loading.prefetch import prefetched
 from offline_rl.loading.rows import row_format
+from offline_rl.loading.selection import Selection
 from offline_rl.loading.shelf import Shelf
 from offline_rl.registry.datasets import Reference, open_dataset
 from offline_rl.storage.engine import Engine
 from offline_rl.storage.ray_session import session_for
 
 _MOST_BATCHES_PER_CHUNK = 64
+_MOST_ROWS_IN_ORDER = 4096
 
 
 def memory_bytes(memory: int | str) -> int:
@@ -60,16 +63,18 @@ class OfflineData:
         engine: Engine = "auto",
         memory: int | str = "2GB",
         device: torch.device | str = "cpu",
+        selection: Selection | None = None,
     ) -> None:
         self.dataset = open_dataset(dataset)
         self.agents = self._select(agents)
-        self.spaces = self.dataset.spaces[self.agents[0]]
+        selection = selection or Selection(np.ones(len(self.dataset.index), bool))
+        self.spaces = selection.spaces or self.dataset.spaces[self.agents[0]]
         self.connectors = (
             Connectors(defaults=["learner"])
             if connectors is None
             else make_connectors(connectors, self.spaces, DEFAULTS)
         )
-        self._format = row_format(self.dataset, self.agents, self.connectors.reads)
+        self._format = row_format(self.dataset, self.agents, self.connectors.reads, selection)
         if not self.has_rewards:
             self.connectors.keep_only_what_serves(())
         shapes = {name: self._format.columns[name][1] for name in self.connectors.reads}
@@ -78,10 +83,12 @@ class OfflineData:
         )
         self._device = torch.device(device)
         self.connectors.to(self._device).requires_grad_(False)
-        ends = self.dataset.index.filter(pc.is_in(self.dataset.index["agent"], pa.array(self.agents)))["end"]
+        index = self.dataset.index.filter(selection.chosen)
+        if not (ends := index.filter(pc.is_in(index["agent"], pa.array(self.agents)))["end"]):
+            raise InputError(f"None of the chosen episodes has the agent {self.agents[0]!r}.")
         open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
         self._maker = BatchMaker(self.connectors, sequences, self._format.row_bytes, open_ends)
-        self._shelf = Shelf(self.dataset, self._format, self._maker.context, memory_bytes(memory), engine)
+        self._shelf = Shelf(selection.of(self.dataset), self._format, self._maker.context, memory_bytes(memory), engine)
         self._episode_columns = EpisodeColumns(self._maker, self._shelf.parts)
         self.engine = self._shelf.engine
         self._plan = self._shelf.plan(Seat())
@@ -145,21 +152,21 @@ class OfflineData:
         self._pool, self._prepared = None, False
         self._shelf.ready_to_travel(learners)
 
-    def take_seat(self, seat: Seat, device: torch.device) -> None:
-        """From now on the batches are this learner's share of each, on its device."""
-        self._plan, self._device = self._shelf.plan(seat), device
-        self.connectors.to(device)
+    def take_seat(self, seat: Seat, device: torch.device, batch_size: int) -> tuple[int, int]:
+        """From now on the batches are this learner's share of each, on its device.
 
-    def rows_of(self, batch_size: int) -> tuple[int, int]:
-        """Where this learner's rows start among those of a whole batch, and how many that has."""
-        samples = math.ceil(batch_size / self._maker.length)
-        return self._plan.seat.share_of(samples).start * self._maker.length, samples * self._maker.length
+        Returns where its rows start among those of a whole batch, and how many that has.
+        """
+        length = self._maker.length
+        self._plan, self._device = self._shelf.plan(seat, samples := math.ceil(batch_size / length)), device
+        self.connectors.to(device)
+        return seat.share_of(samples).start * length, samples * length
 
     def _every_step(self, number: int) -> Iterator[Window]:
         stages = self._maker.stages
         for portions in self._plan.windows(0):
             pool = self._read(portions, number)
-            yield from self._maker.steps(pool, torch.nonzero(pool.served).squeeze(1), stages[:number], stages[number])
+            yield from self._maker.steps(pool, torch.nonzero(pool.own).squeeze(1), stages[:number], stages[number])
             del pool
 
     def _read(self, portions: Sequence[Portion], stages: int) -> Pool:
@@ -168,6 +175,17 @@ class OfflineData:
         self._episode_columns.add_to(pool, stages)
         self._pool = pool if self.resident else None
         return pool
+
+    def in_order(self) -> Iterator[Batch]:
+        """Every step exactly once, in batches of no particular size."""
+        with session_for("local" if self.resident else self.engine):
+            self.prepare()
+            for portions in self._plan.windows(0):
+                pool = self._pool or self._read(portions, len(self._maker.stages))
+                samples = min(CHUNK_BYTES // self._maker.sample_bytes, _MOST_ROWS_IN_ORDER // self._maker.length)
+                for rows in pool.starts(self._maker.length).split(max(1, samples)):
+                    if len(rows):
+                        yield self._maker.gather(pool, rows)
 
     def batches(self, batch_size: int, *, seed: int = 0, epochs: int | None = None) -> Generator[Batch]:
         """Batches of `batch_size` rows, without end unless `epochs` is given. Each epoch covers every step."""

@@ -1,4 +1,4 @@
-"""Which data is read when: a pure function of the sizes, the seed, the budget and the number of learners."""
+"""Which data is read when: a pure function of the sizes, the seed, the budget, the batch and the learners."""
 
 import math
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Seat(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """A part, and which of its own rows are served: all, unless another learner serves the rest."""
+    """A part, and which of its samples are served: all, unless another learner serves the rest."""
 
     part: int
     start: int
@@ -43,10 +43,12 @@ class Portion(NamedTuple):
 @dataclass(frozen=True)
 class ReadPlan:
     part_bytes: tuple[int, ...]
-    part_rows: tuple[int, ...]
+    part_samples: tuple[int, ...]
     budget: int
     """Of each learner."""
     seat: Seat
+    batch_samples: int
+    """Of a whole batch. Each learner gets as much of the data as it has of that."""
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -99,10 +101,10 @@ class ReadPlan:
         return nearly_stored[np.argsort((np.arange(count) * _GOLDEN_RATIO + rng.random()) % 1)]
 
     def _share(self, order: Array, seat: Seat) -> list[Portion]:
-        """Shares are equal to the row, or the steps of a small one would be drawn more often than the others."""
-        rows = np.array(self.part_rows)[order]
-        firsts, own = np.cumsum(rows) - rows, seat.share_of(int(rows.sum()))
-        starts, stops = (np.clip(bound - firsts, 0, rows) for bound in (own.start, own.stop))
+        """Shares are cut to the sample, or those of a small one would be drawn more often than the others."""
+        samples, own = np.array(self.part_samples)[order], seat.share_of(self.batch_samples)
+        bounds = (int(samples.sum()) * bound // self.batch_samples for bound in (own.start, own.stop))
+        starts, stops = (np.clip(bound - (np.cumsum(samples) - samples), 0, samples) for bound in bounds)
         portions = [Portion(int(order[at]), int(starts[at]), int(stops[at])) for at in np.flatnonzero(starts < stops)]
         # A learner with no rows still needs some to stand in for them.
         return portions or [Portion(0, 0, 0)]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.block import cut_by_size
-from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.loading.parts import Part
 from offline_rl.loading.plan import Portion
 from offline_rl.loading.rows import RowFormat
@@ -29,10 +28,9 @@ class Pool:
         portions: Sequence[Portion],
         parts: Sequence[Part],
         format: RowFormat,
-        spaces: AgentSpaces,
         device: torch.device,
     ) -> None:
-        self._spaces, self._agents, self.device = spaces, format.agents, device
+        self._spaces, self._agents, self.device = format.spaces, format.agents, device
         self._offsets = list(accumulate((parts[portion.part].rows for portion in portions), initial=1))
         self.rows = self._offsets[-1]
         arrays = {name: np.zeros((self.rows, *shape), dtype) for name, (dtype, shape) in format.columns.items()}
@@ -47,18 +45,26 @@ class Pool:
 
         self.segments: dict[int, int] = {}
         """By part: what to add to a step of its trajectory to get that step's row."""
-        served, to_end = np.zeros(self.rows, bool), arrays["remaining"]
+        self._others: list[slice] = []
+        """The samples that other learners serve."""
+        own, to_end, samples = np.zeros(self.rows, bool), arrays["remaining"], 0
         for portion, offset in zip(portions, self._offsets, strict=False):
             part = parts[portion.part]
             first = offset - part.loaded.start + part.own.start
-            served[first + portion.start : first + portion.stop] = True
+            own[first : first + len(part.own)] = True
+            self._others += [
+                slice(samples, samples + portion.start),
+                slice(samples + portion.stop, samples + part.samples),
+            ]
+            samples += part.samples
             if part.is_segment:
                 self.segments[portion.part] = offset - part.loaded.start
             if part.cut is not None:
                 to_end = to_end.copy() if to_end is arrays["remaining"] else to_end
                 to_end[offset : offset + part.rows] = np.arange(part.rows)[::-1]
         self.columns = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-        self.served = torch.from_numpy(served).to(device)
+        self.own = torch.from_numpy(own).to(device)
+        """All rows but those that are only around a segment."""
         self._remaining = self.columns.pop("remaining")
         self._to_end = self._remaining if to_end is arrays["remaining"] else torch.from_numpy(to_end).to(device)
 
@@ -69,7 +75,13 @@ class Pool:
 
     def starts(self, length: int) -> Tensor:
         """The first row of each of the sequences of `length` steps into which the trajectories are cut."""
-        return torch.nonzero(self.served & self.columns["acted"] & (self.columns["step"] % length == 0)).squeeze(1)
+        starts = torch.nonzero(self.own & self.columns["acted"] & (self.columns["step"] % length == 0)).squeeze(1)
+        if not (others := [samples for samples in self._others if samples.start < samples.stop]):
+            return starts
+        served = torch.ones_like(starts, dtype=torch.bool)
+        for samples in others:
+            served[samples] = False
+        return starts[served]
 
     def last_observed(self, rows: Tensor) -> Tensor:
         """For each row, the row of its trajectory's last known observation, unless that terminated."""

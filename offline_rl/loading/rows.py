@@ -10,11 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.episodes.block import TERMINATED, EpisodeBlock
+from offline_rl.episodes.combining import moved_into
 from offline_rl.episodes.infos import from_json_cell
-from offline_rl.episodes.spaces import Array, category_counts, shape_of
+from offline_rl.episodes.spaces import AgentSpaces, Array, category_counts, shape_of
 from offline_rl.episodes.validation import any_in_row, finite_numbers, tensor_dtype
 from offline_rl.errors import InputError, suggestion
 from offline_rl.loading.parts import Part
+from offline_rl.loading.selection import NUMBER, Selection
 from offline_rl.storage.columns import to_binary
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.reader import ReadUnit
@@ -38,26 +40,29 @@ class RowFormat:
 
     agents: tuple[str, ...]
     columns: dict[str, tuple[np.dtype[np.generic], tuple[int, ...]]]
+    spaces: AgentSpaces
 
     @property
     def row_bytes(self) -> int:
         return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.columns.values())
 
     def agent_numbers(self, unit: ReadUnit) -> Array:
-        """Per trajectory; -1 for those of other agents."""
+        """Per trajectory; -1 for those of other agents, and those that are not chosen."""
         numbers: Array = pc.index_in(unit.trajectories["agent"], pa.array(self.agents)).fill_null(-1).to_numpy()
-        return numbers
+        return np.where(unit.trajectories[NUMBER].to_numpy() < 0, -1, numbers)
 
-    def rows_in(self, unit: ReadUnit) -> int:
-        return int((unit.trajectories["length"].to_numpy() + 1)[self.agent_numbers(unit) >= 0].sum())
+    def lengths_in(self, unit: ReadUnit) -> Array:
+        return np.asarray(unit.trajectories["length"].to_numpy()[self.agent_numbers(unit) >= 0])
 
 
-def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str]) -> RowFormat:
-    spaces = dataset.spaces[agents[0]]
+def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str], selection: Selection) -> RowFormat:
+    spaces = selection.spaces or dataset.spaces[agents[0]]
     files = [file for file in dataset.manifest.files if file.spaces == dataset.manifest.agents[agents[0]]]
     stored = {name for file in files for name in file.columns}
     columns = {name: (tensor_dtype(leaf), shape_of(leaf)) for name, leaf in spaces.columns().items()}
     columns |= {name: (np.dtype(kind), ()) for name, kind in _BOOKKEEPING.items()}
+    if selection.numbered:
+        columns["trajectory"] = (np.dtype(np.int32), ())
     if "reward" in stored:
         columns["reward"] = (np.dtype(np.float32), ())
     if all("action_logp" in file.columns for file in files):
@@ -76,7 +81,7 @@ def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str]) ->
         if len(shapes) > 1:
             raise InputError(f"A connector piece reads {name!r}, but its values differ in shape: {sorted(shapes)}.")
         columns[name] = (np.dtype(np.float32), shapes.pop())
-    return RowFormat(tuple(agents), columns)
+    return RowFormat(tuple(agents), columns, spaces)
 
 
 def decode(parts: Sequence[Part], format: RowFormat) -> pa.Table:
@@ -103,6 +108,8 @@ def _read_by_a_piece(block: EpisodeBlock, name: str, shape: tuple[int, ...], ste
 
 def _decode_rows(unit: ReadUnit, rows: range | None, format: RowFormat) -> pa.Table:
     block = unit.read(format.columns, rows)
+    if block.spaces != format.spaces:
+        block = moved_into(block, format.spaces)
     steps = block.step if rows is None else block.step + rows.start
     values = {name: column.values for name, column in block.columns.items()}
     for name in (name for name in values if name.startswith(("info.", "extra."))):
@@ -125,6 +132,7 @@ def _decode_rows(unit: ReadUnit, rows: range | None, format: RowFormat) -> pa.Ta
         "has_target": has_target,
         "step": steps,
         "remaining": remaining,
+        "trajectory": unit.trajectories[NUMBER].to_numpy()[block.trajectory],
         "agent": format.agent_numbers(unit)[block.trajectory],
     }
     wanted = slice(None) if (values["agent"] >= 0).all() else values["agent"] >= 0

@@ -21,21 +21,20 @@ _MOST_READS_AT_ONCE = 8
 
 class Shelf:
     def __init__(self, dataset: Dataset, format: RowFormat, context: Context, budget: int, engine: str) -> None:
-        self._path, self._spaces = dataset.path, dataset.spaces[format.agents[0]]
-        self._format, self._budget = format, budget
+        self._path, self._format, self._budget = dataset.path, format, budget
         self._row_bytes = format.row_bytes + ROW_OVERHEAD_BYTES
-        sized = [(unit, rows) for unit in dataset.read_units() if (rows := format.rows_in(unit))]
-        total = sum(rows for _, rows in sized)
-        self.parts: list[Part] = [whole(unit, rows) for unit, rows in sized]
+        units = (whole(unit, format.lengths_in(unit), context) for unit in dataset.read_units())
+        self.parts: list[Part] = [part for part in units if part.rows]
+        total = sum(part.rows for part in self.parts)
         if total * self._row_bytes > budget:
             wanted = budget // (_SEGMENTS_PER_BUDGET * self._row_bytes)
-            self.parts = [part for unit, rows in sized for part in cut_up(unit, rows, wanted, context)]
+            self.parts = [segment for part in self.parts for segment in cut_up(part, wanted, context)]
         self.engine = choose_engine(engine, total * format.row_bytes)
         self._placement: Placement | None = None
 
-    def plan(self, seat: Seat, seed: int = 0) -> ReadPlan:
+    def plan(self, seat: Seat, batch_samples: int = 1) -> ReadPlan:
         sizes = tuple(part.rows * self._row_bytes for part in self.parts)
-        return ReadPlan(sizes, tuple(len(part.own) for part in self.parts), self._budget, seat, seed)
+        return ReadPlan(sizes, tuple(part.samples for part in self.parts), self._budget, seat, batch_samples)
 
     def ready_to_travel(self, learners: int) -> None:
         """A learner may be on a node that cannot see the files, so where to read them is settled here."""
@@ -58,4 +57,4 @@ class Shelf:
         per_task = math.ceil(len(parts) / math.ceil(size / _TASK_BYTES))
         tasks = [partial(decode, parts[at : at + per_task], self._format) for at in range(0, len(parts), per_task)]
         tables = run_tasks(self.engine, tasks, self._placement or self._find_placement(1))
-        return Pool(tables, portions, self.parts, self._format, self._spaces, device)
+        return Pool(tables, portions, self.parts, self._format, device)

@@ -58,7 +58,7 @@ class _Layer(nn.Module):
         positions = torch.arange(self.context + steps, device=inputs.device)
         distance = positions[self.context :, None] - positions
         by_distance = (queries + self.position_bias) @ self._by_head(self.position(self.distances)[None]).mT
-        relative = by_distance.gather(-1, distance.clamp(0, self.context).expand(len(inputs), self.heads, -1, -1))
+        relative = by_distance.gather(-1, distance.clamp(0, self.context).expand(inputs.shape[0], self.heads, -1, -1))
         scores = ((queries + self.content_bias) @ keys.mT + relative) / math.sqrt(queries.shape[-1])
         # A step always sees itself, so that padding does not attend to nothing.
         visible = ((distance > 0) & (distance <= self.context) & exists[:, None, None]) | (distance == 0)

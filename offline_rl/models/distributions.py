@@ -18,7 +18,7 @@ def per_choice(scores: Tensor, counts: list[int], mask: Tensor | None = None) ->
     if mask is not None:
         scores = scores.masked_fill(~mask, FORBIDDEN)
     if len(set(counts)) == 1:
-        return scores.reshape(len(scores), len(counts), counts[0])
+        return scores.reshape(-1, len(counts), counts[0])
     parts = [
         functional.pad(part, (0, max(counts) - part.shape[1]), value=FORBIDDEN) for part in scores.split(counts, 1)
     ]
@@ -27,7 +27,7 @@ def per_choice(scores: Tensor, counts: list[int], mask: Tensor | None = None) ->
 
 def chosen(scores: Tensor, choices: Tensor) -> Tensor:
     """Sums the scores [rows, choices, values] of the given choices, [rows, choices] or [rows], to [rows]."""
-    return scores.gather(2, choices.reshape(len(scores), -1, 1)).sum(dim=(1, 2))
+    return scores.gather(2, choices.reshape(scores.shape[0], -1, 1)).sum(dim=(1, 2))
 
 
 class ActionDistribution:
@@ -66,7 +66,7 @@ class ActionDistribution:
         count, choices, numbers = len(self._layout.choices), None, None
         if self._logits is not None:
             below = self._logits.softmax(dim=2).cumsum(dim=2)
-            point = torch.special.ndtr(noise[:, :count, None]).clamp(1e-7, 1 - 1e-6) * below[..., -1:]
+            point = (torch.erf(noise[:, :count, None] / math.sqrt(2)) / 2 + 0.5).clamp(1e-7, 1 - 1e-6) * below[..., -1:]
             choices = (below < point).sum(dim=2)
         if self._gaussian is not None:
             mean, log_std = self._parameters_like(noise)

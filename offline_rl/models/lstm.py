@@ -22,6 +22,17 @@ class LSTMMemory(nn.Module):
 
     def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One step for [rows, size], with a state [rows, *state_shape] that starts as zeros."""
-        hidden, cell = state.permute(1, 2, 0, 3).contiguous()
-        outputs, after = self.lstm(inputs[:, None], (hidden, cell))
-        return outputs[:, 0], torch.stack(after).permute(2, 0, 1, 3)
+        # Written out, since torch's own operator cannot be exported for batches of any size.
+        after = []
+        for layer in range(self.lstm.num_layers):
+            own = {
+                name: getattr(self.lstm, f"{name}_l{layer}")
+                for name in ("weight_ih", "bias_ih", "weight_hh", "bias_hh")
+            }
+            gates = nn.functional.linear(inputs, own["weight_ih"], own["bias_ih"])
+            gates = gates + nn.functional.linear(state[:, 0, layer], own["weight_hh"], own["bias_hh"])
+            write, keep, candidate, show = gates.chunk(4, dim=1)
+            cell = keep.sigmoid() * state[:, 1, layer] + write.sigmoid() * candidate.tanh()
+            inputs = show.sigmoid() * cell.tanh()
+            after.append(torch.stack([inputs, cell], dim=1))
+        return inputs, torch.stack(after, dim=2)

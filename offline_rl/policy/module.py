@@ -67,7 +67,7 @@ class ModulePolicy(nn.Module):
             "agent": (np.int32, ()),
         }
         look_back, memory = reach(connectors.input_stages)[0], network.trunk.memory
-        self._initial = PolicyState(
+        self.initial_state = PolicyState(
             0,
             {name: np.zeros((look_back, *shape), dtype) for name, (dtype, shape) in kinds.items()},
             None if memory is None else torch.zeros(memory.state_shape),
@@ -77,23 +77,15 @@ class ModulePolicy(nn.Module):
     def decide(self, situations: Sequence[Situation], sample: bool | None) -> list[Decision]:
         states = [self._state_of(situation) for situation in situations]
         columns = self._extend(situations, states)
-        seen = run(self.connectors.input_stages, self._window(columns, situations, states))
-        observations = map_values(
-            lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], seen["obs"]
-        )
         memories = [state.memory for state in states if state.memory is not None]
-        features, memory = self.network.trunk.step(observations, torch.stack(memories) if memories else None)
-
-        output = OutputWindow({name: column for name, column in seen.columns.items() if name != "action"}, self.agents)
-        output.distribution = self.network.distribution(features, self._action_masks(situations))
         width = self.connectors.layout.width
-        output.noise = torch.from_numpy(np.stack([each.rng.standard_normal(width, np.float32) for each in situations]))
-        output.sample = sample
-        for piece in self.connectors.module_to_env:
-            piece.forward(output)
-        if "action" not in output:
-            raise InputError("The module_to_env pipeline chooses no action. Add the choose_action piece.")
-
+        output, memory = self.respond(
+            self._window(columns, situations, states),
+            torch.stack(memories) if memories else None,
+            self._action_masks(situations),
+            torch.from_numpy(np.stack([each.rng.standard_normal(width, np.float32) for each in situations])),
+            sample,
+        )
         actions = self._environment_actions(output["action"])
         for name, values in actions.items():
             columns[name][:, -1] = values
@@ -113,9 +105,30 @@ class ModulePolicy(nn.Module):
             for row, state in enumerate(states)
         ]
 
+    def respond(
+        self, window: Window, memory: Tensor | None, action_mask: Tensor | None, noise: Tensor, sample: bool | None
+    ) -> tuple[OutputWindow, Tensor | None]:
+        """The pieces and the network, on a window that ends with the present step. An export holds just this."""
+        seen = run(self.connectors.input_stages, window)
+        observations = map_values(
+            lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], seen["obs"]
+        )
+        features, memory = self.network.trunk.step(observations, memory)
+        output = OutputWindow({name: column for name, column in seen.columns.items() if name != "action"}, self.agents)
+        output.distribution = self.network.distribution(features, action_mask)
+        output.noise, output.sample = noise, sample
+        for piece in self.connectors.module_to_env:
+            piece.forward(output)
+        if "action" not in output:
+            raise InputError("The module_to_env pipeline chooses no action. Add the choose_action piece.")
+        return output, memory
+
     def _state_of(self, situation: Situation) -> PolicyState:
-        state = self._initial if situation.state is None else situation.state
-        if not isinstance(state, PolicyState) or state.history["mask"].shape != self._initial.history["mask"].shape:
+        state = self.initial_state if situation.state is None else situation.state
+        if (
+            not isinstance(state, PolicyState)
+            or state.history["mask"].shape != self.initial_state.history["mask"].shape
+        ):
             raise InputError("state must be None at an episode's start, and after that what act() last returned.")
         return state
 
@@ -123,7 +136,7 @@ class ModulePolicy(nn.Module):
         """Each trajectory's history with the present step added, as the learner would gather it."""
         columns = {
             name: np.zeros((len(states), len(past) + 1, *past.shape[1:]), past.dtype)
-            for name, past in self._initial.history.items()
+            for name, past in self.initial_state.history.items()
         }
         for row, (situation, state) in enumerate(zip(situations, states, strict=True)):
             if len(state.history["mask"]):
@@ -141,7 +154,10 @@ class ModulePolicy(nn.Module):
         for name, leaf in self._observation_leaves.items():
             array = as_leaf_values(name, leaf, [values[name]], lambda row: "this step")[0]
             if array.shape != shape_of(leaf) and (array.size != 1 or np.prod(shape_of(leaf)) != 1):
-                raise InputError(f"{name} has shape {array.shape}, but the policy was trained on {describe(leaf)}.")
+                hint = " For several observations, use act_batch." * (array.shape[1:] == shape_of(leaf))
+                raise InputError(
+                    f"{name} has shape {array.shape}, but the policy was trained on {describe(leaf)}.{hint}"
+                )
             values[name] = array = array.reshape(shape_of(leaf))
             if not np.isfinite(array).all() or not (isinstance(leaf, Box) or leaf.contains(array)):
                 raise InputError(f"{name} is {array}, which is NaN, infinite or outside {describe(leaf)}.")

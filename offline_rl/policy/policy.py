@@ -1,12 +1,13 @@
 """The one object that is deployed."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from offline_rl.connectors.mapping import AgentToModule
-from offline_rl.episodes.spaces import AgentSpaces, difference
+from offline_rl.episodes.spaces import AgentSpaces, difference, map_values
 from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.policy.acting import Decision, Situation
@@ -49,16 +50,66 @@ class Policy:
         when not given. `sample` overrides the policy's own choice between drawing an action and taking the best.
         A policy that was trained on a table also takes `{column: value}`, and takes and returns its words.
         """
+        actions, states = self._act(agent, [observation], [state], [reward], [info], [action_mask], sample, rng)
+        return actions[0], states[0]
+
+    def act_batch(
+        self,
+        observations: Any,
+        states: Sequence[PolicyState | None] | None = None,
+        *,
+        rewards: Sequence[float | None] | None = None,
+        infos: Sequence[Mapping[str, Any] | None] | None = None,
+        action_masks: Any = None,
+        agent: str | None = None,
+        sample: bool | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Any, list[PolicyState]]:
+        """As `act`, for many episodes in one pass. The actions are stacked along a first axis.
+
+        `observations` is a list, a DataFrame, or an array (or a dict or tuple of arrays) with a row for each.
+        """
+        if hasattr(observations, "to_dict"):
+            observations = observations.to_dict("records")
+        elif isinstance(observations, dict | tuple):
+            sizes: set[int] = set()
+            map_values(lambda leaf: sizes.add(len(leaf)), observations)
+            if len(sizes) != 1:
+                raise InputError(f"The parts of the observations differ in their number of rows: {sorted(sizes)}.")
+            observations = [map_values(itemgetter(row), observations) for row in range(sizes.pop())]
+        if not (count := len(observations)):
+            raise InputError("There are no observations to act on.")
+        given = {"states": states, "rewards": rewards, "infos": infos, "action_masks": action_masks}
+        for name, own in given.items():
+            if own is not None and len(own) != count:
+                raise InputError(f"There are {count} observations, but {len(own)} {name}.")
+        states, rewards, infos, masks = ([None] * count if own is None else own for own in given.values())
+        actions, after = self._act(agent, observations, states, rewards, infos, masks, sample, rng)
+        return map_values(lambda *rows: np.stack(rows), *actions), after
+
+    def _act(
+        self,
+        agent: str | None,
+        observations: Any,
+        states: Any,
+        rewards: Any,
+        infos: Any,
+        masks: Any,
+        sample: bool | None,
+        rng: np.random.Generator | None,
+    ) -> tuple[list[Any], list[PolicyState]]:
         if agent is None:
             agents = [name for module in self.modules.values() for name in module.agents]
             if len(agents) > 1:
                 raise InputError(f"This policy acts for several agents; pass agent=, one of: {', '.join(agents)}.")
             agent = agents[0]
         spaces = self.modules[self.mapping.module_of(str(agent))].spaces
-        observation = numbered_observation(observation, spaces)
-        situation = Situation(str(agent), observation, rng or self._rng, state, reward, info, action_mask)
-        decision = self.decide([situation], sample)[0]
-        return worded_action(decision.action, spaces), decision.state
+        situations = [
+            Situation(str(agent), numbered_observation(observation, spaces), rng or self._rng, *rest)
+            for observation, *rest in zip(observations, states, rewards, infos, masks, strict=True)
+        ]
+        decisions = self.decide(situations, sample)
+        return [worded_action(own.action, spaces) for own in decisions], [own.state for own in decisions]
 
     def decide(self, situations: Sequence[Situation], sample: bool | None = None) -> list[Decision]:
         for situation in situations:

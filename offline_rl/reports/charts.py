@@ -76,7 +76,7 @@ def _datasets(runs: Sequence[RunContent]) -> list[RunContent]:
 def returns_chart(runs: Sequence[RunContent]) -> Chart | None:
     """The datasets' returns as histograms, and above them each policy's episodes, mean and interval."""
     datasets = _datasets(runs)
-    evaluated = [(number, run["evaluation"]) for number, run in enumerate(runs) if run["evaluation"]]
+    evaluated = [(run["group"], run["evaluation"]) for run in runs if run["evaluation"]]
     samples = [run["dataset_returns"] for run in datasets] + [own["returns"] for _, own in evaluated]
     if not samples:
         return None
@@ -104,8 +104,9 @@ def evaluation_chart(runs: Sequence[RunContent]) -> Chart | None:
         return None
     chart = Chart("Return during training")
     with _drawing(chart, (5.4, 3.2)) as axes:
-        for number, run in enumerate(runs):
+        for run in runs:
             if curve := run["curves"].get("evaluation/mean_return"):
+                number = run["group"]
                 low, high = (run["curves"][f"evaluation/{side}"]["values"] for side in ("low", "high"))
                 axes.plot(curve["updates"], curve["values"], "o-", color=colour(number), markersize=4)
                 axes.fill_between(curve["updates"], low, high, color=colour(number), alpha=0.15, linewidth=0)
@@ -116,6 +117,64 @@ def evaluation_chart(runs: Sequence[RunContent]) -> Chart | None:
     return chart
 
 
+def _draw_curve(axes: Axes, curve: dict[str, Any], run: RunContent, style: str = "-") -> None:
+    marker = "o" if len(curve["updates"]) < 12 else None
+    axes.plot(
+        curve["updates"], curve["values"], linestyle=style, color=colour(run["group"]), marker=marker, markersize=3
+    )
+
+
+def _intervals_chart(title: str, rows: Sequence[tuple[str, dict[str, float], str, bool]], axis: str) -> Chart:
+    """Each row has a label, an interval, a colour, and whether it is doubted."""
+    chart, height = Chart(title), max(3.2, 0.7 + 0.3 * len(rows))
+    with _drawing(chart, (5.4, height)) as axes:
+        axes.figure.subplots_adjust(left=0.34)
+        for at, (_, own, shade, doubted) in enumerate(rows):
+            axes.plot([own["low"], own["high"]], [at, at], color=shade, linewidth=2.5, alpha=0.4 if doubted else 1)
+            axes.plot(own["value"], at, "D", color=shade, markerfacecolor="white" if doubted else shade, markersize=7)
+        axes.set_yticks(range(len(rows)), [own if len(own) <= 24 else f"{own[:9]}…{own[-14:]}" for own, *_ in rows])
+        axes.set(xlabel=axis, ylim=(len(rows) - 0.5, -0.5))
+    return chart
+
+
+def ranking_chart(comparison: dict[str, Any] | None) -> Chart | None:
+    groups = [group for group in comparison["groups"] if group["score"]] if comparison else []
+    if comparison is None or len(groups) < 2:
+        return None
+    rows = [(group["label"], group["score"], colour(group["number"]), group["doubted"]) for group in groups]
+    return _intervals_chart("Ranking", rows, comparison["title"])
+
+
+def estimates_chart(run: RunContent) -> Chart | None:
+    if not run["headline"]:
+        return None
+    rows = [("logged policy", run["assessment"]["logged"], _DATA_COLOUR, False)]
+    rows += [
+        (name.upper(), own, COLOURS[0], bool(own["doubts"])) for name, own in run["estimates"].items() if "value" in own
+    ]
+    return _intervals_chart("Estimates; hollow ones should not be trusted", rows, "discounted return")
+
+
+def value_charts(runs: Sequence[RunContent]) -> list[Chart]:
+    """By module: the learned values of the logged steps, against what the policy's rollouts earned from their start."""
+    pairs: dict[str, list[tuple[RunContent, str, str]]] = {}
+    for run in runs:
+        for name in run["curves"]:
+            module, slash, kind = name.rpartition("/")
+            if kind == "q" and (real := f"evaluation/{module}{slash}discounted_return") in run["curves"]:
+                pairs.setdefault(f"{module}: " * bool(module), []).append((run, name, real))
+    charts = []
+    for prefix, own in pairs.items():
+        charts.append(chart := Chart(f"{prefix}Q against real returns (dashed)"))
+        with _drawing(chart, (3.7, 2.3)) as axes:
+            for run, learned, real in own:
+                _draw_curve(axes, run["curves"][learned], run)
+                _draw_curve(axes, run["curves"][real], run, "--")
+            axes.set(xlabel="updates", ylabel="discounted return")
+            axes.set_xlim(left=0)
+    return charts
+
+
 def metric_charts(runs: Sequence[RunContent]) -> list[Chart]:
     names = dict.fromkeys(name for run in runs for name in run["curves"] if not name.startswith("evaluation/"))
     charts = []
@@ -124,10 +183,9 @@ def metric_charts(runs: Sequence[RunContent]) -> list[Chart]:
     ):
         charts.append(chart := Chart(name))
         with _drawing(chart, (3.7, 2.3)) as axes:
-            for number, run in enumerate(runs):
+            for run in runs:
                 if curve := run["curves"].get(name):
-                    marker = "o" if len(curve["updates"]) < 12 else None
-                    axes.plot(curve["updates"], curve["values"], color=colour(number), marker=marker, markersize=3)
+                    _draw_curve(axes, curve, run)
             axes.set(xlabel="updates")
             axes.set_xlim(left=0)
     return charts

@@ -1,36 +1,34 @@
-"""The numbers of a report. `report.json` is this document, and the page shows nothing else."""
+"""The numbers of a report. `report.json` is this document, and the page shows no others."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from offline_rl.reports.comparison import comparison, grouped, labels
+from offline_rl.runs.measures import MEASURE_TITLES, measured
 from offline_rl.runs.run import Run
 
 _MOST_POINTS = 500
 
 
-def report_content(runs: Sequence[Run]) -> dict[str, Any]:
-    return {"runs": [_run_content(run, label) for run, label in zip(runs, _labels(runs), strict=True)]}
+def report_content(runs: Sequence[Run], notes: Sequence[str]) -> dict[str, Any]:
+    groups, contents = grouped(runs), {}
+    for number, (places, label) in enumerate(zip(groups, labels([runs[own[0]] for own in groups]), strict=True)):
+        for at in places:
+            seed = f", seed {runs[at].record.job['training']['seed']}" * (len(places) > 1)
+            contents[at] = {"label": label + seed, "group": number, **_run_content(runs[at])}
+    return {"notes": list(notes), "comparison": comparison(runs), "runs": [contents[at] for at in range(len(runs))]}
 
 
-def _labels(runs: Sequence[Run]) -> list[str]:
-    """The algorithm's name, with the folder's where that does not tell runs apart, and a number as a last resort."""
-    labels = [str(run.record.job["algorithm"]["name"]) for run in runs]
-    for details in ([run.path.name for run in runs], range(1, len(runs) + 1)):
-        counts = Counter(labels)
-        labels = [
-            f"{label} ({detail})" if counts[label] > 1 else label for label, detail in zip(labels, details, strict=True)
-        ]
-    return labels
-
-
-def _run_content(run: Run, label: str) -> dict[str, Any]:
-    evaluations = run.evaluations()
+def _run_content(run: Run) -> dict[str, Any]:
+    assessment, measure = run.assessment, run.record.ranked_by
+    final = measure and measured(measure, run.evaluation, assessment)
     return {
-        "label": label,
         **run.record.model_dump(exclude={"format_version"}),
         **run.summary(),
-        "evaluations": [own.model_dump(mode="json", exclude={"returns"}) for own in evaluations],
+        "headline": assessment and assessment.headline(),
+        "ranking": measure and {"title": MEASURE_TITLES[measure], "final": final and final.model_dump()},
+        "evaluations": [own.model_dump(mode="json", exclude={"returns"}) for own in run.evaluations()],
+        "assessments": [own.model_dump(mode="json") for own in run.assessments()],
         "curves": _curves(run.metrics()),
     }
 

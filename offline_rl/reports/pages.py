@@ -7,7 +7,8 @@ from typing import Any
 import jinja2
 
 from offline_rl.errors import InputError
-from offline_rl.formatting import number
+from offline_rl.estimation.results import TITLES
+from offline_rl.formatting import number, sentence
 from offline_rl.runs.job_file import dump_job
 from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.paths import AnyPath, locate, open_input
@@ -36,6 +37,9 @@ def write_page(out: AnyPath | str, content: Mapping[str, Any], render: Callable[
 
 
 def fill(template: str, **values: Any) -> str:
+    # matplotlib is slow to import, and nothing needs it before a run has ended.
+    from offline_rl.reports.charts import colour
+
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("offline_rl.reports"),
         autoescape=True,
@@ -43,5 +47,6 @@ def fill(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"number": number, "yaml": dump_job}
+    pages.filters |= {"number": number, "sentence": sentence, "colour": colour, "yaml": dump_job}
+    pages.globals["titles"] = TITLES
     return pages.get_template(template).render(values)

@@ -1,35 +1,51 @@
 """The report of one run or several."""
 
-from collections.abc import Mapping
+import base64
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from offline_rl.errors import InputError
 from offline_rl.reports.content import report_content
 from offline_rl.reports.pages import fill, write_page
-from offline_rl.runs.run import Run, open_run
+from offline_rl.runs.run import ANIMATION, Run, open_run
 from offline_rl.storage.paths import AnyPath
 
+_MOST_RUNS_IN_FULL = 4
 
-def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None) -> AnyPath:
-    """Writes the page and, beside it, the JSON. By default into a single run's folder, or else the current one."""
+
+def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: Sequence[str] = ()) -> AnyPath:
+    """Writes the page and, beside it, the JSON. By default into a single run's folder, or else the current one.
+
+    `notes` are shown at its top.
+    """
     if not runs:
         raise InputError("A report needs at least one run.")
     opened = [open_run(run) for run in runs]
     usual = (opened[0].path if len(opened) == 1 else Path()) / "report.html"
-    return write_page(out or usual, report_content(opened), _render)
+    gif = opened[0].path / ANIMATION
+    shown = base64.b64encode(gif.read_bytes()).decode() if len(opened) == 1 and gif.is_file() else None
+    return write_page(out or usual, report_content(opened, notes), partial(_render, animation=shown))
 
 
-def _render(content: Mapping[str, Any]) -> str:
-    # matplotlib is slow to import, and nothing needs it before a run has ended.
+def _render(content: Mapping[str, Any], animation: str | None) -> str:
     from offline_rl.reports import charts
 
     runs = content["runs"]
+    many = len(runs) > _MOST_RUNS_IN_FULL
+    headlines = [
+        charts.ranking_chart(content["comparison"]),
+        None if many else charts.returns_chart(runs),
+        charts.estimates_chart(runs[0]) if len(runs) == 1 else None,
+        charts.evaluation_chart(runs),
+    ]
     return fill(
         "report.html",
-        runs=runs,
+        **content,
+        many=many,
         datasets=list({run["dataset"]["fingerprint"]: run["dataset"] for run in runs}.values()),
-        colour=charts.colour,
-        headline_charts=[chart for chart in (charts.returns_chart(runs), charts.evaluation_chart(runs)) if chart],
-        metric_charts=charts.metric_charts(runs),
+        headline_charts=[chart for chart in headlines if chart],
+        metric_charts=charts.value_charts(runs) + charts.metric_charts(runs),
+        animation=animation,
     )

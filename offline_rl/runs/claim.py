@@ -48,7 +48,7 @@ class _Lease:
     def __init__(self, path: RemotePath, machine: str) -> None:
         self._path, self._token = path, uuid.uuid4().hex
         self._machine = hashlib.sha256(machine.encode()).hexdigest()[:32]
-        self._released, self._lost = threading.Event(), False
+        self._released, self._lost, self._until = threading.Event(), False, 0.0
         self._renewer = threading.Thread(target=self._keep, name="offline-rl-lease", daemon=True)
 
     def __enter__(self) -> "_Lease":
@@ -70,6 +70,9 @@ class _Lease:
                 self._path.unlink(missing_ok=True)
 
     def check(self) -> None:
+        # After a sleep, the lease may have run out before the renewer has noticed.
+        if not self._lost and time.time() > self._until - _RENEW_SECONDS:
+            self._lost = not self._is_ours()
         if self._lost:
             raise RunTakenOver(f"Another machine has taken over {self._path.parent}, so training here has stopped.")
 
@@ -79,11 +82,12 @@ class _Lease:
         return None
 
     def _is_ours(self) -> bool:
-        return (holder := self._holder()) is None or holder["token"] == self._token
+        return (holder := self._holder()) is not None and holder["token"] == self._token
 
     def _renew(self) -> None:
-        note = {"machine": self._machine, "token": self._token, "until": time.time() + _LEASE_SECONDS}
-        self._path.write_bytes(json.dumps(note).encode())
+        until = time.time() + _LEASE_SECONDS
+        self._path.write_bytes(json.dumps({"machine": self._machine, "token": self._token, "until": until}).encode())
+        self._until = until
 
     def _keep(self) -> None:
         while not self._lost and not self._released.wait(_RENEW_SECONDS):

@@ -1,6 +1,6 @@
 """Everything that describes a training run."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,16 +11,19 @@ from pydantic import (
     PlainSerializer,
     PositiveInt,
     StringConstraints,
+    model_validator,
 )
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.catalogue import as_algorithm, name_of
 from offline_rl.connectors.connectors import as_function, describe
 from offline_rl.errors import InputError
+from offline_rl.estimation.settings import EstimateSettings
 from offline_rl.evaluation.callbacks import Callback, as_callback
 from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.models.settings import ModelSettings
 from offline_rl.references import Spec, reference_to
+from offline_rl.runs.holdout import Holdout, as_holdout
 from offline_rl.settings import Settings
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
@@ -35,6 +38,10 @@ def _as_location(given: Any) -> Any:
         return given.reference
     given = getattr(given, "path", given)
     return str(given.resolve()) if isinstance(given, AnyPath) else str(given) if type(given) is int else given
+
+
+def _as_holdout(given: Any) -> Holdout:
+    return as_holdout(given if isinstance(given, int) else _as_location(given))
 
 
 def _as_list(given: Any) -> Any:
@@ -78,6 +85,8 @@ class TrainingSettings(Settings):
     """Updates between checkpoints in `checkpoints/`."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
+    tensorboard: bool = False
+    """Also writes the metrics to `tensorboard/` in the run's folder."""
 
 
 class ResourceSettings(Settings):
@@ -112,6 +121,36 @@ class EvaluationSettings(Settings):
     """Where an episode is cut off, if the environment's own limit has not ended it. By default that, or else 10,000."""
     runners: NonNegativeInt = 0
     """How many Ray actors play the episodes, `envs` at a time, while training goes on. With 0, training waits."""
+    animate: bool = False
+    """Puts the final policy's first episode in the report, as a GIF."""
+    holdout: Annotated[Holdout, BeforeValidator(_as_holdout)] = None
+    """Logged episodes to judge the policy by: a fraction of the dataset, `{last: 28d}` of it, or another dataset."""
+    rank_by: Literal["auto", "return", "fqe", "dr", "wis", "pdis", "is", "loss"] = "auto"
+    """What picks the best checkpoint and ranks a sweep. `auto` is `return`, else `fqe`, else the held-out `loss`."""
+    estimates: EstimateSettings = EstimateSettings()
+
+
+class SweepSettings(Settings):
+    seeds: list[Seed] = []
+    """Each is a value of `training.seed`."""
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """The values of each dotted key. Every combination is trained with every seed."""
+    at_once: PositiveInt | None = None
+    """The most trials at a time; by default as many as Ray has CPUs or GPUs for. With 1 they run from this process."""
+    per_gpu: PositiveInt = 1
+    """How many trials share a GPU."""
+
+    @model_validator(mode="after")
+    def _has_trials(self) -> Self:
+        if not self.seeds and not self.grid:
+            raise ValueError("give seeds, a grid or both")
+        if self.seeds and "training.seed" in self.grid:
+            raise ValueError("seeds and the grid both set training.seed")
+        if self.at_once == 1 and self.per_gpu > 1:
+            raise ValueError("with at_once 1, no trials can share a GPU")
+        if any(key.partition(".")[0] == "sweep" for key in self.grid):
+            raise ValueError("the grid cannot change the sweep")
+        return self
 
 
 class DefaultConnectors(Settings):
@@ -164,3 +203,5 @@ class Job(Settings):
     """A run to start from. It applies to every module that has no `init` of its own."""
     modules: dict[Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")], ModuleSettings] = {}
     """By name. Without any, agents with the same spaces share a module."""
+    sweep: SweepSettings | None = None
+    """Makes this many jobs: `{seeds: [0, 1, 2], grid: {algorithm.name: [bc, cql]}}`."""

@@ -61,7 +61,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def _assign(document: dict[str, Any], dotted_key: str, value: Any) -> None:
+def assign(document: dict[str, Any], dotted_key: str, value: Any) -> None:
     *parents, last = dotted_key.split(".")
     holder: Any = document
     try:
@@ -88,7 +88,7 @@ def load_job(path: AnyPath | str, overrides: Mapping[str, Any] | None = None) ->
         raise InputError(f"{path} is not a job file. It needs at least `dataset: NAME` and `algorithm: NAME`.")
     document = {str(key): value for key, value in document.items() if value is not None}
     for key, value in (overrides or {}).items():
-        _assign(document, key, value)
+        assign(document, key, value)
     if isinstance(path, Path):
         search_folder(path.parent)
     try:

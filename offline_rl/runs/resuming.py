@@ -8,6 +8,7 @@ from offline_rl.runs.run import RunRecord
 
 MAY_CHANGE = (
     *("training.updates", "training.log_every", "training.checkpoint_every", "training.keep_checkpoints"),
+    "training.tensorboard",
     *("resources.engine", "resources.device", "resources.wait", "resources.restarts", "evaluation", "callbacks"),
 )
 
@@ -19,6 +20,9 @@ def check_resumable(earlier: RunRecord, now: RunRecord, updates_done: int) -> No
             f"{now.job['dataset']} ({now.job['fingerprint'][:12]}). Name that version, or start a new run with init."
         )
     changes = list(_changes(earlier.job, now.job, ""))
+    # A holdout that is another dataset takes nothing from the training data.
+    held = [None if isinstance(own := each.job["evaluation"]["holdout"], str) else own for each in (earlier, now)]
+    changes += _changes(held[0], held[1], "evaluation.holdout")
     # The two kinds of device keep their random state in different forms.
     before, after = (record.software["device"].partition(":")[0] for record in (earlier, now))
     if changes := changes + [f"the device was {before}, and is now {after}"] * (before != after):
@@ -27,6 +31,16 @@ def check_resumable(earlier: RunRecord, now: RunRecord, updates_done: int) -> No
         )
     if (wanted := now.job["training"]["updates"]) < updates_done:
         raise InputError(f"The run has had {updates_done:,} updates already, more than training.updates ({wanted:,}).")
+
+
+def carried_on(earlier: RunRecord, now: RunRecord) -> RunRecord:
+    """The best weights stay the best only while they are judged in the same way."""
+    unscheduled = [own.job["evaluation"] | {"every": 0, "runners": 0, "animate": False} for own in (earlier, now)]
+    best = earlier.best if unscheduled[0] == unscheduled[1] and earlier.ranked_by == now.ranked_by else None
+    warnings = list(dict.fromkeys(earlier.warnings + now.warnings))
+    return now.model_copy(
+        update={"started": earlier.started, "updates": earlier.updates, "best": best, "warnings": warnings}
+    )
 
 
 def _changes(before: Any, after: Any, key: str) -> Iterator[str]:

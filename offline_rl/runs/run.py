@@ -9,19 +9,28 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from offline_rl.errors import InputError
+from offline_rl.estimation.results import Assessment, Interval
 from offline_rl.evaluation.results import Evaluation
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import DESCRIPTION, Snapshot
 from offline_rl.runs.claim import LOCK
 from offline_rl.runs.job_file import dump_job
 from offline_rl.runs.journal import Journal
+from offline_rl.runs.measures import Measure
 from offline_rl.storage.atomic import remove_leftovers, write_atomically
 from offline_rl.storage.manifest import versioned_json
 from offline_rl.storage.paths import AnyPath, entries, locate, remove_tree
 
 FORMAT_VERSION = 1
 _RECORD, _METRICS, _EVALUATIONS = "run.json", "metrics.jsonl", "evaluations.jsonl"
-_JOB, _CHECKPOINTS = "job.yaml", "checkpoints"
+_JOB, _CHECKPOINTS, _ASSESSMENTS = "job.yaml", "checkpoints", "assessments.jsonl"
+ANIMATION = "rollout.gif"
+
+
+class Best(Interval):
+    """The score of the weights in `best/`."""
+
+    updates: int
 
 
 class RunRecord(BaseModel):
@@ -43,6 +52,8 @@ class RunRecord(BaseModel):
     updates_per_second: float | None = None
     """With data, metrics and checkpoints, but without evaluation."""
     data_wait_fraction: float | None = None
+    ranked_by: Measure | None = None
+    best: Best | None = None
 
 
 class Run:
@@ -53,6 +64,7 @@ class Run:
         with versioned_json(self.path / _RECORD, FORMAT_VERSION) as document:
             self.record = RunRecord.model_validate(document)
         self._metrics, self._evaluations = Journal(self.path / _METRICS), Journal(self.path / _EVALUATIONS)
+        self._assessments = Journal(self.path / _ASSESSMENTS)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, {self.record.status}, updates={self.record.updates})"
@@ -91,6 +103,7 @@ class Run:
         """Forgets what came after an update, and what a killed process had half written."""
         self._metrics.keep_up_to("update", updates)
         self._evaluations.keep_up_to("updates", updates)
+        self._assessments.keep_up_to("updates", updates)
         for folder in self._checkpoints():
             if not _is_whole(folder):
                 remove_tree(folder)
@@ -124,6 +137,30 @@ class Run:
         finals = [own for own in self.evaluations() if own.updates == self.record.updates]
         return next((own for own in reversed(finals) if own.conditions == finals[0].conditions), None)
 
+    def assessments(self) -> list[Assessment]:
+        """What logged episodes said of the policy: during training, then since."""
+        return [Assessment.model_validate(line) for line in self._assessments.read()]
+
+    def add_assessment(self, assessment: Assessment) -> None:
+        self._assessments.append(assessment.model_dump_json())
+        self._assessments.flush()
+
+    @property
+    def assessment(self) -> Assessment | None:
+        """The newest of the saved policy, by the episodes of its first: the job's holdout, if it had one."""
+        finals = [own for own in self.assessments() if own.updates == self.record.updates]
+        evidence = [(own.fingerprint, own.held_out) for own in finals]
+        return next((own for own, same in zip(finals[::-1], evidence[::-1], strict=True) if same == evidence[0]), None)
+
+    def policy_folder(self, best: bool = False) -> AnyPath:
+        if best and self.record.best is None:
+            raise InputError(f"{self.path} has no best weights, since it was trained with no rollouts and no holdout.")
+        return self.path / ("best" if best else "policy")
+
+    def save_best(self, snapshot: Snapshot, score: Interval) -> None:
+        snapshot.save(self.path / "best")
+        self.update(best=Best(**score.model_dump(), updates=snapshot.updates))
+
     def save_policy(self, snapshot: Snapshot) -> None:
         snapshot.save(self.path / "policy")
         self.update(updates=snapshot.updates)
@@ -139,15 +176,26 @@ class Run:
 
     def summary(self) -> dict[str, Any]:
         """What `train --json` prints."""
-        evaluation = self.evaluation
+        evaluation, judged = self.evaluation, self.assessment
+        assessment = None if judged is None else judged.model_dump(mode="json")
         return {
             "run": str(self.path),
             **self.record.model_dump(
-                include={"status", "updates", "updates_per_second", "data_wait_fraction", "warnings"}
+                include={"status", "updates", "updates_per_second", "data_wait_fraction", "warnings", "best"}
             ),
             "evaluation": None if evaluation is None else evaluation.model_dump(mode="json"),
+            "normalised_score": evaluation and self._normalised(evaluation),
+            "estimates": assessment and assessment["estimates"],
+            "assessment": assessment,
             "report": str(self.path / "report.html"),
         }
+
+    def _normalised(self, evaluation: Evaluation) -> dict[str, float] | None:
+        """0 is the reference's random play, and 100 its expert."""
+        if not (scores := self.record.dataset["reference_scores"]) or scores["expert"] <= scores["random"]:
+            return None
+        own = {"value": evaluation.mean_return, "low": evaluation.low, "high": evaluation.high}
+        return {key: 100 * (own[key] - scores["random"]) / (scores["expert"] - scores["random"]) for key in own}
 
 
 def _is_whole(checkpoint: AnyPath) -> bool:

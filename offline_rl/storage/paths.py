@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from offline_rl.errors import InputError
 from offline_rl.storage.remote import RemotePath
 
 AnyPath = Path | RemotePath
 
-_URI = re.compile(r"[a-z][a-z0-9+.-]+://")
+_URI = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_FLATTENED_URI = re.compile(r"(s3|gs|gcs|abfss?|hdfs):/", re.IGNORECASE)
 
 
 def locate(place: AnyPath | str) -> AnyPath:
@@ -22,7 +24,11 @@ def locate(place: AnyPath | str) -> AnyPath:
         from urllib.request import url2pathname
 
         return Path(url2pathname(urlparse(place).path))
-    return RemotePath.parse(place) if isinstance(place, str) and _URI.match(place) else Path(place).expanduser()
+    if isinstance(place, str) and _URI.match(place):
+        return RemotePath.parse(place)
+    if _FLATTENED_URI.match(str(place)):
+        raise InputError(f"{place} looks like a URI that has lost a slash, as it does in a Path. Give it as text.")
+    return Path(place).expanduser()
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -43,7 +44,9 @@ class RemotePath:
             address, query = uri, ""
         scheme, _, rest = address.partition("://")
         authority, _, key = rest.partition("/")
-        if ":" in rest.rpartition("@")[0].partition("/")[0]:
+        scheme = scheme.lower()
+        # A secret key may hold slashes, so this looks beyond the first.
+        if re.match(r"[^/@:]*:(?!\d+(/|$))[^@]*@", rest):
             raise InputError(
                 f"This {scheme}:// address holds a password, which would be stored with datasets and runs. "
                 "Give it in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -58,9 +59,10 @@ class WaitsForTraining(orl.Callback):
 
 
 def test_training_goes_on_during_an_evaluation_also_in_an_environment_that_a_script_registered(monkeypatch):
-    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", lambda: Countdown(4)))
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", "__main__:mine"))
+    monkeypatch.setattr(sys.modules["__main__"], "mine", lambda: Countdown(4), raising=False)
     dataset = orl.record(COUNTDOWN, name="data", episodes=2)
-    evaluation = {"env": "Mine-v0", "episodes": 2, "every": 10, "runners": 1}
+    evaluation = {"env": "Mine", "episodes": 2, "every": 10, "runners": 1}
     run = orl.train(small_job(dataset, "bc", 20, {"log_every": 5}, evaluation=evaluation, callbacks=[WaitsForTraining]))
     rows = [(row["update"], row.get("evaluation/mean_return")) for row in run.metrics()]
     assert rows == [(5, None), (10, None), (15, None), (10, 4), (20, 4)]
@@ -94,7 +96,10 @@ def test_an_exception_on_a_runner_is_raised_with_its_place(run):
         orl.evaluate(run, env=COUNTDOWN, runners=1, callbacks=[Fails()])
 
 
-def test_a_callback_that_cannot_travel_is_refused(run):
+def test_a_callback_that_cannot_travel_is_refused_only_if_runners_need_it(run):
+    logger = orl.Callback()
+    logger.lock = threading.Lock()
+    assert orl.evaluate(run, env=COUNTDOWN, runners=1, callbacks=[logger]).mean_return == 3
     callback = Witness()
     callback.lock = threading.Lock()
     with pytest.raises(orl.InputError, match="A callback cannot be sent to another process"):

@@ -218,10 +218,13 @@ def test_kills_and_signals_change_nothing_and_leave_no_process(resources):
 
 
 def test_what_the_pieces_learn_does_not_depend_on_the_learners():
+    class Local(orl.MeanStdFilter):
+        """No other process could import this."""
+
     dataset = data()
     fitted = [
-        orl.load_policy(orl.train(job).path).modules["default"].connectors.state_dict()
-        for job in (small_job(dataset), job_for_two(dataset))
+        orl.load_policy(orl.train(job).path, allow=[__name__]).modules["default"].connectors.state_dict()
+        for job in (small_job(dataset, connectors=[Local()]), job_for_two(dataset, connectors=[Local()]))
     ]
     torch.testing.assert_close(*fitted, rtol=0, atol=0)
     assert np.any([own.any() for own in fitted[0].values()])

@@ -131,7 +131,24 @@ def test_learners_that_share_one_long_episode_serve_each_step_once(monkeypatch):
     for rank in range(3):
         data = orl.OfflineData(dataset, memory=50_000, discount=1)
         data.fit()
-        data.take_seat(Seat(rank, 3), torch.device("cpu"))
+        data.take_seat(Seat(rank, 3), torch.device("cpu"), 3)
         assert data.resident
         seen += [(batch["obs"].item(), batch["returns"].item()) for batch in data.batches(3, epochs=1)]
     assert sorted(seen) == [(step, 1000 - step) for step in range(1000)]
+
+
+@pytest.mark.parametrize(("learners", "batch_size"), [(2, 256), (3, 256), (4, 64)])
+@pytest.mark.parametrize("memory", ["2GB", 150_000])
+def test_every_sequence_is_drawn_equally_often_with_any_number_of_learners(learners, batch_size, memory, monkeypatch):
+    """Short episodes have many more sequences for their rows, and a batch of two leaves two learners idle."""
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 10_000)
+    lengths, served = [8] * 400 + [200] * 16, []
+    dataset = dataset_of(*(episode(np.arange(steps + 1) + 1000 * at) for at, steps in enumerate(lengths)))
+    for rank in range(learners):
+        data = orl.OfflineData(dataset, sequences=orl.Sequences(32, 0), memory=memory)
+        data.fit()
+        data.take_seat(Seat(rank, learners), torch.device("cpu"), batch_size)
+        own = [value for batch in data.in_order() for value in column(batch["obs"].values[:, 0])]
+        assert len(own) == 512 * len(Seat(rank, learners).share_of(batch_size // 32)) // (batch_size // 32)
+        served += own
+    assert sorted(served) == [1000 * at + step for at, steps in enumerate(lengths) for step in range(0, steps, 32)]

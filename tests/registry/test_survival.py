@@ -82,5 +82,6 @@ def test_a_full_disk_leaves_the_registry_and_every_version_whole(home, large_fil
         pytest.skip("a small disk cannot be mounted here")
     assert (done.stdout.split(), done.stderr.count("No space left on device. Free some room")) == (["1", "1"], 2)
     monkeypatch.setenv("OFFLINE_RL_HOME", "kept")
-    assert list(Path("kept/datasets").resolve().iterdir()) == [(first := orl.open_dataset("data")).path]
+    first = orl.open_dataset("data")
+    assert list(Path("kept/datasets").resolve().iterdir()) == [first.path]
     assert_only_the_first_version_is_there(first)

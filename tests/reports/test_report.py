@@ -1,11 +1,16 @@
 import json
+import re
 import shutil
 
 import pandas as pd
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import offline_rl as orl
+from offline_rl.storage.manifest import ReferenceScores
+from support import tabular
 from support.data import dataset_of, episode, small_job
 from support.environments import COME_AND_GO, COUNTDOWN
 
@@ -44,9 +49,9 @@ def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(
     page = visit(orl.report(countdown_run(9), countdown_run(1, "marwil"), countdown_run(3, "cql")), width)
     verdicts = [" ".join(text.split()) for text in page.locator(".verdict").all_inner_texts()]
     assert verdicts == [
-        f"bc scores 9 in {COUNTDOWN}, length=9, above the data's 3.",
-        f"marwil scores 1 in {COUNTDOWN}, length=1, below the data's 3.",
-        f"cql scores 3 in {COUNTDOWN}, length=3, not clearly different from the data's 3.",
+        f"bc scores 9 (9 to 9) in {COUNTDOWN}, length=9, above the data's 3.",
+        f"marwil scores 1 (1 to 1) in {COUNTDOWN}, length=1, below the data's 3.",
+        f"cql scores 3 (3 to 3) in {COUNTDOWN}, length=3, not clearly different from the data's 3.",
     ]
     titles = set(page.locator("figcaption").all_inner_texts())
     assert titles >= {"Returns of the policy against the data's", "Return during training", "loss/policy", "loss/td"}
@@ -109,6 +114,82 @@ def test_an_evaluation_under_other_conditions_is_listed_but_is_not_the_verdict(v
     run = countdown_run(9)
     orl.evaluate(run, max_steps=1, callbacks=[{"type": "support.own:Sweep", "lengths": [2]}], allow=["support"])
     page = visit(run.path / "report.html")
-    assert "scores 9 in" in " ".join(page.locator(".verdict").inner_text().split())
+    assert "scores 9 (9 to 9) in" in " ".join(page.locator(".verdict").inner_text().split())
     assert "cut off at 1 steps, with Sweep" in page.locator("table.evaluations").inner_text()
     assert page.locator("table.tags td").all_inner_texts()[:2] == ["2", "1"]
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_trust_it(visit, width):
+    trusted, doubted = tabular.run_of(tabular.GOOD), tabular.run_of(tabular.GOOD)
+    orl.estimate(trusted, tabular.log(600, 0), fqe_updates=50)
+    orl.estimate(doubted, tabular.log(12, 0, probabilities=False), fqe_updates=5)
+    page = visit(trusted.path / "report.html", width)
+    verdict = " ".join(page.locator(".verdict").inner_text().split())
+    assert re.match(r"bc is estimated at \S+ \(.*\) by the doubly robust estimator, above the logged policy's", verdict)
+    assert page.locator("table.estimates tr").count() == 7
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page = visit(doubted.path / "report.html", width)
+    assert "No estimate here should be trusted" in page.locator(".verdict").inner_text()
+    assert page.locator("table.estimates").inner_text().count("lacks the probabilities") == 4
+
+
+class LastsBySeed(orl.Callback):
+    def on_episode_created(self, context):
+        context.env.unwrapped.length = self.length
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_seeds_are_grouped_and_ranked_by_their_interquartile_mean(visit, width):
+    dataset, runs, callback = dataset_of(episode(range(4))), [], LastsBySeed()
+    for rate, lengths in ((0.1, [1, 2, 4, 90]), (0.2, [5, 6, 8, 9])):
+        for seed, callback.length in enumerate(lengths):
+            settings = {"evaluation": {"env": COUNTDOWN, "episodes": 2}, "callbacks": [callback]}
+            runs.append(
+                orl.train(small_job(dataset, {"name": "bc", "learning_rate": rate}, 1, {"seed": seed}, **settings))
+            )
+    page = visit(orl.report(*runs), width)
+    first, second = (row.locator("td").all_inner_texts() for row in page.locator("table.ranking tr").all()[1:])
+    assert (first[:2], second[:2]) == (["bc (learning_rate=0.2)", "7"], ["bc (learning_rate=0.1)", "3"])
+    assert (first[3].strip(), first[4]) == ("0: 5, 1: 6, 2: 8, 3: 9", "algorithm.learning_rate=0.2")
+    assert "that order is not certain" in page.locator(".winner").inner_text()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+class PeaksEarly(orl.Callback):
+    def on_episode_created(self, context):
+        context.env.unwrapped.length = {2: 4, 4: 9, 5: 6}[context.updates]
+
+
+def test_the_best_weights_are_kept_and_shown_apart_from_the_final_ones(visit):
+    run = countdown_run(3, "cql", callbacks=[PeaksEarly])
+    assert [orl.load_policy(run.path / name).updates for name in ("policy", "best")] == [5, 4]
+    page = visit(run.path / "report.html")
+    assert page.locator("table.best td").all_inner_texts() == ["cql", "mean return", "6", "5", "9", "4"]
+    assert "Q against real returns (dashed)" in page.locator("figcaption").all_inner_texts()
+    assert run.evaluation.discounted_returns == {"default": pytest.approx((1 - 0.99**6) / 0.01)}
+
+
+def test_a_rollout_is_animated_and_its_score_normalised(visit, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    dataset = orl.record("CartPole-v1", name="data", episodes=3)
+    dataset.manifest.reference_scores = ReferenceScores(random=20, expert=220)
+    (dataset.path / "manifest.json").write_text(dataset.manifest.model_dump_json())
+    run = orl.train(small_job(dataset, evaluation={"episodes": 2, "animate": True}))
+    assert run.summary()["normalised_score"]["value"] == pytest.approx((run.evaluation.mean_return - 20) / 2)
+    page = visit(run.path / "report.html")
+    assert "Its normalised score is" in page.locator(".verdict").inner_text()
+    assert page.evaluate("document.querySelector('img.rollout').naturalWidth") == 360
+    assert Image.open(run.path / "rollout.gif").n_frames > 5
+
+
+def test_tensorboard_gets_the_metrics_once_also_after_a_resume():
+    dataset = dataset_of(episode(range(4)))
+    for updates in (4, 8):
+        run = orl.train(
+            small_job(dataset, "bc", updates, {"log_every": 2, "tensorboard": True}), out="run", resume=True
+        )
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss/policy")
+    assert [(own.step, own.value) for own in events] == [
+        (row["update"], pytest.approx(row["loss/policy"])) for row in run.metrics()
+    ]

@@ -2,6 +2,7 @@ import gzip
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -149,6 +150,14 @@ class TestRuns:
         with claim.claimed(s3) as check:
             check()
 
+    def test_a_trainer_that_slept_through_its_lease_writes_nothing_more(self, s3, monkeypatch):
+        with claim.claimed(s3) as check:
+            # Another machine has come, finished and gone.
+            (s3 / ".lock").unlink()
+            monkeypatch.setattr(claim, "time", SimpleNamespace(time=lambda: time.time() + 61))
+            with pytest.raises(claim.RunTakenOver):
+                check()
+
 
 @pytest.mark.parametrize(
     ("variables", "source", "status", "message"),
@@ -156,6 +165,8 @@ class TestRuns:
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "s3://bucket/log.csv", 2, "Check the address and your credentials"),
         ({}, "s3://no-such-bucket/log.csv", 2, "s3://no-such-bucket/log.csv"),
         ({}, "s3://me:secret@bucket/log.csv", 2, "holds a password"),
+        ({}, "S3://me:sec/ret@bucket/log.csv", 2, "holds a password"),
+        ({}, "s3:/bucket/log.csv", 2, "has lost a slash"),
         ({}, "s3://bucket/log.csv?regoin=x", 2, "Did you mean 'region'"),
         ({}, "nonsense://bucket/log.csv", 2, "Cannot use nonsense://bucket/log.csv"),
         ({"OFFLINE_RL_HOME": "s3://bucket/home"}, "log.csv", 2, "set OFFLINE_RL_STORAGE"),

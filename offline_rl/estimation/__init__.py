@@ -1,0 +1,1 @@
+"""What logged episodes say about a policy, with no environment."""

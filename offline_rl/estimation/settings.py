@@ -1,0 +1,18 @@
+"""The `evaluation.estimates` section of a job."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from offline_rl.settings import Settings
+
+USUAL_DISCOUNT = 0.99
+
+
+class EstimateSettings(Settings):
+    discount: float | None = Field(default=None, ge=0, le=1)
+    """Of the estimates and of the logged value. By default the algorithm's, and 0.99 for BC."""
+    behaviour: Literal["logged", "fitted"] = "logged"
+    """Where the logged actions' probabilities come from: the data, or a model that is fitted to it."""
+    fqe_updates: PositiveInt | None = None
+    """For fitting Q. By default 60 for each step of the horizon, from 1,000 to 6,000."""

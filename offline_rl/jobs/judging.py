@@ -1,0 +1,84 @@
+"""Judges a run's weights as they come, by rollouts and by held-out episodes, and keeps the best."""
+
+from offline_rl.errors import InputError
+from offline_rl.estimation.assessor import Assessor
+from offline_rl.estimation.results import Assessment, Estimate
+from offline_rl.evaluation.evaluator import Evaluator
+from offline_rl.evaluation.results import Evaluation
+from offline_rl.formatting import number
+from offline_rl.policy.saving import Snapshot
+from offline_rl.runs.measures import Measure, measured
+from offline_rl.runs.run import Run
+
+Rows = dict[int, dict[str, float]]
+"""Metrics, by the update of the weights that they are about."""
+
+
+def choose_measure(asked: str, evaluator: Evaluator | None, assessor: Assessor | None) -> Measure | None:
+    if asked == "auto":
+        return "return" if evaluator else None if assessor is None else "loss" if assessor.obstacle else "fqe"
+    if asked == "return" and evaluator is None:
+        raise InputError("evaluation.rank_by is return, but there are no rollouts. Name an environment or an estimate.")
+    if asked != "return" and (assessor is None or (asked != "loss" and assessor.obstacle_to(asked))):
+        reason = "It needs evaluation.holdout." if assessor is None else assessor.obstacle_to(asked)
+        raise InputError(f"evaluation.rank_by cannot be {asked}. {reason}")
+    measure: Measure = asked  # type: ignore[assignment]
+    return measure
+
+
+class Judge:
+    def __init__(self, run: Run, evaluator: Evaluator | None, assessor: Assessor | None) -> None:
+        self._run, self._evaluator, self._assessor = run, evaluator, assessor
+        self.has_work = evaluator is not None or assessor is not None
+        self._playing: dict[int, Snapshot] = {}
+        self._rows: Rows = {}
+        self.note = ""
+
+    def submit(self, snapshot: Snapshot, final: bool, again: bool = False) -> None:
+        """With `again`, only what the run's folder lacks for these weights."""
+        if self._evaluator is not None and not (again and self._run.evaluation):
+            self._playing[snapshot.updates] = snapshot
+            self._evaluator.submit(snapshot)
+        if self._assessor is not None and not (again and self._run.assessment):
+            assessment = self._assessor.assess(snapshot.restore(), final or self._run.record.ranked_by in ("fqe", "dr"))
+            self._run.add_assessment(assessment)
+            self._rows.setdefault(snapshot.updates, {}).update(_holdout_metrics(assessment))
+            self._rank(snapshot, None, assessment)
+
+    def collect(self, wait: bool) -> Rows:
+        for evaluation in [] if self._evaluator is None else self._evaluator.collect(wait):
+            self._run.add_evaluation(evaluation)
+            self._rows.setdefault(evaluation.updates, {}).update(_rollout_metrics(evaluation))
+            self._rank(self._playing.pop(evaluation.updates), evaluation, None)
+        rows, self._rows = self._rows, {}
+        return rows
+
+    def _rank(self, snapshot: Snapshot, evaluation: Evaluation | None, assessment: Assessment | None) -> None:
+        measure, best = self._run.record.ranked_by, self._run.record.best
+        if measure is None or (score := measured(measure, evaluation, assessment)) is None:
+            return
+        self.note, sign = f"{measure} {number(score.value)}", -1 if measure == "loss" else 1
+        if best is None or sign * score.value >= sign * best.value:
+            self._run.save_best(snapshot, score)
+
+
+def _rollout_metrics(evaluation: Evaluation) -> dict[str, float]:
+    row = {f"evaluation/{key}": getattr(evaluation, key) for key in ("mean_return", "low", "high", "mean_length")}
+    several = len(evaluation.modules) > 1
+    for name, value in evaluation.discounted_returns.items():
+        row[f"evaluation/{f'{name}/' * several}discounted_return"] = value
+    if several:
+        row |= {f"{name}/mean_return": own.mean_return for name, own in evaluation.modules.items()}
+    return row | {f"callback/{name}": value for name, value in evaluation.metrics.items()}
+
+
+def _holdout_metrics(assessment: Assessment) -> dict[str, float]:
+    several = len(assessment.modules) > 1
+    row = {
+        f"holdout/{f'{name}/' * several}{key}": value
+        for name, fit in assessment.modules.items()
+        for key, value in fit.model_dump(exclude={"steps"}).items()
+    }
+    return row | {
+        f"holdout/{name}": own.value for name, own in assessment.estimates.items() if isinstance(own, Estimate)
+    }

@@ -1,0 +1,129 @@
+"""The `sweep` verb."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from offline_rl.errors import InputError, OfflineRLError
+from offline_rl.jobs.stopping import interruptible
+from offline_rl.jobs.train import train
+from offline_rl.registry.catalogue import storage
+from offline_rl.registry.datasets import open_dataset
+from offline_rl.reports.comparison import comparison
+from offline_rl.reports.report import report
+from offline_rl.runs.claim import LOCK, claimed
+from offline_rl.runs.job import Job
+from offline_rl.runs.job_file import load_job
+from offline_rl.runs.run import Run
+from offline_rl.runs.trials import trials
+from offline_rl.storage.atomic import write_atomically
+from offline_rl.storage.manifest import versioned_json
+from offline_rl.storage.paths import AnyPath, entries, locate
+
+FORMAT_VERSION = 1
+_RECORD = "sweep.json"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: AnyPath
+    runs: list[Run]
+    """The finished trials, in the grid's order."""
+    skipped: list[str]
+    """The names of those that had finished before."""
+    failed: dict[str, str]
+    """Why each of the others did not finish."""
+
+    def summary(self) -> dict[str, Any]:
+        """What `train --json` prints for a sweep."""
+        return {
+            "sweep": str(self.path),
+            "runs": [run.summary() for run in self.runs],
+            "skipped": self.skipped,
+            "failed": self.failed,
+            "comparison": comparison(self.runs),
+            "report": str(self.path / "report.html") if self.runs else None,
+        }
+
+
+def sweep(
+    job: Job | AnyPath | str, *, out: AnyPath | str | None = None, allow: Collection[str] = (), progress: bool = True
+) -> Sweep:
+    """Trains every trial of a job's `sweep` in a folder of its own, and writes one report that ranks them.
+
+    Run again, it skips the finished trials and resumes the others. A trial that fails does not stop the rest.
+    """
+    job = job if isinstance(job, Job) else load_job(job)
+    if job.sweep is None:
+        raise InputError("This job has no `sweep`. Add one, or use train.")
+    jobs = {
+        name: own.model_copy(update={"dataset": open_dataset(own.dataset).reference})
+        for name, own in trials(job).items()
+    }
+    digests = {name: _digest(own) for name, own in jobs.items()}
+    unswept = job.model_copy(update={"sweep": None, "dataset": next(iter(jobs.values())).dataset})
+    folder = (storage() / "runs" / f"sweep-{_digest(unswept)[:10]}" if out is None else locate(out)).resolve()
+    if not (folder / _RECORD).is_file() and (folder.is_file() or any(own.name != LOCK for own in entries(folder))):
+        raise InputError(f"{folder} already exists, and is neither empty nor a sweep's. Choose another place.")
+
+    with interruptible(), claimed(folder):
+        finished, failed = _finished_in(folder), {}
+        skipped = [name for name in jobs if finished.get(name) == digests[name] and Run.is_at(folder / name)]
+        waiting = {name: own for name, own in jobs.items() if name not in skipped}
+        _record(folder, finished)
+        for done, (name, problem) in enumerate(_train_all(job, waiting, folder, allow), len(skipped) + 1):
+            if problem is None:
+                _record(folder, finished := finished | {name: digests[name]})
+            else:
+                failed[name] = problem
+            if progress:
+                print(f"sweep: {done}/{len(jobs)} trials, {name} {problem or 'finished'}", file=sys.stderr)
+        runs = [Run(folder / name) for name in jobs if name not in failed]
+        if runs:
+            notes = [f"The trial {name} {problem}" for name, problem in failed.items()]
+            report(*runs, out=folder / "report.html", notes=notes)
+    return Sweep(folder, runs, skipped, failed)
+
+
+def _digest(job: Job) -> str:
+    return hashlib.sha256(json.dumps(job.model_dump(mode="json", fallback=repr), sort_keys=True).encode()).hexdigest()
+
+
+def _finished_in(folder: AnyPath) -> dict[str, str]:
+    """The digest of each finished trial's job."""
+    if not (folder / _RECORD).is_file():
+        return {}
+    with versioned_json(folder / _RECORD, FORMAT_VERSION) as document:
+        return dict(document["finished"])
+
+
+def _record(folder: AnyPath, finished: Mapping[str, str]) -> None:
+    write_atomically(folder / _RECORD, json.dumps({"format_version": FORMAT_VERSION, "finished": finished}, indent=1))
+
+
+def _train_all(
+    job: Job, waiting: Mapping[str, Job], folder: AnyPath, allow: Collection[str]
+) -> Iterator[tuple[str, str | None]]:
+    """Each trial's name as it ends, and what went wrong."""
+    assert job.sweep is not None
+    work = {name: partial(_trial, own, folder / name, allow) for name, own in waiting.items()}
+    ended: Iterator[tuple[str, Callable[[], None]]] = iter(work.items())
+    if job.sweep.at_once != 1 and work:
+        from offline_rl.jobs.side_by_side import side_by_side
+
+        ended = side_by_side(work, waiting, job.sweep, folder)
+    for name, result in ended:
+        try:
+            result()
+        except Exception as error:
+            yield name, f"failed: {error if isinstance(error, OfflineRLError) else repr(error)}"
+        else:
+            yield name, None
+
+
+def _trial(job: Job, folder: AnyPath, allow: Collection[str]) -> None:
+    train(job, out=folder, resume=True, allow=allow, progress=False)

@@ -1,0 +1,37 @@
+"""A run's metrics as TensorBoard events."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from offline_rl.errors import InputError
+from offline_rl.runs.run import Run
+from offline_rl.storage.paths import AnyPath, remove_tree
+
+Row = Mapping[str, float | None]
+
+
+def check_tensorboard(folder: AnyPath) -> None:
+    if find_spec("tensorboard") is None:
+        raise InputError("training.tensorboard needs that package: pip install tensorboard.")
+    if not isinstance(folder, Path):
+        raise InputError("training.tensorboard needs a run folder on a disk. Leave it out, or choose another --out.")
+
+
+@contextmanager
+def tensorboard_events(run: Run) -> Iterator[Callable[[Row], None]]:
+    """Starts again from `metrics.jsonl`, so that the two agree after a run has gone back to a checkpoint."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    remove_tree(folder := run.path / "tensorboard")
+    with SummaryWriter(str(folder), flush_secs=10) as writer:
+
+        def write(row: Row) -> None:
+            for name, value in row.items():
+                if name != "update" and value is not None:
+                    writer.add_scalar(name, value, row["update"])
+
+        for row in run.metrics():
+            write(row)
+        yield write

@@ -51,7 +51,7 @@ def measure(data, name, seed):
         rows.append({"fqe": fqe.value, "return": rollouts.mean_return})
         print(
             f"{name} {algorithm} {updates}: FQE {fqe.value:.1f} ({fqe.low:.1f} to {fqe.high:.1f}) in {seconds:.0f} s, "
-            f"return {rollouts.mean_return:.1f}, discounted {rollouts.discounted_returns['default']:.1f}",
+            f"return {rollouts.mean_return:.1f}",
             *fqe.doubts,
             flush=True,
         )

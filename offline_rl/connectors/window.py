@@ -12,9 +12,15 @@ from offline_rl.errors import InputError, suggestion
 
 def zero_unless(keep: Tensor, value: Any) -> Any:
     """Zeroes a nested value wherever `keep`, which matches its leading axes, is false."""
-    return map_values(
-        lambda leaf: leaf.masked_fill(~keep.reshape(keep.shape + (1,) * (leaf.ndim - keep.ndim)), 0), value
-    )
+
+    def zeroed(leaf: Tensor) -> Tensor:
+        kept = keep.reshape(keep.shape + (1,) * (leaf.ndim - keep.ndim))
+        # onnxruntime cannot fill flags or small integers.
+        if leaf.dtype == torch.bool:
+            return leaf & kept
+        return leaf.masked_fill(~kept, 0) if leaf.is_floating_point() else leaf * kept
+
+    return map_values(zeroed, value)
 
 
 class Window:

@@ -44,7 +44,6 @@ def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good):
         estimates = assess(good, tabular.log(500, seed), fqe_updates=10).estimates
         for name in covered:
             covered[name] += estimates[name].low <= truth <= estimates[name].high
-    print(covered)
     assert min(covered.values()) >= 90, covered
 
 

@@ -39,3 +39,16 @@ def test_imports_with_its_known_counts_and_can_be_cloned(file, episodes, steps, 
     job = orl.Job(dataset=dataset, algorithm="bc", training={"updates": 60, "log_every": 5}, evaluation={"episodes": 0})
     losses = [row["loss/policy"] for row in orl.train(job).metrics()]
     assert losses[-1] < losses[0]
+
+
+def test_a_bandit_log_goes_from_import_to_a_report_with_estimates(cli, tmp_path):
+    if not (file := FOLDER / "tables/obd_bts_men.csv").exists():
+        pytest.skip(f"{file.name} is not in OFFLINE_RL_TEST_DATA")
+    roles = ["obs=user*", "action=item_id", "reward=click", "action_prob=propensity_score"]
+    assert cli("datasets", "import", file, "--name=obd", *(f"--column={role}" for role in roles)).status == 0
+    (tmp_path / "job.yaml").write_text("{dataset: obd, algorithm: cql, training: {updates: 200}}")
+    result = cli("train", "job.yaml", "--out=run", "--set=evaluation.holdout=0.5", "--json").json
+    assert result["evaluation"] is None
+    for estimate in result["estimates"].values():
+        assert estimate["low"] < estimate["value"] < estimate["high"] < 0.1
+    assert "Rewards are rare" in (tmp_path / "run" / "report.html").read_text()

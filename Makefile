@@ -10,7 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "offline-rl needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,onnx,pettingzoo,tensorboard]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,onnx,pettingzoo,postgresql,tensorboard]'
 	@touch $@
 
 # d4rl needs an old gym, so the tests that compare with it run it in an environment of its own.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step, frozen
     from offline_rl.algorithms.bc import BC
+    from offline_rl.algorithms.catalogue import algorithm_names
     from offline_rl.algorithms.cql import CQL
     from offline_rl.algorithms.marwil import MARWIL
     from offline_rl.connectors.actions import ChooseAction, ClipActions, UnsquashActions
@@ -19,7 +20,15 @@ if TYPE_CHECKING:
     from offline_rl.connectors.window import Window
     from offline_rl.episodes.episode import Episode, MultiAgentEpisode
     from offline_rl.episodes.spaces import AgentSpaces
-    from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, TrainingDiverged
+    from offline_rl.errors import (
+        InputError,
+        InUse,
+        NotAllowed,
+        NotFound,
+        OfflineRLError,
+        OfflineRLWarning,
+        TrainingDiverged,
+    )
     from offline_rl.estimation.results import Assessment, Estimate
     from offline_rl.evaluation.callbacks import Callback, Context
     from offline_rl.evaluation.results import Evaluation
@@ -38,21 +47,28 @@ if TYPE_CHECKING:
     from offline_rl.policy.saving import load_policy
     from offline_rl.registry.catalogue import list_datasets
     from offline_rl.registry.curation import filter_dataset, merge_datasets, split_dataset
+    from offline_rl.registry.database import Tables
     from offline_rl.registry.datasets import check_dataset, delete_dataset, open_dataset, verify_dataset
     from offline_rl.registry.exporting import export_dataset
+    from offline_rl.registry.home import home_folder, storage_folder
     from offline_rl.registry.importing import import_dataset
     from offline_rl.registry.live import DatasetWriter, create_dataset
     from offline_rl.reports.dataset_report import report_dataset
     from offline_rl.reports.report import report
+    from offline_rl.restrictions import restrict
     from offline_rl.runs.job import Job
     from offline_rl.runs.job_file import load_job
     from offline_rl.runs.run import Run
+    from offline_rl.sources.access import check_source
+    from offline_rl.sources.options import ImportOptions
     from offline_rl.storage.dataset import Dataset
+    from offline_rl.storage.paths import locate
 
 # Names resolve on first use, so that importing the package costs neither torch nor Ray.
 _PUBLIC = {
     "algorithms.base": ["Algorithm", "Loss", "Objective", "Step", "frozen"],
     "algorithms.bc": ["BC"],
+    "algorithms.catalogue": ["algorithm_names"],
     "algorithms.cql": ["CQL"],
     "algorithms.marwil": ["MARWIL"],
     "connectors.actions": ["ChooseAction", "ClipActions", "UnsquashActions"],
@@ -66,7 +82,15 @@ _PUBLIC = {
     "connectors.window": ["Window"],
     "episodes.episode": ["Episode", "MultiAgentEpisode"],
     "episodes.spaces": ["AgentSpaces"],
-    "errors": ["InputError", "OfflineRLError", "OfflineRLWarning", "TrainingDiverged"],
+    "errors": [
+        "InUse",
+        "NotAllowed",
+        "NotFound",
+        "InputError",
+        "OfflineRLError",
+        "OfflineRLWarning",
+        "TrainingDiverged",
+    ],
     "evaluation.callbacks": ["Callback", "Context"],
     "evaluation.results": ["Evaluation"],
     "evaluation.runner": ["EnvRunner"],
@@ -94,6 +118,12 @@ _PUBLIC = {
     "runs.job": ["Job"],
     "runs.job_file": ["load_job"],
     "runs.run": ["Run"],
+    "restrictions": ["restrict"],
+    "sources.access": ["check_source"],
+    "sources.options": ["ImportOptions"],
+    "registry.database": ["Tables"],
+    "registry.home": ["home_folder", "storage_folder"],
+    "storage.paths": ["locate"],
     "storage.dataset": ["Dataset"],
 }
 
@@ -121,6 +151,8 @@ __all__ = [
     "FlattenObservations",
     "FrameStacking",
     "History",
+    "ImportOptions",
+    "InUse",
     "InfoToObservation",
     "InputError",
     "InputPiece",
@@ -130,6 +162,8 @@ __all__ = [
     "MultiAgentEpisode",
     "NStep",
     "Networks",
+    "NotAllowed",
+    "NotFound",
     "Objective",
     "OfflineData",
     "OfflineRLError",
@@ -147,11 +181,14 @@ __all__ = [
     "Setup",
     "Step",
     "Sweep",
+    "Tables",
     "TargetPiece",
     "TrainingDiverged",
     "UnsquashActions",
     "Window",
+    "algorithm_names",
     "check_dataset",
+    "check_source",
     "create_dataset",
     "delete_dataset",
     "estimate",
@@ -160,16 +197,20 @@ __all__ = [
     "export_policy",
     "filter_dataset",
     "frozen",
+    "home_folder",
     "import_dataset",
     "list_datasets",
     "load_job",
     "load_policy",
+    "locate",
     "merge_datasets",
     "open_dataset",
     "record",
     "report",
     "report_dataset",
+    "restrict",
     "split_dataset",
+    "storage_folder",
     "sweep",
     "train",
     "verify_dataset",

@@ -13,8 +13,20 @@ class InputError(OfflineRLError, ValueError):
     """The user's input was refused. The message names the cause and the cure."""
 
 
+class NotFound(InputError):
+    """Nothing has this name."""
+
+
+class NotAllowed(InputError):
+    """The input names a place or code that `restrict` has ruled out."""
+
+
+class InUse(InputError):
+    """It cannot be changed while something else is using it."""
+
+
 class StorageError(OfflineRLError):
-    """Object storage did not answer, or failed."""
+    """Object storage or the database did not answer, or failed."""
 
 
 class LearnerLost(OfflineRLError):

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, Self, cast
 from pydantic import ValidationError, validate_call
 
 from offline_rl.errors import InputError, suggestion
+from offline_rl.restrictions import check_code
 from offline_rl.settings import explain
 
 Arguments = ParamSpec("Arguments")
@@ -74,6 +75,7 @@ def import_module(name: str) -> Any:
 
 def resolve(reference: str) -> Any:
     """The object that `module:name` names. Call `require_permission` first if it came from a dataset or policy."""
+    check_code(reference)
     if reference in _named_here:
         return _named_here[reference]
     module, _, name = reference.partition(":")
@@ -83,6 +85,7 @@ def resolve(reference: str) -> Any:
             public = [known for known in dir(target) if not known.startswith("_")]
             raise InputError(f"Module {module!r} has no {name!r}. {suggestion(part, public)}")
         target = getattr(target, part)
+    check_code(reference, target)
     return target
 
 

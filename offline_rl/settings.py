@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from offline_rl.errors import InputError, suggestion
+from offline_rl.errors import InputError, NotAllowed, suggestion
 
 
 class Settings(BaseModel):
@@ -24,7 +24,8 @@ class Settings(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise InputError(explain(error)) from None
+            forbidden = any(isinstance(own.get("ctx", {}).get("error"), NotAllowed) for own in error.errors())
+            raise (NotAllowed if forbidden else InputError)(explain(error)) from None
 
     # Without this mark pydantic would call __init__ for nested settings too, and errors would lose their key.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]

@@ -13,6 +13,11 @@ from offline_rl.references import find_class, reference_to
 ALGORITHMS: dict[str, type[Algorithm]] = {"bc": BC, "marwil": MARWIL, "cql": CQL}
 
 
+def algorithm_names() -> list[str]:
+    """Of those that are built in."""
+    return list(ALGORITHMS)
+
+
 def name_of(algorithm: Algorithm) -> str:
     return next((name for name, known in ALGORITHMS.items() if known is type(algorithm)), "") or reference_to(
         type(algorithm)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli import datasets, judging
+from offline_rl.cli import datasets, judging, serving
 from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, MaxSteps, Name
 from offline_rl.cli.output import (
     JsonFlag,
@@ -168,7 +168,7 @@ def _sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:
         raise OfflineRLError("\n".join(f"The trial {name} {why}" for name, why in result["failed"].items()))
 
 
-for command in (judging.evaluate, judging.report, judging.export):
+for command in (judging.evaluate, judging.report, judging.export, serving.serve):
     app.command()(command)
 
 

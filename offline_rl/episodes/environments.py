@@ -10,6 +10,7 @@ from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
 from offline_rl.references import import_module, is_known, resolve
+from offline_rl.restrictions import check_environment
 
 
 class EnvironmentUnavailable(InputError):
@@ -18,6 +19,7 @@ class EnvironmentUnavailable(InputError):
 
 def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     """`name` is anything that `gymnasium.make` takes, or `module:name` of a class or function that makes one."""
+    check_environment(name, arguments)
     module, colon, attribute = name.partition(":")
     try:
         is_factory = is_known(name) or (bool(colon) and hasattr(import_module(module), attribute.partition(".")[0]))

@@ -15,7 +15,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def progress_bar(title: str, total: int, unit: str, shown: bool, start: int = 0) -> Iterator[Advance]:
+def progress_bar(
+    title: str, total: int, unit: str, shown: bool, start: int = 0, tell: Callable[[int, int], None] | None = None
+) -> Iterator[Advance]:
     """A bar in a terminal. Elsewhere, as in a log file, a line every ten seconds and at the end."""
     console = Console(stderr=True, quiet=not shown, highlight=False)
     columns = (
@@ -29,6 +31,8 @@ def progress_bar(title: str, total: int, unit: str, shown: bool, start: int = 0)
 
         def advance(done: int, note: str) -> None:
             nonlocal last_line
+            if tell is not None:
+                tell(done, total)
             now = time.monotonic()
             rate = (done - start) / max(now - started, 1e-9)
             left = timedelta(seconds=round((total - done) / (rate or 1)))

@@ -12,8 +12,8 @@ from offline_rl.cluster.definitions import Definitions
 from offline_rl.cluster.messages import Outcome, pack, unpack
 from offline_rl.cluster.surroundings import Surroundings
 from offline_rl.errors import InputError
-from offline_rl.registry.catalogue import home
 from offline_rl.registry.datasets import open_dataset
+from offline_rl.registry.home import home_folder
 from offline_rl.runs.job import Job, SweepSettings
 from offline_rl.storage.engine import placement
 from offline_rl.storage.paths import AnyPath
@@ -28,13 +28,13 @@ def side_by_side(
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Each trial as it ends, with a function that raises whatever it raised. One whose process dies is resumed."""
     with ray_session():
-        paths = [home(), folder, *{open_dataset(job.dataset).path for job in jobs.values()}]
+        paths = [home_folder(), folder, *{open_dataset(job.dataset).path for job in jobs.values()}]
         nodes = {NODE: f"in({','.join(placement('ray', paths).nodes)})"}
         needs = {name: _needs(job, settings, nodes) for name, job in jobs.items()}
         most = min(settings.at_once or len(work), *(room for _, room in needs.values()))
         task, surroundings = ray.remote(max_calls=1, max_retries=_RETRIES)(_run), ray.put(Surroundings.here())
         variables = {key: own for key, own in os.environ.items() if key.startswith(("OFFLINE_RL_", "AWS_"))}
-        variables["OFFLINE_RL_HOME"] = str(home())
+        variables["OFFLINE_RL_HOME"] = str(home_folder())
         waiting, running = list(work), dict[Any, str]()
         try:
             while waiting or running:
@@ -67,7 +67,7 @@ def _needs(job: Job, settings: SweepSettings, nodes: Mapping[str, str]) -> tuple
     usable = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] in nodes[NODE]]
     if not resources.wait and not any(own.get("CPU") and (own.get("GPU") or not on_gpu) for own in usable):
         raise InputError(
-            f"No node that could run a trial sees {home()}, the dataset and the sweep's folder. "
+            f"No node that could run a trial sees {home_folder()}, the dataset and the sweep's folder. "
             "Put them on a shared disk, or set sweep.at_once to 1."
         )
     return {"num_cpus": 1, "num_gpus": on_gpu / settings.per_gpu}, 2**31

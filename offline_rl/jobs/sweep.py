@@ -11,15 +11,14 @@ from typing import Any
 from offline_rl.errors import InputError, OfflineRLError
 from offline_rl.jobs.stopping import interruptible
 from offline_rl.jobs.train import train
-from offline_rl.registry.catalogue import storage
 from offline_rl.registry.datasets import open_dataset
+from offline_rl.registry.home import storage_folder
 from offline_rl.reports.comparison import comparison
 from offline_rl.reports.report import report
 from offline_rl.runs.claim import LOCK, claimed
 from offline_rl.runs.job import Job
 from offline_rl.runs.job_file import load_job
 from offline_rl.runs.run import Run
-from offline_rl.runs.trials import trials
 from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.manifest import versioned_json
 from offline_rl.storage.paths import AnyPath, entries, locate
@@ -51,22 +50,28 @@ class Sweep:
 
 
 def sweep(
-    job: Job | AnyPath | str, *, out: AnyPath | str | None = None, allow: Collection[str] = (), progress: bool = True
+    job: Job | AnyPath | str,
+    *,
+    out: AnyPath | str | None = None,
+    allow: Collection[str] = (),
+    progress: bool = True,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> Sweep:
     """Trains every trial of a job's `sweep` in a folder of its own, and writes one report that ranks them.
 
     Run again, it skips the finished trials and resumes the others. A trial that fails does not stop the rest.
+    `on_progress` is given the trials that have ended and the trials in all.
     """
     job = job if isinstance(job, Job) else load_job(job)
     if job.sweep is None:
         raise InputError("This job has no `sweep`. Add one, or use train.")
     jobs = {
         name: own.model_copy(update={"dataset": open_dataset(own.dataset).reference})
-        for name, own in trials(job).items()
+        for name, own in job.trials().items()
     }
     digests = {name: _digest(own) for name, own in jobs.items()}
     unswept = job.model_copy(update={"sweep": None, "dataset": next(iter(jobs.values())).dataset})
-    folder = (storage() / "runs" / f"sweep-{_digest(unswept)[:10]}" if out is None else locate(out)).resolve()
+    folder = (storage_folder() / "runs" / f"sweep-{_digest(unswept)[:10]}" if out is None else locate(out)).resolve()
     if not (folder / _RECORD).is_file() and (folder.is_file() or any(own.name != LOCK for own in entries(folder))):
         raise InputError(f"{folder} already exists, and is neither empty nor a sweep's. Choose another place.")
 
@@ -75,11 +80,14 @@ def sweep(
         skipped = [name for name in jobs if finished.get(name) == digests[name] and Run.is_at(folder / name)]
         waiting = {name: own for name, own in jobs.items() if name not in skipped}
         _record(folder, finished)
+        tell = on_progress or (lambda *_: None)
+        tell(len(skipped), len(jobs))
         for done, (name, problem) in enumerate(_train_all(job, waiting, folder, allow), len(skipped) + 1):
             if problem is None:
                 _record(folder, finished := finished | {name: digests[name]})
             else:
                 failed[name] = problem
+            tell(done, len(jobs))
             if progress:
                 print(f"sweep: {done}/{len(jobs)} trials, {name} {problem or 'finished'}", file=sys.stderr)
         runs = [Run(folder / name) for name in jobs if name not in failed]

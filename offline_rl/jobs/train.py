@@ -3,7 +3,7 @@
 import platform
 import traceback
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.episodes.environments import EnvironmentUnavailable
-from offline_rl.errors import InputError, OfflineRLError, TrainingDiverged, warn
+from offline_rl.errors import InputError, NotAllowed, OfflineRLError, TrainingDiverged, warn
 from offline_rl.estimation.assessor import Assessor
 from offline_rl.estimation.settings import EstimateSettings
 from offline_rl.evaluation.animation import animation
@@ -35,8 +35,9 @@ from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.policy.rehearsal import rehearse
 from offline_rl.policy.saving import Snapshot
 from offline_rl.references import PermissionNeeded, require_permission
-from offline_rl.registry.catalogue import storage
 from offline_rl.registry.datasets import open_dataset
+from offline_rl.registry.home import storage_folder
+from offline_rl.registry.usage import using
 from offline_rl.reports.report import report
 from offline_rl.runs.claim import claimed
 from offline_rl.runs.job import Job
@@ -59,11 +60,13 @@ def train(
     resume: bool = False,
     allow: Collection[str] = (),
     progress: bool = True,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> Run:
     """Trains a policy and writes the run's folder: `out`, or a new one under the home folder.
 
     With `resume`, a run in `out` goes on from its newest checkpoint; if there is none yet, it starts. `allow` lists the
-    modules that the dataset's environment and any `init` policy may import.
+    modules that the dataset's environment and any `init` policy may import. `on_progress` is often given the updates
+    done and the updates in all.
     """
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")
@@ -82,6 +85,7 @@ def train(
         check_tensorboard(folder)
 
     with interruptible(), ExitStack() as stack:
+        stack.enter_context(using(dataset.name, dataset.version))
         earlier = None
         if resume and Run.is_at(folder):
             check_claim = stack.enter_context(claimed(folder))
@@ -109,6 +113,8 @@ def train(
         if earlier is not None:
             check_resumable(earlier.record, record, 0 if state is None else state.progress.updates)
         work = _prepared(assembly, hardware, stack, checkpoint, state)
+        if assembly.holdout is not None:
+            stack.enter_context(using(assembly.holdout.dataset.name, assembly.holdout.dataset.version))
         assessor = _open_assessor(job, assembly)
         record.ranked_by = choose_measure(job.evaluation.rank_by, evaluator, assessor)
 
@@ -121,7 +127,11 @@ def train(
         hooks = Hooks(job.callbacks) if evaluator is None else evaluator.hooks
         loop = TrainingLoop(job, work, run, Judge(run, evaluator, assessor), hooks, check_claim)
         try:
-            loop.train(hardware, state, partial(progress_bar, title, job.training.updates, "updates", progress))
+            loop.train(
+                hardware,
+                state,
+                partial(progress_bar, title, job.training.updates, "updates", progress, tell=on_progress),
+            )
             if job.evaluation.animate and evaluator is not None and loop.newest is not None:
                 write_atomically(run.path / ANIMATION, animation(loop.newest.restore(), evaluator.rollouts))
         except BaseException as error:
@@ -160,7 +170,7 @@ def _open_assessor(job: Job, assembly: Assembly) -> Assessor | None:
 
 def _new_folder(dataset: Dataset, algorithm: str) -> AnyPath:
     return (
-        storage()
+        storage_folder()
         / "runs"
         / f"{dataset.name or 'dataset'}-{algorithm}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
     )
@@ -184,7 +194,7 @@ def _open_evaluator(
             require_permission(name, allow, f"The dataset {dataset.reference}")
         rollouts = Rollouts(name, arguments, settings.envs, settings.max_steps, settings.episodes, settings.seed)
         return stack.enter_context(open_evaluator(rollouts, settings.runners, job.callbacks)), []
-    except (EnvironmentUnavailable, PermissionNeeded) as error:
+    except (EnvironmentUnavailable, PermissionNeeded, NotAllowed) as error:
         if settings.env is not None:
             raise
         warn(message := f"Training without rollouts. {error}")

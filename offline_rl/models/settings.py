@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from offline_rl.connectors.batch import Sequences
 from offline_rl.errors import suggestion
 from offline_rl.references import Spec, reference_to
+from offline_rl.restrictions import check_code
 from offline_rl.settings import Settings
 
 
@@ -61,7 +62,11 @@ class ModelSettings(Settings):
     encoder: Spec | None = None
     """Your own torch module, as `{type: module:Class, ...}`, in place of the default encoder."""
 
-    @field_validator("memory", mode="before")
+    @field_validator(
+        "memory",
+        mode="before",
+        json_schema_input_type=Literal["lstm", "attention", "none"] | LSTMSettings | AttentionSettings | None,
+    )
     @classmethod
     def _choose_memory(cls, value: Any) -> Any:
         value = {"type": value} if isinstance(value, str) else value
@@ -72,7 +77,7 @@ class ModelSettings(Settings):
             raise ValueError(f"unknown type of memory {kind!r}. {suggestion(kind, [*_MEMORIES, 'none'])}")
         return _MEMORIES[kind].model_validate(value)
 
-    @field_validator("encoder", mode="before")
+    @field_validator("encoder", mode="before", json_schema_input_type=str | Spec | None)
     @classmethod
     def _name_encoder(cls, value: Any) -> Any:
         if value is None:
@@ -82,6 +87,7 @@ class ModelSettings(Settings):
             spec["type"] = reference_to(spec["type"])
         if ":" not in str(spec.get("type")) or not isinstance(spec["type"], str):
             raise ValueError(f"expected a class, module:Class or {{type: module:Class, ...}}, got {value!r}")
+        check_code(spec["type"])
         try:
             json.dumps(spec)
         except TypeError as error:

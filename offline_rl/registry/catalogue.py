@@ -7,35 +7,23 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from offline_rl.errors import InputError, suggestion
-from offline_rl.registry.database import transaction, versions
+from offline_rl.errors import InputError, InUse, NotFound, suggestion
+from offline_rl.registry.home import home_folder
+from offline_rl.registry.schema import registry, versions
+from offline_rl.registry.usage import is_in_use
 from offline_rl.storage.paths import AnyPath, locate
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_DATABASE = "registry.db"
+_MOST_SUGGESTED = 1000
 _EXISTS = ~versions.c.deleted
-
-
-def home() -> Path:
-    """The folder of the registry and, by default, of the datasets and the runs."""
-    folder = locate(os.environ.get("OFFLINE_RL_HOME") or "~/.offline-rl").resolve()
-    if not isinstance(folder, Path):
-        raise InputError(
-            f"OFFLINE_RL_HOME is {folder}, but the registry needs a local folder. "
-            "To keep datasets and runs in object storage, set OFFLINE_RL_STORAGE."
-        )
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"OFFLINE_RL_HOME is {folder}, which is not a folder.")
-    return folder
-
-
-def storage() -> AnyPath:
-    """Where new datasets and runs go."""
-    return locate(os.environ.get("OFFLINE_RL_STORAGE") or home()).resolve()
+_later = versions.alias("later")
+_IS_NEWEST = ~sa.exists().where(
+    _later.c.name == versions.c.name, _later.c.version > versions.c.version, ~_later.c.deleted
+)
 
 
 def _folder(location: str) -> AnyPath:
-    return home() / place if isinstance(place := locate(location), Path) else place
+    return home_folder() / place if isinstance(place := locate(location), Path) else place
 
 
 def check_name(name: str) -> None:
@@ -46,16 +34,20 @@ def check_name(name: str) -> None:
         )
 
 
-def _locations(connection: sa.Connection, name: str, *conditions: sa.ColumnElement[bool]) -> dict[int, AnyPath]:
+def _locations(
+    connection: sa.Connection, name: str, *conditions: sa.ColumnElement[bool], most: int | None = 1
+) -> dict[int, AnyPath]:
+    """Of the newest versions that meet the conditions, oldest first."""
     query = sa.select(versions.c.version, versions.c.location).where(versions.c.name == name, _EXISTS, *conditions)
-    return {row.version: _folder(row.location) for row in connection.execute(query.order_by(versions.c.version))}
+    rows = connection.execute(query.order_by(versions.c.version.desc()).limit(most)).all()
+    return {row.version: _folder(row.location) for row in reversed(rows)}
 
 
 def add_version(
     name: str, folder: AnyPath, after: int | None, identity: str | None, **facts: Any
 ) -> tuple[int, AnyPath]:
     """The new version's number and folder, or those of the version that has the same identity."""
-    with transaction(home() / _DATABASE) as connection:
+    with registry.writing() as connection:
         if identity is not None and (same := _locations(connection, name, versions.c.identity == identity)):
             return max(same.items())
         if after is not None and max(_locations(connection, name), default=None) != after:
@@ -63,8 +55,8 @@ def add_version(
         newest = connection.scalar(sa.select(sa.func.max(versions.c.version)).where(versions.c.name == name))
         version: int = (newest or 0) + 1
         # Relative, so that the home folder can be moved.
-        at_home = isinstance(folder, Path) and folder.is_relative_to(home())
-        location = Path(str(folder)).relative_to(home()).as_posix() if at_home else str(folder)
+        at_home = isinstance(folder, Path) and folder.is_relative_to(home_folder())
+        location = Path(str(folder)).relative_to(home_folder()).as_posix() if at_home else str(folder)
         connection.execute(
             versions.insert().values(name=name, version=version, location=location, identity=identity, **facts)
         )
@@ -72,44 +64,69 @@ def add_version(
 
 
 def has_dataset(name: str) -> bool:
-    with transaction(home() / _DATABASE) as connection:
+    with registry.reading() as connection:
         return bool(_locations(connection, name))
 
 
-def _matching(connection: sa.Connection, name: str, version: int | None) -> dict[int, AnyPath]:
-    """The given version or all, of which there is at least one."""
-    if not (locations := _locations(connection, name)):
-        names = connection.scalars(sa.select(versions.c.name).where(_EXISTS).distinct()).all()
-        hint = suggestion(name, names) if names else "Add one with `offline-rl datasets import` or `record`."
-        raise InputError(f"No dataset is called {name!r} in {home()}. {hint}")
-    if version is not None and version not in locations:
-        raise InputError(f"Dataset {name!r} has no version {version}. Its newest is {max(locations)}.")
-    return locations if version is None else {version: locations[version]}
+def _matching(connection: sa.Connection, name: str, version: int | None, most: int | None = 1) -> dict[int, AnyPath]:
+    """The given version or the newest ones, of which there is at least one."""
+    if found := _locations(connection, name, *[versions.c.version == version] * (version is not None), most=most):
+        return found
+    if newest := _locations(connection, name):
+        raise NotFound(f"Dataset {name!r} has no version {version}. Its newest is {max(newest)}.")
+    names = connection.scalars(sa.select(versions.c.name).where(_EXISTS).distinct().limit(_MOST_SUGGESTED)).all()
+    hint = suggestion(name, names) if names else "Add one with `offline-rl datasets import` or `record`."
+    raise NotFound(f"No dataset is called {name!r} in {home_folder()}. {hint}")
 
 
 def find_version(name: str, version: int | None) -> tuple[int, AnyPath]:
     """The number and folder of the given version, or of the newest."""
-    with transaction(home() / _DATABASE) as connection:
+    with registry.reading() as connection:
         return max(_matching(connection, name, version).items())
 
 
 def remove_versions(name: str, version: int | None, several: bool) -> dict[int, AnyPath]:
-    with transaction(home() / _DATABASE) as connection:
-        found = _matching(connection, name, version)
+    with registry.writing() as connection:
+        found = _matching(connection, name, version, most=None)
         if len(found) > 1 and not several:
             raise InputError(f"{name} has {len(found)} versions. Name one, as in {name}@{max(found)}, or pass --all.")
+        for used in (own for own in found if is_in_use(name, own)):
+            raise InUse(f"A run is using {name}@{used}. Stop it, or wait until it ends.")
         connection.execute(
             versions.update().where(versions.c.name == name, versions.c.version.in_(found)).values(deleted=True)
         )
     return found
 
 
-def list_datasets() -> list[dict[str, Any]]:
-    """Every version of every dataset, by name and number."""
+def list_datasets(
+    *,
+    name: str | None = None,
+    search: str = "",
+    newest: bool = False,
+    after: tuple[str, int] | None = None,
+    limit: int | None = None,
+) -> list[dict[str, Any]]:
+    """Every version of every dataset, by name and number.
+
+    `search` is a part of the name, in any case. `newest` leaves out older versions. For the next page, give the last
+    one's name and version as `after`.
+    """
     shown = [column for column in versions.c if column.name not in ("identity", "deleted")]
-    with transaction(home() / _DATABASE) as connection:
-        rows = connection.execute(sa.select(*shown).where(_EXISTS).order_by(versions.c.name, versions.c.version))
-        found = [dict(row) for row in rows.mappings()]
+    query = sa.select(*shown).where(_EXISTS).order_by(versions.c.name, versions.c.version).limit(limit)
+    if name is not None:
+        query = query.where(versions.c.name == name)
+    if search:
+        query = query.where(versions.c.name.icontains(search, autoescape=True))
+    if after is not None:
+        query = query.where(sa.tuple_(versions.c.name, versions.c.version) > after)
+    if newest:
+        query = query.where(_IS_NEWEST)
+    with registry.reading() as connection:
+        if name is not None:
+            _matching(connection, name, None)
+        found = [dict(row) for row in connection.execute(query).mappings()]
+    home = home_folder()
     for row in found:
-        row["path"] = str(_folder(row.pop("location")))
+        location = row.pop("location")
+        row["path"] = location if "://" in location else os.path.join(home, location)  # noqa: PTH118
     return found

@@ -1,67 +1,121 @@
-"""The registry's tables, and a connection on which they are up to date."""
+"""Connections to the registry's database: SQLite in the home folder, or PostgreSQL."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import sqlalchemy as sa
 
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, StorageError
+from offline_rl.registry.home import home_folder
 
-REVISION = "0001"
-"""The newest migration. Knowing it saves importing Alembic on every command."""
+URL_VARIABLE = "OFFLINE_RL_DATABASE_URL"
+_WRITERS_LOCK = int.from_bytes(b"offl-rl")
+"""The key of PostgreSQL's advisory lock."""
 
-metadata = sa.MetaData()
+# Alembic keeps its context in globals.
+_migrating = Lock()
 
-versions = sa.Table(
-    "dataset_versions",
-    metadata,
-    sa.Column("name", sa.String(100), primary_key=True),
-    sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
-    sa.Column("fingerprint", sa.String(64), nullable=False),
-    sa.Column("location", sa.Text, nullable=False),
-    sa.Column("episodes", sa.BigInteger, nullable=False),
-    sa.Column("steps", sa.BigInteger, nullable=False),
-    sa.Column("mean_return", sa.Double),
-    sa.Column("created", sa.String(32), nullable=False),
-    # What makes two imports the same.
-    sa.Column("identity", sa.String(64)),
-    # A deleted version keeps its row, so that its number never comes to mean other data.
-    sa.Column("deleted", sa.Boolean, nullable=False, server_default=sa.false()),
-)
+
+@dataclass(frozen=True)
+class Tables:
+    """A set of tables in the registry's database. They are migrated whenever they are found out of date."""
+
+    migrations: str
+    """Alembic's scripts, as `package:folder`."""
+    revision: str
+    """The newest. Knowing it saves importing Alembic on every command."""
+    version_table: str
+
+    def reading(self) -> AbstractContextManager[sa.Connection]:
+        return self._connection(writes=False)
+
+    def writing(self) -> AbstractContextManager[sa.Connection]:
+        """One transaction. Writers take turns, so what is read in it stays true until it ends."""
+        return self._connection(writes=True)
+
+    @contextmanager
+    def _connection(self, writes: bool) -> Iterator[sa.Connection]:
+        engine = _engine(_url(), os.getpid())
+        try:
+            with engine.connect() as connection:
+                if self._found(connection) != self.revision:
+                    with _migrating, _turn(connection):
+                        self._migrate(connection)
+                if writes:
+                    with _turn(connection):
+                        yield connection
+                else:
+                    yield connection
+        except sa.exc.DatabaseError as error:
+            kind = StorageError if isinstance(error, sa.exc.OperationalError) else InputError
+            raise kind(f"The registry {_name(engine.url)} cannot be used: {str(error.orig).strip()}.") from None
+
+    def _found(self, connection: sa.Connection) -> Any:
+        if connection.dialect.name == "sqlite":
+            exists = sa.text("SELECT 1 FROM sqlite_master WHERE name = :name")
+        else:
+            exists = sa.text("SELECT to_regclass(:name)")
+        if connection.scalar(exists, {"name": self.version_table}) is None:
+            return None
+        return connection.exec_driver_sql(f"SELECT version_num FROM {self.version_table}").scalar()
+
+    def _migrate(self, connection: sa.Connection) -> None:
+        from alembic import command
+        from alembic.config import Config
+
+        if (found := self._found(connection)) is not None and found > self.revision:
+            raise InputError(
+                f"The registry {_name(connection.engine.url)} was written by a newer release (revision {found}). "
+                "Upgrade offline-rl."
+            )
+        config = Config(attributes={"connection": connection, "version_table": self.version_table})
+        config.set_main_option("script_location", self.migrations)
+        command.upgrade(config, "head")
 
 
 @contextmanager
-def transaction(path: Path) -> Iterator[sa.Connection]:
-    """Holds the write lock throughout, so that processes take turns at migrating and at numbering versions."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    url = sa.URL.create("sqlite", database=str(path))
-    engine = sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": 60, "isolation_level": None})
-    sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+def _turn(connection: sa.Connection) -> Iterator[None]:
+    connection.rollback()
+    with connection.begin():
+        if connection.dialect.name == "sqlite":
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_WRITERS_LOCK)))
+        yield
+
+
+def _url() -> sa.URL:
+    if not (text := os.environ.get(URL_VARIABLE)):
+        url = sa.URL.create("sqlite", database=str(home_folder() / "registry.db"))
+        Path(str(url.database)).parent.mkdir(parents=True, exist_ok=True)
+        return url
     try:
-        with engine.begin() as connection:
-            if (found := _revision(connection)) != REVISION:
-                _migrate(connection, found, path)
-            yield connection
-    except sa.exc.DatabaseError as error:
-        raise InputError(f"The registry {path} cannot be used: {error.orig}.") from None
-    finally:
-        engine.dispose()
+        url = sa.make_url(text)
+        if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            return url.set(drivername="postgresql+psycopg")
+    except (sa.exc.ArgumentError, ValueError):
+        pass
+    raise InputError(f"{URL_VARIABLE} must be like postgresql://USER:PASSWORD@HOST/DATABASE. For SQLite, unset it.")
 
 
-def _revision(connection: sa.Connection) -> Any:
-    if not sa.inspect(connection).has_table("alembic_version"):
-        return None
-    return connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+def _name(url: sa.URL) -> str:
+    """Without a password, which may also be in the query."""
+    return str(url.database) if url.drivername == "sqlite" else f"postgresql://{url.host or ''}/{url.database or ''}"
 
 
-def _migrate(connection: sa.Connection, found: str | None, path: Path) -> None:
-    from alembic import command
-    from alembic.config import Config
-
-    if found is not None and found > REVISION:
-        raise InputError(f"The registry {path} was written by a newer release (revision {found}). Upgrade offline-rl.")
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", "offline_rl.registry:migrations")
-    command.upgrade(config, "head")
+@lru_cache(maxsize=2)
+def _engine(url: sa.URL, process: int) -> sa.Engine:
+    """One for each process, since a forked one must not share connections."""
+    if url.drivername == "sqlite":
+        return sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": 60, "isolation_level": None})
+    if find_spec("psycopg") is None:
+        raise InputError("PostgreSQL needs one more package: pip install 'psycopg[binary]'")
+    waiting = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
+    return sa.create_engine(url, pool_pre_ping=True, pool_size=8, max_overflow=40, connect_args=waiting)

@@ -8,6 +8,7 @@ from typing import Any
 
 from offline_rl.errors import InputError
 from offline_rl.registry.catalogue import NAME, find_version, remove_versions
+from offline_rl.restrictions import Restrictions
 from offline_rl.storage import inspection
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
@@ -28,7 +29,7 @@ def open_dataset(reference: Reference) -> Dataset:
     try:
         version, folder = find_version(named[1], None if named[2] is None else int(named[2]))
     except InputError:
-        if (Path(named[0]) / MANIFEST).is_file():
+        if Restrictions.in_force() is None and (Path(named[0]) / MANIFEST).is_file():
             return Dataset(reference)
         raise
     return Dataset(folder, name=named[1], version=version)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Self
 
 from offline_rl.errors import OfflineRLError, warn
-from offline_rl.registry.catalogue import add_version, check_name, find_version, home, storage
+from offline_rl.registry.catalogue import add_version, check_name, find_version
+from offline_rl.registry.home import home_folder, storage_folder
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Runner
 from offline_rl.storage.index import content_hash
@@ -22,9 +23,9 @@ class Draft:
     def __init__(self, name: str, engine: str) -> None:
         check_name(name)
         self.name, self.runner = name, Runner(engine)
-        self._folder = storage() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
+        self._folder = storage_folder() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
         self.writer = VersionWriter(self._folder, self.runner)
-        self.scratch = home() / "scratch" / self._folder.name
+        self.scratch = home_folder() / "scratch" / self._folder.name
         self.scratch.mkdir(parents=True)
         self.runner.paths.append(self.scratch)
         self._committed = False

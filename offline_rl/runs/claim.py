@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from offline_rl.errors import InputError, OfflineRLError, StorageError
-from offline_rl.registry.catalogue import home
+from offline_rl.registry.home import home_folder
 from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.remote import RemotePath
 
@@ -25,7 +25,7 @@ _RENEW_SECONDS, _LEASE_SECONDS = 10, 60
 def claimed(folder: AnyPath) -> Iterator[Callable[[], None]]:
     """Makes the folder and holds it. Yields a function that raises if another process has taken it over."""
     name = hashlib.sha256(str(folder).encode()).hexdigest()[:32]
-    path = folder / LOCK if isinstance(folder, Path) else home() / "locks" / name
+    path = folder / LOCK if isinstance(folder, Path) else home_folder() / "locks" / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)

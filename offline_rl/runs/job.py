@@ -23,6 +23,7 @@ from offline_rl.evaluation.callbacks import Callback, as_callback
 from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.models.settings import ModelSettings
 from offline_rl.references import Spec, reference_to
+from offline_rl.restrictions import check_environment
 from offline_rl.runs.holdout import Holdout, as_holdout
 from offline_rl.settings import Settings
 from offline_rl.storage.dataset import Dataset
@@ -129,6 +130,11 @@ class EvaluationSettings(Settings):
     """What picks the best checkpoint and ranks a sweep. `auto` is `return`, else `fqe`, else the held-out `loss`."""
     estimates: EstimateSettings = EstimateSettings()
 
+    @model_validator(mode="after")
+    def _is_allowed(self) -> Self:
+        check_environment(self.env, self.env_args)
+        return self
+
 
 class SweepSettings(Settings):
     seeds: list[Seed] = []
@@ -163,7 +169,7 @@ class DefaultConnectors(Settings):
 
 
 class ModuleSettings(Settings):
-    agents: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+    agents: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
     """Names or globs. An agent goes to the first module that matches it."""
     model: ModelSettings | None = None
     """In place of the job's."""
@@ -182,7 +188,7 @@ class Job(Settings):
     """If set, a dataset with any other content is refused."""
     algorithm: Annotated[
         Algorithm,
-        BeforeValidator(as_algorithm),
+        BeforeValidator(as_algorithm, json_schema_input_type=str | Spec),
         PlainSerializer(lambda algorithm: {"name": name_of(algorithm), **algorithm.model_dump(mode="json")}),
     ]
     """`bc`, `marwil`, `cql` or `module:Class`, alone or as `{name: ..., setting: ...}`."""
@@ -196,7 +202,8 @@ class Job(Settings):
     resources: ResourceSettings = ResourceSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     callbacks: Annotated[
-        list[Annotated[Any, AfterValidator(as_callback), PlainSerializer(_callback_spec)]], BeforeValidator(_as_list)
+        list[Annotated[Any, AfterValidator(as_callback), PlainSerializer(_callback_spec)]],
+        BeforeValidator(_as_list, json_schema_input_type=str | Spec | list[str | Spec]),
     ] = []
     """Each as `module:Class` or `{type: module:Class, ...}`."""
     init: Location | None = None
@@ -205,3 +212,9 @@ class Job(Settings):
     """By name. Without any, agents with the same spaces share a module."""
     sweep: SweepSettings | None = None
     """Makes this many jobs: `{seeds: [0, 1, 2], grid: {algorithm.name: [bc, cql]}}`."""
+
+    def trials(self) -> "dict[str, Job]":
+        """The jobs that its `sweep` stands for, by the names of their folders. Without a sweep there are none."""
+        from offline_rl.runs.trials import trials
+
+        return {} if self.sweep is None else trials(self)

@@ -31,7 +31,7 @@ def trials(job: Job) -> dict[str, Job]:
         try:
             found[_folder_name(chosen)] = Job(**document)
         except InputError as error:
-            raise InputError(f"The sweep's trial with {_described(chosen)}: {error}") from None
+            raise type(error)(f"The sweep's trial with {_described(chosen)}: {error}") from None
     return found
 
 

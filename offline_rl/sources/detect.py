@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from gymnasium.spaces import Box
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources import d4rl, minari_reader
+from offline_rl.sources.access import check_files, check_source
 from offline_rl.sources.d3rlpy2 import read_d3rlpy2
 from offline_rl.sources.files import SourceFile, find_files
 from offline_rl.sources.flat import read_flat
@@ -46,12 +48,13 @@ def open_source(
     """None if every file is among the `known` ones, which were imported before."""
     if not isinstance(source, str | AnyPath):
         return _open_object(source, options, work)
+    check_source(source)
     scheme, _, rest = str(source).partition("://")
     if scheme == "d4rl":
         file, entry = d4rl.fetch(rest)
         # Every D4RL task takes actions between -1 and 1.
         bounded = options.model_copy(update={"action_space": options.action_space or "box:-1:1"})
-        opened = open_source(file, bounded, work, known)
+        opened = _open_path(file, file, str, bounded, work, known)
         return opened and replace(opened, environment=entry.environment, reference_scores=entry.scores)
     if scheme in ("http", "https", "ftp"):
         raise InputError(
@@ -59,7 +62,7 @@ def open_source(
         )
     place = minari_reader.fetch(rest) if scheme == "minari" and rest else locate(source)
     if isinstance(place, Path):
-        return _open_path(place, place, str, options, work, known)
+        return _open_path(place, place, str, options, work, known, may_link=scheme != "minari")
     copy = mirror(place, work.scratch)
     return _open_path(place, copy.path, copy.name_of, options, work, known)
 
@@ -71,15 +74,21 @@ def _open_path(
     options: ImportOptions,
     work: Workspace,
     known: Sequence[Mapping[str, Any]],
+    may_link: bool = False,
 ) -> Source | None:
-    """`local` is the path itself or its copy, and `name_of` gives the name by which the user knows a file in it."""
+    """`local` is the path itself or its copy, and `name_of` gives the name by which the user knows a file in it.
+
+    `may_link` is for a place that the user named, not a download.
+    """
+    check: Callable[[list[Path]], None] = partial(check_files, path) if may_link else lambda files: None
     if options.format in (None, "minari") and (folder := minari_reader.data_folder(local)):
+        check([folder, *folder.rglob("*")])
         work.runner.paths.append(folder)
         return minari_reader.read_minari(folder, options)
     if options.format == "minari":
         raise InputError(f"{path} is not a Minari dataset: it has no data/metadata.json with episodes beside it.")
 
-    found = find_files(local, name_of, work.scratch, options.max_expansion)
+    found = find_files(local, name_of, work.scratch, options.max_expansion, check)
     work.runner.paths.append(found[-1].path)
     others = [file for file in found if len(found) > 1 and (_NOT_DATA.search(file.short_name) or not file.head())]
     if any(file.short_name.endswith("main_data.hdf5") for file in found):

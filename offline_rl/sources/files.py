@@ -70,7 +70,10 @@ def _is_litter(relative: str) -> bool:
     return any(part.startswith((".", "_", "~$")) for part in parts) or parts[-1].lower() in _LITTER
 
 
-def find_files(path: Path, name_of: Callable[[Path], str], scratch: Path, max_expansion: int) -> list[SourceFile]:
+def find_files(
+    path: Path, name_of: Callable[[Path], str], scratch: Path, max_expansion: int, check: Callable[[list[Path]], None]
+) -> list[SourceFile]:
+    """`check` sees the files before any is opened."""
     if path.is_file():
         found = [(path, path.name)]
     elif path.is_dir():
@@ -87,6 +90,7 @@ def find_files(path: Path, name_of: Callable[[Path], str], scratch: Path, max_ex
         }
         found = [(own, own.relative_to(root).as_posix()) for own in inside]
         found = [(own, short) for own, short in found if not _is_litter(short)]
+    check([own for own, _ in found])
     files = [
         unpacked
         for own, short in sorted(found, key=lambda pair: natural_order(pair[1]))

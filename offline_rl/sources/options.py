@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from offline_rl.errors import InputError, suggestion
+from offline_rl.restrictions import check_environment
 from offline_rl.settings import Settings
 from offline_rl.times import duration_in_microseconds
 
@@ -24,18 +25,26 @@ def _known_role(role: str) -> str:
     return role
 
 
+def _allowed_environment(name: str) -> str:
+    check_environment(name, {})
+    return name
+
+
 def _duration(text: str) -> str:
     duration_in_microseconds(text)
     return text
 
 
-Patterns = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+Patterns = Annotated[
+    list[str],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given, json_schema_input_type=str | list[str]),
+]
 
 
 class ImportOptions(Settings):
     format: Format | None = None
     """`minari`, `d4rl`, `d3rlpy`, `npz`, `rllib`, `parquet`, `csv` or `jsonl`. By default told from the content."""
-    env: str | None = None
+    env: Annotated[str, AfterValidator(_allowed_environment)] | None = None
     """The environment that the data came from. It supplies the spaces, and evaluates policies by default."""
     action_space: str | None = None
     """`discrete:N` or `box:LOW:HIGH`. By default the environment's, the source's own, or that of the actions."""

@@ -13,6 +13,8 @@ import pyarrow as pa
 from offline_rl.episodes.conversion import from_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.spaces import AgentSpaces, Array, describe
+from offline_rl.errors import NotFound
+from offline_rl.storage.browsing import stored_rows
 from offline_rl.storage.index import codes, episode_returns
 from offline_rl.storage.manifest import INDEX, DataFile, read_manifest
 from offline_rl.storage.parquet import open_parquet
@@ -107,6 +109,16 @@ class Dataset:
                     end_time=own.end_time,
                     tags=own.tags,
                 )
+
+    def rows(self, trajectory: int, start: int = 0, stop: int | None = None) -> list[dict[str, Any]]:
+        """Stored rows of the trajectory at this place in the index. Its closing row is the last."""
+        if not 0 <= trajectory < len(self.index):
+            raise NotFound(f"{self.reference} has the trajectories 0 to {len(self.index) - 1:,}, and no {trajectory}.")
+        entry = {key: self.index[key][trajectory].as_py() for key in ("row", "length", "file", "agent")}
+        if not (rows := range(entry["row"], entry["row"] + entry["length"] + 1)[start:stop]):
+            return []
+        file = next(own for own in self.manifest.files if own.path == entry["file"])
+        return stored_rows(self.path, file, self.spaces[entry["agent"]], rows)
 
     def summary(self) -> dict[str, Any]:
         """What `datasets show --json` prints."""

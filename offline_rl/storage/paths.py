@@ -18,6 +18,7 @@ _FLATTENED_URI = re.compile(r"(s3|gs|gcs|abfss?|hdfs):/", re.IGNORECASE)
 
 
 def locate(place: AnyPath | str) -> AnyPath:
+    """A Path, or for a URI an object with the part of pathlib that makes sense in object storage."""
     if isinstance(place, RemotePath):
         return place
     if isinstance(place, str) and place.startswith("file://"):

@@ -7,7 +7,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 import offline_rl as orl
-from offline_rl.registry import database
+from offline_rl.registry import schema
 from support.data import dataset_of, episode
 
 
@@ -53,11 +53,11 @@ def test_a_name_cannot_be_a_path_or_a_query(name):
         dataset_of(episode([0, 1]), name=name)
 
 
-def test_the_migrations_build_exactly_the_declared_tables(tmp_path):
-    with database.transaction(tmp_path / "registry.db") as connection:
+def test_the_migrations_build_exactly_the_declared_tables():
+    with schema.registry.reading() as connection:
         context = MigrationContext.configure(connection)
-        assert context.get_current_revision() == database.REVISION
-        assert compare_metadata(context, database.metadata) == []
+        assert context.get_current_revision() == schema.registry.revision
+        assert compare_metadata(context, schema.metadata) == []
 
 
 def test_a_registry_from_a_newer_release_is_refused(home):

@@ -1,0 +1,1 @@
+"""The REST service and its pages. It uses only the public names of offline_rl."""

@@ -1,0 +1,23 @@
+"""The service's own files, in the home folder."""
+
+import shutil
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import offline_rl as orl
+
+_SECONDS_KEPT = 24 * 3600
+
+
+def service_folder(*parts: str) -> Path:
+    return orl.home_folder().joinpath("service", *parts)
+
+
+def remove_stale(folder: Path, keep: Collection[str] = ()) -> None:
+    """The folders in it that are over a day old."""
+    for entry in folder.glob("*"):
+        with suppress(FileNotFoundError):
+            if entry.name not in keep and time.time() - entry.stat().st_mtime > _SECONDS_KEPT:
+                shutil.rmtree(entry, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Long work: stored, and done in processes of its own."""

@@ -1,0 +1,119 @@
+"""The table of jobs. Whatever the service acknowledges is committed here first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+import offline_rl as orl
+
+Kind = Literal["import", "train", "evaluate", "estimate"]
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+ACTIVE = ("queued", "running")
+
+tables = orl.Tables("offline_rl_api.jobs:migrations", revision="0001", version_table="service_version")
+metadata = sa.MetaData()
+jobs = sa.Table(
+    "service_jobs",
+    metadata,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("id", sa.String(32), nullable=False, unique=True),
+    sa.Column("kind", sa.String(16), nullable=False),
+    sa.Column("status", sa.String(16), nullable=False, index=True),
+    sa.Column("run", sa.String(32), index=True),
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("work", sa.JSON, nullable=False),
+    sa.Column("datasets", sa.JSON, nullable=False),
+    sa.Column("idempotency_key", sa.String(200), unique=True),
+    sa.Column("attempts", sa.Integer, nullable=False, default=0),
+    sa.Column("deaths", sa.Integer, nullable=False, default=0),
+    sa.Column("cancelling", sa.Boolean, nullable=False, default=False),
+    sa.Column("outcome", sa.JSON, nullable=False, default={}),
+    sa.Column("created", sa.String(32), nullable=False),
+    sa.Column("started", sa.String(32)),
+    sa.Column("finished", sa.String(32)),
+)
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    number: int
+    id: str
+    kind: Kind
+    status: Status
+    run: str | None
+    """The id of the training job whose folder it works in."""
+    request: dict[str, Any]
+    """As the client sent it."""
+    work: dict[str, Any]
+    """The same with every name pinned, so that it means the same after a restart."""
+    datasets: list[str]
+    """Those that it needs."""
+    idempotency_key: str | None
+    attempts: int
+    deaths: int
+    cancelling: bool
+    outcome: dict[str, Any]
+    """`result`, `error`, `warnings` and `progress`."""
+    created: str
+    started: str | None
+    finished: str | None
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in ACTIVE
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _select(query: "sa.Select[Any]") -> list[StoredJob]:
+    with tables.reading() as connection:
+        return [StoredJob(**row) for row in connection.execute(query).mappings()]
+
+
+def find(job_id: str) -> StoredJob:
+    if not (job_id.isalnum() and (found := _select(jobs.select().where(jobs.c.id == job_id)))):
+        raise orl.NotFound(f"There is no job or run with the id {job_id!r}.")
+    return found[0]
+
+
+def with_key(key: str) -> StoredJob | None:
+    return next(iter(_select(jobs.select().where(jobs.c.idempotency_key == key))), None)
+
+
+def active() -> list[StoredJob]:
+    """Oldest first."""
+    return _select(jobs.select().where(jobs.c.status.in_(ACTIVE)).order_by(jobs.c.number))
+
+
+def newest(limit: int, before: int | None = None, **equal: str | None) -> list[StoredJob]:
+    query = jobs.select().filter_by(**{name: own for name, own in equal.items() if own is not None})
+    if before is not None:
+        query = query.where(jobs.c.number < before)
+    return _select(query.order_by(jobs.c.number.desc()).limit(limit))
+
+
+def counts() -> list[tuple[str, str, int]]:
+    """Kind, status and how many."""
+    query = sa.select(jobs.c.kind, jobs.c.status, sa.func.count()).group_by(jobs.c.kind, jobs.c.status)
+    with tables.reading() as connection:
+        return [(kind, status, count) for kind, status, count in connection.execute(query)]
+
+
+def add(job_id: str, **fields: Any) -> StoredJob:
+    with tables.writing() as connection:
+        connection.execute(jobs.insert().values(id=job_id, status="queued", created=now(), **fields))
+    return find(job_id)
+
+
+def change(job_id: str, when: Sequence[Status], **fields: Any) -> bool:
+    """Only if its status is among `when`, which is what keeps two processes from both acting on it."""
+    if fields.get("status", "queued") not in ACTIVE:
+        fields |= {"finished": now(), "cancelling": False}
+    with tables.writing() as connection:
+        changed = connection.execute(jobs.update().where(jobs.c.id == job_id, jobs.c.status.in_(when)).values(fields))
+        return changed.rowcount == 1

@@ -1,0 +1,62 @@
+"""Fills the templates."""
+
+import json
+import secrets
+import uuid
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import jinja2
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from offline_rl_api.state import service_of
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "–"  # noqa: RUF001
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("offline_rl_api.pages"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters |= {
+    "number": _number,
+    "time": lambda text: text[:16].replace("T", " ") + " UTC",
+    "pretty": lambda value: json.dumps(value, indent=1, ensure_ascii=False),
+}
+_templates.globals |= {"query": lambda **values: urlencode({k: v for k, v in values.items() if v}, doseq=True)}
+
+
+def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+    nonce = secrets.token_urlsafe(16)
+    policy = (
+        f"default-src 'none'; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'; connect-src 'self'; "
+        "img-src data:; frame-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    )
+    html = _templates.get_template(template).render(
+        nonce=nonce,
+        # A form that is sent twice makes one job.
+        form_key=uuid.uuid4().hex,
+        path=request.scope["path"],
+        has_token=service_of(request).sessions is not None,
+        **values,
+    )
+    return HTMLResponse(html, status, {"Content-Security-Policy": policy})
+
+
+def see(path: str) -> Response:
+    return RedirectResponse(path, 303)
+
+
+def error_page(request: Request, status: int, message: str) -> Response:
+    if status == 401:
+        here = f"{request.scope['path']}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
+        return see(f"/sign-in?to={quote(here if request.method == 'GET' else '/')}")
+    return page(request, "error.html", status, message=message, code=status)

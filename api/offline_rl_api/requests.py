@@ -1,0 +1,63 @@
+"""The bodies that clients send, apart from a training job's."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+import offline_rl as orl
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+REFERENCE = rf"{NAME}(@[0-9]{{1,9}})?"
+_DEEPEST = 32
+
+Trial = Annotated[str | None, Field(description="Which of a sweep's trials.")]
+
+
+class Registration(orl.ImportOptions):
+    name: str = Field(pattern=f"^{NAME}$")
+    """An existing one gets a new version."""
+    source: str = Field(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")
+    """An upload's `source`, or a path, glob or URI under a root that the server allows."""
+    append: bool = False
+    """Adds new files to the newest version, with its options."""
+    engine: Literal["auto", "local", "ray"] = "auto"
+    """Whether it is written in one process, or through Ray Data."""
+
+
+class _Judgement(BaseModel, extra="forbid", allow_inf_nan=False):
+    """What is left out comes from the run's job."""
+
+    trial: Trial = None
+    best: bool = False
+
+
+class Rollouts(_Judgement):
+    env: str | None = None
+    env_args: dict[str, Any] = {}
+    episodes: PositiveInt | None = None
+    seed: NonNegativeInt | None = None
+    max_steps: PositiveInt | None = None
+    runners: NonNegativeInt | None = None
+    callbacks: list[str | dict[str, Any]] = []
+    animate: bool = False
+
+
+class Estimation(_Judgement):
+    dataset: str | None = None
+    discount: float | None = Field(default=None, ge=0, le=1)
+    behaviour: Literal["logged", "fitted"] | None = None
+    fqe_updates: PositiveInt | None = None
+
+
+def check_plain(value: Any, depth: int = 0) -> None:
+    """Python's parser takes some JSON that could be neither stored nor sent back."""
+    if depth > _DEEPEST:
+        raise orl.InputError(f"The body is nested more than {_DEEPEST} deep.")
+    if isinstance(value, dict | list):
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            check_plain(part, depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise orl.InputError(f"The body holds {value}, which is not a JSON number.")
+    elif isinstance(value, str) and any(own == "\0" or "\ud800" <= own <= "\udfff" for own in value):
+        raise orl.InputError(f"The text {value!a} holds a NUL, or half a character.")

@@ -1,0 +1,133 @@
+"""Datasets and their versions."""
+
+import base64
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Query, Request
+from starlette.responses import Response
+
+import offline_rl as orl
+from offline_rl_api import drawing
+from offline_rl_api.requests import NAME, REFERENCE, Registration
+from offline_rl_api.rest.files import REPORT, ZIP, Form, report_in, zipped
+from offline_rl_api.rest.jobs import Key, accepted
+from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NameCursor, NumberCursor, Page, numbered_page, page_of
+from offline_rl_api.rest.shapes import Ancestor, Deleted, JobDetail, Trajectory, Version, VersionDetail
+from offline_rl_api.state import service_of
+
+router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
+_LAST_VERSION = 2**31 - 1
+
+Reference = Annotated[str, Path(pattern=f"^{REFERENCE}$", description="`NAME` for its newest version, or `NAME@3`.")]
+Search = Annotated[str, Query(max_length=100, pattern=r"^[^\x00]*$", description="A part of the name, in any case.")]
+
+
+@router.post("", response_model=JobDetail, status_code=202)
+def register_dataset(wanted: Registration, request: Request, response: Response, key: Key = None) -> dict[str, Any]:
+    """Imports a source as the next version of a name."""
+    return accepted(service_of(request).queue.register(wanted, key), response)
+
+
+@router.get("", response_model=Page[Version])
+def list_datasets(search: Search = "", cursor: NameCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
+    """The newest version of each, by name."""
+    after = None if cursor is None else (cursor, _LAST_VERSION)
+    found = orl.list_datasets(search=search, newest=True, after=after, limit=limit + 1)
+    return page_of(found, limit, lambda own: own["name"])
+
+
+@router.get("/{name}", response_model=VersionDetail)
+def get_dataset(name: Reference) -> dict[str, Any]:
+    """Counts, statistics, spaces, origin and warnings."""
+    return orl.open_dataset(name).summary()
+
+
+@router.delete("/{name}")
+def delete_dataset(name: Reference, request: Request, all: bool = False) -> Deleted:
+    """A name with several versions needs `all`. While a job needs it, 409."""
+    return Deleted(deleted=service_of(request).queue.delete_dataset(name, all))
+
+
+@router.get("/{name}/versions", response_model=Page[Version])
+def list_versions(
+    name: Annotated[str, Path(pattern=f"^{NAME}$")], cursor: NumberCursor = None, limit: Limit = PAGE_SIZE
+) -> dict[str, Any]:
+    """Oldest first."""
+    found = orl.list_datasets(name=name, after=(name, int(cursor or 0)), limit=limit + 1)
+    return page_of(found, limit, lambda own: own["version"])
+
+
+@router.get("/{name}/lineage", response_model=Page[Ancestor])
+def get_lineage(name: Reference, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
+    """This version, and all that it was appended to, filtered, split or merged from. The nearest come first."""
+    dataset = orl.open_dataset(name)
+    return numbered_page(lambda start, stop: _ancestors(dataset, stop)[start:], cursor, limit)
+
+
+def _ancestors(dataset: orl.Dataset, most: int) -> list[Ancestor]:
+    waiting, found = {dataset.reference: dataset.fingerprint}, dict[str, Ancestor]()
+    while waiting and len(found) < most:
+        fingerprint = waiting.pop(reference := next(iter(waiting)))
+        found[reference] = Ancestor(dataset=reference, fingerprint=fingerprint, exists=False)
+        with suppress(orl.NotFound):
+            if "/" not in reference and (opened := orl.open_dataset(reference)).fingerprint == fingerprint:
+                origin = opened.summary()["origin"]
+                parents = {own["dataset"]: own["fingerprint"] for own in origin.get("parents", ())}
+                known = {"format": origin.get("format"), "source": origin.get("source"), "parents": list(parents)}
+                found[reference] = Ancestor(dataset=reference, fingerprint=fingerprint, exists=True, **known)
+                waiting |= {parent: own for parent, own in parents.items() if parent not in found}
+    return list(found.values())
+
+
+def _with_index(name: str) -> orl.Dataset:
+    dataset = orl.open_dataset(name)
+    return _kept(dataset.path, dataset.name, dataset.version)
+
+
+@lru_cache(maxsize=4)
+def _kept(path: Any, name: str, version: int) -> orl.Dataset:
+    """A version never changes, so its index is read once for all of its pages."""
+    return orl.Dataset(path, name=name, version=version)
+
+
+@router.get("/{name}/episodes", response_model=Page[Trajectory])
+def list_episodes(name: Reference, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
+    """In their stored order. An episode of several agents has an item for each."""
+    index = _with_index(name).index
+
+    def fetch(start: int, stop: int) -> Sequence[dict[str, Any]]:
+        rows = index[start:stop].to_pylist() if start < len(index) else []
+        return [row | {"number": number, "total_reward": row["return"]} for number, row in enumerate(rows, start)]
+
+    return numbered_page(fetch, cursor, limit)
+
+
+@router.get("/{name}/episodes/{number}/steps", response_model=Page[dict[str, Any]])
+def list_steps(name: Reference, number: int, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
+    """The stored rows, with the closing one that holds the final observation. An image is its bytes, in base64."""
+    dataset = _with_index(name)
+
+    def fetch(start: int, stop: int) -> Sequence[dict[str, Any]]:
+        return [
+            {key: base64.b64encode(own).decode() if isinstance(own, bytes) else own for key, own in row.items()}
+            for row in dataset.rows(number, start, stop)
+        ]
+
+    return numbered_page(fetch, cursor, limit)
+
+
+@router.get("/{name}/report.{form}", response_class=Response, responses=REPORT)
+def get_dataset_report(name: Reference, form: Form) -> Response:
+    """The first request for a version takes some seconds."""
+    return report_in(drawing.dataset_report(orl.open_dataset(name)), form)
+
+
+@router.get("/{name}/download", response_class=Response, responses=ZIP)
+def download_dataset(name: Reference) -> Response:
+    """The version's folder, which `open_dataset` opens once it is unpacked."""
+    dataset = orl.open_dataset(name)
+    files = [*(own.path for own in dataset.manifest.files), "index.parquet", "manifest.json"]
+    return zipped(dataset.path, files, f"{dataset.name}-v{dataset.version}")

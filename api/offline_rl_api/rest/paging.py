@@ -1,0 +1,32 @@
+"""The one shape of every list."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Generic, TypeVar
+
+from fastapi import Query
+from pydantic import BaseModel
+
+Item = TypeVar("Item")
+PAGE_SIZE = 50
+_CURSOR = "The `next` of the page before."
+
+Limit = Annotated[int, Query(ge=1, le=1000, description="The most items to give.")]
+NumberCursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,9}$", description=_CURSOR)]
+NameCursor = Annotated[str | None, Query(pattern=r"^[A-Za-z0-9._-]{1,100}$", description=_CURSOR)]
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: str | None
+    """The `cursor` of the next page, if there is one."""
+
+
+def page_of(found: Sequence[Item], limit: int, cursor_after: Callable[[Item], object]) -> dict[str, Any]:
+    """`found` was fetched with one more than the limit, which shows whether more follow."""
+    return {"items": found[:limit], "next": str(cursor_after(found[limit - 1])) if len(found) > limit else None}
+
+
+def numbered_page(fetch: Callable[[int, int], Sequence[Any]], cursor: str | None, limit: int) -> dict[str, Any]:
+    """For what has fixed places. `fetch` takes a start and a stop."""
+    start = int(cursor or 0)
+    return page_of(fetch(start, start + limit + 1), limit, lambda _: start + limit)

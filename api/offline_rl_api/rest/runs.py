@@ -1,0 +1,116 @@
+"""Training runs and sweeps."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Query, Request
+from starlette.exceptions import HTTPException
+from starlette.responses import PlainTextResponse, Response
+
+import offline_rl as orl
+from offline_rl_api import drawing
+from offline_rl_api.jobs.store import Status
+from offline_rl_api.requests import Estimation, Rollouts
+from offline_rl_api.rest.files import REPORT, ZIP, Form, report_in, zipped
+from offline_rl_api.rest.jobs import Key, Offset, accepted, cancel_job, get_job_logs, list_jobs
+from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
+from offline_rl_api.rest.shapes import JobDetail, JobSummary, described
+from offline_rl_api.run_folders import find_run, folder_of
+from offline_rl_api.state import service_of
+
+router = APIRouter(prefix="/v1", tags=["runs"])
+
+Trial = Annotated[str | None, Query(description="Which of a sweep's trials.")]
+Compared = Annotated[list[str], Query(min_length=1, max_length=50, description="A run's id. Repeat it for each.")]
+
+
+@router.post("/runs", response_model=JobDetail, status_code=202)
+def submit_run(
+    job: Annotated[dict[str, Any], Body()], request: Request, response: Response, key: Key = None
+) -> dict[str, Any]:
+    """Takes a job file as JSON. Its datasets are registered names, and its `init` is a run's id."""
+    return accepted(service_of(request).queue.train(job, key), response)
+
+
+@router.get("/runs", response_model=Page[JobSummary])
+def list_runs(status: Status | None = None, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
+    """Newest first."""
+    return list_jobs("train", status, cursor, limit)
+
+
+@router.get("/runs/{id}", response_model=JobDetail)
+def get_run(id: str) -> dict[str, Any]:
+    return described(find_run(id))
+
+
+@router.get("/runs/{id}/metrics", response_model=Page[dict[str, float | None]])
+def list_metrics(id: str, trial: Trial = None, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
+    """The rows of `metrics.jsonl` so far."""
+    rows = orl.Run(folder).metrics() if orl.Run.is_at(folder := folder_of(id, trial)) else []
+    return numbered_page(lambda start, stop: rows[start:stop], cursor, limit)
+
+
+@router.get("/runs/{id}/logs", response_class=PlainTextResponse)
+def get_run_logs(id: str, offset: Offset = 0) -> Response:
+    return get_job_logs(find_run(id).id, offset)
+
+
+@router.post("/runs/{id}/cancel", response_model=JobDetail, status_code=202)
+def cancel_run(id: str, request: Request) -> dict[str, Any]:
+    return cancel_job(find_run(id).id, request)
+
+
+@router.post("/runs/{id}/resume", response_model=JobDetail, status_code=202)
+def resume_run(id: str, request: Request, response: Response) -> dict[str, Any]:
+    """Goes on with a run that failed or was cancelled, from its newest checkpoint."""
+    return accepted(service_of(request).queue.resume(id), response)
+
+
+@router.post("/runs/{id}/evaluate", response_model=JobDetail, status_code=202)
+def evaluate_run(
+    id: str, request: Request, response: Response, wanted: Rollouts | None = None, key: Key = None
+) -> dict[str, Any]:
+    """Tries the policy in an environment, once training has ended."""
+    return accepted(service_of(request).queue.judge(id, wanted or Rollouts(), key), response)
+
+
+@router.post("/runs/{id}/estimate", response_model=JobDetail, status_code=202)
+def estimate_run(
+    id: str, request: Request, response: Response, wanted: Estimation | None = None, key: Key = None
+) -> dict[str, Any]:
+    """Judges the policy by logged episodes, once training has ended."""
+    return accepted(service_of(request).queue.judge(id, wanted or Estimation(), key), response)
+
+
+@router.get("/runs/{id}/report.{form}", response_class=Response, responses=REPORT)
+def get_run_report(id: str, form: Form, trial: Trial = None) -> Response:
+    """A sweep's compares its trials."""
+    return report_in(_holding(id, folder_of(id, trial, whole_sweep=True), "report.json", "report"), form)
+
+
+@router.get("/runs/{id}/policy", response_class=Response, responses=ZIP)
+def download_policy(id: str, trial: Trial = None, best: bool = False) -> Response:
+    """The policy's folder, which `load_policy` opens once it is unpacked."""
+    folder = folder_of(id, trial) / ("best" if best else "policy")
+    _holding(id, folder, "policy.json", "best weights" if best else "policy")
+    return zipped(folder, ["weights.safetensors", "policy.json"], f"{folder.name}-{id}")
+
+
+@router.get("/comparison.{form}", response_class=Response, responses=REPORT)
+def compare_runs(run: Compared, form: Form) -> Response:
+    """One report on several runs. A sweep stands for its trials."""
+    return report_in(drawing.comparison(compared_folders(run)), form)
+
+
+def compared_folders(ids: list[str]) -> list[Any]:
+    folders = []
+    for job in map(find_run, dict.fromkeys(ids)):
+        own = [folder_of(job.id, trial) for trial in job.work["trials"] or [None]]
+        folders += [each for each in own if (each / "report.json").is_file()]
+        _holding(job.id, folder_of(job.id, None, whole_sweep=True), "report.json", "report")
+    return folders
+
+
+def _holding(run_id: str, folder: Any, file: str, what: str) -> Any:
+    if not (folder / file).is_file():
+        raise HTTPException(409, f"The run {run_id} has no {what}. Its status is {find_run(run_id).status}.")
+    return folder

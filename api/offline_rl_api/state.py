@@ -1,0 +1,21 @@
+"""What the routes share."""
+
+from dataclasses import dataclass
+
+from starlette.requests import Request
+
+from offline_rl_api.jobs.queue import Queue
+from offline_rl_api.sessions import Sessions
+from offline_rl_api.settings import ServiceSettings
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: ServiceSettings
+    queue: Queue
+    sessions: Sessions | None
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

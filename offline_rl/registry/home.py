@@ -1,0 +1,25 @@
+"""Where the registry, the datasets and the runs are kept."""
+
+import os
+from pathlib import Path
+
+from offline_rl.errors import InputError
+from offline_rl.storage.paths import AnyPath, locate
+
+
+def home_folder() -> Path:
+    """The folder of the registry and, by default, of the datasets and the runs."""
+    folder = locate(os.environ.get("OFFLINE_RL_HOME") or "~/.offline-rl").resolve()
+    if not isinstance(folder, Path):
+        raise InputError(
+            f"OFFLINE_RL_HOME is {folder}, but the registry needs a local folder. "
+            "To keep datasets and runs in object storage, set OFFLINE_RL_STORAGE."
+        )
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"OFFLINE_RL_HOME is {folder}, which is not a folder.")
+    return folder
+
+
+def storage_folder() -> AnyPath:
+    """Where new datasets and runs go."""
+    return locate(os.environ.get("OFFLINE_RL_STORAGE") or home_folder()).resolve()

@@ -88,7 +88,10 @@ def comparison_text(comparison: Mapping[str, Any] | None) -> str:
         if score := group["score"]:
             doubt = "do not trust it" * group["doubted"]
             rows.append((group["label"], number(score["value"]), _span(score), str(len(group["seeds"])), doubt))
-    return table(rows, right=(1, 2, 3)) + "\n\n"
+    if logged := comparison["logged"]:
+        rows.append(("the logged policy", number(logged["value"]), _span(logged), "", ""))
+    apart = "\nThey were judged under different conditions, so these scores may not compare."
+    return table(rows, right=(1, 2, 3)) + apart * (not comparison["same_conditions"]) + "\n\n"
 
 
 def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:

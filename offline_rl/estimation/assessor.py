@@ -87,6 +87,7 @@ class Assessor:
             dataset=self._evidence.dataset.reference,
             fingerprint=self._evidence.dataset.fingerprint,
             held_out=self._evidence.held_out,
+            trained_on=self._evidence.trained_on,
             episodes=self._count,
             updates=policy.updates,
             discount=self._discount,
@@ -104,15 +105,21 @@ class Assessor:
         if fitted is not None:
             model = self._behaviour_model(log)
             support = (model.log_probabilities(survey.steps[own]).numpy() for own in ("greedy", "logged"))
-            found = doubts.about_support(episodes, next(support), next(support), survey.fit().outside_range)
+            agrees = None if survey.weights_sample else survey.steps["weighted_log_probability"].isfinite().numpy()
+            found = doubts.about_support(episodes, next(support), next(support), survey.fit().outside_range, agrees)
             estimates["fqe"] = self._estimate(fitted.with_intervals(), survey.samples, None, found)
 
+        logged = survey.steps.get("logged_log_probability", torch.tensor(np.nan))
         if self._settings.behaviour == "fitted":
             logged = self._behaviour_model(log).log_probabilities(survey.steps["logged"])
-        elif (logged := survey.steps.get("logged_log_probability", torch.tensor(np.nan))).isnan().any():
-            return estimates | _unavailable(_NO_PROBABILITIES, *_WEIGHTED)
-        weights = episodes.weights((survey.steps["weighted_log_probability"].double() - logged).numpy())
-        return estimates | self._weighted(episodes, weights, fitted, survey.weights_sample)
+        if logged.isnan().any():
+            estimates |= _unavailable(_NO_PROBABILITIES, *_WEIGHTED)
+        else:
+            weights = episodes.weights((survey.steps["weighted_log_probability"].double() - logged).numpy())
+            estimates |= self._weighted(episodes, weights, fitted, survey.weights_sample)
+        if fitted is not None and isinstance(fqe := estimates["fqe"], Estimate):
+            fqe.doubts += doubts.about_fit(fitted.updates, fitted.usual_updates, estimates)
+        return estimates
 
     def _weighted(self, episodes: Episodes, weights: Array, fitted: FittedQ | None, samples: bool) -> Estimates:
         def estimate(values: Array, by_episode: Array, divisors: Array | None = None) -> Estimate | Unavailable:
@@ -143,7 +150,7 @@ class Assessor:
     def _estimate(
         self, intervals: tuple[Interval, Interval], samples: bool, size: float | None, found: list[str]
     ) -> Estimate:
-        seen = ["The policy was trained on these episodes, so it can look better than it is."]
+        seen = ["The policy was trained on these episodes, or on some, so it can look better than it is."]
         return Estimate(
             **intervals[0].model_dump(),
             gain=intervals[1],

@@ -109,7 +109,8 @@ class FittedQ(Objective):
         self._scale = float(max(np.sqrt(np.mean(episodes.returns**2)), np.sqrt(np.mean(episodes.rewards**2)))) or 1.0
         self.functions = _QFunctions(log.networks, horizon)
         self.targets = self.target_of(self.functions, _TARGET_RATE)
-        updates = updates or usual_updates(horizon)
+        self.usual_updates = usual_updates(horizon)
+        self.updates = updates = updates or self.usual_updates
         learner = Learner(self, BC(learning_rate=_LEARNING_RATE), planned_updates=updates, seed=0)
         with closing(log.batches()) as batches:
             for batch in islice(batches, updates):

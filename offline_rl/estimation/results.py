@@ -55,6 +55,7 @@ class Assessment(BaseModel):
     fingerprint: str
     held_out: bool
     """Whether these are the run's `evaluation.holdout`."""
+    trained_on: bool
     episodes: int
     updates: int
     """Of the weights that were judged."""
@@ -64,6 +65,8 @@ class Assessment(BaseModel):
     """The logged policy's own discounted return. None without rewards."""
     modules: dict[str, Fit]
     estimates: dict[Estimator, Estimate | Unavailable]
+    asked_by: str | None = None
+    """If training made it, a digest of the job's `evaluation` settings."""
 
     @property
     def conditions(self) -> object:

@@ -42,6 +42,8 @@ class Evaluation(Score):
     tags: dict[str, list[TagScore]]
     metrics: dict[str, float]
     """The means of what callbacks logged."""
+    asked_by: str | None = None
+    """If training made it, a digest of the job's `evaluation` settings."""
 
     @property
     def conditions(self) -> object:

@@ -1,8 +1,10 @@
 """Judges a run's weights as they come, by rollouts and by held-out episodes, and keeps the best."""
 
-from offline_rl.errors import InputError
+from collections.abc import Sequence
+
+from offline_rl.errors import InputError, warn
 from offline_rl.estimation.assessor import Assessor
-from offline_rl.estimation.results import Assessment, Estimate
+from offline_rl.estimation.results import Assessment, Estimate, Unavailable
 from offline_rl.evaluation.evaluator import Evaluator
 from offline_rl.evaluation.results import Evaluation
 from offline_rl.formatting import number
@@ -36,18 +38,27 @@ class Judge:
 
     def submit(self, snapshot: Snapshot, final: bool, again: bool = False) -> None:
         """With `again`, only what the run's folder lacks for these weights."""
-        if self._evaluator is not None and not (again and self._run.evaluation):
+        record = self._run.record
+
+        def is_done(results: Sequence[Evaluation | Assessment]) -> bool:
+            return any((own.updates, own.asked_by) == (snapshot.updates, record.judging) for own in results)
+
+        if self._evaluator is not None and not (again and is_done(self._run.evaluations())):
             self._playing[snapshot.updates] = snapshot
             self._evaluator.submit(snapshot)
-        if self._assessor is not None and not (again and self._run.assessment):
-            assessment = self._assessor.assess(snapshot.restore(), final or self._run.record.ranked_by in ("fqe", "dr"))
-            self._run.add_assessment(assessment)
+        if self._assessor is not None and not (again and is_done(self._run.assessments())):
+            assessment = self._assessor.assess(snapshot.restore(), final or record.ranked_by in ("fqe", "dr"))
+            self._run.add_assessment(assessment.model_copy(update={"asked_by": record.judging}))
+            for name, own in assessment.estimates.items():
+                if final and name == record.ranked_by and isinstance(own, Unavailable):
+                    warn(message := f"The final weights could not be ranked by {name}. {own.unavailable}")
+                    self._run.update(warnings=[*record.warnings, message])
             self._rows.setdefault(snapshot.updates, {}).update(_holdout_metrics(assessment))
             self._rank(snapshot, None, assessment)
 
     def collect(self, wait: bool) -> Rows:
         for evaluation in [] if self._evaluator is None else self._evaluator.collect(wait):
-            self._run.add_evaluation(evaluation)
+            self._run.add_evaluation(evaluation.model_copy(update={"asked_by": self._run.record.judging}))
             self._rows.setdefault(evaluation.updates, {}).update(_rollout_metrics(evaluation))
             self._rank(self._playing.pop(evaluation.updates), evaluation, None)
         rows, self._rows = self._rows, {}

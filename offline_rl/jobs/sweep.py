@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any
 
 from offline_rl.errors import InputError, OfflineRLError
+from offline_rl.estimation.settings import EstimateSettings
+from offline_rl.jobs.estimate import discount_for
 from offline_rl.jobs.stopping import interruptible
 from offline_rl.jobs.train import train
 from offline_rl.registry.datasets import open_dataset
@@ -65,10 +67,7 @@ def sweep(
     job = job if isinstance(job, Job) else load_job(job)
     if job.sweep is None:
         raise InputError("This job has no `sweep`. Add one, or use train.")
-    jobs = {
-        name: own.model_copy(update={"dataset": open_dataset(own.dataset).reference})
-        for name, own in job.trials().items()
-    }
+    jobs = _comparable(job.trials())
     digests = {name: _digest(own) for name, own in jobs.items()}
     unswept = job.model_copy(update={"sweep": None, "dataset": next(iter(jobs.values())).dataset})
     folder = (storage_folder() / "runs" / f"sweep-{_digest(unswept)[:10]}" if out is None else locate(out)).resolve()
@@ -95,6 +94,21 @@ def sweep(
             notes = [f"The trial {name} {problem}" for name, problem in failed.items()]
             report(*runs, out=folder / "report.html", notes=notes)
     return Sweep(folder, runs, skipped, failed)
+
+
+def _comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
+    """Pinned to their datasets' versions. Where algorithms differ in their discount, estimates take the largest."""
+    discounts = {discount_for(EstimateSettings(), own.algorithm.model_dump().get("discount")) for own in jobs.values()}
+    pinned = {}
+    for name, job in jobs.items():
+        evaluation = job.evaluation
+        if isinstance(evaluation.holdout, str):
+            evaluation = evaluation.model_copy(update={"holdout": open_dataset(evaluation.holdout).reference})
+        if len(discounts) > 1 and evaluation.holdout is not None and evaluation.estimates.discount is None:
+            estimates = evaluation.estimates.model_copy(update={"discount": max(discounts)})
+            evaluation = evaluation.model_copy(update={"estimates": estimates})
+        pinned[name] = job.model_copy(update={"dataset": open_dataset(job.dataset).reference, "evaluation": evaluation})
+    return pinned
 
 
 def _digest(job: Job) -> str:

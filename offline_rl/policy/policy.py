@@ -70,8 +70,10 @@ class Policy:
         `observations` is a list, a DataFrame, or an array (or a dict or tuple of arrays) with a row for each.
         """
         if hasattr(observations, "to_dict"):
-            observations = observations.to_dict("records")
+            observations = observations.to_list() if observations.ndim == 1 else observations.to_dict("records")
         elif isinstance(observations, dict | tuple):
+            # A pandas Series would be read by its labels.
+            observations = map_values(lambda leaf: leaf.to_list() if hasattr(leaf, "iloc") else leaf, observations)
             sizes: set[int] = set()
             map_values(lambda leaf: sizes.add(len(leaf)), observations)
             if len(sizes) != 1:

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def numbered_observation(observation: Any, spaces: AgentSpaces) -> Any:
         )
     values = to_leaves(spaces.observation, observation, "obs")
     for name, value in values.items():
-        values[name] = _number_of(value, vocabularies[name], name) if name in vocabularies else _flag_as_number(value)
+        values[name] = _number_of(value, vocabularies[name], name) if name in vocabularies else _as_number(value)
     return from_leaves(spaces.observation, values, "obs")
 
 
@@ -36,11 +37,16 @@ def _from_row(row: Mapping[str, Any], given: Any, columns: list[str], spaces: Ag
         raise InputError(f"The observation has no {lacking[0]!r}. It needs the columns {', '.join(columns)}.")
     if len(columns) == 1:
         return row[column_key(columns[0])]
-    return row if is_dict else [_flag_as_number(row[column_key(name)]) for name in columns]
+    return row if is_dict else [_as_number(row[column_key(name)]) for name in columns]
 
 
-def _flag_as_number(value: Any) -> Any:
-    return FLAG_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
+def _as_number(value: Any) -> Any:
+    """A row of a CSV file is all text."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError):
+        return float(value)
+    return FLAG_WORDS.get(value.strip().lower(), value)
 
 
 def _number_of(value: Any, words: list[str], name: str) -> int:

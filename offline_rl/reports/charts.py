@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -126,13 +127,14 @@ def _draw_curve(axes: Axes, curve: dict[str, Any], run: RunContent, style: str =
 
 def _intervals_chart(title: str, rows: Sequence[tuple[str, dict[str, float], str, bool]], axis: str) -> Chart:
     """Each row has a label, an interval, a colour, and whether it is doubted."""
-    chart, height = Chart(title), max(3.2, 0.7 + 0.3 * len(rows))
+    labels = [textwrap.wrap(own, 21, max_lines=4, placeholder="…") for own, *_ in rows]
+    chart, height = Chart(title), max(3.2, 0.7 + (0.14 + 0.16 * max(map(len, labels))) * len(rows))
     with _drawing(chart, (5.4, height)) as axes:
         axes.figure.subplots_adjust(left=0.34)
         for at, (_, own, shade, doubted) in enumerate(rows):
             axes.plot([own["low"], own["high"]], [at, at], color=shade, linewidth=2.5, alpha=0.4 if doubted else 1)
             axes.plot(own["value"], at, "D", color=shade, markerfacecolor="white" if doubted else shade, markersize=7)
-        axes.set_yticks(range(len(rows)), [own if len(own) <= 24 else f"{own[:9]}…{own[-14:]}" for own, *_ in rows])
+        axes.set_yticks(range(len(rows)), ["\n".join(lines) for lines in labels])
         axes.set(xlabel=axis, ylim=(len(rows) - 0.5, -0.5))
     return chart
 

@@ -95,7 +95,10 @@ def comparison(runs: Sequence[Run]) -> dict[str, Any] | None:
     sign = 1 if measure == "loss" else -1
     groups.sort(key=lambda group: sign * group["score"]["value"] if group["score"] else np.inf)
     conditions = {_conditions(run, measure) for run, score in zip(runs, scores, strict=True) if score}
+    judged = [run.assessment for run, score in zip(runs, scores, strict=True) if score and run.assessment]
+    logged = judged[0].logged if judged and len(conditions) == 1 and measure not in ("return", "loss") else None
     return {
+        "logged": logged and logged.model_dump(),
         "measure": measure,
         "title": MEASURE_TITLES[measure] if measure else None,
         "same_conditions": len(conditions) <= 1,
@@ -112,13 +115,17 @@ def _measure(runs: Sequence[Run]) -> Measure | None:
 
 
 def _over_seeds(scores: Sequence[Interval]) -> Interval:
-    """Seeds are resampled, and each is moved within its own interval, so that a few alike do not look certain."""
+    """Seeds are resampled, and each is moved within its own interval, so that a few alike do not look certain.
+
+    They were judged by the same episodes, whose luck is common to all, so they are moved together.
+    """
     if len(scores) == 1:
         return scores[0]
     rng, values = np.random.default_rng(0), np.array([own.value for own in scores])
     errors = np.array([own.high - own.low for own in scores]) / (2 * 1.96)
     drawn = rng.integers(len(scores), size=(_RESAMPLES, len(scores)))
-    low, high = np.quantile(interquartile_mean(rng.normal(values[drawn], errors[drawn])), [0.025, 0.975])
+    moved = values[drawn] + errors[drawn] * rng.normal(size=(_RESAMPLES, 1))
+    low, high = np.quantile(interquartile_mean(moved), [0.025, 0.975])
     return Interval(value=float(interquartile_mean(values)), low=low, high=high)
 
 

@@ -22,7 +22,7 @@ def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: 
     """
     if not runs:
         raise InputError("A report needs at least one run.")
-    opened = [open_run(run) for run in runs]
+    opened = list({str(run.path): run for run in map(open_run, runs)}.values())
     usual = (opened[0].path if len(opened) == 1 else Path()) / "report.html"
     gif = opened[0].path / ANIMATION
     shown = base64.b64encode(gif.read_bytes()).decode() if len(opened) == 1 and gif.is_file() else None

@@ -17,6 +17,8 @@ from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes
 from offline_rl.times import duration_in_microseconds
 
+_NEGLIGIBLE_SHARE = 0.05
+
 
 class LastPeriod(Settings):
     last: str
@@ -59,13 +61,15 @@ def divide(dataset: Dataset, holdout: Holdout) -> tuple[Array, Evidence | None]:
 
 
 def seen_in(judged: Dataset, trained: Dataset, flags: Array) -> bool:
-    """Whether most of one dataset's trajectories were trained on. Ids count too, as short ones repeat by chance."""
+    """Whether some of a dataset's trajectories were trained on. Short ones repeat by chance, even under one id."""
 
-    def keys(index: pa.Table) -> pa.ChunkedArray:
-        ids = index["episode_id"].cast(pa.binary())
+    def keys(index: pa.Table, shift: int = 0) -> pa.ChunkedArray:
+        ids = index["episode_id"].cast(pa.binary()).take(np.roll(np.arange(len(index)), shift))
         return pc.binary_join_element_wise(index["digest"].cast(pa.binary()), ids, b"")
 
-    return bool(pc.is_in(keys(judged.index), keys(trained.index.filter(flags))).to_numpy().mean() > 0.5)
+    known = keys(trained.index.filter(flags))
+    share, by_chance = (pc.is_in(keys(judged.index, shift), known).to_numpy().mean() for shift in (0, 1))
+    return bool(share > min(0.5, 2 * by_chance + _NEGLIGIBLE_SHARE))
 
 
 def _by_hash(dataset: Dataset, fraction: float) -> Array:

@@ -35,8 +35,7 @@ def check_resumable(earlier: RunRecord, now: RunRecord, updates_done: int) -> No
 
 def carried_on(earlier: RunRecord, now: RunRecord) -> RunRecord:
     """The best weights stay the best only while they are judged in the same way."""
-    unscheduled = [own.job["evaluation"] | {"every": 0, "runners": 0, "animate": False} for own in (earlier, now)]
-    best = earlier.best if unscheduled[0] == unscheduled[1] and earlier.ranked_by == now.ranked_by else None
+    best = earlier.best if earlier.judging == now.judging else None
     warnings = list(dict.fromkeys(earlier.warnings + now.warnings))
     return now.model_copy(
         update={"started": earlier.started, "updates": earlier.updates, "best": best, "warnings": warnings}

@@ -1,9 +1,11 @@
 """The folder that a training run writes."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -54,6 +56,12 @@ class RunRecord(BaseModel):
     data_wait_fraction: float | None = None
     ranked_by: Measure | None = None
     best: Best | None = None
+
+    @property
+    def judging(self) -> str:
+        """A digest of the settings that decide what a judgement of the weights comes to."""
+        settings = self.job["evaluation"] | {"every": 0, "runners": 0, "animate": False, "rank_by": self.ranked_by}
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Run:
@@ -133,9 +141,10 @@ class Run:
 
     @property
     def evaluation(self) -> Evaluation | None:
-        """The newest evaluation of the saved policy under the conditions of its first: the job's, if it had any."""
+        """The saved policy's newest, under the job's conditions or, if it had none, those of the first."""
         finals = [own for own in self.evaluations() if own.updates == self.record.updates]
-        return next((own for own in reversed(finals) if own.conditions == finals[0].conditions), None)
+        leading = [own for own in finals if own.asked_by == self.record.judging] + finals
+        return next((own for own in reversed(finals) if own.conditions == leading[0].conditions), None)
 
     def assessments(self) -> list[Assessment]:
         """What logged episodes said of the policy: during training, then since."""
@@ -147,14 +156,15 @@ class Run:
 
     @property
     def assessment(self) -> Assessment | None:
-        """The newest of the saved policy, by the episodes of its first: the job's holdout, if it had one."""
+        """The saved policy's newest, by the job's holdout or else the first episodes that it was not trained on."""
         finals = [own for own in self.assessments() if own.updates == self.record.updates]
-        evidence = [(own.fingerprint, own.held_out) for own in finals]
-        return next((own for own, same in zip(finals[::-1], evidence[::-1], strict=True) if same == evidence[0]), None)
+        leading = sorted(finals, key=lambda own: (own.asked_by != self.record.judging, own.trained_on))
+        evidence = attrgetter("fingerprint", "held_out", "discount")
+        return next((own for own in reversed(finals) if evidence(own) == evidence(leading[0])), None)
 
     def policy_folder(self, best: bool = False) -> AnyPath:
         if best and self.record.best is None:
-            raise InputError(f"{self.path} has no best weights, since it was trained with no rollouts and no holdout.")
+            raise InputError(f"{self.path} has no best weights, since no rollouts or estimates ranked its checkpoints.")
         return self.path / ("best" if best else "policy")
 
     def save_best(self, snapshot: Snapshot, score: Interval) -> None:

@@ -28,6 +28,8 @@ def test_the_command_gives_each_estimate_or_says_why_not(cli):
     assert all("--behaviour fitted" in estimates[name]["unavailable"] for name in ("is", "pdis", "wis", "dr"))
     text = cli(*command, "--behaviour", "fitted", "--discount", 0.5).out
     assert re.search(r"(?s)Discount 0.5.*logged.*wis.*from a fitted behaviour model.*Do not trust: is", text)
+    assert orl.Run(run.path).assessment.discount == 0.99
+    assert cli(*command, "--behaviour", "fitted").status == 0
     assert json.loads((run.path / "report.json").read_text())["runs"][0]["assessment"]["behaviour"] == "fitted"
     assert "trained on these episodes" in cli("evaluate", run.path, "--dataset", "shown", "--fqe-updates", 5).out
     assert cli(*command, "--behaviour", "guessed").status == 2

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.spaces import Box
 
@@ -111,3 +112,13 @@ def test_a_policy_that_was_trained_with_masks_asks_for_one():
     policy = orl.load_policy(orl.train(small_job(dataset_of(episode([0, 1], action_masks=[[1, 0]])))).path)
     with pytest.warns(orl.OfflineRLWarning, match="trained with action masks, but got none"):
         policy.act([0])
+
+
+def test_rows_may_be_text_and_columns_may_be_series():
+    frame = pd.DataFrame({"level": [1.5, 2.5], "shift": ["day", "night"], "action": [0, 1]}, index=[7, 3])
+    policy = orl.load_policy(
+        orl.train(small_job(orl.import_dataset(frame, name="log", columns={"obs": "level,shift"}))).path
+    )
+    expected = policy.act_batch(frame)[0].tolist()
+    assert policy.act_batch(dict(frame.items()))[0].tolist() == expected
+    assert policy.act_batch(frame.astype(str))[0].tolist() == expected

@@ -193,3 +193,15 @@ def test_tensorboard_gets_the_metrics_once_also_after_a_resume():
     assert [(own.step, own.value) for own in events] == [
         (row["update"], pytest.approx(row["loss/policy"])) for row in run.metrics()
     ]
+
+
+def test_the_best_weights_judged_afresh_are_listed(visit):
+    run = countdown_run(3, "cql", callbacks=[PeaksEarly])
+    orl.evaluate(run, best=True, seed=7, allow=["support"])
+    last = visit(run.path / "report.html").locator("table.evaluations tr").last
+    assert last.locator("td").all_inner_texts()[1:4] == ["best", "7", "3"]
+
+
+def test_rollouts_that_were_cut_short_are_not_compared_with_whole_episodes(visit):
+    run = orl.train(small_job(dataset_of(episode(range(4))), evaluation={"env": COUNTDOWN, "max_steps": 2}))
+    assert "does not compare" in visit(run.path / "report.html").locator(".verdict").inner_text()

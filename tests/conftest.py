@@ -10,10 +10,12 @@ import pyarrow as pa
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import sync_playwright
 
 from offline_rl.cli.main import main
 from offline_rl.storage.paths import locate
 from offline_rl.storage.ray_session import ray_session
+from support.databases import KINDS, new_database
 from support.s3 import BUCKET, s3_server
 
 settings.register_profile(
@@ -30,9 +32,26 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLINE_RL_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.delenv("OFFLINE_RL_STORAGE", raising=False)
+    monkeypatch.delenv("OFFLINE_RL_DATABASE_URL", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
+
+
+@pytest.fixture(params=KINDS)
+def database(request, home, monkeypatch):
+    """Puts the registry on each kind of database in turn."""
+    monkeypatch.setenv("OFFLINE_RL_DATABASE_URL", url := new_database(request.param))
+    return url
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.parametrize("algorithm", [*ALGORITHMS, "support.own:Smo
 
 @pytest.fixture(autouse=True)
 def _no_charts(monkeypatch):
-    monkeypatch.setattr("offline_rl.reports.report._render", lambda runs: "")
+    monkeypatch.setattr("offline_rl.reports.report._render", lambda content, animation: "")
 
 
 def weights(run):

@@ -1,5 +1,4 @@
 import shutil
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +8,8 @@ from alembic.migration import MigrationContext
 import offline_rl as orl
 from offline_rl.registry import schema
 from support.data import dataset_of, episode
+
+pytestmark = pytest.mark.usefixtures("database")
 
 
 def test_a_name_means_its_newest_version_and_older_ones_stay():
@@ -22,9 +23,10 @@ def test_a_name_means_its_newest_version_and_older_ones_stay():
     ]
 
 
-def test_a_copied_version_opens_without_the_registry(tmp_path, home):
+def test_a_copied_version_opens_without_the_registry(tmp_path, home, monkeypatch):
     shutil.copytree(dataset_of(episode([0, 1, 2])).path, tmp_path / "copy")
     shutil.rmtree(home)
+    monkeypatch.delenv("OFFLINE_RL_DATABASE_URL")
     assert [len(own) for own in orl.open_dataset("copy").episodes()] == [2]
 
 
@@ -60,9 +62,28 @@ def test_the_migrations_build_exactly_the_declared_tables():
         assert compare_metadata(context, schema.metadata) == []
 
 
-def test_a_registry_from_a_newer_release_is_refused(home):
-    orl.list_datasets()
-    with sqlite3.connect(home / "registry.db") as connection:
-        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+def test_a_registry_from_a_newer_release_is_refused():
+    with schema.registry.writing() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(orl.InputError, match="newer release"):
         orl.list_datasets()
+
+
+def test_a_deleted_versions_number_is_not_given_again_and_the_one_before_is_the_newest():
+    dataset_of(episode([0, 1])), dataset_of(episode([0, 1, 2]))
+    orl.delete_dataset("data@2")
+    assert [own["version"] for own in orl.list_datasets(newest=True)] == [1]
+    assert dataset_of(episode([3, 4])).version == 3
+
+
+@pytest.mark.parametrize(
+    ("url", "status", "message"),
+    [
+        ("mysql://me:secret@127.0.0.1/db", 2, "must be like"),
+        ("postgresql://me:secret@127.0.0.1:1/db", 1, "cannot be used"),
+    ],
+)
+def test_a_database_that_cannot_be_used_is_named_without_its_password(cli, monkeypatch, url, status, message):
+    monkeypatch.setenv("OFFLINE_RL_DATABASE_URL", url)
+    outcome = cli("datasets", "list")
+    assert (outcome.status, message in outcome.err, "secret" in outcome.err) == (status, True, False)

@@ -5,7 +5,6 @@ import shutil
 import pandas as pd
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import offline_rl as orl
@@ -15,15 +14,6 @@ from support.data import dataset_of, episode, small_job
 from support.environments import COME_AND_GO, COUNTDOWN
 
 MARKUP = "<img src=x onerror='document.title=1'>$x^$ {{ 7 * 7 }}"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 
 
 @pytest.fixture

@@ -1,0 +1,51 @@
+"""schemathesis, on the service's own OpenAPI document."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.data import dataset_of, episode
+from support.runs import COMMAND
+from support.service import TOKEN, Server, job_of
+
+
+@pytest.fixture(scope="module")
+def shared_server(shared_database, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fuzzed")
+    flags = ["--max-running=1", "--max-queued=10000", "--allow-module=support.service"]
+    with Server(folder, *flags, database=shared_database, token=TOKEN).running() as running:
+        yield running
+
+
+def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
+    dataset_of(episode(range(5)), episode([0, 1]))
+    run = server.ended(server.submit("/v1/runs", job_of("data")))["id"]
+    # This one never ends, so no job that is made up below ever starts. It also keeps the dataset from being deleted.
+    server.progressed(
+        server.submit("/v1/runs", job_of("data", callbacks=["support.service:Sleeps"], training={"log_every": 50}))
+    )
+    known = {"path.name": "data", "path.id": run, "query.run": run, "body.dataset": "data", "body.algorithm": "bc"}
+    Path("schemathesis.toml").write_text(
+        "".join(f"[dictionaries.d{at}]\nvalues = [{json.dumps(own)}]\n" for at, own in enumerate(known.values()))
+        + "[parameters]\n"
+        + "".join(f'"{key}" = {{ dictionary = "d{at}", probability = 0.7 }}\n' for at, key in enumerate(known))
+    )
+    options = {
+        "header": f"Authorization: Bearer {TOKEN}",
+        "checks": "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance",
+        "phases": "coverage,fuzzing",
+        "seed": 0,
+        "max-examples": 20,
+        "generation-database": "none",
+        "suppress-health-check": "all",
+        "request-timeout": 60,
+    }
+    command = [COMMAND.with_name("schemathesis"), "run", f"{server.url}/v1/openapi.json"]
+    done = subprocess.run(
+        [*command, *(f"--{key}={own}" for key, own in options.items())], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert server.read("/v1/jobs", status="queued")["items"] + server.read("/v1/jobs", status="cancelled")["items"]
+    assert "Traceback" not in (server.folder / "server.log").read_text()

@@ -1,0 +1,122 @@
+"""The pages, in Chromium."""
+
+import re
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+
+import pytest
+from playwright.sync_api import expect
+
+from support.data import dataset_of, episode
+from support.service import LOG, TOKEN, Server, job_of
+
+MARKUP = "<img src=x onerror=alert(1)>{{7*7}}"
+expect.set_options(timeout=90_000)
+
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("pages"), token=TOKEN).running() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser, server):
+    """Signed in. It may ask no other server for anything, and no script may fail or be blocked."""
+    page, asked, faults = browser.new_page(base_url=server.url), [], []
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    page.goto("/runs")
+    page.get_by_label("Token").fill(TOKEN)
+    page.get_by_role("button", name="Sign in").click()
+    expect(page.locator("h1")).to_have_text("Runs")
+    yield page
+    assert (faults, [url for url in asked if not url.startswith((server.url, "data:"))]) == ([], [])
+    page.close()
+
+
+def assert_fits(page):
+    for width in (360, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_from_a_file_to_a_compared_policy(page, server):
+    Path("log.csv").write_text(LOG.replace("action,", f"{MARKUP},"))
+    page.goto("/")
+    page.get_by_role("link", name="Add a dataset").click()
+    page.locator("[name=name]").fill("pumps")
+    page.locator("[name=file]").set_input_files("log.csv")
+    page.locator("[name=columns]").fill("acton=valve")
+    page.get_by_role("button", name="Import").click()
+    expect(page.locator(".error")).to_contain_text("Did you mean 'action'")
+    assert_fits(page)
+
+    page.locator("[name=columns]").fill("action=valve")
+    page.get_by_role("button", name="Import").click()
+    expect(page.locator(".error")).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0
+    page.get_by_role("link", name="Change the options").click()
+    expect(page.locator("[name=columns]")).to_have_value("action=valve")
+    page.locator("[name=columns]").fill(f"action={MARKUP}")
+    page.get_by_role("button", name="Import").click()
+    page.get_by_role("link", name="Open pumps@1").click()
+    expect(page.frame_locator("iframe").locator("figcaption", has_text=MARKUP)).to_be_visible()
+    assert_fits(page)
+
+    other = server.submit("/v1/runs", job_of("pumps"))
+    page.get_by_label("Updates").fill("100000000")
+    page.get_by_label("Share held out").fill("0")
+    page.get_by_role("button", name="Train").click()
+    expect(page.locator(".count")).to_contain_text("of 100,000,000 updates")
+    expect(page.locator(".count")).not_to_have_text(page.locator(".count").inner_text())
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.frame_locator("iframe").locator(".warning").first).to_contain_text("interrupted")
+    assert_fits(page)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download the policy").click()
+    assert re.fullmatch(r"policy-\w+\.zip", download.value.suggested_filename)
+
+    server.ended(other)
+    page.get_by_role("link", name="Runs").click()
+    assert_fits(page)
+    for box in page.get_by_role("checkbox").all():
+        box.check()
+    page.get_by_role("button", name="Compare").click()
+    expect(page.frame_locator("iframe").locator("table.ranking tr")).to_have_count(3)
+    assert_fits(page)
+
+
+def test_datasets_are_searched_and_paged(page):
+    for number in range(52):
+        dataset_of(episode([0, 1]), name=f"many-{number:02}")
+    page.goto("/datasets")
+    page.get_by_label("Part of a name").fill("many")
+    page.get_by_role("button", name="Search").click()
+    page.get_by_role("link", name="Next page").click()
+    expect(page.locator("td a")).to_have_text(["many-50", "many-51"])
+    assert_fits(page)
+    page.get_by_label("Part of a name").fill(MARKUP)
+    page.get_by_role("button", name="Search").click()
+    expect(page.locator("section .quiet")).to_contain_text(MARKUP)
+    assert page.goto("/datasets/mny-01").status == 404
+    expect(page.locator(".error")).to_contain_text("Did you mean 'many-01'")
+
+
+def test_a_page_of_another_origin_cannot_drive_it_even_when_signed_in(page, server):
+    dataset_of(episode([0, 1]), name="target")
+    before = server.every("/v1/jobs", 100)
+    fields = {"form_key": "0" * 32, "dataset": "target", "algorithm": "bc", "updates": 1}
+    inputs = "".join(f'<input name="{name}" value="{value}">' for name, value in fields.items())
+    form = f'<form method="post" action="{server.url}/runs">{inputs}<button>Go</button></form>'
+    Path("index.html").write_text(form)
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as other:
+        Thread(target=other.serve_forever, daemon=True).start()
+        foreign = page.context.browser.new_page(storage_state=page.context.storage_state())
+        foreign.goto(f"http://127.0.0.1:{other.server_port}/")
+        foreign.get_by_role("button").click()
+        expect(foreign.locator(".error")).to_contain_text("another site")
+        other.shutdown()
+    assert server.every("/v1/jobs", 100) == before

@@ -24,6 +24,11 @@ from offline_rl_api.sessions import Sessions
 from offline_rl_api.settings import ServiceSettings
 from offline_rl_api.state import Service
 
+_AN_ERROR = {
+    "description": "An error",
+    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/ErrorBody"}}},
+}
+
 
 def create_app(settings: ServiceSettings) -> FastAPI:
     service = Service(settings, Queue(settings), None if settings.token is None else Sessions(settings.token))
@@ -42,7 +47,7 @@ def create_app(settings: ServiceSettings) -> FastAPI:
         # Both load their scripts from another site.
         docs_url=None,
         redoc_url=None,
-        responses={kind: {"model": ErrorBody, "description": "An error"} for kind in ("4XX", "5XX")},
+        responses={"4XX": _AN_ERROR, "5XX": _AN_ERROR},
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
@@ -66,8 +71,9 @@ def _refuse(request: Request, error: Exception) -> Response:
 
 def _complete(document: dict[str, Any], has_token: bool) -> None:
     """A training job is taken as plain JSON, to be stored as it was sent. Its schema is still the job file's."""
-    job = orl.Job.model_json_schema(ref_template="#/components/schemas/{model}")
-    document["components"]["schemas"] |= job.pop("$defs") | {"JobFile": job}
+    for name, model in (("JobFile", orl.Job), ("ErrorBody", ErrorBody)):
+        schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        document["components"]["schemas"] |= schema.pop("$defs") | {name: schema}
     content = document["paths"]["/v1/runs"]["post"]["requestBody"]["content"]
     content["application/json"]["schema"] = {"$ref": "#/components/schemas/JobFile"}
     if has_token:

@@ -23,11 +23,16 @@ from support.service import LOG, TOKEN, Server, job_of, until
 DOCKER = Path(__file__).parents[2] / "docker"
 # Ray's own command, kept to loopback and from asking cloud providers where it runs.
 RAY = f"""#!{sys.executable}
+import os, types
 from unittest import mock
 from offline_rl.storage.ray_session import private_start
+errors = os.dup(2)
 with private_start(), mock.patch("ray._private.node.Node.start_ray_client_server"):
-    from ray.scripts.scripts import main
-    main()
+    os.dup2(errors, 2)
+    from ray.scripts import scripts
+    # The command would refuse to join a cluster that is on loopback.
+    scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | dict(ENABLE_RAY_CLUSTER=True))
+    scripts.main()
 """
 
 

@@ -72,7 +72,7 @@ def test_datasets_are_searched_paged_traced_downloaded_and_deleted(server):
     assert [own["name"] for own in server.every("/v1/datasets", 9, search="p_a")] == ["pump_a"]
     assert [own["version"] for own in server.every("/v1/datasets/pump_a/versions", 2)] == [1, 2, 3]
 
-    orl.merge_datasets([orl.filter_dataset("pump_a@2", name="long", min_length=2), "pumpXa"], name="merged")
+    orl.merge_datasets(orl.filter_dataset("pump_a@2", name="long", min_length=2), "pumpXa", name="merged")
     assert server.delete("/v1/datasets/pumpXa").json() == {"deleted": ["pumpXa@1"]}
     lineage = [(own["dataset"], own["exists"]) for own in server.every("/v1/datasets/merged/lineage", 3)]
     assert lineage == [("merged@1", True), ("long@1", True), ("pumpXa@1", False), ("pump_a@2", True)]
@@ -137,10 +137,8 @@ def test_a_sweep_is_one_job_whose_trials_can_be_compared_and_started_from(server
         )
     )
     compared = server.read("/v1/comparison.json", run=[sweep, later["id"]])["runs"]
-    assert [(own["job"]["dataset"], own["job"]["model"]["hidden"]) for own in compared] == [
-        *[("swept@1", [8])] * 2,
-        ("swept@2", [8]),
-    ]
+    assert [own["job"]["dataset"] for own in compared] == ["swept@1", "swept@1", "swept@2"]
+    assert compared[1]["run"] in json.dumps(compared[2]["job"])
     assert refusal(server.post(f"/v1/runs/{sweep}/cancel"))[0] == 409
 
 

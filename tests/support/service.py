@@ -94,7 +94,8 @@ class Server(httpx.Client):
 
     def ended(self, job_id, status="succeeded"):
         until(lambda: self.job(job_id)["status"] not in ("queued", "running"))
-        assert (job := self.job(job_id))["status"] == status, self.get(f"/v1/jobs/{job_id}/logs").text
+        job = self.job(job_id)
+        assert job["status"] == status, self.get(f"/v1/jobs/{job_id}/logs").text
         return job
 
     def progressed(self, job_id, updates=1):

@@ -1,8 +1,9 @@
 """Fills the templates."""
 
 import json
-import secrets
 import uuid
+from base64 import b64encode
+from hashlib import sha256
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -34,21 +35,28 @@ _templates.filters |= {
 _templates.globals |= {"query": lambda **values: urlencode({k: v for k, v in values.items() if v}, doseq=True)}
 
 
+_INLINE = {
+    "style": _templates.get_template("style.css").render(),
+    "script": _templates.get_template("page.js").render(),
+}
+_POLICY = "; ".join(
+    [
+        "default-src 'none'; connect-src 'self'; img-src data:; frame-src 'self'",
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+        *(f"{kind}-src 'sha256-{b64encode(sha256(own.encode()).digest()).decode()}'" for kind, own in _INLINE.items()),
+    ]
+)
+
+
 def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
-    nonce = secrets.token_urlsafe(16)
-    policy = (
-        f"default-src 'none'; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'; connect-src 'self'; "
-        "img-src data:; frame-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    )
     html = _templates.get_template(template).render(
-        nonce=nonce,
         # A form that is sent twice makes one job.
         form_key=uuid.uuid4().hex,
         path=request.scope["path"],
         has_token=service_of(request).sessions is not None,
-        **values,
+        **_INLINE | values,
     )
-    return HTMLResponse(html, status, {"Content-Security-Policy": policy})
+    return HTMLResponse(html, status, {"Content-Security-Policy": _POLICY})
 
 
 def see(path: str) -> Response:

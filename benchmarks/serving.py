@@ -1,0 +1,112 @@
+"""Times list and detail requests from 16 clients, with 10,000 versions registered and a training job running.
+
+python benchmarks/serving.py [--seconds 30]       With OFFLINE_RL_DATABASE_URL set to an empty database, on PostgreSQL.
+"""
+
+import argparse
+import http.client
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import offline_rl as orl
+from offline_rl.registry.schema import registry, versions
+
+NAMES, VERSIONS_EACH, CLIENTS, BAR_MS = 2500, 4, 16, 250
+
+
+def fill_registry():
+    """Each version has a folder of its own, with the files of one real dataset."""
+    first = orl.record("CartPole-v1", name="trained-on", episodes=200)
+    with registry.writing() as connection:
+        model, rows = connection.execute(versions.select()).mappings().one(), []
+        for number in range(NAMES * VERSIONS_EACH):
+            location = f"datasets/copy-{number}"
+            shutil.copytree(first.path, orl.home_folder() / location, copy_function=os.link)
+            name, version = divmod(number, VERSIONS_EACH)
+            rows.append({**model, "name": f"line-{name:04}", "version": version + 1, "location": location})
+        connection.execute(versions.insert(), rows)
+
+
+def ask(connection, path, body=None):
+    connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"})
+    response = connection.getresponse()
+    return response.status, response.read()
+
+
+def client(port, run, seed, seconds):
+    """Sends its next request as soon as the last is answered."""
+    connection, rng, timings = http.client.HTTPConnection("127.0.0.1", port), random.Random(seed), []
+    deadline = time.perf_counter() + seconds
+    while (started := time.perf_counter()) < deadline:
+        name = f"line-{rng.randrange(NAMES):04}"
+        paths = {
+            "a page of datasets": f"/v1/datasets?cursor={name}",
+            "a search": f"/v1/datasets?search={name[-4:]}",
+            "a dataset": f"/v1/datasets/{name}@{rng.randint(1, VERSIONS_EACH)}",
+            "its versions": f"/v1/datasets/{name}/versions",
+            "the runs": "/v1/runs",
+            "the run": f"/v1/runs/{run}",
+        }
+        kind = rng.choice(list(paths))
+        timings.append((kind, ask(connection, paths[kind])[0], 1000 * (time.perf_counter() - started)))
+    return timings
+
+
+def measure(port, seconds):
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    job = {"dataset": "trained-on", "algorithm": "cql", "training": {"updates": 10**8}}
+    run = json.loads(ask(connection, "/v1/runs", job)[1])["id"]
+
+    def updates():
+        connection.close()
+        found = json.loads(ask(connection, f"/v1/runs/{run}")[1])
+        assert found["status"] in ("queued", "running"), found
+        return (found["progress"] or {"done": 0})["done"]
+
+    while not (before := updates()):
+        time.sleep(0.2)
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        timings = [
+            own for each in clients.map(lambda seed: client(port, run, seed, seconds), range(CLIENTS)) for own in each
+        ]
+    by_kind = defaultdict(list)
+    for kind, _, milliseconds in timings:
+        by_kind[kind].append(milliseconds)
+        by_kind["all"].append(milliseconds)
+    for kind, own in sorted(by_kind.items()):
+        print(f"{kind}: {len(own):,} requests, median {np.median(own):.0f} ms, p99 {np.quantile(own, 0.99):.0f} ms")
+    errors, trained = sum(status != 200 for _, status, _ in timings), updates() - before
+    print(f"{errors} errors, {len(timings) / seconds:.0f} requests/s, {trained:,} updates meanwhile, bar {BAR_MS} ms")
+    return not errors and trained > 0 and all(np.quantile(own, 0.99) < BAR_MS for own in by_kind.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seconds", type=float, default=30)
+    seconds = parser.parse_args().seconds
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["OFFLINE_RL_HOME"] = home
+        fill_registry()
+        command = [Path(sys.executable).with_name("offline-rl"), "serve", "--port=0"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                passed = measure(int(re.search(r":(\d+)$", server.stderr.readline())[1]), seconds)
+            finally:
+                server.terminate()
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -18,6 +18,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet gym==0.23.1 h5py tqdm termcolor && $@/bin/pip install --quiet --no-deps d4rl==1.1 || (rm -rf $@; false)
 
+# Each peer pins a gymnasium of its own.
+.venv-d3rlpy: PEER = d3rlpy==2.8.1 'gymnasium[mujoco]'
+.venv-rllib: PEER = 'ray[rllib]==2.61.*'
+.venv-d3rlpy .venv-rllib:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.13.0 $(PEER) || (rm -rf $@; false)
+
 demo: $(INSTALLED)
 	$(BIN)/offline-rl demo
 

@@ -87,15 +87,18 @@ def test_the_compose_files_commands_run_a_job_on_their_cluster(tmp_path, ray_fol
     (tmp_path / "ray").chmod(0o755)
     (tmp_path / "log.csv").write_text(LOG)
     path = os.pathsep.join([str(tmp_path), str(COMMAND.parent), os.environ["PATH"]])
-    machine = {"PATH": path, "RAY_TMPDIR": ray_folder, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    machine = {"PATH": path, "RAY_TMPDIR": ray_folder, "PYTHONUNBUFFERED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
-    def start(name, command):
+    def start(name, command, **options):
         variables = os.environ | machine | native(services[name]["environment"])
-        return subprocess.Popen(native(command), env=variables)
+        return subprocess.Popen(native(command), env=variables, **options)
 
     nodes = [start("ray-head", services["ray-head"]["command"])]
     until(lambda: start("ray-head", services["ray-head"]["healthcheck"]["test"][1:]).wait() == 0)
-    nodes.append(start("ray-worker", services["ray-worker"]["command"]))
+    # On one machine, two nodes that start at once would take the same socket.
+    with Path("worker.log").open("wb") as log:
+        nodes.append(start("ray-worker", services["ray-worker"]["command"], stdout=log))
+    until(lambda: "Ray runtime started" in Path("worker.log").read_text())
     server = Server(tmp_path, token=TOKEN, **machine | native(services["service"]["environment"]))
     with server.running(native(services["service"]["command"])):
         health_check = json.loads(re.search(r"HEALTHCHECK.*\n\s+CMD (.*)", (DOCKER / "Dockerfile").read_text())[1])

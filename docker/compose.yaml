@@ -39,7 +39,7 @@ services:
     depends_on:
       database: {condition: service_healthy}
       ray-head: {condition: service_healthy, restart: true}
-      ray-worker: {condition: service_started}
+      ray-worker: {condition: service_healthy}
 
   ray-head:
     <<: *node
@@ -54,7 +54,10 @@ services:
   ray-worker:
     <<: *node
     command: ray start --block --address=ray-head:6379 --object-store-memory=1000000000
-    healthcheck: {disable: true}
+    healthcheck:
+      test: [CMD-SHELL, test -S /tmp/ray/session_latest/sockets/raylet]
+      interval: 5s
+      start_period: 60s
     depends_on:
       ray-head: {condition: service_healthy, restart: true}
 

@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     from offline_rl.algorithms.bc import BC
     from offline_rl.algorithms.catalogue import algorithm_names
     from offline_rl.algorithms.cql import CQL
+    from offline_rl.algorithms.iql import IQL
     from offline_rl.algorithms.marwil import MARWIL
+    from offline_rl.algorithms.rebrac import ReBRAC
+    from offline_rl.algorithms.td3_bc import TD3BC
     from offline_rl.connectors.actions import ChooseAction, ClipActions, UnsquashActions
     from offline_rl.connectors.batch import Batch, History, Sequences
     from offline_rl.connectors.connectors import Connectors
@@ -70,7 +73,10 @@ _PUBLIC = {
     "algorithms.bc": ["BC"],
     "algorithms.catalogue": ["algorithm_names"],
     "algorithms.cql": ["CQL"],
+    "algorithms.iql": ["IQL"],
     "algorithms.marwil": ["MARWIL"],
+    "algorithms.rebrac": ["ReBRAC"],
+    "algorithms.td3_bc": ["TD3BC"],
     "connectors.actions": ["ChooseAction", "ClipActions", "UnsquashActions"],
     "connectors.batch": ["Batch", "History", "Sequences"],
     "connectors.connectors": ["Connectors"],
@@ -130,7 +136,9 @@ _PUBLIC = {
 __all__ = [
     "BC",
     "CQL",
+    "IQL",
     "MARWIL",
+    "TD3BC",
     "ActionPiece",
     "AgentSpaces",
     "Algorithm",
@@ -172,6 +180,7 @@ __all__ = [
     "Pipeline",
     "Policy",
     "PreviousActionsAndRewards",
+    "ReBRAC",
     "RecordEpisodes",
     "Returns",
     "RewardClipping",

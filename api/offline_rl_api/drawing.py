@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import offline_rl as orl
-from offline_rl_api.busy import Busy
 from offline_rl_api.folders import service_folder
+from offline_rl_api.refusals import Busy
 
 _MOST_WAITING, _SECONDS_TO_DRAW = 8, 300
 _REFUSED = 2

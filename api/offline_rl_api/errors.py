@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 import offline_rl as orl
-from offline_rl_api.busy import Busy
+from offline_rl_api.refusals import Busy, Conflict
 
 _CODES = {
     400: "malformed",
@@ -26,7 +26,14 @@ _CODES = {
     503: "unavailable",
     507: "no_room",
 }
-_STATUSES = {orl.NotFound: 404, orl.NotAllowed: 403, orl.InUse: 409, orl.InputError: 422, orl.OfflineRLError: 503}
+_STATUSES = {
+    orl.NotFound: 404,
+    orl.NotAllowed: 403,
+    orl.InUse: 409,
+    Conflict: 409,
+    orl.InputError: 422,
+    orl.OfflineRLError: 503,
+}
 _LONGEST_MESSAGE = 4000
 
 

@@ -66,6 +66,7 @@ class Timing:
             _seconds.labels(method, route).observe(time.perf_counter() - started)
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz")
 async def alive() -> dict[str, str]:
     """Whether the process answers. It needs no token."""

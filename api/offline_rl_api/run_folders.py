@@ -5,6 +5,7 @@ from typing import Any
 
 import offline_rl as orl
 from offline_rl_api.jobs import store
+from offline_rl_api.refusals import Conflict
 
 
 def new_location(run_id: str) -> str:
@@ -31,6 +32,14 @@ def location_of(job: store.StoredJob, trial: str | None, whole_sweep: bool = Fal
     if trial is not None and trial not in trials:
         raise orl.NotFound(f"The run {job.id} has no trial {trial!r}.")
     return location if trial is None else str(orl.locate(location) / trial)
+
+
+def policy_location(job: store.StoredJob, trial: str | None) -> str:
+    """Of a run that has a policy, or may yet get one."""
+    location = location_of(job, trial)
+    if not job.is_active and not (run_folder(location) / "policy" / "policy.json").is_file():
+        raise Conflict(f"The run {job.id} has no policy. Its status is {job.status}.")
+    return location
 
 
 def folder_of(run_id: str, trial: str | None, whole_sweep: bool = False) -> Any:

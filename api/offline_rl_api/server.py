@@ -10,6 +10,7 @@ import uvicorn
 from filelock import FileLock, Timeout
 
 import offline_rl as orl
+from offline_rl_api import uploads
 from offline_rl_api.folders import service_folder
 from offline_rl_api.jobs import store
 from offline_rl_api.settings import ServiceSettings
@@ -29,6 +30,7 @@ def serve(**flags: Any) -> None:
         # A database that cannot be used is better refused now than at the first request.
         orl.list_datasets(limit=1)
         store.active()
+        uploads.remove_partial()
         from offline_rl_api.app import create_app
 
         config = uvicorn.Config(

@@ -33,6 +33,7 @@ class ServiceSettings(BaseModel, frozen=True):
     max_body: ByteSize
     max_upload: ByteSize
     upload_room: ByteSize
+    max_expansion: int
 
     @classmethod
     def from_flags(cls, **flags: Any) -> Self:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Self
 
 import offline_rl as orl
-from offline_rl_api.busy import Busy
 from offline_rl_api.folders import remove_stale, service_folder
+from offline_rl_api.refusals import Busy
 
 SCHEME = "upload://"
 _PARTIAL = ".partial"
@@ -40,6 +40,20 @@ def remove(source: str) -> None:
 
 def remove_unused(sources_in_use: Iterable[str]) -> None:
     remove_stale(service_folder("uploads"), {own.removeprefix(SCHEME) for own in sources_in_use})
+
+
+def remove_partial() -> None:
+    """What a killed server was receiving."""
+    for file in service_folder("uploads").glob(f"*/{_PARTIAL}"):
+        shutil.rmtree(file.parent, ignore_errors=True)
+
+
+def kept() -> list[dict[str, str | int]]:
+    found: list[dict[str, str | int]] = []
+    for file in sorted(service_folder("uploads").glob("*/[!.]*")):
+        with suppress(FileNotFoundError):
+            found.append({"source": SCHEME + file.parent.name, "filename": file.name, "bytes": file.stat().st_size})
+    return found
 
 
 def _bytes_held() -> int:

@@ -88,7 +88,7 @@ class Algorithm(Settings, ABC):
     """An algorithm's settings. A subclass adds its own as fields, and builds its objective."""
 
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs", "returns"})
-    """Which of these two groups of keys the batch must have. Both need rewards; leaving one out saves work."""
+    """Which groups of keys the batch must have: these two, and `next_action` beside `next_obs`. All need rewards."""
 
     learning_rate: PositiveFloat = 1e-3
     """Adam's step size."""

@@ -6,11 +6,21 @@ from typing import Any
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC
 from offline_rl.algorithms.cql import CQL
+from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
+from offline_rl.algorithms.rebrac import ReBRAC
+from offline_rl.algorithms.td3_bc import TD3BC
 from offline_rl.errors import InputError
 from offline_rl.references import find_class, reference_to
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"bc": BC, "marwil": MARWIL, "cql": CQL}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "bc": BC,
+    "marwil": MARWIL,
+    "cql": CQL,
+    "iql": IQL,
+    "td3_bc": TD3BC,
+    "rebrac": ReBRAC,
+}
 
 
 def algorithm_names() -> list[str]:

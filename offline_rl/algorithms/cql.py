@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step, frozen
+from offline_rl.algorithms.parts import require_bounds, td_target
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
 from offline_rl.episodes.spaces import describe
@@ -47,13 +48,9 @@ class CQL(Algorithm):
         if actions.choices and actions.dimensions:
             raise InputError(
                 f"CQL cannot learn actions that mix discrete and continuous parts: {describe(actions.space)}. "
-                "Use bc or marwil."
+                "Use iql, marwil or bc."
             )
-        if not actions.within_unit_box:
-            raise InputError(
-                "CQL needs continuous actions scaled to [-1, 1]. Give the action space finite bounds "
-                "(--action-space box:LOW:HIGH), and keep the unsquash_actions piece."
-            )
+        require_bounds(self, actions)
         for name in _CONTINUOUS_ONLY if actions.choices else ():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise InputError(f"algorithm.{name} is for continuous actions, but these are discrete. Remove it.")
@@ -66,11 +63,6 @@ class CQL(Algorithm):
 
     def build(self, networks: Networks) -> Objective:
         return (DiscreteCQL if networks.actions.choices else ContinuousCQL)(self, networks)
-
-
-def td_target(rewards: Tensor, discounts: Tensor, next_values: Tensor) -> Tensor:
-    """All [rows]. The discount is 0 after a terminal step."""
-    return rewards + discounts * next_values
 
 
 def double_q_value(online: Tensor, target: Tensor) -> Tensor:

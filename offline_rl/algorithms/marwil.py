@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step
+from offline_rl.algorithms.parts import Unit, advantage_weights
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
 
@@ -36,37 +37,24 @@ def completed_returns(returns: Tensor, final_discount: Tensor, final_value: Tens
     return returns + final_discount * final_value
 
 
-def advantage_weights(advantages: Tensor, mean_square: Tensor, beta: float, max_weight: float) -> Tensor:
-    """[rows] from advantages [rows] and their scalar mean square."""
-    return torch.exp(beta * advantages / (mean_square.sqrt() + 1e-8)).clamp(max=max_weight)
-
-
 class WeightedCloning(Objective):
     mean_square: Tensor
-    value_scale: Tensor
 
     def __init__(self, settings: MARWIL, networks: Networks) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.unit = settings, Unit()
         self.policy = networks.policy()
         self.value = networks.value()
         self.register_buffer("mean_square", torch.ones(()))
-        self.register_buffer("value_scale", torch.zeros(()))
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         settings, known, returns = self.settings, batch["has_target"], batch["returns"]
-        if step.update == 0:
-            # The network predicts in units of a typical return, so that one learning rate suits any reward scale.
-            typical = step.mean(returns.square(), known).sqrt()
-            # After a warm start it has its unit already.
-            self.value_scale.copy_(
-                torch.where(self.value_scale > 0, self.value_scale, torch.where(typical > 0, typical, 1))
-            )
-        values = self.value(batch["obs"]) * self.value_scale
+        unit = self.unit(returns, known, step)
+        values = self.value(batch["obs"]) * unit
 
         with torch.no_grad():
             if "final_obs" in batch:
-                final_value = self.value(batch["final_obs"]) * self.value_scale
+                final_value = self.value(batch["final_obs"]) * unit
                 returns = completed_returns(returns, batch["final_discount"], final_value)
             advantages = (returns - values) * known
             self.mean_square.lerp_(
@@ -80,5 +68,5 @@ class WeightedCloning(Objective):
         log_probabilities = self.policy(batch["obs"], batch.get("action_mask")).log_prob(batch["action"])
         return {
             "policy": Loss(-weights * log_probabilities),
-            "value": Loss(((values - returns) / self.value_scale).square(), known),
+            "value": Loss(((values - returns) / unit).square(), known),
         }

@@ -26,6 +26,9 @@ def serve(
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="The largest request that is no upload.")] = "1MB",
     max_upload: Annotated[str, typer.Option(metavar="SIZE", help="The largest upload.")] = "2GB",
     upload_room: Annotated[str, typer.Option(metavar="SIZE", help="For all uploads not yet imported.")] = "20GB",
+    max_expansion: Annotated[
+        int, typer.Option(min=200, help="The highest max_expansion that an import may set.")
+    ] = 200,
 ) -> None:
     """Serve the REST API and its pages, on the registry in the home folder."""
     importlib.import_module("offline_rl_api.server").serve(
@@ -38,4 +41,5 @@ def serve(
         max_body=max_body,
         max_upload=max_upload,
         upload_room=upload_room,
+        max_expansion=max_expansion,
     )

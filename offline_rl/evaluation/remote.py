@@ -82,8 +82,9 @@ class RemoteRunners:
         self._pending: deque[_Pending] = deque()
         self._finished: list[Evaluation] = []
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD")
-        surroundings = Surroundings.here()
-        self._actors: deque[Any] = deque(actor(_Runner).remote(surroundings) for _ in range(runners))
+        # A replacement is made from the same argument, which Ray would by then have freed if it is large.
+        self._surroundings = ray.put(Surroundings.here())
+        self._actors: deque[Any] = deque(actor(_Runner).remote(self._surroundings) for _ in range(runners))
 
     def __enter__(self) -> Self:
         return self

@@ -101,6 +101,7 @@ class Assembly:
             discount=job.algorithm.discount,
             sequences=None if model.memory is None else model.memory.sequences,
             look_back=max(job.look_back, 0 if earlier is None else earlier.connectors.look_back),
+            next_actions="next_action" in job.algorithm.needs,
             engine=self._engine,
             memory=memory_bytes(job.resources.memory) // sum(not other.frozen for other in self._settings.values()),
             device=self._device,

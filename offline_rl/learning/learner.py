@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Algorithm, Loss, Objective
 from offline_rl.connectors.batch import Batch
 from offline_rl.errors import InputError
+from offline_rl.learning.adam import Adam
 from offline_rl.learning.checkpoint import prefixed
 from offline_rl.learning.peers import Peers
-from offline_rl.learning.step import UpdateStep
+from offline_rl.learning.step import Metrics, UpdateStep
 from offline_rl.policy.saving import under
 
 Precision = Literal["float32", "bfloat16"]
@@ -37,12 +38,8 @@ class Learner:
         self._saved_names = set(objective.state_dict())
         self._trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         self._device = self._trained[0].device
-        by_rate: dict[float, list[nn.Parameter]] = {}
-        for parameter in self._trained:
-            by_rate.setdefault(objective.learning_rates.get(parameter, algorithm.learning_rate), []).append(parameter)
-        self._rates = list(by_rate)
-        groups = [{"params": own, "lr": rate} for rate, own in by_rate.items()]
-        self.optimizer = torch.optim.Adam(groups, fused=self._device.type in ("cpu", "cuda"))
+        rates = [objective.learning_rates.get(own, algorithm.learning_rate) for own in self._trained]
+        self._optimizer = Adam(self._trained, rates)
         self._followers: list[tuple[list[Tensor], list[Tensor], float]] = [
             (list(target.parameters()), list(source.parameters()), rate) for target, source, rate in objective.followers
         ]
@@ -52,7 +49,7 @@ class Learner:
             for pair in zip(target.buffers(), source.buffers(), strict=True)
         ]
         self._generator = torch.Generator(self._device).manual_seed(seed)
-        self._history: list[dict[str, Tensor]] = []
+        self._history: list[Metrics] = []
         self.updates = 0
 
     def update(self, batch: Batch) -> None:
@@ -62,20 +59,17 @@ class Learner:
             losses = self.objective.losses(batch, step)
         if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
             raise InputError(f"{type(self.objective).__name__}.losses must return a dict of offline_rl.Loss by name.")
-        terms, metrics = step.finish(losses)
+        terms, weights, metrics = step.finish(losses)
 
-        self.optimizer.zero_grad()
-        torch.autograd.backward(terms)
+        self._optimizer.clear_gradients()
+        torch.autograd.backward(terms, weights)
         if self._peers.seat.learners > 1:
             self._synchronise()
         if self._algorithm.max_gradient_norm is not None:
             nn.utils.clip_grad_norm_(self._trained, self._algorithm.max_gradient_norm)
-        if self._algorithm.schedule == "cosine":
-            factor = (1 + math.cos(math.pi * self.updates / self._planned_updates)) / 2
-            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate * factor
-        self.optimizer.step()
+        cosine = self._algorithm.schedule == "cosine"
         with torch.no_grad():
+            self._optimizer.step((1 + math.cos(math.pi * self.updates / self._planned_updates)) / 2 if cosine else 1)
             for targets, sources, rate in self._followers:
                 torch._foreach_lerp_(targets, sources, rate)
             for target, source in self._followed_buffers:
@@ -94,32 +88,24 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """The networks with their targets and statistics, the optimiser's moments, and the noise's place."""
-        moments = {
-            f"{number}/{key}": own
-            for number, kept in self.optimizer.state_dict()["state"].items()
-            for key, own in kept.items()
-        }
-        tensors = prefixed("objective", self.objective.state_dict()) | prefixed("optimizer", moments)
+        tensors = prefixed("objective", self.objective.state_dict()) | prefixed("optimizer", self._optimizer.state())
         return tensors | {"noise": self._generator.get_state()}
 
     def restore(self, state: dict[str, Tensor], updates: int) -> None:
         self.objective.load_state_dict(under(state, "objective/"))
-        moments: dict[int, dict[str, Tensor]] = {}
-        for path, own in under(state, "optimizer/").items():
-            number, key = path.split("/")
-            moments.setdefault(int(number), {})[key] = own.clone()
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self._optimizer.restore(under(state, "optimizer/"))
         self._generator.set_state(state["noise"])
         self.updates = updates
 
     def drain(self) -> tuple[dict[str, float], tuple[int, str] | None]:
         """The metrics' means since the last call, and the first update (from 1) whose loss was not finite."""
         history, self._history = self._history, []
-        metrics, failures = {}, []
-        for name in dict.fromkeys(name for entry in history for name in entry):
-            at = [number for number, entry in enumerate(history) if name in entry]
-            values = torch.stack([history[number][name] for number in at]).cpu().double()
-            metrics[name] = float(values.mean())
-            if name.startswith("loss/") and not math.isfinite(metrics[name]):
-                failures.append((self.updates - len(history) + at[int(values.isfinite().int().argmin())] + 1, name))
-        return metrics, min(failures, default=None)
+        numbers = iter(torch.cat([means for _, means in history]).tolist() if history else ())
+        by_name: dict[str, list[float]] = {}
+        failures = []
+        for update, (names, _) in enumerate(history, self.updates - len(history) + 1):
+            for name in names:
+                by_name.setdefault(name, []).append(value := next(numbers))
+                if name.startswith("loss/") and not math.isfinite(value):
+                    failures.append((update, name))
+        return {name: sum(own) / len(own) for name, own in by_name.items()}, min(failures, default=None)

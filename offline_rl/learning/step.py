@@ -9,12 +9,14 @@ from offline_rl.algorithms.base import Loss
 from offline_rl.errors import InputError
 from offline_rl.learning.peers import Peers
 
+Metrics = tuple[tuple[str, ...], Tensor]
+"""Names, and a mean for each."""
+
 
 class UpdateStep:
     def __init__(self, update: int, rows: Tensor, generator: torch.Generator, peers: Peers) -> None:
         self.update, self._rows, self._generator, self._peers = update, rows, generator, peers
-        self._count = rows.sum(dtype=torch.float32)
-        self._logged: dict[str, tuple[Tensor, Tensor]] = {}
+        self._logged: dict[str, Loss] = {}
 
     def normal(self, *shape: int) -> Tensor:
         return self._noise(torch.randn, shape)
@@ -28,31 +30,34 @@ class UpdateStep:
         noise = draw(peers.rows or rows, *shape, generator=self._generator, device=self._rows.device)
         return noise[peers.first_row : peers.first_row + rows]
 
-    def _sum_and_count(self, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _counted(self, values: Tensor, mask: Tensor | None) -> Tensor:
         if values.shape != self._rows.shape:
             raise InputError(
                 f"Losses and logged values must have one number per row, shape {tuple(self._rows.shape)}, "
                 f"but one has shape {tuple(values.shape)}. The learner takes the mean."
             )
-        counted = self._rows if mask is None else self._rows & mask
-        count = self._count if mask is None else counted.sum(dtype=torch.float32)
-        return torch.where(counted, values.float(), 0).sum(), count
+        return self._rows if mask is None else self._rows & mask
+
+    def _means(self, values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+        """Over the last axis and all learners, with the counts that they were divided by."""
+        sums = torch.stack([torch.where(counted, values.float(), 0.0), counted]).sum(dim=-1)
+        totals, counts = self._peers.add_up(sums).unbind()
+        counts = counts.clamp(min=1)
+        return totals / counts, counts
 
     def mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        total, count = self._peers.add_up(torch.stack(self._sum_and_count(values.detach(), mask))).unbind()
-        return total / count.clamp(min=1)
+        return self._means(values.detach(), self._counted(values, mask))[0]
 
     def log(self, name: str, values: Tensor, mask: Tensor | None = None) -> None:
-        if values.ndim == 0:
-            self._logged[name] = values.detach().to(self._count, copy=True), torch.ones_like(self._count)
-        else:
-            self._logged[name] = self._sum_and_count(values.detach(), mask)
+        values = values.detach().to(self._rows.device, copy=True)
+        self._logged[name] = Loss(values.expand(self._rows.shape) if values.ndim == 0 else values, mask)
 
-    def finish(self, losses: Mapping[str, Loss]) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """This learner's terms of the mean losses, and the metrics of the whole batch."""
-        pairs = {f"loss/{name}": self._sum_and_count(*loss) for name, loss in losses.items()} | self._logged
-        flat = torch.stack([own.detach() for pair in pairs.values() for own in pair])
-        totals, counts = self._peers.add_up(flat).view(-1, 2).unbind(1)
-        counts = counts.clamp(min=1)
-        terms = [own / count for (own, _), count in zip(pairs.values(), counts, strict=True) if own.requires_grad]
-        return terms, dict(zip(pairs, totals / counts, strict=True))
+    def finish(self, losses: Mapping[str, Loss]) -> tuple[list[Tensor], list[Tensor], Metrics]:
+        """The losses that have a gradient, what each of their rows weighs, and the metrics of the whole batch."""
+        named = {f"loss/{name}": loss for name, loss in losses.items()} | self._logged
+        with torch.no_grad():
+            counted = torch.stack([self._counted(*own) for own in named.values()])
+            means, counts = self._means(torch.stack([own.values for own in named.values()]), counted)
+            weights = counted / counts[:, None]
+        trained = [(at, own.values) for at, own in enumerate(losses.values()) if own.values.requires_grad]
+        return [own for _, own in trained], [weights[at] for at, _ in trained], (tuple(named), means)

@@ -22,9 +22,12 @@ _NOT_IN_BATCH = frozenset({"obs", "mask", "acted", "successor", "terminated"})
 
 
 class BatchMaker:
-    def __init__(self, connectors: Connectors, sequences: Sequences | None, row_bytes: int, open_ends: bool) -> None:
+    def __init__(
+        self, connectors: Connectors, sequences: Sequences | None, row_bytes: int, open_ends: bool, next_actions: bool
+    ) -> None:
         """`open_ends` says whether any trajectory ends without terminating."""
         self._connectors, self._sequences, self._row_bytes = connectors, sequences, row_bytes
+        self._next_actions = next_actions
         self.stages = connectors.input_stages + connectors.target_stages
         self.length = 1 if sequences is None else sequences.length
         self._burn_in = 0 if sequences is None else sequences.burn_in
@@ -66,12 +69,19 @@ class BatchMaker:
             batch["next_obs"] = self._observations(seen, at + steps["successor"])
             if "action_mask" in seen:
                 batch["next_action_mask"] = _pick(seen["action_mask"], at + steps["successor"])
+            if self._next_actions:
+                batch |= self._successors_actions(seen, at + steps["successor"])
         if self.context.final:
             final = pool.window(pool.last_observed(rows), self._input_back + self._burn_in, 0)
             batch["final_obs"] = self._observations(
                 run(self._connectors.input_stages, final), torch.full_like(at, self._burn_in)
             )
         return batch
+
+    def _successors_actions(self, window: Window, at: Tensor) -> Batch:
+        inverted = run([stage for stage in self._connectors.target_stages if stage.inverted], window)
+        acted, actions = _pick(window["acted"], at), _pick(self._connectors.layout.pack(inverted["action"]), at)
+        return {"next_action": zero_unless(acted, actions), "has_next_action": acted}
 
     def padding(self, pool: Pool, samples: int) -> Batch:
         """A batch in which no row counts, with which a learner that has none can still join the others."""

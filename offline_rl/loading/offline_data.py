@@ -60,6 +60,7 @@ class OfflineData:
         discount: float = 0.99,
         sequences: Sequences | None = None,
         look_back: int = 0,
+        next_actions: bool = False,
         engine: Engine = "auto",
         memory: int | str = "2GB",
         device: torch.device | str = "cpu",
@@ -87,7 +88,7 @@ class OfflineData:
         if not (ends := index.filter(pc.is_in(index["agent"], pa.array(self.agents)))["end"]):
             raise InputError(f"None of the chosen episodes has the agent {self.agents[0]!r}.")
         open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
-        self._maker = BatchMaker(self.connectors, sequences, self._format.row_bytes, open_ends)
+        self._maker = BatchMaker(self.connectors, sequences, self._format.row_bytes, open_ends, next_actions)
         self._shelf = Shelf(selection.of(self.dataset), self._format, self._maker.context, memory_bytes(memory), engine)
         self._episode_columns = EpisodeColumns(self._maker, self._shelf.parts)
         self.engine = self._shelf.engine

@@ -1,10 +1,8 @@
 """The networks that algorithms are made of. Each takes a batch's observation entry as it is."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+import math
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +14,13 @@ from offline_rl.models.attention import AttentionMemory
 from offline_rl.models.distributions import ActionDistribution, per_choice
 from offline_rl.models.encoders import make_encoder
 from offline_rl.models.lstm import LSTMMemory
+from offline_rl.models.perceptron import Perceptron
 from offline_rl.models.settings import LSTMSettings, ModelSettings
 
 _LOG_STD_RANGE = (-5.0, 2.0)
+_DETERMINISTIC_SPREAD = 0.1
+_NARROW = 64
+"""Up to this many features, repeating them for each action costs less than adding up two products."""
 
 
 class Trunk(nn.Module):
@@ -51,22 +53,6 @@ class Trunk(nn.Module):
             return features, None
         recalled, state = self.memory.step(self.embedding(features), state)
         return torch.cat([features, recalled], dim=1), state
-
-
-class Perceptron(nn.Module):
-    """ReLU layers, then a linear one that stays in float32 at any precision."""
-
-    def __init__(self, sizes: Sequence[int], outputs: int) -> None:
-        super().__init__()
-        self.hidden = nn.ModuleList(nn.Linear(before, after) for before, after in pairwise(sizes))
-        self.output = nn.Linear(sizes[-1], outputs)
-
-    def forward(self, values: Tensor) -> Tensor:
-        for layer in self.hidden:
-            values = layer(values).relu_()
-        with nullcontext() if values.dtype == torch.float32 else torch.autocast(values.device.type, enabled=False):
-            outputs: Tensor = self.output(values.float())
-        return outputs
 
 
 class PolicyNetwork(nn.Module):
@@ -112,38 +98,49 @@ class ValueNetwork(nn.Module):
         return values
 
 
-class _Critic(nn.Module):
-    def __init__(self, features: int, dimensions: int, hidden: Sequence[int]) -> None:
-        super().__init__()
-        self.first = nn.Linear(features + dimensions, hidden[0])
-        self.rest = Perceptron(hidden, 1)
-
-    def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        # The state's share of the first layer is computed once, not once per action.
-        for_state, for_action = self.first.weight.split([features.shape[1], actions.shape[2]], dim=1)
-        state_share = nn.functional.linear(features, for_state, self.first.bias)
-        first = (nn.functional.linear(actions, for_action) + state_share[:, None]).relu_()
-        values: Tensor = self.rest(first.flatten(0, 1)).view(actions.shape[:2])
-        return values
+class _Critic(Perceptron):
+    def score(self, features: Tensor, actions: Tensor) -> Tensor:
+        """[rows, samples] for actions [rows, samples, width]."""
+        if actions.shape[1] == 1 or features.shape[1] <= _NARROW:
+            inputs = torch.cat([features[:, None].expand(-1, actions.shape[1], -1), actions], dim=2)
+            return self.forward(inputs.flatten(0, 1)).view(actions.shape[:2])
+        # A wide state's share of the first layer is computed once, not once per action.
+        layer = cast(nn.Linear, self.hidden[0])
+        for_state, for_action = layer.weight.split([features.shape[1], actions.shape[2]], dim=1)
+        first = (
+            nn.functional.linear(actions, for_action) + nn.functional.linear(features, for_state, layer.bias)[:, None]
+        )
+        return self.forward(first.relu_().flatten(0, 1), first_done=True).view(actions.shape[:2])
 
 
 class Critics(nn.Module):
-    """Q-functions of continuous actions. They share a trunk, and have a head each."""
+    """Q-functions that take the action as an input, a choice as one-hot. They share a trunk, and have a head each."""
 
-    def __init__(self, space: Space, layout: ActionLayout, settings: ModelSettings, count: int) -> None:
+    def __init__(
+        self, space: Space, layout: ActionLayout, settings: ModelSettings, count: int, normalised: bool
+    ) -> None:
         super().__init__()
-        self.trunk = Trunk(space, settings)
-        self.heads = nn.ModuleList(_Critic(self.trunk.size, layout.dimensions, settings.hidden) for _ in range(count))
+        self.trunk, self._layout = Trunk(space, settings), layout
+        sizes = [self.trunk.size + sum(layout.choices) + layout.dimensions, *settings.hidden]
+        self.heads = nn.ModuleList(_Critic(sizes, 1, normalised=normalised) for _ in range(count))
 
     def forward(self, observations: Any, actions: Tensor) -> Tensor:
-        """[critics, rows] for actions [rows, dimensions]; [critics, rows, samples] for [rows, samples, dimensions]."""
+        """[critics, rows] for packed actions; [critics, rows, samples] for several in each row."""
         return self.score(self.trunk(observations), actions)
 
-    def score(self, features: Tensor, actions: Tensor) -> Tensor:
-        """As `forward`, from the trunk's features."""
-        if actions.ndim == 2:
-            return self.score(features, actions[:, None]).squeeze(2)
-        return torch.stack([head(features, actions) for head in self.heads])
+    def score(self, features: Tensor, actions: Tensor, first: int | None = None) -> Tensor:
+        """As `forward`, from the trunk's features, and by only the `first` so many."""
+        if self._layout.choices:
+            choices, numbers = self._layout.split(actions)
+            values = [torch.arange(count, device=actions.device) for count in self._layout.choices]
+            actions = torch.cat(
+                [*(choices[..., at, None] == own for at, own in enumerate(values)), numbers.float()], -1
+            )
+        heads = cast(list[_Critic], [*self.heads][:first])
+        if actions.ndim == 3:
+            return torch.stack([head.score(features, actions) for head in heads])
+        inputs = torch.cat([features, actions], dim=1)
+        return torch.cat([head.forward(inputs) for head in heads], dim=1).t()
 
 
 @dataclass(frozen=True)
@@ -157,8 +154,16 @@ class Networks:
     def policy(self, *, squashed: bool = False) -> PolicyNetwork:
         return PolicyNetwork(self.observation_space, self.actions, self.settings, squashed)
 
+    def deterministic_policy(self) -> PolicyNetwork:
+        """A squashed one whose `greedy()` alone is trained. Asked to sample, it adds a little noise."""
+        policy = self.policy(squashed=True)
+        with torch.no_grad():
+            policy.head.output.weight[-self.actions.dimensions :] = 0
+            policy.head.output.bias[-self.actions.dimensions :] = math.log(_DETERMINISTIC_SPREAD)
+        return policy
+
     def value(self) -> ValueNetwork:
         return ValueNetwork(self.observation_space, self.settings)
 
-    def critics(self, count: int = 2) -> Critics:
-        return Critics(self.observation_space, self.actions, self.settings, count)
+    def critics(self, count: int = 2, *, normalised: bool = False) -> Critics:
+        return Critics(self.observation_space, self.actions, self.settings, count, normalised)

@@ -191,7 +191,7 @@ class Job(Settings):
         BeforeValidator(as_algorithm, json_schema_input_type=str | Spec),
         PlainSerializer(lambda algorithm: {"name": name_of(algorithm), **algorithm.model_dump(mode="json")}),
     ]
-    """`bc`, `marwil`, `cql` or `module:Class`, alone or as `{name: ..., setting: ...}`."""
+    """`bc`, `marwil`, `cql`, `iql`, `td3_bc`, `rebrac` or `module:Class`, alone or as `{name: ..., setting: ...}`."""
     model: ModelSettings = ModelSettings()
     connectors: Pieces = []
     """Pieces to add to the defaults, whole pipelines by name, or `module:function` of the two spaces."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from offline_rl.errors import NotAllowed
+from offline_rl.errors import InputError, NotAllowed
 from offline_rl.restrictions import Restrictions
 from offline_rl.storage.paths import AnyPath, locate
 
@@ -21,9 +21,7 @@ def check_source(source: AnyPath | str) -> None:
     if is_uri and scheme != "file":
         allowed = any(_has_prefix(text, root) for root in limits.roots if "://" in root)
     else:
-        path = locate(source)
-        # After a wildcard, there is no telling where `..` leads.
-        allowed = _is_inside(Path(str(path)), limits) and not (glob.escape(text) != text and ".." in text.split("/"))
+        allowed = _stays_inside(source, limits)
     if not allowed:
         raise NotAllowed(f"This server may not read {text}. Upload the data, or have it started with --allow-root.")
 
@@ -32,6 +30,19 @@ def check_files(source: object, files: Iterable[Path]) -> None:
     """Any file of an allowed folder may be a link to somewhere else."""
     if (limits := Restrictions.in_force()) is not None and not all(_is_inside(own, limits) for own in files):
         raise NotAllowed(f"{source} holds a link to a place that this server may not read. Remove the link.")
+
+
+def _stays_inside(source: AnyPath | str, limits: Restrictions) -> bool:
+    """On the way too: whether a path that leaves and comes back can be read would show what exists outside."""
+    try:
+        path = Path(str(locate(source)))
+    except InputError:
+        return False
+    turns = [Path(*path.parts[:at]) for at, part in enumerate(path.parts) if part == ".."]
+    # After a wildcard, there is no telling where `..` leads.
+    return all(glob.escape(str(own)) == str(own) for own in turns) and all(
+        _is_inside(own, limits) for own in [*turns, path]
+    )
 
 
 def _is_inside(path: Path, limits: Restrictions) -> bool:

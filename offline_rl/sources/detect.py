@@ -2,6 +2,7 @@
 
 import re
 import sys
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,7 +32,7 @@ from offline_rl.sources.rllib import is_rllib_table, read_rllib
 from offline_rl.sources.tables.csv_text import csv_sheet
 from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_table
 from offline_rl.sources.tables.sheets import frame_tables, jsonl_sheet, parquet_sheets, spooled_sheet
-from offline_rl.storage.manifest import ReferenceScores
+from offline_rl.storage.manifest import INDEX, MANIFEST, ReferenceScores
 from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.ray_session import ray_session
 from offline_rl.storage.source import Source
@@ -49,7 +50,7 @@ def open_source(
     if not isinstance(source, str | AnyPath):
         return _open_object(source, options, work)
     check_source(source)
-    scheme, _, rest = str(source).partition("://")
+    scheme, rest = str(source).split("://", 1) if "://" in str(source) else ("", "")
     if scheme == "d4rl":
         file, entry = d4rl.fetch(rest)
         # Every D4RL task takes actions between -1 and 1.
@@ -85,14 +86,18 @@ def _open_path(
         check([folder, *folder.rglob("*")])
         work.runner.paths.append(folder)
         return minari_reader.read_minari(folder, options)
-    if options.format == "minari":
+    if options.format == "minari" and not zipfile.is_zipfile(local):
         raise InputError(f"{path} is not a Minari dataset: it has no data/metadata.json with episodes beside it.")
 
     found = find_files(local, name_of, work.scratch, options.max_expansion, check)
     work.runner.paths.append(found[-1].path)
     others = [file for file in found if len(found) > 1 and (_NOT_DATA.search(file.short_name) or not file.head())]
     if any(file.short_name.endswith("main_data.hdf5") for file in found):
-        raise InputError(f"{path} holds a Minari dataset. Unpack it if need be, and name the dataset's own folder.")
+        if not local.is_file() or (folder := minari_reader.unpacked_folder(found, work.scratch)) is None:
+            raise InputError(f"{path} holds a Minari dataset. Unpack it if need be, and name the dataset's own folder.")
+        return minari_reader.read_minari(folder, options)
+    if {MANIFEST, INDEX} <= {file.short_name.rpartition("/")[2] for file in found}:
+        raise InputError(f"{path} holds a version that offline-rl stored. It needs no import: use its folder's path.")
     files = new_files([file for file in found if file not in others], known)
     if not files:
         if known:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from offline_rl.episodes.episode import SINGLE_AGENT, Episode
 from offline_rl.episodes.spaces import AgentSpaces, map_values
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
+from offline_rl.sources.files import SourceFile
 from offline_rl.sources.foreign_parquet import refuse_any_extension
 from offline_rl.sources.hdf5 import open_hdf5, own_arrays
 from offline_rl.sources.in_memory import content_of
@@ -22,6 +23,7 @@ from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.spaces import settle_spaces
 from offline_rl.storage.manifest import EnvironmentSpec, ReferenceScores
 from offline_rl.storage.notes import Notes
+from offline_rl.storage.paths import share_file
 from offline_rl.storage.source import FILE_BYTES, Content, Source
 
 INVENTED_OBSERVATION = "final_observation_unknown"
@@ -36,6 +38,18 @@ def data_folder(path: Path) -> Path | None:
         if (folder / _HDF5).is_file() or ((folder / _METADATA).is_file() and (folder / "0").is_dir()):
             return folder
     return None
+
+
+def unpacked_folder(members: Sequence[SourceFile], scratch: Path) -> Path | None:
+    """Lays out an archive's members as Minari expects them, if they are one dataset in HDF5."""
+    if len(found := [own.short_name for own in members if own.short_name.rpartition("/")[2] == _HDF5]) != 1:
+        return None
+    (folder := scratch / "minari").mkdir()
+    for member in members:
+        for name in (_HDF5, _METADATA):
+            if member.short_name == found[0].removesuffix(_HDF5) + name:
+                share_file(member.path, folder / name)
+    return folder
 
 
 def local_folder(dataset_id: str) -> Path:

@@ -21,15 +21,21 @@ def locate(place: AnyPath | str) -> AnyPath:
     """A Path, or for a URI an object with the part of pathlib that makes sense in object storage."""
     if isinstance(place, RemotePath):
         return place
-    if isinstance(place, str) and place.startswith("file://"):
-        from urllib.request import url2pathname
-
-        return Path(url2pathname(urlparse(place).path))
-    if isinstance(place, str) and _URI.match(place):
+    is_file_uri = isinstance(place, str) and place.startswith("file://")
+    if isinstance(place, str) and _URI.match(place) and not is_file_uri:
         return RemotePath.parse(place)
     if _FLATTENED_URI.match(str(place)):
         raise InputError(f"{place} looks like a URI that has lost a slash, as it does in a Path. Give it as text.")
-    return Path(place).expanduser()
+    try:
+        if is_file_uri:
+            from urllib.request import url2pathname
+
+            place = url2pathname(urlparse(str(place)).path)
+        if "\0" in str(place):
+            raise ValueError("it holds a NUL")
+        return Path(place).expanduser()
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"{place!r} is not a path: {error}") from None
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:

@@ -76,7 +76,7 @@ class TestMARWIL:
     def test_a_truncated_episode_bootstraps_from_the_value_network_as_it_is_now(self, dataset):
         learner, batch = learner_for(dataset, orl.MARWIL(discount=0.5, advantage_rate=1))
         update(learner, batch)
-        put_out(learner.objective.value.head, [8 / learner.objective.value_scale.item()])
+        put_out(learner.objective.value.head, [8 / learner.objective.unit.size.item()])
         advantages = tensor([3.75, 5.5, 7]) - 8
         assert update(learner, batch)["advantage_rms"] == pytest.approx(advantages.square().mean().sqrt().item())
 
@@ -104,18 +104,18 @@ class TestContinuousCQL:
         learner, batch = learner_for(dataset, orl.CQL(discount=0.5))
         for critics, values in ((learner.objective.critics, [0.0, 0.0]), (learner.objective.targets, [4.0, 10.0])):
             for head, value in zip(critics.heads, values, strict=True):
-                put_out(head.rest, [value])
+                put_out(head, [value])
         assert update(learner, batch)["loss/td"] == pytest.approx((3**2 + 4**2 + 3**2) / 3)
 
     def test_all_30_proposals_are_scored_at_the_present_state(self, dataset):
         learner, batch = learner_for(dataset, orl.CQL())
         scored = []
-        learner.objective.critics.heads[0].register_forward_pre_hook(lambda _, inputs: scored.append(inputs))
-        update(learner, batch)
-        assert [actions.shape[1] for _, actions in scored] == [1 + 30, 1]
-        assert all(
-            torch.equal(states, in_order(orl.OfflineData(dataset, connectors=[]))["obs"]) for states, _ in scored
-        )
+        learner.objective.critics.heads[0].hidden[0].register_forward_pre_hook(lambda _, inputs: scored.extend(inputs))
+        with torch.backends.mkldnn.flags(enabled=False):
+            update(learner, batch)
+        states = in_order(orl.OfflineData(dataset, connectors=[]))["obs"]
+        for inputs, actions in zip(scored, [1 + 30, 1], strict=True):
+            assert torch.equal(inputs[:, :1], states.repeat_interleave(actions, dim=0))
 
     def test_the_actors_loss_does_not_train_the_critics(self, dataset):
         gradients = []
@@ -128,7 +128,7 @@ class TestContinuousCQL:
     def test_the_warm_up_ends(self, dataset):
         learner, batch = learner_for(dataset, orl.CQL(bc_warmup=2))
         for head in learner.objective.critics.heads:
-            put_out(head.rest, [1000.0])
+            put_out(head, [1000.0])
         assert [update(learner, batch)["loss/actor"] < -900 for _ in range(4)] == [False, False, True, True]
 
     @pytest.mark.parametrize(("threshold", "rises"), [(-100, True), (100, False)])

@@ -39,7 +39,7 @@ def test_train_evaluate_record_and_report(cli, job):
     assert (trained["updates"], trained["evaluation"]["updates"]) == (6, 6)
     assert all(part in outcome.err for part in ("6/6 updates", "/s", "left"))
 
-    assert cli("evaluate", "run", "--json").json["evaluation"] == trained["evaluation"]
+    assert cli("evaluate", "run", "--json").json["evaluation"] == trained["evaluation"] | {"asked_by": None}
     short = cli("evaluate", "run", "--env-arg", "max_episode_steps=2", "--episodes", 4, "--json").json["evaluation"]
     assert short["returns"] == [2] * 4
     arguments = ["--policy", "run", "--episodes", 3, "--seed", trained["evaluation"]["seed"], "--json"]
@@ -77,7 +77,7 @@ def test_bad_input_exits_with_2_and_a_message_and_changes_nothing(cli, job, home
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err
     assert "Traceback" not in outcome.err
-    assert set(home.rglob("*")) == before
+    assert set(home.rglob("*")) - {home / "locks", home / "locks/datasets"} == before
 
 
 def test_divergence_exits_with_1_and_says_where_the_last_good_policy_is(cli, job):

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -85,7 +86,9 @@ def run():
     return orl.train(small_job(orl.record(COUNTDOWN, name="data", episodes=2), evaluation={"env": COUNTDOWN}))
 
 
-def test_a_runner_that_dies_is_replaced(run):
+def test_a_runner_that_dies_is_replaced(run, monkeypatch):
+    Path("bulky.py").write_text("#" * 500_000)
+    monkeypatch.setitem(sys.modules, "bulky", SimpleNamespace(__file__=str(Path("bulky.py").resolve())))
     evaluation = orl.evaluate(run, env=COUNTDOWN, episodes=4, runners=1, callbacks=[Sweep([2, 5]), Dies()])
     assert Path("died").exists()
     assert (evaluation.returns, evaluation.metrics) == ([2, 5, 2, 5], {"steps": 3.5})

@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import re
 import signal
 import subprocess
 import time
@@ -207,7 +208,7 @@ def test_kills_and_signals_change_nothing_and_leave_no_process(resources):
         children = children_of(process)
         # To the whole group, as a terminal or `timeout` sends it.
         os.killpg(process.pid, signal.SIGTERM if resources else signal.SIGINT)
-        assert process.communicate()[1].startswith("Error: Training was stopped.")
+        assert re.fullmatch(r"(marwil: .* left\n)*Error: Training was stopped\..*\n", process.communicate()[1])
     assert_all_end(children)
     stopped = orl.Run("parts")
     assert (stopped.record.status, int(stopped.newest_checkpoint().name)) == ("interrupted", stopped.record.updates)

@@ -144,7 +144,7 @@ class TestWarmStart:
         later = self.started_from(earlier, "marwil", connectors=pieces)
         before, after = final_state(earlier.path), final_state(later.path)
         kept = [key for key in before if ("/objective/" in key or "/targets/" in key) and "mean_square" not in key]
-        assert {"default/objective/value_scale", "default/targets/pieces.0.moments.mean"} <= set(kept)
+        assert {"default/objective/unit.size", "default/targets/pieces.0.moments.mean"} <= set(kept)
         assert all(torch.equal(before[key], after[key]) for key in kept)
         assert (later.path / "policy/weights.safetensors").read_bytes() == (
             earlier.path / "policy/weights.safetensors"

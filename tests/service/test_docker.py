@@ -87,7 +87,12 @@ def test_the_compose_files_commands_run_a_job_on_their_cluster(tmp_path, ray_fol
     (tmp_path / "ray").chmod(0o755)
     (tmp_path / "log.csv").write_text(LOG)
     path = os.pathsep.join([str(tmp_path), str(COMMAND.parent), os.environ["PATH"]])
-    machine = {"PATH": path, "RAY_TMPDIR": ray_folder, "PYTHONUNBUFFERED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    machine = {
+        "PATH": path,
+        "RAY_TMPDIR": ray_folder,
+        "PYTHONUNBUFFERED": "1",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
 
     def start(name, command, **options):
         variables = os.environ | machine | native(services[name]["environment"])

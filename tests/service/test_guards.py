@@ -131,7 +131,8 @@ class TestSources:
         [
             *("{}/secret/log.csv", "{}/secret/absent.csv", "{}/allowed-not/log.csv", "{}/allowed/../secret/log.csv"),
             *("{}/allowed/link.csv", "{}/allowed/door/*.csv", "{}/allowed/*/../log.csv", "{}/*/log.csv"),
-            *("file://{}/secret/log.csv", "secret/log.csv", "~"),
+            *("file://{}/secret/log.csv", "secret/log.csv", "~", "~nobody-at-all/log.csv", "file://[/a"),
+            *("file://{}/allowed/**/%2e%2e/secret/l*", "{}/secret/../allowed/log.csv", "file://{}/allowed/%00"),
             *("s3://bucket/closed/log.csv", "s3://bucket/opener/log.csv", "s3://bucket/open/../closed/log.csv"),
             *("s3://bucket/open/log.csv?endpoint_override=127.0.0.1:1", "http://127.0.0.1:1/log.csv"),
             *("d4rl://hopper-medium-v2", "minari://D4RL/door/human-v2"),
@@ -160,15 +161,15 @@ class TestSources:
             archive.writestr(link, str(server.folder / "secret" / "log.csv"))
         program = """
 import json, sys, offline_rl as orl
-orl.restrict(roots=[sys.argv[1]])
-for name in sys.argv[2:]:
+orl.restrict(roots=["."])
+for name in sys.argv[1:]:
     try:
-        print(orl.import_dataset(f"{sys.argv[1]}/{name}", name="data"))
+        print(orl.import_dataset(name, name="data"))
     except orl.InputError as error:
         print(json.dumps(str(error)))
 """
         names = ["outer.h5", "minari", "*/log.csv", "members.zip"]
-        done = subprocess.run([sys.executable, "-c", program, root, *names], capture_output=True, check=True)
+        done = subprocess.run([sys.executable, "-c", program, *names], cwd=root, capture_output=True, check=True)
         external, *linked, _ = map(json.loads, done.stdout.splitlines())
         assert "is a link to another file" in external
         assert all("may not read" in own for own in linked)
@@ -253,6 +254,9 @@ class TestLimits:
         sent = server.post(path, content=content if declared else iter([content]), headers={"Content-Type": kind})
         assert refusal(sent)[0] == 413
         assert sorted(server.home.glob("service/uploads/*")) == before
+
+    def test_a_request_cannot_lift_the_limit_on_unpacking(self, server):
+        assert refusal(register(server, server.folder / "allowed/log.csv", max_expansion=201))[0] == 403
 
     def test_uploads_share_their_room(self, server):
         sources = [server.upload(b"x" * 20_000) for _ in range(2)]

@@ -59,6 +59,7 @@ def test_from_a_file_to_a_compared_policy(page, server):
     expect(page.locator(".error")).to_contain_text(MARKUP)
     assert page.locator("img").count() == 0
     page.get_by_role("link", name="Change the options").click()
+    expect(page.locator(".error")).to_contain_text(MARKUP)
     expect(page.locator("[name=columns]")).to_have_value("action=valve")
     page.locator("[name=columns]").fill(f"action={MARKUP}")
     page.get_by_role("button", name="Import").click()
@@ -87,6 +88,14 @@ def test_from_a_file_to_a_compared_policy(page, server):
     page.get_by_role("button", name="Compare").click()
     expect(page.frame_locator("iframe").locator("table.ranking tr")).to_have_count(3)
     assert_fits(page)
+
+
+def test_a_form_that_is_sent_again_makes_a_job_only_if_it_has_changed(server):
+    def send(name):
+        sent = server.post("/register", data={"form_key": "0" * 32, "name": name}, files={"file": ("log.csv", LOG)})
+        return sent.headers["location"]
+
+    assert send("first") == send("first") != send("second")
 
 
 def test_datasets_are_searched_and_paged(page):

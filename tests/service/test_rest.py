@@ -60,6 +60,7 @@ def test_a_failed_import_says_what_the_command_says_and_keeps_the_upload(server,
     by_path, uploaded = (server.ended(own, "failed")["error"] for own in jobs)
     assert f"Error: {by_path}\n" == cli("datasets", "import", file, "--name", "bad").err
     assert uploaded == by_path.replace(f"{file.parent}/", "")
+    assert server.every("/v1/uploads", 9) == [{"source": source, "filename": "bad.csv", "bytes": file.stat().st_size}]
     assert server.delete(f"/v1/uploads/{source.removeprefix('upload://')}").json() == {"deleted": [source]}
     assert refusal(server.post("/v1/datasets", json={"name": "bad", "source": source}))[0] == 404
 
@@ -114,6 +115,7 @@ def test_runs_wait_their_turn_hold_their_dataset_and_can_be_cancelled_and_resume
     for run in (third, second, first):
         server.submit(f"/v1/runs/{run}/cancel")
     assert [server.ended(run, "cancelled")["attempts"] for run in (first, second, third)] == [1, 1, 0]
+    assert refusal(server.post(f"/v1/runs/{third}/evaluate"))[0] == 409
     kept = orl.load_policy(server.unpacked(f"/v1/runs/{first}/policy")).updates
     server.submit(f"/v1/runs/{first}/resume")
     assert refusal(server.post(f"/v1/runs/{first}/resume"))[0] == 409
@@ -127,16 +129,13 @@ def test_a_sweep_is_one_job_whose_trials_can_be_compared_and_started_from(server
     dataset_of(episode(range(9)), name="swept")
     sweep = server.submit("/v1/runs", job_of("swept", sweep={"seeds": [0, 1], "at_once": 1}))
     dataset_of(episode(range(5)), name="swept")
+    warm = {"dataset": "swept", "algorithm": "bc", "init": f"{sweep}/seed=1", "training": {"updates": 2}}
+    later = server.submit("/v1/runs", warm)
     assert (job := server.ended(sweep))["trials"] == ["seed=0", "seed=1"]
     assert job["progress"] == {"done": 2, "total": 2}
     assert "Name one of its trials" in refusal(server.get(f"/v1/runs/{sweep}/policy"))[1]
     assert refusal(server.get(f"/v1/runs/{sweep}/policy", params={"trial": "../.."}))[0] == 404
-    later = server.ended(
-        server.submit(
-            "/v1/runs", {"dataset": "swept", "algorithm": "bc", "init": f"{sweep}/seed=1", "training": {"updates": 2}}
-        )
-    )
-    compared = server.read("/v1/comparison.json", run=[sweep, later["id"]])["runs"]
+    compared = server.read("/v1/comparison.json", run=[sweep, server.ended(later)["id"]])["runs"]
     assert [own["job"]["dataset"] for own in compared] == ["swept@1", "swept@1", "swept@2"]
     assert compared[1]["run"] in json.dumps(compared[2]["job"])
     assert refusal(server.post(f"/v1/runs/{sweep}/cancel"))[0] == 409
@@ -194,6 +193,7 @@ def test_monitoring(server):
         )
 
     assert (server.read("/healthz"), server.read("/readyz")) == ({"status": "ok"}, {"status": "ready"})
+    assert server.head("/healthz").status_code == 200
     before = reading("offline_rl_requests_total", route="/v1/jobs/{id}", status="404")
     server.get("/v1/jobs/unknown")
     assert reading("offline_rl_requests_total", route="/v1/jobs/{id}", status="404") == before + 1

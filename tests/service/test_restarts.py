@@ -58,7 +58,10 @@ def test_kill_9_loses_nothing_and_runs_nothing_twice_at_once(server):
 
     # The server alone dies, and the next one leaves the job to its process.
     server.kill()
+    (cut_off := server.home / "service/uploads" / ("0" * 32)).mkdir()
+    (cut_off / ".partial").write_text("half")
     server.start()
+    assert not cut_off.exists()
     assert server.submit("/v1/runs", job, headers=key) == run
     Path("open-30").touch()
     until(Path("at-50").exists)

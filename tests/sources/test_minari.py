@@ -158,3 +158,16 @@ def test_an_export_that_cannot_work_is_refused(tmp_path):
         with pytest.raises(orl.InputError, match=message):
             orl.export_dataset(dataset, out)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "taken.hdf5"]
+
+
+def test_a_zipped_dataset_imports_as_its_folder_does():
+    folder = orl.export_dataset(dataset_of(episode([0, 1, 2])), "exported-v0")
+    archive = shutil.make_archive("zipped", "zip", base_dir=folder.name)
+    assert (
+        orl.import_dataset(archive, name="zipped").fingerprint == orl.import_dataset(folder, name="plain").fingerprint
+    )
+
+
+def test_a_stored_version_is_not_taken_for_a_source():
+    with pytest.raises(orl.InputError, match="needs no import"):
+        orl.import_dataset(dataset_of(episode([0, 1])).path, name="again")

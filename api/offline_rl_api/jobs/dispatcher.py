@@ -105,7 +105,8 @@ class Dispatcher:
             store.change(job_id, ["running"], status="failed", deaths=deaths, outcome=outcome | {"error": error})
 
     def _fill(self, running: list[StoredJob]) -> None:
-        for job in store.active():
+        active = {job.id: job for job in store.active()}
+        for job in active.values():
             if len(running) >= self._settings.max_running:
                 return
             # Jobs take turns in a run's folder, and an import at a name, in the order in which they came.
@@ -113,7 +114,7 @@ class Dispatcher:
                 continue
             if job.cancelling:
                 store.change(job.id, ["queued"], status="cancelled")
-            elif self._launch(job):
+            elif active.keys().isdisjoint([*job.work.get("after", ()), *{job.run} - {job.id}]) and self._launch(job):
                 running.append(job)
 
     def _launch(self, job: StoredJob) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import offline_rl as orl
 from offline_rl_api.requests import REFERENCE
-from offline_rl_api.run_folders import folder_of
+from offline_rl_api.run_folders import find_run, policy_location, run_folder
 
 _MOST_TRIALS = 1000
 _DATASET_KEY, _RUN_KEY = re.compile(r"dataset|evaluation\.holdout"), re.compile(r"(modules\..+\.)?init")
@@ -22,6 +22,8 @@ def registered(reference: str) -> orl.Dataset:
 class PinnedJob:
     def __init__(self, given: dict[str, Any]) -> None:
         self.datasets: list[str] = []
+        self.after: list[str] = []
+        """The runs that it starts from."""
         self._runs: list[str] = []
         document = {key: copy.deepcopy(value) for key, value in given.items() if value is not None}
         sweep = orl.Job(**document).sweep
@@ -46,7 +48,8 @@ class PinnedJob:
             run_id, _, trial = value.partition("/")
             if not run_id.isalnum():
                 raise orl.NotAllowed(f"Here {key} is a run's id, or ID/TRIAL, unlike {value!r}.")
-            self._runs.append(str(folder_of(run_id, trial or None)))
+            self.after.append(run_id)
+            self._runs.append(str(run_folder(policy_location(find_run(run_id), trial or None))))
             return self._runs[-1]
         if isinstance(value, dict):
             return {name: self._pinned(f"{key}.{name}", own) for name, own in value.items()}

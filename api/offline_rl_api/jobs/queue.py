@@ -9,13 +9,13 @@ from starlette.exceptions import HTTPException
 
 import offline_rl as orl
 from offline_rl_api import uploads
-from offline_rl_api.busy import Busy
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.dispatcher import Dispatcher
 from offline_rl_api.jobs.pinning import PinnedJob, registered
 from offline_rl_api.jobs.store import Kind, StoredJob
+from offline_rl_api.refusals import Busy
 from offline_rl_api.requests import Estimation, Registration, Rollouts, check_plain
-from offline_rl_api.run_folders import find_run, location_of, new_location
+from offline_rl_api.run_folders import find_run, new_location, policy_location
 from offline_rl_api.settings import ServiceSettings
 
 Prepare = Callable[[str], tuple[dict[str, Any], list[str]]]
@@ -24,7 +24,7 @@ Prepare = Callable[[str], tuple[dict[str, Any], list[str]]]
 
 class Queue:
     def __init__(self, settings: ServiceSettings) -> None:
-        self.dispatcher, self._longest = Dispatcher(settings), settings.max_queued
+        self.dispatcher, self._settings = Dispatcher(settings), settings
         # A home folder has one server, so this orders every submission and deletion.
         self._lock = threading.Lock()
 
@@ -32,6 +32,8 @@ class Queue:
         request = wanted.model_dump(mode="json", exclude_defaults=True)
 
         def prepare(_: str) -> tuple[dict[str, Any], list[str]]:
+            if wanted.max_expansion > (most := self._settings.max_expansion):
+                raise orl.NotAllowed(f"max_expansion may be at most {most:,} here (serve --max-expansion).")
             if uploads.is_upload(wanted.source):
                 self._check_upload_is_free(wanted.source)
             else:
@@ -43,7 +45,8 @@ class Queue:
     def train(self, request: dict[str, Any], key: str | None) -> StoredJob:
         def prepare(job_id: str) -> tuple[dict[str, Any], list[str]]:
             job = PinnedJob(request)
-            return {"folder": new_location(job_id), "arguments": job.document, "trials": job.trials}, job.datasets
+            work = {"folder": new_location(job_id), "arguments": job.document, "trials": job.trials, "after": job.after}
+            return work, job.datasets
 
         return self._submit("train", request, key, prepare)
 
@@ -52,7 +55,7 @@ class Queue:
 
         def prepare(_: str) -> tuple[dict[str, Any], list[str]]:
             arguments = {name: own for name, own in request.items() if name != "trial"}
-            work = {"folder": location_of(run, wanted.trial), "arguments": arguments}
+            work = {"folder": policy_location(run, wanted.trial), "arguments": arguments}
             if isinstance(wanted, Rollouts):
                 evaluation = wanted.model_dump(exclude={"trial", "best", "callbacks"}, exclude_none=True)
                 orl.Job(dataset=run.datasets[0], algorithm="bc", evaluation=evaluation, callbacks=wanted.callbacks)
@@ -86,8 +89,8 @@ class Queue:
         return job
 
     def _check_length(self) -> None:
-        if sum(job.status == "queued" for job in store.active()) >= self._longest:
-            raise Busy(f"The queue is full, with {self._longest} jobs waiting (serve --max-queued). Try again later.")
+        if sum(job.status == "queued" for job in store.active()) >= (longest := self._settings.max_queued):
+            raise Busy(f"The queue is full, with {longest} jobs waiting (serve --max-queued). Try again later.")
 
     def cancel(self, job_id: str) -> StoredJob:
         store.find(job_id)

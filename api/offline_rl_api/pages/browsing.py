@@ -56,6 +56,7 @@ def job_page(request: Request, id: str) -> Response:
         "job.html",
         job=described(job),
         log=Desk(id).read_log(-_LOG_BYTES, _LOG_BYTES)[0].decode(errors="replace"),
+        trials=[own for own in job.work["trials"] if (folder / own / "policy").exists()] if folder else [],
         holds=[own for own in ("report.json", "policy", "best") if folder is not None and (folder / own).exists()],
     )
 

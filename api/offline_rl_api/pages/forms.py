@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from hashlib import sha256
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request
@@ -23,6 +24,11 @@ _CHUNK_BYTES = 2**20
 FormKey = Annotated[str, Form(pattern=r"^[0-9a-f]{32}$")]
 
 
+def _key(*sent: object) -> str:
+    """Of a form's values too, since the back button shows the same form again, which may then be sent with others."""
+    return sha256(ascii(sent).encode()).hexdigest()
+
+
 def _registration_page(request: Request, values: Mapping[str, str], status: int = 200, error: str = "") -> Response:
     options = {
         name: own for name, own in Registration.model_fields.items() if name not in ("name", "source", "columns")
@@ -31,17 +37,18 @@ def _registration_page(request: Request, values: Mapping[str, str], status: int 
     with suppress(orl.NotFound):
         kept = uploads.file_of(values.get("source", "")).name
     settings = service_of(request).settings
-    limits = {"roots": settings.roots, "max_upload": settings.max_upload.human_readable(decimal=True)}
+    limits = {"roots": settings.roots, "max_upload": settings.max_upload}
     return page(request, "register.html", status, values=values, error=error, options=options, kept=kept, **limits)
 
 
 @router.get("/register")
 def registration_form(request: Request, again: str | None = None) -> Response:
     """`again` is an import that failed. Its options and its upload are offered again."""
-    earlier = {} if again is None else store.find(again).request
+    job = None if again is None else store.find(again)
+    earlier, error = ({}, "") if job is None else (job.request, job.outcome.get("error", ""))
     values = {name: ",".join(own) if isinstance(own, list) else str(own) for name, own in earlier.items()}
     values["columns"] = "\n".join(f"{role}={own}" for role, each in earlier.get("columns", {}).items() for own in each)
-    return _registration_page(request, values)
+    return _registration_page(request, values, error=error)
 
 
 @router.post("/register")
@@ -54,8 +61,10 @@ async def register(request: Request) -> Response:
 
 def _register(request: Request, values: dict[str, str], file: UploadFile | None) -> Response:
     check_plain(values)
-    service, key = service_of(request), values.pop("form_key", "")[:32] or None
-    if key is not None and (earlier := store.with_key(key)) is not None:
+    service, key = service_of(request), _key(values, file and (file.filename, file.size))
+    if values.pop("form_key", None) is None:
+        raise orl.InputError("This is not the form's own request. Programs use POST /v1/datasets.")
+    if (earlier := store.with_key(key)) is not None:
         return see(f"/jobs/{earlier.id}")
     try:
         if file is not None:
@@ -94,9 +103,7 @@ def train(
 ) -> Response:
     job: dict[str, Any] = {"dataset": dataset, "algorithm": algorithm, "training": {"updates": updates}}
     job |= {"evaluation": {"holdout": holdout}} if holdout else {}
-    # The browser's back button shows the same form again, which may then be sent with other values.
-    key = f"{form_key}:{algorithm!a:.40}:{updates!a:.20}:{holdout}"
-    return see(f"/runs/{service_of(request).queue.train(job, key).id}")
+    return see(f"/runs/{service_of(request).queue.train(job, _key(form_key, job)).id}")
 
 
 @router.post("/jobs/{id}/cancel")

@@ -1,11 +1,14 @@
 """Uploads."""
 
+from typing import Any
+
 from fastapi import APIRouter, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from offline_rl_api import uploads
+from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
 from offline_rl_api.rest.shapes import Deleted, Uploaded
 from offline_rl_api.state import service_of
 
@@ -26,6 +29,12 @@ async def upload(request: Request, filename: str = "upload") -> Uploaded:
             raise HTTPException(400, "The upload was cut off.") from None
         await run_in_threadpool(incoming.finish)
     return Uploaded(source=incoming.source, filename=filename, bytes=incoming.bytes)
+
+
+@router.get("", response_model=Page[Uploaded])
+def list_uploads(cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
+    """Those that have not been imported."""
+    return numbered_page(lambda start, stop: uploads.kept()[start:stop], cursor, limit)
 
 
 @router.delete("/{id}")

@@ -29,3 +29,8 @@ document.addEventListener("load", ({ target: frame }) => {
   new ResizeObserver(() => (frame.style.height = `${body.scrollHeight + 2}px`)).observe(body);
   document.querySelector(".drawing")?.remove();
 }, true);
+
+// Too large a file is refused before it is sent, while the form is still filled in.
+document.addEventListener("change", ({ target: input }) => {
+  if (input.dataset.most) input.setCustomValidity(input.files[0]?.size > input.dataset.most ? "This file is too large." : "");
+});

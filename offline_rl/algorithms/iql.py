@@ -1,0 +1,69 @@
+"""Implicit Q-learning."""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+
+from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step
+from offline_rl.algorithms.parts import Unit, advantage_weights, td_target
+from offline_rl.connectors.batch import Batch
+from offline_rl.models.networks import Networks
+
+_ADVANTAGE_RATE = 0.01
+
+
+class IQL(Algorithm):
+    """Q-learning that never asks about an unseen action, then cloning weighted by exp(β (Q - V) / c).
+
+    V is fitted to an upper expectile of Q over the recorded actions, and Q to r + discount V(s'). c is the running root
+    mean square of Q - V. Kostrikov et al. 2021, "Offline Reinforcement Learning with Implicit Q-Learning".
+    """
+
+    needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
+
+    expectile: float = Field(default=0.7, ge=0.5, lt=1)
+    """0.5 values the recorded behaviour; nearer 1, the best recorded actions."""
+    beta: NonNegativeFloat = 3.0
+    """How strongly better actions are preferred. 0 is BC."""
+    max_weight: float = Field(default=100.0, ge=1)
+    """The most that one step can weigh."""
+    target_rate: float = Field(default=0.005, gt=0, le=1)
+    """The share of the way that the target networks move at every update."""
+
+    def build(self, networks: Networks) -> Objective:
+        return ImplicitQ(self, networks)
+
+
+def expectile_loss(errors: Tensor, expectile: float) -> Tensor:
+    """[rows] from errors [rows], each a target less its prediction."""
+    return torch.where(errors > 0, expectile, 1 - expectile) * errors.square()
+
+
+class ImplicitQ(Objective):
+    mean_square: Tensor
+
+    def __init__(self, settings: IQL, networks: Networks) -> None:
+        super().__init__()
+        self.settings, self.unit = settings, Unit()
+        self.policy, self.value, self.critics = networks.policy(), networks.value(), networks.critics(2)
+        self.targets = self.target_of(self.critics, settings.target_rate)
+        self.register_buffer("mean_square", torch.ones(()))
+
+    def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
+        settings, known, observations, actions = self.settings, batch["has_target"], batch["obs"], batch["action"]
+        unit, values = self.unit(batch["reward"], known, step), self.value(observations)
+        with torch.no_grad():
+            taken = self.targets(observations, actions).amin(dim=0)
+            targets = td_target(batch["reward"] / unit, batch["discount"], self.value(batch["next_obs"]))
+            advantages = (taken - values) * known
+            self.mean_square.lerp_(step.mean(advantages.square(), known), _ADVANTAGE_RATE if step.update else 1.0)
+            weights = advantage_weights(advantages, self.mean_square, settings.beta, settings.max_weight)
+        step.log("q", taken * unit)
+        step.log("weight", weights)
+        return {
+            "td": Loss((self.critics(observations, actions) - targets).square().mean(dim=0), known),
+            "value": Loss(expectile_loss(taken - values, settings.expectile), known),
+            "policy": Loss(-weights * self.policy(observations, batch.get("action_mask")).log_prob(actions)),
+        }

@@ -1,0 +1,44 @@
+"""Adam, straight on torch's fused kernel.
+
+`torch.optim.Adam` calls the same kernel, but imports the compiler, and spends longer around it than in it.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+_KEPT = ("step", "exp_avg", "exp_avg_sq")
+_CONSTANTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+
+
+class Adam:
+    def __init__(self, parameters: Sequence[nn.Parameter], rates: Sequence[float]) -> None:
+        self._parameters = parameters
+        self._kept = [
+            (own.new_zeros((), dtype=torch.float32), torch.zeros_like(own), torch.zeros_like(own)) for own in parameters
+        ]
+        self._groups: dict[tuple[float, torch.dtype], list[tuple[Tensor, ...]]] = {}
+        for own, rate, kept in zip(parameters, rates, self._kept, strict=True):
+            self._groups.setdefault((rate, own.dtype), []).append((own, *kept))
+
+    def clear_gradients(self) -> None:
+        for own in self._parameters:
+            own.grad = None
+
+    def step(self, factor: float) -> None:
+        """`factor` scales every rate. A parameter without a gradient is left as it is. Call it without autograd."""
+        for (rate, _), group in self._groups.items():
+            if moving := [(gradient, *own) for own in group if (gradient := own[0].grad) is not None]:
+                gradients, parameters, steps, means, squares = zip(*moving, strict=True)
+                torch._foreach_add_(steps, 1)
+                torch._fused_adam_(parameters, gradients, means, squares, (), steps, lr=rate * factor, **_CONSTANTS)  # type: ignore[call-overload]
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{at}/{name}": own for at, kept in enumerate(self._kept) for name, own in zip(_KEPT, kept, strict=True)
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        for name, own in self.state().items():
+            own.copy_(state[name])

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+bench: $(INSTALLED) .venv-d3rlpy .venv-rllib
+	$(BIN)/python benchmarks/speed.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -23,6 +23,16 @@ def offline_rl(home, *arguments):
     return json.loads(run(home, Path(sys.executable).with_name("offline-rl"), *arguments, "--json"))
 
 
+def peer(name, *arguments):
+    """Runs a script of peers/ in that peer's own environment."""
+    root = Path(__file__).resolve().parents[1]
+    if not (python := root / f".venv-{name}/bin/python").exists():
+        sys.exit(f"Install the peer first: make .venv-{name}")
+    search_path = f"PYTHONPATH={root}{os.pathsep}{root / 'benchmarks'}"
+    printed = run("", "env", search_path, python, root / f"benchmarks/peers/{name}_side.py", *arguments)
+    return json.loads(printed.splitlines()[-1])
+
+
 def memory_readings(process, every):
     """While it runs, the GB that it and its children hold, with shared pages (Ray's object store) counted once."""
     while process.poll() is None:

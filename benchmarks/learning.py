@@ -1,55 +1,68 @@
-"""Trains with default settings on public datasets, through the command, and compares the returns with their bars.
+"""Final returns on any dataset, with default settings and through the command, and optionally d3rlpy's beside them.
 
-python benchmarks/learning.py DATA_FOLDER [--only pendulum_random-cql] [--seeds 0 1 2]
+python benchmarks/learning.py d4rl://hopper-medium-v2 [--env ID] [--algorithms iql cql] [--updates 50000] [--d3rlpy]
 """
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from command import offline_rl
+from command import offline_rl, peer
+from transitions import save_transitions
 
-# name: (file, environment, algorithm, updates, the mean return to reach, or None for a baseline)
-CASES = {
-    "cartpole-bc": ("cartpole_v1.1.0.h5", "CartPole-v1", "bc", 5_000, 475),
-    "cartpole_random-bc": ("cartpole_random_v1.1.0.h5", "CartPole-v1", "bc", 5_000, None),
-    "cartpole_random-marwil": ("cartpole_random_v1.1.0.h5", "CartPole-v1", "marwil", 5_000, 400),
-    "cartpole_random-cql": ("cartpole_random_v1.1.0.h5", "CartPole-v1", "cql", 10_000, 450),
-    "pendulum_random-bc": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "bc", 5_000, None),
-    "pendulum_random-marwil": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "marwil", 5_000, None),
-    "pendulum_random-cql": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "cql", 10_000, -200),
-}
+import offline_rl as orl
+
+IN_D3RLPY = ("bc", "cql", "iql", "td3_bc", "rebrac")
 
 
-def measure(data, name, seeds, settings):
-    file, env, algorithm, updates, bar = CASES[name]
-    source = next(data.rglob(file), None) or sys.exit(f"There is no {file} under {data}.")
-    with tempfile.TemporaryDirectory() as home:
-        offline_rl(home, "datasets", "import", source, "--name", "data", "--env", env)
-        job = Path(home, "job.yaml")
-        job.write_text(json.dumps({"dataset": "data", "algorithm": algorithm, "training": {"updates": updates}}))
-        changes = [f"--set={setting}" for setting in settings]
-        runs = [offline_rl(home, "train", job, f"--set=training.seed={seed}", *changes) for seed in seeds]
-    returns = [run["evaluation"]["mean_return"] for run in runs]
-    passed = bar is None or fmean(returns) >= bar
-    verdict = "no bar" if bar is None else f"bar {bar} {'met' if passed else 'MISSED'}"
-    each, rate = ", ".join(f"{own:.1f}" for own in returns), fmean(run["updates_per_second"] for run in runs)
-    print(f"{name}: {fmean(returns):.1f} ({each}), {verdict}, {rate:.0f} updates/s", flush=True)
-    return passed
+def imported(home, source, env):
+    return offline_rl(home, "datasets", "import", source, "--name=data", *[f"--env={env}"] * bool(env))
+
+
+def ours(home, algorithm, updates, seed, settings):
+    """The final return and the rate."""
+    job = {"dataset": "data", "algorithm": algorithm, "training": {"updates": updates, "seed": seed}}
+    (file := Path(home, "job.yaml")).write_text(json.dumps(job | {"evaluation": {"every": 0}}))
+    run = offline_rl(home, "train", file, *(f"--set={setting}" for setting in settings))
+    if run["evaluation"] is None:
+        raise SystemExit(f"There were no rollouts. Pass --env, and install it. {' '.join(run['warnings'])}")
+    return run["evaluation"]["mean_return"], run["updates_per_second"]
+
+
+def d3rlpys(home, dataset, algorithm, updates, seed):
+    if not (file := Path(home, "transitions.npz")).exists():
+        save_transitions(orl.open_dataset(dataset["path"]), file)
+    run = peer("d3rlpy", "learn", file, algorithm, updates, seed, dataset["environment"]["id"])
+    return run["mean_return"], run["rate"]
+
+
+def described(results):
+    returns, rates = zip(*results, strict=True)
+    return f"{fmean(returns):.1f} ({', '.join(f'{own:.1f}' for own in returns)}), {fmean(rates):.0f} updates/s"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="A folder that holds d3rlpy's files, at any depth.")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("source", help="Anything that `datasets import` takes.")
+    parser.add_argument("--env", help="By default the dataset's.")
+    parser.add_argument("--algorithms", nargs="+", choices=orl.algorithm_names(), default=orl.algorithm_names())
+    parser.add_argument("--updates", type=int, default=50_000)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
+    parser.add_argument("--d3rlpy", nargs="?", const="too", choices=["too", "only"], help="Needs `make .venv-d3rlpy`.")
     given = parser.parse_args()
-    passed = [measure(given.data, name, given.seeds, given.set) for name in given.only]
-    sys.exit(not all(passed))
+    with tempfile.TemporaryDirectory() as home:
+        dataset = imported(home, given.source, given.env)
+        print(f"The data: {dataset['mean_return']:.1f}", flush=True)
+        for name in given.algorithms:
+            if given.d3rlpy != "only":
+                results = [ours(home, name, given.updates, seed, given.set) for seed in given.seeds]
+                print(f"{name}: {described(results)}", flush=True)
+            if given.d3rlpy and name in IN_D3RLPY:
+                results = [d3rlpys(home, dataset, name, given.updates, seed) for seed in given.seeds]
+                print(f"d3rlpy's {name}: {described(results)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 _FEWEST_ROWS = 64
 """Below this, as when acting, there is nothing to gain."""
+_TILE_ROWS = 1024
 
 
 @cache
@@ -57,35 +58,57 @@ def _linear(values: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 
 
 class _Perceptron(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, dtype: torch.dtype, values: Tensor, *parameters: Tensor) -> Tensor:
-        hidden = [own.to(dtype) for own in parameters[:-2]]
-        ctx.weights, inputs = hidden[::2], [values.to(dtype)]
-        for weight, bias in zip(hidden[::2], hidden[1::2], strict=True):
-            inputs.append(_linear(inputs[-1], weight, bias, "relu"))
-        last = inputs[-1].float()
-        ctx.save_for_backward(values, *parameters, *inputs, last)
-        return nn.functional.linear(last, *parameters[-2:])
+    """Many rows go through all the layers a tile at a time, so that each layer finds its input in the cache."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[1:]
-        given, (*inputs, last) = ctx.saved_tensors[: len(wanted)], ctx.saved_tensors[len(wanted) :]
+    def forward(ctx: Any, dtype: torch.dtype, values: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(values, *parameters)
+        hidden = parameters[:-2] if dtype == torch.float32 else [own.to(dtype) for own in parameters[:-2]]
+        ctx.weights, ctx.tiles, outputs = hidden[::2], [], []
+        for tile in _tiles(values.detach().to(dtype)):
+            inputs = [tile]
+            for weight, bias in zip(ctx.weights, hidden[1::2], strict=True):
+                inputs.append(_linear(inputs[-1], weight, bias, "relu"))
+            ctx.tiles.append(inputs)
+            outputs.append(nn.functional.linear(inputs[-1].float(), *parameters[-2:]))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
+        given, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         if torch.is_grad_enabled():
-            return None, *_differentiable_gradients(given, wanted, gradient)
-        found: list[Tensor | None] = [None] * len(wanted)
-        if wanted[-2] or wanted[-1]:
-            found[-2:] = gradient.t() @ last, gradient.sum(dim=0)
-        gradient, weight = gradient.to(inputs[0].dtype), given[-2].to(inputs[0].dtype)
-        gradient = gradient * weight if weight.shape[0] == 1 else gradient @ weight
-        for layer in reversed(range(len(ctx.weights))):
-            torch.ops.aten.threshold_backward.grad_input(gradient, inputs[layer + 1], 0, grad_input=gradient)
-            if wanted[(at := 1 + 2 * layer)] or wanted[at + 1]:
-                found[at : at + 2] = gradient.t() @ inputs[layer], gradient.sum(dim=0)
-            if layer or wanted[0]:
-                gradient = _linear(gradient, ctx.weights[layer].t(), None, "none")
-        found[0] = gradient if wanted[0] else None
+            return None, *_differentiable_gradients(given, wanted, gradients)
+        found: list[Any] = [None] * len(wanted)
+
+        def add_to_layer(number: int, gradient: Tensor, inputs: Tensor) -> None:
+            if wanted[at := 1 + 2 * number] or wanted[at + 1]:
+                for place, own in enumerate((_outer_sum(gradient, inputs), gradient.sum(dim=0)), at):
+                    found[place] = own.float() if found[place] is None else found[place].add_(own)
+
+        last, of_values = given[-2].to(ctx.tiles[0][0].dtype), []
+        for gradient, inputs in zip(_tiles(gradients.contiguous()), ctx.tiles, strict=True):
+            if wanted[-2] or wanted[-1]:
+                add_to_layer(len(ctx.weights), gradient, inputs[-1].float())
+            gradient = gradient.to(last.dtype)
+            gradient = gradient * last if last.shape[0] == 1 else gradient @ last
+            for number in reversed(range(len(ctx.weights))):
+                torch.ops.aten.threshold_backward.grad_input(gradient, inputs[number + 1], 0, grad_input=gradient)
+                add_to_layer(number, gradient, inputs[number])
+                if number or wanted[0]:
+                    gradient = _linear(gradient, ctx.weights[number].t(), None, "none")
+            if wanted[0]:
+                of_values.append(gradient)
+        found[0] = torch.cat(of_values) if wanted[0] else None
         return None, *found
+
+
+def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
+    """leftᵀ right. The product is twice as fast with its longer side as columns."""
+    return left.t() @ right if left.shape[1] <= right.shape[1] else (right.t() @ left).t()
+
+
+def _tiles(values: Tensor) -> Sequence[Tensor]:
+    return values.split(_TILE_ROWS) if values.shape[0] > _TILE_ROWS else [values]
 
 
 def _differentiable_gradients(given: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:

@@ -38,6 +38,13 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(autouse=True)
+def _charts_only_where_they_are_looked_at(request, monkeypatch):
+    """Drawing them takes longer than most of these runs train."""
+    if "browser" not in request.fixturenames and request.path.name not in ("test_samples.py", "test_commands.py"):
+        monkeypatch.setattr("offline_rl.reports.report._charts", lambda content: ([], []))
+
+
 @pytest.fixture(params=KINDS)
 def database(request, home, monkeypatch):
     """Puts the registry on each kind of database in turn."""

@@ -25,7 +25,9 @@ def rate(folder, name, updates):
         .environment(observation_space=Box(-10, 10, (11,)), action_space=Box(-1, 1, (3,)))
         .learners(num_learners=0)
         .training(train_batch_size_per_learner=BATCH)
-        .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[256, 256], fcnet_activation="relu"))
+        .rl_module(
+            model_config=DefaultModelConfig(fcnet_hiddens=[256, 256], fcnet_activation="relu", vf_share_layers=False)
+        )
         .offline_data(
             input_=[folder],
             materialize_data=True,

@@ -4,13 +4,15 @@ from typing import ClassVar, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step, frozen
 from offline_rl.algorithms.parts import Unit, require_continuous, smoothed, td_target
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
+
+_FIRST_SLOPE = 3e-3
 
 
 class ReBRAC(Algorithm):
@@ -55,6 +57,9 @@ class DoublyRegularisedTD3(Objective):
         super().__init__()
         self.settings, self.unit = settings, Unit()
         self.policy, self.critics = networks.deterministic_policy(), networks.critics(2, normalised=True)
+        # A normalised layer's random slopes are steep, and the policy would climb them where no data corrects them.
+        for head in self.critics.heads:
+            nn.init.uniform_(head.get_parameter("output.weight"), -_FIRST_SLOPE, _FIRST_SLOPE)
         self.target_policy = self.target_of(self.policy, settings.target_rate)
         self.targets = self.target_of(self.critics, settings.target_rate)
         self.set_learning_rate(self.policy, settings.actor_learning_rate)

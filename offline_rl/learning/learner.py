@@ -59,10 +59,10 @@ class Learner:
             losses = self.objective.losses(batch, step)
         if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
             raise InputError(f"{type(self.objective).__name__}.losses must return a dict of offline_rl.Loss by name.")
-        terms, weights, metrics = step.finish(losses)
+        terms, metrics = step.finish(losses)
 
         self._optimizer.clear_gradients()
-        torch.autograd.backward(terms, weights)
+        torch.autograd.backward(terms)
         if self._peers.seat.learners > 1:
             self._synchronise()
         if self._algorithm.max_gradient_norm is not None:

@@ -52,12 +52,14 @@ class UpdateStep:
         values = values.detach().to(self._rows.device, copy=True)
         self._logged[name] = Loss(values.expand(self._rows.shape) if values.ndim == 0 else values, mask)
 
-    def finish(self, losses: Mapping[str, Loss]) -> tuple[list[Tensor], list[Tensor], Metrics]:
-        """The losses that have a gradient, what each of their rows weighs, and the metrics of the whole batch."""
+    def finish(self, losses: Mapping[str, Loss]) -> tuple[list[Tensor], Metrics]:
+        """Terms whose gradients are this learner's part of the mean losses', and the metrics of the whole batch."""
         named = {f"loss/{name}": loss for name, loss in losses.items()} | self._logged
         with torch.no_grad():
             counted = torch.stack([self._counted(*own) for own in named.values()])
             means, counts = self._means(torch.stack([own.values for own in named.values()]), counted)
             weights = counted / counts[:, None]
-        trained = [(at, own.values) for at, own in enumerate(losses.values()) if own.values.requires_grad]
-        return [own for _, own in trained], [weights[at] for at, _ in trained], (tuple(named), means)
+        terms = [
+            own.values.float().dot(weights[at]) for at, own in enumerate(losses.values()) if own.values.requires_grad
+        ]
+        return terms, (tuple(named), means)

@@ -53,7 +53,7 @@ class ActionDistribution:
 
     def log_prob(self, actions: Tensor) -> Tensor:
         """[rows], for packed actions."""
-        choices, numbers = self._layout.split(actions)
+        choices, numbers = (None, actions) if self._logits is None else self._layout.split(actions)
         if self._squashed:
             numbers = numbers.clamp(-0.999, 0.999).atanh()
         return self._log_prob(choices, numbers)
@@ -89,7 +89,8 @@ class ActionDistribution:
             terms.append(chosen(self._logits.log_softmax(dim=2), choices))
         if self._gaussian is not None and numbers is not None:
             mean, log_std = self._parameters_like(numbers)
-            density = -0.5 * ((numbers - mean) * (-log_std).exp()).square() - log_std - _LOG_SQRT_TAU
+            deviations = (numbers - mean) / log_std.exp()
+            density = torch.addcmul(-_LOG_SQRT_TAU - log_std, deviations, deviations, value=-0.5)
             if self._squashed:
                 density = density - 2 * (math.log(2) - numbers - functional.softplus(-2 * numbers))
             terms.append(density.sum(dim=-1))

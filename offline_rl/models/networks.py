@@ -79,6 +79,8 @@ class PolicyNetwork(nn.Module):
             return ActionDistribution(
                 self.layout, per_choice(outputs, self.layout.choices, action_mask), None, None, False
             )
+        if self.log_std is not None and not self.layout.choices:
+            return ActionDistribution(self.layout, None, outputs, self.log_std.clamp(*_LOG_STD_RANGE)[None], False)
         scores, mean, log_std = outputs.split(self._widths, dim=1)
         logits = per_choice(scores, self.layout.choices, action_mask) if self.layout.choices else None
         log_std = log_std if self.log_std is None else self.log_std.expand_as(mean)

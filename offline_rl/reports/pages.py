@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -37,6 +38,11 @@ def write_page(out: AnyPath | str, content: Mapping[str, Any], render: Callable[
 
 
 def fill(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(values)
+
+
+@cache
+def _templates() -> jinja2.Environment:
     # matplotlib is slow to import, and nothing needs it before a run has ended.
     from offline_rl.reports.charts import colour
 
@@ -49,4 +55,4 @@ def fill(template: str, **values: Any) -> str:
     )
     pages.filters |= {"number": number, "sentence": sentence, "colour": colour, "yaml": dump_job}
     pages.globals["titles"] = TITLES
-    return pages.get_template(template).render(values)
+    return pages

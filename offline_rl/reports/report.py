@@ -30,22 +30,27 @@ def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: 
 
 
 def _render(content: Mapping[str, Any], animation: str | None) -> str:
-    from offline_rl.reports import charts
-
-    runs = content["runs"]
-    many = len(runs) > _MOST_RUNS_IN_FULL
-    headlines = [
-        charts.ranking_chart(content["comparison"]),
-        None if many else charts.returns_chart(runs),
-        charts.estimates_chart(runs[0]) if len(runs) == 1 else None,
-        charts.evaluation_chart(runs),
-    ]
+    runs, (headlines, curves) = content["runs"], _charts(content)
     return fill(
         "report.html",
         **content,
-        many=many,
+        many=len(runs) > _MOST_RUNS_IN_FULL,
         datasets=list({run["dataset"]["fingerprint"]: run["dataset"] for run in runs}.values()),
-        headline_charts=[chart for chart in headlines if chart],
-        metric_charts=charts.value_charts(runs) + charts.metric_charts(runs),
+        headline_charts=headlines,
+        metric_charts=curves,
         animation=animation,
     )
+
+
+def _charts(content: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+    """Those beside the verdict, and the learning curves."""
+    from offline_rl.reports import charts
+
+    runs = content["runs"]
+    headlines = [
+        charts.ranking_chart(content["comparison"]),
+        None if len(runs) > _MOST_RUNS_IN_FULL else charts.returns_chart(runs),
+        charts.estimates_chart(runs[0]) if len(runs) == 1 else None,
+        charts.evaluation_chart(runs),
+    ]
+    return [chart for chart in headlines if chart], charts.value_charts(runs) + charts.metric_charts(runs)

@@ -9,8 +9,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import offline_rl as orl
 from offline_rl.algorithms.catalogue import ALGORITHMS
+from offline_rl.connectors.action_layout import ActionLayout
 from support.acting import replay
 from support.data import NUMBER, dataset_of, episode, random_dataset, small_job
+from support.learning import CONTINUOUS_ONLY
 
 IMAGE = Box(0, 255, (8, 8, 3), np.uint8)
 SPACES = {
@@ -28,9 +30,13 @@ MEMORIES = [None, {"type": "lstm", "size": 8, "burn_in": 2}, {"type": "attention
 pytestmark = pytest.mark.parametrize("algorithm", [*ALGORITHMS, "support.own:SmoothedCloning"])
 
 
-@pytest.fixture(autouse=True)
-def _no_charts(monkeypatch):
-    monkeypatch.setattr("offline_rl.reports.report._render", lambda content, animation: "")
+def refuses(algorithm, dataset):
+    """Whether these are choices and it is not for them, in which case it must say so."""
+    if algorithm not in CONTINUOUS_ONLY or not ActionLayout(dataset.spaces["agent"].action).choices:
+        return False
+    with pytest.raises(orl.InputError, match=r"is for continuous actions.*Use iql"):
+        orl.train(small_job(dataset, algorithm))
+    return True
 
 
 def weights(run):
@@ -40,7 +46,8 @@ def weights(run):
 @pytest.mark.parametrize("memory", MEMORIES, ids=["plain", "lstm", "attention"])
 @pytest.mark.parametrize("spaces", SPACES.values(), ids=SPACES)
 def test_trains_and_its_saved_policy_acts_within_the_space(algorithm, spaces, memory):
-    dataset = random_dataset(spaces)
+    if refuses(algorithm, dataset := random_dataset(spaces)):
+        return
     run = orl.train(small_job(dataset, algorithm, model={"hidden": [8], "memory": memory}))
     (row,) = run.metrics()
     assert any(name.startswith("loss/") for name in row)
@@ -52,7 +59,8 @@ def test_trains_and_its_saved_policy_acts_within_the_space(algorithm, spaces, me
 
 @pytest.mark.parametrize("spaces", ["discrete", "continuous"])
 def test_the_seed_alone_decides_the_weights(algorithm, spaces):
-    dataset = random_dataset(SPACES[spaces])
+    if refuses(algorithm, dataset := random_dataset(SPACES[spaces])):
+        return
     first, other = (orl.train(small_job(dataset, algorithm, training={"seed": seed})) for seed in (0, 1))
     assert weights(orl.train(first.path / "job.yaml")) == weights(first) != weights(other)
 
@@ -60,7 +68,7 @@ def test_the_seed_alone_decides_the_weights(algorithm, spaces):
 @pytest.mark.parametrize("memory", MEMORIES, ids=["plain", "lstm", "attention"])
 def test_trains_in_bfloat16(algorithm, memory):
     model, training = {"hidden": [8], "memory": memory}, {"precision": "bfloat16"}
-    for spaces in ("nested choices", "nested numbers"):
+    for spaces in ["nested numbers", *["nested choices"] * (algorithm not in CONTINUOUS_ONLY)]:
         run = orl.train(small_job(random_dataset(SPACES[spaces]), algorithm, model=model, training=training))
         assert all(map(math.isfinite, run.metrics()[0].values()))
 
@@ -70,12 +78,16 @@ def test_learns_the_rewarded_action_of_each_state(algorithm, space, best):
     steps = [episode([state, 0], [best[state]], [1]) for state in (0, 1)] * 3
     steps += [episode([state, 0], [best[1 - state]], [0]) for state in (0, 1)] * isinstance(space, Discrete)
     dataset = dataset_of(*steps, spaces=orl.AgentSpaces(NUMBER, space))
+    if refuses(algorithm, dataset):
+        return
     policy = orl.load_policy(orl.train(small_job(dataset, algorithm, 600, model={"hidden": [64, 64]})).path)
     assert np.array([policy.act([state])[0] for state in (0, 1)]) == pytest.approx(np.array(best), abs=0.9)
 
 
 def test_never_takes_a_masked_action(algorithm):
     dataset = dataset_of(episode([0, 1], [1], action_masks=[[1, 1], [1, 1]]))
+    if refuses(algorithm, dataset):
+        return
     policy = orl.load_policy(orl.train(small_job(dataset, algorithm, 50)).path)
     for allowed in (0, 1):
         mask = np.arange(2) == allowed
@@ -85,8 +97,8 @@ def test_never_takes_a_masked_action(algorithm):
 def test_mixed_actions_are_learned_or_refused_at_once(algorithm, home):
     spaces = orl.AgentSpaces(NUMBER, Dict(gear=Discrete(3), pedal=Box(0, 1, (1,))))
     job = small_job(random_dataset(spaces), algorithm)
-    if algorithm == "cql":
-        with pytest.raises(orl.InputError, match="mix discrete and continuous parts"):
+    if algorithm in ("cql", *CONTINUOUS_ONLY):
+        with pytest.raises(orl.InputError, match=r"mix discrete and continuous parts|is for continuous actions"):
             orl.train(job)
         assert not (home / "runs").exists()
     else:
@@ -94,7 +106,7 @@ def test_mixed_actions_are_learned_or_refused_at_once(algorithm, home):
 
 
 def test_its_settings_are_saved_and_a_wrong_one_is_refused(algorithm):
-    dataset = dataset_of(episode([0, 1]))
+    dataset = random_dataset(SPACES["continuous"])
     run = orl.train(small_job(dataset, {"name": algorithm, "learning_rate": 0.5}))
     assert json.loads((run.path / "report.json").read_text())["runs"][0]["job"]["algorithm"]["learning_rate"] == 0.5
     with pytest.raises(orl.InputError, match="Did you mean 'learning_rate'"):

@@ -59,7 +59,8 @@ def test_without_estimates_there_is_still_the_fit(make, reason):
     ],
     ids=["choices", "mixed", "lstm", "attention"],
 )
-def test_the_policy_is_judged_as_it_acts_step_by_step(action, memory):
+def test_the_policy_is_judged_as_it_acts_step_by_step(action, memory, monkeypatch):
+    monkeypatch.setattr("offline_rl.estimation.assessor._BEHAVIOUR_UPDATES", 20)
     dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
     pieces = [orl.FrameStacking(2), orl.PreviousActionsAndRewards(actions=0)]
     run = orl.train(small_job(dataset, connectors=pieces, model={"hidden": [8], "memory": memory}))

@@ -23,6 +23,7 @@ from offline_rl.jobs.rank import Rank
 from offline_rl.loading.plan import Seat
 from support.data import column, dataset_of, episode, small_job
 from support.environments import COME_AND_GO, TURNS
+from support.learning import CONTINUOUS_ONLY
 from support.runs import STREAMING, Signals, assert_all_end, assert_identical, data, start_training, wait_for_rows
 
 CPU = torch.device("cpu")
@@ -85,8 +86,14 @@ def seated(pair, job):
 
 
 @pytest.mark.parametrize("memory", [None, "lstm", "attention"])
-@pytest.mark.parametrize("agents", ["discrete", "continuous", "several"])
-@pytest.mark.parametrize("algorithm", ["bc", "marwil", "cql"])
+@pytest.mark.parametrize(
+    ("algorithm", "agents"),
+    [
+        (name, agents)
+        for name in orl.algorithm_names()
+        for agents in (["continuous"] if name in CONTINUOUS_ONLY else ["discrete", "continuous", "several"])
+    ],
+)
 def test_two_learners_take_the_step_of_one_and_stay_identical(pair, algorithm, agents, memory):
     if agents == "several":
         dataset = orl.record(COME_AND_GO, name="data", episodes=9)

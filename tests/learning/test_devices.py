@@ -12,8 +12,14 @@ from offline_rl.learning.learner import Learner
 from offline_rl.models.settings import ModelSettings
 from support import runs
 from support.data import NUMBER, in_order, random_dataset, small_job
+from support.learning import CONTINUOUS_ONLY
 
-ACTIONS = pytest.mark.parametrize("action", [Discrete(3), Box(0, 5, (2,))], ids=["discrete", "continuous"])
+ALGORITHMS_AND_ACTIONS = pytest.mark.parametrize(
+    ("name", "action"),
+    [(name, Box(0, 5, (2,))) for name in ALGORITHMS]
+    + [(name, Discrete(3)) for name in ALGORITHMS if name not in CONTINUOUS_ONLY],
+    ids=lambda own: own if isinstance(own, str) else type(own).__name__,
+)
 MEMORIES = pytest.mark.parametrize("memory", [None, "lstm", "attention"])
 
 
@@ -27,7 +33,7 @@ def update_without_data(algorithm, action, memory=None):
     """A fake tensor has no values to read back, and refuses to meet one from another device."""
     model = ModelSettings(hidden=[8], memory=memory)
     dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
-    data = orl.OfflineData(dataset, connectors=[], sequences=memory and model.memory.sequences)
+    data = orl.OfflineData(dataset, connectors=[], sequences=memory and model.memory.sequences, next_actions=True)
     batch, connectors = in_order(data), data.connectors
     objective = algorithm.build(orl.Networks(connectors.network_spaces.observation, connectors.layout, model)).to(
         "meta"
@@ -40,9 +46,8 @@ def update_without_data(algorithm, action, memory=None):
     return learner
 
 
-@ACTIONS
+@ALGORITHMS_AND_ACTIONS
 @MEMORIES
-@pytest.mark.parametrize("name", ALGORITHMS)
 def test_an_update_makes_no_cpu_tensor_and_reads_nothing_back(name, action, memory):
     assert update_without_data(ALGORITHMS[name](max_gradient_norm=1), action, memory).updates == 1
 
@@ -63,9 +68,8 @@ def test_that_check_exposes_both_faults(fault, message, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@ACTIONS
+@ALGORITHMS_AND_ACTIONS
 @MEMORIES
-@pytest.mark.parametrize("name", ALGORITHMS)
 def test_a_run_on_a_gpu_resumes_and_its_policy_acts_on_the_cpu(name, action, memory):
     dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
     for updates in (3, 6):

@@ -7,12 +7,20 @@ from offline_rl.learning.learner import Learner
 from offline_rl.models.settings import ModelSettings
 from support.data import in_order
 
+CONTINUOUS_ONLY = ("td3_bc", "rebrac")
+
 
 def learner_for(dataset, algorithm, memory=None, precision="float32", planned_updates=100):
     """A learner, and every step of the dataset as one batch."""
     model = ModelSettings(hidden=[8, 8], memory=memory)
     sequences = None if memory is None else model.memory.sequences
-    data = orl.OfflineData(dataset, connectors=[], discount=algorithm.discount, sequences=sequences)
+    data = orl.OfflineData(
+        dataset,
+        connectors=[],
+        discount=algorithm.discount,
+        sequences=sequences,
+        next_actions="next_action" in algorithm.needs,
+    )
     torch.manual_seed(0)
     objective = algorithm.build(orl.Networks(data.connectors.network_spaces.observation, data.connectors.layout, model))
     return Learner(objective, algorithm, planned_updates=planned_updates, seed=0, precision=precision), in_order(data)

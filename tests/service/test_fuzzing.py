@@ -26,7 +26,7 @@ def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
     server.progressed(
         server.submit("/v1/runs", job_of("data", callbacks=["support.service:Sleeps"], training={"log_every": 50}))
     )
-    known = {"path.name": "data", "path.id": run, "query.run": [run], "body.dataset": "data", "body.algorithm": "bc"}
+    known = {"path.name": "data", "path.id": run, "body.dataset": "data", "body.algorithm": "bc"}
     Path("schemathesis.toml").write_text(
         "".join(f"[dictionaries.d{at}]\nvalues = [{json.dumps(own)}]\n" for at, own in enumerate(known.values()))
         + "[parameters]\n"

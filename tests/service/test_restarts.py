@@ -107,7 +107,7 @@ def test_sigterm_checkpoints_the_running_job_and_the_next_server_goes_on(server)
 
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_a_job_that_keeps_dying_fails_in_the_end(server):
-    job = server.ended(server.submit("/v1/runs", job_of("data", callbacks=["hooks:Dies"])), "failed")
+    job = server.ended(server.submit("/v1/runs", job_of("data", 500, callbacks=["hooks:Dies"])), "failed")
     assert job["error"] == "The job's process died 3 times, last with signal 9. It may have run out of memory."
 
 

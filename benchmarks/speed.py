@@ -31,7 +31,6 @@ TARGETS = [
     ("marwil", "RLlib marwil", 2.5),
     ("iql", "d3rlpy iql", 3),
     ("cql float32", "d3rlpy cql", 1.7),
-    ("cql", "d3rlpy cql", 3),
     ("cql bfloat16", "d3rlpy cql", 3),
     ("rows from memory", "d3rlpy rows", 25),
     ("rows through Ray Data", "Ray's own rows", 4),

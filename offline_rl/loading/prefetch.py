@@ -1,12 +1,27 @@
 """Makes an iterator's items in a thread, ahead of need."""
 
+import ctypes
 import queue
 import threading
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
+import torch
+
 Item = TypeVar("Item")
+
+
+def _compute_alone() -> None:
+    """Keeps this thread from starting OpenMP threads of its own.
+
+    With more of those than cores, OpenMP puts them all to sleep between operations, which halves the learner's speed.
+    `torch.set_num_threads` would also bind every thread that is started later.
+    """
+    # torch sets a thread's number when that first asks for it.
+    torch.get_num_threads()
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).omp_set_num_threads(1)
 
 
 def prefetched(items: Generator[Item], ahead: int) -> Generator[Item]:
@@ -16,6 +31,7 @@ def prefetched(items: Generator[Item], ahead: int) -> Generator[Item]:
 
     def produce() -> None:
         try:
+            _compute_alone()
             with closing(items):
                 while room.acquire() and not stopped.is_set():
                     ready.put((next(items),))

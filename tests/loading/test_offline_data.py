@@ -1,12 +1,14 @@
 import itertools
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import offline_rl as orl
 from offline_rl.loading.plan import Position, ReadPlan, Seat
+from offline_rl.loading.prefetch import prefetched
 from offline_rl.storage import writer
 from support.data import assert_same, column, dataset_of, episode, flat_file
 
@@ -131,3 +133,14 @@ def test_learners_get_equal_disjoint_shares_in_windows_of_half_the_budget():
     assert sorted(itertools.chain(*rows)) == [(part, row) for part, size in enumerate(sizes) for row in range(size)]
     assert np.ptp([len(own) for own in rows]) <= 1
     assert max(sum(sizes[own.part] for own in window) for window in itertools.chain(*shares)) <= 50
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch's OpenMP cannot be reached by name")
+def test_the_prefetching_thread_computes_alone_and_leaves_the_others_their_threads():
+    torch.set_num_threads(2)
+    try:
+        assert list(prefetched((torch.get_num_threads() for _ in range(1)), ahead=1)) == [1]
+        with ThreadPoolExecutor(1) as later:
+            assert (torch.get_num_threads(), later.submit(torch.get_num_threads).result()) == (2, 2)
+    finally:
+        torch.set_num_threads(1)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import offline_rl as orl
 from offline_rl.loading.plan import Position, ReadPlan, Seat

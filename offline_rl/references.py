@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, Self, cast
 from pydantic import ValidationError, validate_call
 
 from offline_rl.errors import InputError, suggestion
-from offline_rl.restrictions import check_code
+from offline_rl.restrictions import check_code, is_within
 from offline_rl.settings import explain
 
 Arguments = ParamSpec("Arguments")
@@ -93,7 +93,7 @@ def require_permission(reference: str, allow: Collection[str], named_by: str) ->
     """Refuses a module that a stored file names unless the user allowed it, or a package that holds it."""
     module, colon, _ = reference.partition(":")
     allowed = [allow] if isinstance(allow, str) else allow
-    if colon and not any(module == name or module.startswith(f"{name}.") for name in allowed):
+    if colon and not is_within(module, allowed):
         raise PermissionNeeded(
             f"{named_by} names the code {reference!r}, and importing it would run it. "
             f"If you trust it, pass --allow-module {module} (in Python: allow=[{module!r}])."

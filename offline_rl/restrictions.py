@@ -23,8 +23,9 @@ class Restrictions:
     def in_force(cls) -> "Restrictions | None":
         return cls(**json.loads(text)) if (text := os.environ.get(_VARIABLE)) else None
 
-    def covers(self, module: str) -> bool:
-        return any(module == own or module.startswith(f"{own}.") for own in self.modules)
+
+def is_within(module: str, packages: Iterable[str]) -> bool:
+    return any(module == own or module.startswith(f"{own}.") for own in packages)
 
 
 def restrict(*, roots: Iterable[str] = (), modules: Iterable[str] = ()) -> None:
@@ -41,8 +42,8 @@ def check_code(reference: str, found: object = None) -> None:
     module, colon, name = reference.partition(":")
     if (limits := Restrictions.in_force()) is None or not colon or reference in limits.modules:
         return
-    is_own = found is None or (callable(found) and limits.covers(str(getattr(found, "__module__", ""))))
-    if not (limits.covers(module) and is_own) or "." in name or "__" in reference:
+    is_own = found is None or (callable(found) and is_within(str(getattr(found, "__module__", "")), limits.modules))
+    if not (is_within(module, limits.modules) and is_own) or "." in name or "__" in reference:
         raise NotAllowed(f"The code {reference!r} is not on this server's allow-list (serve --allow-module).")
 
 

@@ -57,8 +57,12 @@ def read_together(units: Sequence[ReadUnit]) -> EpisodeBlock:
 
 def readable_table(units: Sequence[ReadUnit]) -> pa.Table:
     block = read_together(units)
-    table = block_to_table(block)
-    for name, words in block.spaces.naming.vocabularies.items():
+    return in_words(block_to_table(block), block.spaces)
+
+
+def in_words(table: pa.Table, spaces: AgentSpaces) -> pa.Table:
+    """With each category's word in place of its number."""
+    for name, words in spaces.naming.vocabularies.items():
         table = table.set_column(table.column_names.index(name), name, pa.array(words).take(table[name]))
     return table
 

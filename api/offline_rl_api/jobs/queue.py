@@ -5,15 +5,13 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from starlette.exceptions import HTTPException
-
 import offline_rl as orl
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.dispatcher import Dispatcher
 from offline_rl_api.jobs.pinning import PinnedJob, registered
 from offline_rl_api.jobs.store import Kind, StoredJob
-from offline_rl_api.refusals import Busy
+from offline_rl_api.refusals import Busy, Conflict
 from offline_rl_api.requests import Estimation, Registration, Rollouts, check_plain
 from offline_rl_api.run_folders import find_run, new_location, policy_location
 from offline_rl_api.settings import ServiceSettings
@@ -74,9 +72,7 @@ class Queue:
         with self._lock:
             if key is not None and (earlier := store.with_key(key)) is not None:
                 if (earlier.kind, earlier.request) != (kind, request) or run not in (None, earlier.run):
-                    raise HTTPException(
-                        409, f"This Idempotency-Key was used for another request, the job {earlier.id}."
-                    )
+                    raise Conflict(f"This Idempotency-Key was used for another request, the job {earlier.id}.")
                 return earlier
             job_id = uuid.uuid4().hex[:12]
             work, datasets = prepare(job_id)
@@ -98,7 +94,7 @@ class Queue:
             store.change(job_id, ["queued", "running"], cancelling=True)
         self.dispatcher.wake()
         if (job := store.find(job_id)).status in ("succeeded", "failed"):
-            raise HTTPException(409, f"The job {job_id} has {job.status} already.")
+            raise Conflict(f"The job {job_id} has {job.status} already.")
         return job
 
     def resume(self, run_id: str) -> StoredJob:
@@ -107,7 +103,7 @@ class Queue:
             self._check_length()
             fields = {"status": "queued", "deaths": 0, "finished": None, "outcome": outcome}
             if not store.change(run_id, ["failed", "cancelled"], **fields):
-                raise HTTPException(409, "Only a run that failed or was cancelled can be resumed.")
+                raise Conflict("Only a run that failed or was cancelled can be resumed.")
         self.dispatcher.wake()
         return store.find(run_id)
 

@@ -3,18 +3,18 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Query, Request
-from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
 import offline_rl as orl
 from offline_rl_api import drawing
 from offline_rl_api.jobs.store import Status
+from offline_rl_api.refusals import Conflict
 from offline_rl_api.requests import Estimation, Rollouts
 from offline_rl_api.rest.files import REPORT, ZIP, Form, report_in, zipped
 from offline_rl_api.rest.jobs import Key, Offset, accepted, cancel_job, get_job_logs, list_jobs
 from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
 from offline_rl_api.rest.shapes import JobDetail, JobSummary, described
-from offline_rl_api.run_folders import find_run, folder_of
+from offline_rl_api.run_folders import find_run, folder_of, location_of, run_folder
 from offline_rl_api.state import service_of
 
 router = APIRouter(prefix="/v1", tags=["runs"])
@@ -104,13 +104,13 @@ def compare_runs(run: Compared, form: Form) -> Response:
 def compared_folders(ids: list[str]) -> list[Any]:
     folders = []
     for job in map(find_run, dict.fromkeys(ids)):
-        own = [folder_of(job.id, trial) for trial in job.work["trials"] or [None]]
+        own = [run_folder(location_of(job, trial)) for trial in job.work["trials"] or [None]]
         folders += [each for each in own if (each / "report.json").is_file()]
-        _holding(job.id, folder_of(job.id, None, whole_sweep=True), "report.json", "report")
+        _holding(job.id, run_folder(location_of(job, None, whole_sweep=True)), "report.json", "report")
     return folders
 
 
 def _holding(run_id: str, folder: Any, file: str, what: str) -> Any:
     if not (folder / file).is_file():
-        raise HTTPException(409, f"The run {run_id} has no {what}. Its status is {find_run(run_id).status}.")
+        raise Conflict(f"The run {run_id} has no {what}. Its status is {find_run(run_id).status}.")
     return folder

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeVar
 
@@ -65,6 +65,10 @@ class Objective(nn.Module, ABC):
         target = copy.deepcopy(network).requires_grad_(False)
         self.followers.append((target, network, rate))
         return target
+
+    def phase(self, update: int) -> Hashable | None:
+        """For CUDA graphs, if `losses` reads `step.update`: equal for updates at which it runs the same operations."""
+        return None
 
     @abstractmethod
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:

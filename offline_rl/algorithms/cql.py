@@ -121,6 +121,9 @@ class ContinuousCQL(Objective):
             self.log_multiplier = nn.Parameter(torch.zeros(()))
             self.set_learning_rate(self.log_multiplier, settings.temperature_learning_rate)
 
+    def phase(self, update: int) -> bool:
+        return update < self.settings.bc_warmup
+
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         here = self.policy(batch["obs"])
         features = self.critics.trunk(batch["obs"])

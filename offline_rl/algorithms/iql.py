@@ -51,6 +51,9 @@ class ImplicitQ(Objective):
         self.targets = self.target_of(self.critics, settings.target_rate)
         self.register_buffer("mean_square", torch.ones(()))
 
+    def phase(self, update: int) -> bool:
+        return update == 0
+
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         settings, known, observations, actions = self.settings, batch["has_target"], batch["obs"], batch["action"]
         unit, values = self.unit(batch["reward"], known, step), self.value(observations)

@@ -47,6 +47,9 @@ class WeightedCloning(Objective):
         self.value = networks.value()
         self.register_buffer("mean_square", torch.ones(()))
 
+    def phase(self, update: int) -> bool:
+        return update == 0
+
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         settings, known, returns = self.settings, batch["has_target"], batch["returns"]
         unit = self.unit(returns, known, step)

@@ -51,6 +51,9 @@ class TD3Objective(Objective):
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:
         """From the critics' features of the states, and the policy's actions there. The critics are frozen."""
 
+    def phase(self, update: int) -> tuple[bool, bool]:
+        return update == 0, update % self.settings.actor_every == 0
+
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         settings, recorded, known = self.settings, batch["action"], batch["has_target"]
         unit, features = self.unit(batch["reward"], known, step), self.critics.trunk(batch["obs"])

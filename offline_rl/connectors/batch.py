@@ -1,5 +1,6 @@
 """What the learner pipeline puts out. docs/algorithms.md lists the keys, shapes and units."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,21 @@ class Sequences:
 
     length: int
     burn_in: int
+
+
+def map_tensors(change: Callable[[Tensor], Any], batch: Batch) -> Batch:
+    def changed(value: Any) -> Any:
+        if isinstance(value, History):
+            return History(map_values(change, value.values), change(value.mask), change(value.at))
+        return map_values(change, value)
+
+    return {name: changed(value) for name, value in batch.items()}
+
+
+def tensors_in(batch: Batch) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, batch)
+    return found
 
 
 def split_batch(batch: Batch, parts: int) -> list[Batch]:

@@ -32,6 +32,11 @@ class Assembly:
     """Checks everything that can be checked without reading the data."""
 
     def __init__(self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware) -> None:
+        if job.training.cuda_graphs and (hardware.device.type != "cuda" or job.resources.learners > 1):
+            raise InputError(
+                f"training.cuda_graphs needs one learner on a GPU, but this job has {job.resources.learners} on "
+                f"{hardware.device.type}. Turn it off."
+            )
         self._job, self._dataset, self._allow = job, dataset, allow
         self._device = torch.device("cpu") if hardware.remote else hardware.device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine

@@ -83,6 +83,7 @@ class Rank(ExitStack):
                 seed=_seed(training.seed, number),
                 precision="bfloat16" if training.precision == "bfloat16" else "float32",
                 peers=Peers(seat, *rows),
+                cuda_graphs=training.cuda_graphs,
             )
             if resumed is not None:
                 self.learners[name].restore(resumed.part(name), self._updates)

@@ -12,6 +12,7 @@ from offline_rl.connectors.batch import Batch
 from offline_rl.errors import InputError
 from offline_rl.learning.adam import Adam
 from offline_rl.learning.checkpoint import prefixed
+from offline_rl.learning.graphs import Graphs
 from offline_rl.learning.peers import Peers
 from offline_rl.learning.step import Metrics, UpdateStep
 from offline_rl.policy.saving import under
@@ -31,6 +32,7 @@ class Learner:
         seed: int,
         precision: Precision = "float32",
         peers: Peers | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         self.objective, self._algorithm = objective, algorithm
         self._planned_updates, self._precision = planned_updates, precision
@@ -49,20 +51,15 @@ class Learner:
             for pair in zip(target.buffers(), source.buffers(), strict=True)
         ]
         self._generator = torch.Generator(self._device).manual_seed(seed)
+        self._graphs = Graphs(self._trained, self._generator) if cuda_graphs else None
         self._history: list[Metrics] = []
         self.updates = 0
 
     def update(self, batch: Batch) -> None:
-        step = UpdateStep(self.updates, batch["mask"], self._generator, self._peers)
-        lowered = self._precision == "bfloat16"
-        with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False) if lowered else nullcontext():
-            losses = self.objective.losses(batch, step)
-        if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
-            raise InputError(f"{type(self.objective).__name__}.losses must return a dict of offline_rl.Loss by name.")
-        terms, metrics = step.finish(losses)
-
-        self._optimizer.clear_gradients()
-        torch.autograd.backward(terms)
+        if self._graphs is None:
+            metrics = self._differentiate(batch)
+        else:
+            metrics = self._graphs.differentiate(self._differentiate, batch, self.objective.phase(self.updates))
         if self._peers.seat.learners > 1:
             self._synchronise()
         if self._algorithm.max_gradient_norm is not None:
@@ -77,6 +74,26 @@ class Learner:
 
         self._history.append(metrics)
         self.updates += 1
+
+    def _differentiate(self, batch: Batch) -> Metrics:
+        step, name = (
+            UpdateStep(self.updates, batch["mask"], self._generator, self._peers),
+            type(self.objective).__name__,
+        )
+        lowered = self._precision == "bfloat16"
+        with torch.autocast(self._device.type, torch.bfloat16, cache_enabled=False) if lowered else nullcontext():
+            losses = self.objective.losses(batch, step)
+        if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
+            raise InputError(f"{name}.losses must return a dict of offline_rl.Loss by name.")
+        if self._graphs is not None and step.told_update and self.objective.phase(self.updates) is None:
+            raise InputError(
+                f"{name} reads step.update, which a CUDA graph would freeze. Give it phase(update), or turn "
+                "training.cuda_graphs off."
+            )
+        terms, metrics = step.finish(losses)
+        self._optimizer.clear_gradients()
+        torch.autograd.backward(terms)
+        return metrics
 
     @torch.no_grad()
     def _synchronise(self) -> None:

@@ -15,8 +15,14 @@ Metrics = tuple[tuple[str, ...], Tensor]
 
 class UpdateStep:
     def __init__(self, update: int, rows: Tensor, generator: torch.Generator, peers: Peers) -> None:
-        self.update, self._rows, self._generator, self._peers = update, rows, generator, peers
+        self._update, self._rows, self._generator, self._peers = update, rows, generator, peers
         self._logged: dict[str, Loss] = {}
+        self.told_update = False
+
+    @property
+    def update(self) -> int:
+        self.told_update = True
+        return self._update
 
     def normal(self, *shape: int) -> Tensor:
         return self._noise(torch.randn, shape)

@@ -13,6 +13,7 @@ from offline_rl.episodes.block import cut_by_size
 from offline_rl.loading.parts import Part
 from offline_rl.loading.plan import Portion
 from offline_rl.loading.rows import RowFormat
+from offline_rl.loading.upload import upload
 from offline_rl.storage.columns import from_binary
 
 ROW_OVERHEAD_BYTES = 32
@@ -62,11 +63,12 @@ class Pool:
             if part.cut is not None:
                 to_end = to_end.copy() if to_end is arrays["remaining"] else to_end
                 to_end[offset : offset + part.rows] = np.arange(part.rows)[::-1]
-        self.columns = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-        self.own = torch.from_numpy(own).to(device)
+        self.columns = upload(arrays, device)
+        marks = upload({"own": own} | ({} if to_end is arrays["remaining"] else {"to_end": to_end}), device)
+        self.own = marks["own"]
         """All rows but those that are only around a segment."""
         self._remaining = self.columns.pop("remaining")
-        self._to_end = self._remaining if to_end is arrays["remaining"] else torch.from_numpy(to_end).to(device)
+        self._to_end = marks.get("to_end", self._remaining)
 
     def runs(self, rows: int) -> Iterator[slice]:
         """Runs of whole parts, each of about this many rows."""

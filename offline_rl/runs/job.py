@@ -80,6 +80,8 @@ class TrainingSettings(Settings):
     """Decides the first weights, the order of the data and the noise."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` computes hidden layers in it, and keeps outputs, losses and weights in float32. `auto` is float32."""
+    cuda_graphs: bool = False
+    """Replays each update's kernels in one launch. It needs one learner, on a GPU, and has not been run on one."""
     log_every: PositiveInt = 100
     """Updates per row of `metrics.jsonl`."""
     checkpoint_every: PositiveInt = 1000

@@ -8,7 +8,7 @@ from offline_rl.runs.run import RunRecord
 
 MAY_CHANGE = (
     *("training.updates", "training.log_every", "training.checkpoint_every", "training.keep_checkpoints"),
-    "training.tensorboard",
+    *("training.tensorboard", "training.cuda_graphs"),
     *("resources.engine", "resources.device", "resources.wait", "resources.restarts", "evaluation", "callbacks"),
 )
 

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import offline_rl as orl
 from offline_rl.algorithms.bc import Cloning
 from offline_rl.algorithms.catalogue import ALGORITHMS
+from offline_rl.connectors.batch import map_tensors
 from offline_rl.learning.learner import Learner
 from offline_rl.models.settings import ModelSettings
 from support import runs
@@ -24,8 +25,6 @@ MEMORIES = pytest.mark.parametrize("memory", [None, "lstm", "attention"])
 
 
 def on_meta(value):
-    if isinstance(value, orl.History):
-        return orl.History(*map(on_meta, (value.values, value.mask, value.at)))
     return torch.empty(value.shape, dtype=value.dtype, device="meta")
 
 
@@ -42,7 +41,7 @@ def update_without_data(algorithm, action, memory=None):
     with mock.patch("torch.Generator", return_value=torch.Generator()):
         learner = Learner(objective, algorithm, planned_updates=2, seed=0)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        learner.update({key: on_meta(value) for key, value in batch.items()})
+        learner.update(map_tensors(on_meta, batch))
     return learner
 
 

@@ -10,7 +10,7 @@ from support.data import in_order
 CONTINUOUS_ONLY = ("td3_bc", "rebrac")
 
 
-def learner_for(dataset, algorithm, memory=None, precision="float32", planned_updates=100):
+def learner_for(dataset, algorithm, memory=None, precision="float32", planned_updates=100, **more):
     """A learner, and every step of the dataset as one batch."""
     model = ModelSettings(hidden=[8, 8], memory=memory)
     sequences = None if memory is None else model.memory.sequences
@@ -23,7 +23,8 @@ def learner_for(dataset, algorithm, memory=None, precision="float32", planned_up
     )
     torch.manual_seed(0)
     objective = algorithm.build(orl.Networks(data.connectors.network_spaces.observation, data.connectors.layout, model))
-    return Learner(objective, algorithm, planned_updates=planned_updates, seed=0, precision=precision), in_order(data)
+    learner = Learner(objective, algorithm, planned_updates=planned_updates, seed=0, precision=precision, **more)
+    return learner, in_order(data)
 
 
 def update(learner, batch):

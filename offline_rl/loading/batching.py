@@ -105,4 +105,5 @@ class BatchMaker:
 
 def _pick(values: Tensor, at: Tensor) -> Tensor:
     """From [sequences, time, ...] the steps `at` [sequences, rows], as [sequences * rows, ...]."""
-    return values[torch.arange(len(at), device=at.device)[:, None], at].flatten(0, 1)
+    firsts = torch.arange(len(at), device=at.device) * values.shape[1]
+    return values.flatten(0, 1).index_select(0, (firsts[:, None] + at).flatten())

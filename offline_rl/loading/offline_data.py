@@ -229,8 +229,8 @@ class OfflineData:
                 if len(starts):
                     order = torch.from_numpy(plan.batches(epoch, window, len(starts), samples)).to(self._device)
                     for first in range(done, len(order), per_chunk):
-                        rows = starts[order[first : first + per_chunk]]
-                        batches = split_batch(self._maker.gather(pool, rows.flatten()), len(rows))
+                        chosen = order[first : first + per_chunk]
+                        batches = split_batch(self._maker.gather(pool, starts.take(chosen.flatten())), len(chosen))
                         yield [(batch, Position(epoch, window, first + at)) for at, batch in enumerate(batches, 1)]
                 elif plan.seat.learners > 1 and not done:
                     yield [(self._maker.padding(pool, samples), Position(epoch, window, 1))]

@@ -12,6 +12,7 @@ from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.block import cut_by_size
 from offline_rl.loading.parts import Part
 from offline_rl.loading.plan import Portion
+from offline_rl.loading.records import Records
 from offline_rl.loading.rows import RowFormat
 from offline_rl.loading.upload import upload
 from offline_rl.storage.columns import from_binary
@@ -34,7 +35,14 @@ class Pool:
         self._spaces, self._agents, self.device = format.spaces, format.agents, device
         self._offsets = list(accumulate((parts[portion.part].rows for portion in portions), initial=1))
         self.rows = self._offsets[-1]
-        arrays = {name: np.zeros((self.rows, *shape), dtype) for name, (dtype, shape) in format.columns.items()}
+        self._layout = Records(format.columns)
+        records = np.zeros((self.rows, self._layout.size), np.uint8)
+        wide = {
+            name: np.zeros((self.rows, *shape), dtype)
+            for name, (dtype, shape) in format.columns.items()
+            if name not in self._layout
+        }
+        arrays = wide | {name: own.numpy() for name, own in self._layout.columns(torch.from_numpy(records)).items()}
         filled = 1
         for table in tables:
             for batch in table.to_batches():
@@ -63,12 +71,14 @@ class Pool:
             if part.cut is not None:
                 to_end = to_end.copy() if to_end is arrays["remaining"] else to_end
                 to_end[offset : offset + part.rows] = np.arange(part.rows)[::-1]
-        self.columns = upload(arrays, device)
-        marks = upload({"own": own} | ({} if to_end is arrays["remaining"] else {"to_end": to_end}), device)
-        self.own = marks["own"]
+        marks = {"records": records, "own": own} | ({} if to_end is arrays["remaining"] else {"to_end": to_end})
+        sent = upload(marks, device)
+        self._records = sent["records"]
+        self.columns = upload(wide, device) | self._layout.columns(self._records)
+        self.own = sent["own"]
         """All rows but those that are only around a segment."""
         self._remaining = self.columns.pop("remaining")
-        self._to_end = marks.get("to_end", self._remaining)
+        self._to_end = sent.get("to_end", self._remaining)
 
     def runs(self, rows: int) -> Iterator[slice]:
         """Runs of whole parts, each of about this many rows."""
@@ -95,13 +105,17 @@ class Pool:
         index = rows[:, None]
         if back or ahead:
             shifts = torch.arange(-back, ahead + 1, device=self.device)
-            inside = (shifts >= -self.columns["step"][index]) & (shifts <= self._remaining[index])
-            index = (index + shifts) * inside
+            present = self._layout.columns(self._records.index_select(0, rows)[:, None])
+            index = (index + shifts) * ((shifts >= -present["step"]) & (shifts <= present["remaining"]))
             if self.segments:
                 # The outermost rows of a segment lack their neighbours. Nothing that is served depends on them.
                 index = index.clamp(0, self.rows - 1)
-        flat = index.flatten()
-        gathered = {
-            name: column.index_select(0, flat).unflatten(0, index.shape) for name, column in self.columns.items()
+
+        def gathered(column: Tensor) -> Tensor:
+            return column.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+        narrow = self._layout.columns(gathered(self._records))
+        columns = {
+            name: narrow[name].contiguous() if name in narrow else gathered(own) for name, own in self.columns.items()
         }
-        return nested_window(gathered, self._spaces, self._agents)
+        return nested_window(columns, self._spaces, self._agents)

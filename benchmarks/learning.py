@@ -13,6 +13,7 @@ from command import offline_rl, peer
 from transitions import save_transitions
 
 import offline_rl as orl
+from offline_rl import hosting
 
 IN_D3RLPY = ("bc", "cql", "iql", "td3_bc", "rebrac")
 
@@ -47,7 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", help="Anything that `datasets import` takes.")
     parser.add_argument("--env", help="By default the dataset's.")
-    parser.add_argument("--algorithms", nargs="+", choices=orl.algorithm_names(), default=orl.algorithm_names())
+    parser.add_argument("--algorithms", nargs="+", choices=hosting.algorithm_names(), default=hosting.algorithm_names())
     parser.add_argument("--updates", type=int, default=50_000)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")

@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl.registry.schema import registry, versions
 
 NAMES, VERSIONS_EACH, CLIENTS, BAR_MS = 2500, 4, 16, 250
@@ -33,7 +34,7 @@ def fill_registry():
         model, rows = connection.execute(versions.select()).mappings().one(), []
         for number in range(NAMES * VERSIONS_EACH):
             location = f"datasets/copy-{number}"
-            shutil.copytree(first.path, orl.home_folder() / location, copy_function=os.link)
+            shutil.copytree(first.path, hosting.home_folder() / location, copy_function=os.link)
             name, version = divmod(number, VERSIONS_EACH)
             rows.append({**model, "name": f"line-{name:04}", "version": version + 1, "location": location})
         connection.execute(versions.insert(), rows)

@@ -1,6 +1,7 @@
 """The errors and warnings that users are meant to read."""
 
 import difflib
+import errno
 import warnings
 from collections.abc import Iterable
 
@@ -39,6 +40,15 @@ class TrainingDiverged(OfflineRLError):
 
 class OfflineRLWarning(UserWarning):
     """Something that the user should know, though the work goes on."""
+
+
+def describe_error(error: BaseException) -> str | None:
+    """What to tell the user, or None for a fault that needs its traceback."""
+    if isinstance(error, OfflineRLError):
+        return "\n".join([str(error), *getattr(error, "__notes__", ())])
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error.strerror}. Free some room, then try again."
+    return None
 
 
 def warn(message: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 import offline_rl as orl
+from offline_rl import hosting
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("datasets/*.md")]
@@ -51,5 +52,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_public_name_resolves():
-    assert all(getattr(orl, name).__name__ in (name, "dict") for name in orl.__all__)
+def test_the_python_reference_is_current_and_has_every_public_name():
+    reference = runpy.run_path(str(ROOT / "docs" / "python_reference.py"))
+    assert reference["page"]() == reference["PAGE"].read_text(), "Run: python docs/python_reference.py"
+    assert {name for names in reference["PUBLIC"].values() for name in names} == {*orl.__all__, *hosting.__all__}

@@ -6,13 +6,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-import offline_rl as orl
+from offline_rl import hosting
 
 _SECONDS_KEPT = 24 * 3600
 
 
 def service_folder(*parts: str) -> Path:
-    return orl.home_folder().joinpath("service", *parts)
+    return hosting.home_folder().joinpath("service", *parts)
 
 
 def remove_stale(folder: Path, keep: Collection[str] = ()) -> None:

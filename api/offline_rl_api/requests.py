@@ -6,15 +6,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 import offline_rl as orl
+from offline_rl import hosting
 
-NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+NAME = hosting.dataset_name_pattern()
 REFERENCE = rf"{NAME}(@[0-9]{{1,9}})?"
 _DEEPEST = 32
 
 Trial = Annotated[str | None, Field(description="Which of a sweep's trials.")]
 
 
-class Registration(orl.ImportOptions):
+class Registration(hosting.ImportOptions):
     name: str = Field(pattern=f"^{NAME}$")
     """An existing one gets a new version."""
     source: str = Field(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")

@@ -4,18 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api.jobs import store
 from offline_rl_api.refusals import Conflict
 
 
 def new_location(run_id: str) -> str:
     """Relative within the home folder, so that it can be moved."""
-    folder, home = orl.storage_folder() / "runs" / run_id, orl.home_folder()
+    folder, home = hosting.storage_folder() / "runs" / run_id, hosting.home_folder()
     return str(folder.relative_to(home) if isinstance(folder, Path) and folder.is_relative_to(home) else folder)
 
 
 def run_folder(location: str) -> Any:
-    return orl.locate(location) if "://" in location else orl.home_folder() / location
+    return hosting.locate(location) if "://" in location else hosting.home_folder() / location
 
 
 def find_run(run_id: str) -> store.StoredJob:
@@ -31,7 +32,7 @@ def location_of(job: store.StoredJob, trial: str | None, whole_sweep: bool = Fal
         raise orl.InputError(f"{job.id} is a sweep. Name one of its trials, such as {trials[0]!r}.")
     if trial is not None and trial not in trials:
         raise orl.NotFound(f"The run {job.id} has no trial {trial!r}.")
-    return location if trial is None else str(orl.locate(location) / trial)
+    return location if trial is None else str(hosting.locate(location) / trial)
 
 
 def policy_location(job: store.StoredJob, trial: str | None) -> str:

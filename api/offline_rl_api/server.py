@@ -10,6 +10,7 @@ import uvicorn
 from filelock import FileLock, Timeout
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api import uploads
 from offline_rl_api.folders import service_folder
 from offline_rl_api.jobs import store
@@ -20,12 +21,12 @@ _SECONDS_FOR_OPEN_REQUESTS = 10
 
 def serve(**flags: Any) -> None:
     settings = ServiceSettings.from_flags(**flags)
-    orl.restrict(roots=settings.roots, modules=settings.modules)
+    hosting.restrict(roots=settings.roots, modules=settings.modules)
     service_folder().mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(service_folder("server.lock")).acquire(blocking=False)
     except Timeout:
-        raise orl.InputError(f"Another server is using {orl.home_folder()}. A home folder takes one.") from None
+        raise orl.InputError(f"Another server is using {hosting.home_folder()}. A home folder takes one.") from None
     with lock, _listening(settings) as listener:
         # A database that cannot be used is better refused now than at the first request.
         orl.list_datasets(limit=1)
@@ -41,7 +42,9 @@ def serve(**flags: Any) -> None:
             timeout_graceful_shutdown=_SECONDS_FOR_OPEN_REQUESTS,
         )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        print(f"Serving {orl.home_folder()} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
+        print(
+            f"Serving {hosting.home_folder()} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr, flush=True
+        )
         # uvicorn raises the signal again once it has shut down.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):

@@ -23,11 +23,6 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
-def algorithm_names() -> list[str]:
-    """Of those that are built in."""
-    return list(ALGORITHMS)
-
-
 def name_of(algorithm: Algorithm) -> str:
     return next((name for name, known in ALGORITHMS.items() if known is type(algorithm)), "") or reference_to(
         type(algorithm)

@@ -1,6 +1,5 @@
 """The `offline-rl` command."""
 
-import errno
 import sys
 import warnings
 from pathlib import Path
@@ -20,7 +19,7 @@ from offline_rl.cli.output import (
     table,
     working,
 )
-from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning
+from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, describe_error
 from offline_rl.formatting import number
 
 app = typer.Typer(
@@ -179,11 +178,8 @@ def main() -> None:
     )
     try:
         app()
-    except OfflineRLError as error:
-        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except Exception as error:
+        if (message := describe_error(error)) is None:
             raise
-        print(f"Error: {error.strerror}. Free some room, then try again.", file=sys.stderr)
-        sys.exit(1)
+        print(f"Error: {message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -23,7 +23,7 @@ class Interval(BaseModel):
 
 
 class Estimate(Interval):
-    """Of an episode's discounted return."""
+    """One estimator's value for an episode's discounted return."""
 
     gain: Interval
     """Over the logged policy, on the same episodes."""
@@ -51,6 +51,8 @@ class Fit(BaseModel):
 
 
 class Assessment(BaseModel):
+    """What logged episodes say about a policy."""
+
     dataset: str
     fingerprint: str
     held_out: bool

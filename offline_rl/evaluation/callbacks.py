@@ -34,7 +34,7 @@ class Context:
 
 
 class Callback(Configured):
-    """Override the hooks that you need. An exception in one stops the run."""
+    """Hooks into rollouts and training: override those that you need. An exception in one stops the run."""
 
     def on_environment_created(self, context: Context) -> None:
         """Once for each of a runner's environments."""

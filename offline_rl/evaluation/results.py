@@ -24,7 +24,7 @@ class TagScore(Score):
 
 
 class Evaluation(Score):
-    """With several agents, an episode's return is the sum of theirs."""
+    """What rollouts say about a policy. With several agents, an episode's return is the sum of theirs."""
 
     updates: int
     """Of the weights that were evaluated."""

@@ -17,6 +17,7 @@ from offline_rl.registry.datasets import Reference, open_dataset
 from offline_rl.runs.holdout import Holdout, divide, seen_in
 from offline_rl.runs.job import EvaluationSettings
 from offline_rl.runs.run import Run, open_run
+from offline_rl.runs.writer import RunWriter
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.paths import AnyPath
 
@@ -50,7 +51,7 @@ def estimate(
     )
     assessment = assessor.assess(policy)
     with adding_to(run):
-        run.add_assessment(assessment)
+        RunWriter(run.path).add_assessment(assessment)
     return assessment
 
 

@@ -13,6 +13,7 @@ from offline_rl.references import require_permission
 from offline_rl.reports.report import report
 from offline_rl.runs.job import EvaluationSettings
 from offline_rl.runs.run import ANIMATION, Run, open_run
+from offline_rl.runs.writer import RunWriter
 from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.paths import AnyPath
 
@@ -59,7 +60,7 @@ def evaluate(
         (evaluation,) = evaluator.collect(wait=True)
     gif = animation(policy, rollouts) if animate else None
     with adding_to(run):
-        run.add_evaluation(evaluation)
+        RunWriter(run.path).add_evaluation(evaluation)
         if gif is not None:
             write_atomically(run.path / ANIMATION, gif)
     return evaluation

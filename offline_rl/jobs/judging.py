@@ -10,7 +10,7 @@ from offline_rl.evaluation.results import Evaluation
 from offline_rl.formatting import number
 from offline_rl.policy.saving import Snapshot
 from offline_rl.runs.measures import Measure, measured
-from offline_rl.runs.run import Run
+from offline_rl.runs.writer import RunWriter
 
 Rows = dict[int, dict[str, float]]
 """Metrics, by the update of the weights that they are about."""
@@ -29,7 +29,7 @@ def choose_measure(asked: str, evaluator: Evaluator | None, assessor: Assessor |
 
 
 class Judge:
-    def __init__(self, run: Run, evaluator: Evaluator | None, assessor: Assessor | None) -> None:
+    def __init__(self, run: RunWriter, evaluator: Evaluator | None, assessor: Assessor | None) -> None:
         self._run, self._evaluator, self._assessor = run, evaluator, assessor
         self.has_work = evaluator is not None or assessor is not None
         self._playing: dict[int, Snapshot] = {}

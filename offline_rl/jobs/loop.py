@@ -16,8 +16,8 @@ from offline_rl.jobs.stopping import stop_requests
 from offline_rl.learning.checkpoint import ModuleProgress, Progress, TrainingState
 from offline_rl.policy.saving import Snapshot
 from offline_rl.runs.job import Job
-from offline_rl.runs.run import Run
 from offline_rl.runs.tensorboard import tensorboard_events
+from offline_rl.runs.writer import RunWriter
 
 ShowProgress = Callable[[int], AbstractContextManager[Advance]]
 """Takes the update from which training starts."""
@@ -29,7 +29,7 @@ class TrainingLoop:
     """It runs in the job's own process, which alone writes the run's folder, wherever the learners are."""
 
     def __init__(
-        self, job: Job, work: Workload, run: Run, judge: Judge, hooks: Hooks, check_claim: Callable[[], None]
+        self, job: Job, work: Workload, run: RunWriter, judge: Judge, hooks: Hooks, check_claim: Callable[[], None]
     ) -> None:
         self._job, self._work, self._run, self._judge, self._hooks = job, work, run, judge, hooks
         self._check_claim = check_claim

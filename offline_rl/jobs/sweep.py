@@ -31,6 +31,8 @@ _RECORD = "sweep.json"
 
 @dataclass(frozen=True)
 class Sweep:
+    """What came of a sweep's trials."""
+
     path: AnyPath
     runs: list[Run]
     """The finished trials, in the grid's order."""

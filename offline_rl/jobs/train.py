@@ -45,6 +45,7 @@ from offline_rl.runs.job_file import load_job
 from offline_rl.runs.resuming import carried_on, check_resumable
 from offline_rl.runs.run import ANIMATION, Run, RunRecord
 from offline_rl.runs.tensorboard import check_tensorboard
+from offline_rl.runs.writer import RunWriter
 from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.paths import AnyPath, locate
@@ -89,9 +90,9 @@ def train(
         earlier = None
         if resume and Run.is_at(folder):
             check_claim = stack.enter_context(claimed(folder))
-            earlier = Run(folder)
+            earlier = RunWriter(folder)
         else:
-            Run.check_free(folder, resume)
+            RunWriter.check_free(folder, resume)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(job.training.seed)
         stack.enter_context(session_for("ray" if is_remote(job.resources) else "local"))
@@ -120,10 +121,10 @@ def train(
 
         if earlier is None:
             check_claim = stack.enter_context(claimed(folder))
-            Run.check_free(folder, resume)
+            RunWriter.check_free(folder, resume)
         else:
             record = carried_on(earlier.record, record)
-        run = Run.create(folder, record)
+        run = RunWriter.create(folder, record)
         hooks = Hooks(job.callbacks) if evaluator is None else evaluator.hooks
         loop = TrainingLoop(job, work, run, Judge(run, evaluator, assessor), hooks, check_claim)
         try:
@@ -141,7 +142,7 @@ def train(
         rates = {"updates_per_second": loop.updates / loop.seconds, "data_wait_fraction": loop.waited / loop.seconds}
         run.update(status="finished", **rates)
         report(run)
-    return run
+    return Run(run.path)
 
 
 def _prepared(
@@ -231,7 +232,7 @@ def _first_record(
     )
 
 
-def _close_stopped(run: Run, loop: TrainingLoop, error: BaseException) -> None:
+def _close_stopped(run: RunWriter, loop: TrainingLoop, error: BaseException) -> None:
     diverged = isinstance(error, TrainingDiverged)
     status = "diverged" if diverged else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
     if (snapshot := loop.last_good if diverged else loop.newest) is not None:

@@ -16,7 +16,7 @@ from offline_rl.models.networks import PolicyNetwork
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.saving import load_policy
 from offline_rl.runs.job import ModuleSettings
-from offline_rl.runs.run import checkpoint_folder
+from offline_rl.runs.writer import checkpoint_folder
 from offline_rl.storage.paths import locate
 
 

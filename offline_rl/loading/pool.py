@@ -112,7 +112,7 @@ class Pool:
                 index = index.clamp(0, self.rows - 1)
 
         def gathered(column: Tensor) -> Tensor:
-            return column.index_select(0, index.flatten()).unflatten(0, index.shape)
+            return column.index_select(0, index.flatten()).view(index.shape + column.shape[1:])
 
         narrow = self._layout.columns(gathered(self._records))
         columns = {

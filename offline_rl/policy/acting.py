@@ -24,6 +24,8 @@ class Situation:
 
 @dataclass(frozen=True)
 class Decision:
+    """An action, with what is known of how it was chosen."""
+
     action: Any
     """What the environment receives."""
     log_prob: float | None = None

@@ -37,7 +37,7 @@ class Exported:
 def export_policy(
     policy: Any, out: AnyPath | str, *, module: str | None = None, allow: Collection[str] = ()
 ) -> Exported:
-    """`policy` is a Policy, a run, or the folder of either. A file holds one module, with its connectors inside."""
+    """Writes one module as ONNX, with its connectors inside. `policy` is a Policy, a run, or the folder of either."""
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise InputError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     path = locate(out).resolve()

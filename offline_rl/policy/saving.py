@@ -106,7 +106,7 @@ def _rebuild(described: dict[str, Any]) -> ModulePolicy:
 
 
 def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
-    """From a run's folder, or a policy's own. `allow` lists the modules of yours that the policy may import."""
+    """Loads the policy of a run's folder, or from its own. `allow` lists the modules of yours that it may import."""
     given = locate(path)
     folder = next((own for own in (given, given / "policy") if (own / DESCRIPTION).is_file()), None)
     if folder is None:

@@ -20,7 +20,7 @@ _NAMED = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
 
 
 def open_dataset(reference: Reference) -> Dataset:
-    """`NAME` (its newest version), `NAME@3`, or the path or URI of a version's folder."""
+    """Opens `NAME` (its newest version), `NAME@3`, or the path or URI of a version's folder."""
     if isinstance(reference, Dataset):
         return reference
     named = _NAMED.fullmatch(reference) if isinstance(reference, str) else None

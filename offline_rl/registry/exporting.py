@@ -11,7 +11,9 @@ from offline_rl.sources.minari_writer import minari_location, write_minari
 
 
 def export_dataset(dataset: Reference, out: Path | str, *, format: Literal["minari", "d4rl"] | None = None) -> Path:
-    """`out` is an HDF5 file for `d4rl`, and a folder or `minari://ID` for `minari`. It must not exist yet.
+    """Writes a dataset in D4RL's format or Minari's.
+
+    `out` is an HDF5 file for `d4rl`, and a folder or `minari://ID` for `minari`. It must not exist yet.
 
     The format is told from `out` when not given. What the format cannot hold is named in a warning.
     """

@@ -19,7 +19,7 @@ _MOST_LABELS, _SAMPLED_UNITS = 8, 64
 
 
 def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None) -> AnyPath:
-    """Writes the page and, beside it, the JSON. By default as NAME-report.html in the current folder."""
+    """Writes an HTML page on a dataset, with the JSON beside it: by default as NAME-report.html, here."""
     opened = open_dataset(dataset)
     episodes, summary = episode_table(opened.index), opened.summary()
     spreads = {"Return": opened.returns(), "Length in steps": episodes["length"].to_numpy()}

@@ -16,9 +16,9 @@ _MOST_RUNS_IN_FULL = 4
 
 
 def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: Sequence[str] = ()) -> AnyPath:
-    """Writes the page and, beside it, the JSON. By default into a single run's folder, or else the current one.
+    """Writes an HTML page on one run or several, with the JSON beside it, and returns its path.
 
-    `notes` are shown at its top.
+    By default it goes into a single run's folder, or else the current one. `notes` are shown at its top.
     """
     if not runs:
         raise InputError("A report needs at least one run.")

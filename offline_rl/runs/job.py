@@ -184,6 +184,8 @@ class ModuleSettings(Settings):
 
 
 class Job(Settings):
+    """What to train, on what, and how to judge it, under the keys of a job file."""
+
     dataset: Location
     """`NAME`, `NAME@3` or the path or URI of a version's folder."""
     fingerprint: str | None = None

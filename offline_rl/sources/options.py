@@ -42,6 +42,8 @@ Patterns = Annotated[
 
 
 class ImportOptions(Settings):
+    """The options of `import_dataset`."""
+
     format: Format | None = None
     """`minari`, `d4rl`, `d3rlpy`, `npz`, `rllib`, `parquet`, `csv` or `jsonl`. By default told from the content."""
     env: Annotated[str, AfterValidator(_allowed_environment)] | None = None

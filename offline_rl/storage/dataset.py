@@ -16,7 +16,7 @@ from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.errors import NotFound
 from offline_rl.storage.browsing import stored_rows
 from offline_rl.storage.index import codes, episode_returns
-from offline_rl.storage.manifest import INDEX, DataFile, read_manifest
+from offline_rl.storage.manifest import INDEX, MANIFEST, DataFile, read_manifest
 from offline_rl.storage.parquet import open_parquet
 from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.reader import ReadUnit, read_units, readable_table
@@ -67,6 +67,10 @@ class Dataset:
     @property
     def decoded_bytes(self) -> int:
         return sum(file.decoded_bytes for file in self.manifest.files)
+
+    def files(self) -> list[str]:
+        """All that the version consists of, relative to its folder."""
+        return [*(own.path for own in self.manifest.files), INDEX, MANIFEST]
 
     def files_with_rows(self) -> list[tuple[DataFile, pa.Table]]:
         """Each data file, and its rows of the index."""

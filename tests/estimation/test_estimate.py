@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 import offline_rl as orl
 from offline_rl.episodes.spaces import stack_values
 from offline_rl.runs.holdout import divide
+from offline_rl.runs.writer import RunWriter
 from support import tabular
 from support.data import NUMBER, dataset_of, episode, random_dataset, small_job
 from support.environments import COME_AND_GO, COUNTDOWN
@@ -97,8 +98,8 @@ def test_a_log_larger_than_memory_is_judged_alike():
     dataset = data(lengths=(20,) * 8 + (200,))
     run = orl.train(small_job(dataset))
     whole = orl.estimate(run, dataset, **QUICK)
-    run.update(job=run.record.job | {"resources": STREAMING})
-    streamed = orl.estimate(run, dataset, **QUICK)
+    RunWriter(run.path).update(job=run.record.job | {"resources": STREAMING})
+    streamed = orl.estimate(run.path, dataset, **QUICK)
     assert streamed.modules["default"].model_dump() == pytest.approx(whole.modules["default"].model_dump())
     assert streamed.logged == whole.logged
 

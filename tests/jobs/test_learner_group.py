@@ -16,11 +16,13 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
+from offline_rl.algorithms.catalogue import ALGORITHMS
 from offline_rl.cluster.workers import Workers
 from offline_rl.jobs.assembly import Assembly
 from offline_rl.jobs.group import Hardware, OnWorkers
 from offline_rl.jobs.rank import Rank
 from offline_rl.loading.plan import Seat
+from offline_rl.runs.writer import RunWriter
 from support.data import column, dataset_of, episode, small_job
 from support.environments import COME_AND_GO, TURNS
 from support.learning import CONTINUOUS_ONLY
@@ -90,7 +92,7 @@ def seated(pair, job):
     ("algorithm", "agents"),
     [
         (name, agents)
-        for name in orl.algorithm_names()
+        for name in ALGORITHMS
         for agents in (["continuous"] if name in CONTINUOUS_ONLY else ["discrete", "continuous", "several"])
     ],
 )
@@ -218,7 +220,10 @@ def test_kills_and_signals_change_nothing_and_leave_no_process(resources):
         assert re.fullmatch(r"(marwil: .* left\n)*Error: Training was stopped\..*\n", process.communicate()[1])
     assert_all_end(children)
     stopped = orl.Run("parts")
-    assert (stopped.record.status, int(stopped.newest_checkpoint().name)) == ("interrupted", stopped.record.updates)
+    assert (stopped.record.status, int(RunWriter(stopped.path).newest_checkpoint().name)) == (
+        "interrupted",
+        stopped.record.updates,
+    )
 
     orl.train(job, out="parts", resume=True)
     orl.train(job, out="whole")

@@ -161,7 +161,8 @@ class TestSources:
             archive.writestr(link, str(server.folder / "secret" / "log.csv"))
         program = """
 import json, sys, offline_rl as orl
-orl.restrict(roots=["."])
+from offline_rl.hosting import restrict
+restrict(roots=["."])
 for name in sys.argv[1:]:
     try:
         print(orl.import_dataset(name, name="data"))

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from prometheus_client.parser import text_string_to_metric_families
 
 import offline_rl as orl
+from offline_rl import hosting
 from support.data import dataset_of, episode, random_dataset
 from support.environments import COUNTDOWN
 from support.service import LOG, Server, job_of, refusal, until
@@ -202,5 +203,5 @@ def test_monitoring(server):
 
 def test_the_schema_has_every_import_option_and_job_setting(server):
     schemas = server.read("/v1/openapi.json")["components"]["schemas"]
-    assert schemas["Registration"]["properties"].keys() > orl.ImportOptions.model_fields.keys()
+    assert schemas["Registration"]["properties"].keys() > hosting.ImportOptions.model_fields.keys()
     assert schemas["JobFile"]["properties"].keys() == orl.Job.model_fields.keys()

@@ -15,6 +15,7 @@ from gymnasium.spaces import Discrete
 
 import offline_rl as orl
 from offline_rl.runs.job_file import dump_job
+from offline_rl.runs.writer import RunWriter
 from offline_rl.storage import writer
 from support.data import NUMBER, random_dataset
 
@@ -30,7 +31,7 @@ def data(action=None, name="data", lengths=(20,) * 12):
 
 
 def final_state(run):
-    return safetensors.torch.load((orl.Run(run).newest_checkpoint() / "training.safetensors").read_bytes())
+    return safetensors.torch.load((RunWriter(run).newest_checkpoint() / "training.safetensors").read_bytes())
 
 
 def assert_identical(left, right):

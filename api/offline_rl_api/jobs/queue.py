@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.dispatcher import Dispatcher
@@ -35,7 +36,7 @@ class Queue:
             if uploads.is_upload(wanted.source):
                 self._check_upload_is_free(wanted.source)
             else:
-                orl.check_source(wanted.source)
+                hosting.check_source(wanted.source)
             return request, [wanted.name] * wanted.append
 
         return self._submit("import", request, key, prepare)

@@ -8,12 +8,13 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 import offline_rl as orl
+from offline_rl import hosting
 
 Kind = Literal["import", "train", "evaluate", "estimate"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE = ("queued", "running")
 
-tables = orl.Tables("offline_rl_api.jobs:migrations", revision="0001", version_table="service_version")
+tables = hosting.Tables("offline_rl_api.jobs:migrations", revision="0001", version_table="service_version")
 metadata = sa.MetaData()
 jobs = sa.Table(
     "service_jobs",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api import uploads
 from offline_rl_api.jobs.store import StoredJob
 from offline_rl_api.run_folders import run_folder
@@ -32,7 +33,7 @@ def _import(work: dict[str, Any], modules: Sequence[str]) -> dict[str, Any]:
     if not uploads.is_upload(work["source"]):
         return orl.import_dataset(**work).summary()
     file = uploads.file_of(work["source"])
-    orl.restrict(roots=[str(file.parent)], modules=modules)
+    hosting.restrict(roots=[str(file.parent)], modules=modules)
     try:
         return orl.import_dataset(file, **{key: own for key, own in work.items() if key != "source"}).summary()
     except orl.InputError as error:

@@ -3,7 +3,6 @@
 It records its own outcome, so it loses nothing when the server dies.
 """
 
-import errno
 import os
 import signal
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.desk import Desk
@@ -70,11 +70,7 @@ def _outcome(job: store.StoredJob, modules: tuple[str, ...], desk: Desk) -> dict
     try:
         return {"result": perform(job, modules, on_progress), "warnings": noted}
     except (Exception, SystemExit) as error:
-        if isinstance(error, orl.OfflineRLError):
-            message = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            message = f"{error.strerror}. Free some room, then try again."
-        else:
+        if (message := hosting.describe_error(error)) is None:
             traceback.print_exc()
             message = "".join(traceback.format_exception_only(error)).strip()
         with suppress(OSError):

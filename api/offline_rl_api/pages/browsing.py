@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Request
 from starlette.responses import Response
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.desk import Desk
 from offline_rl_api.pages.rendering import page, see
@@ -33,7 +34,7 @@ def dataset_page(request: Request, name: datasets.Reference) -> Response:
     dataset = datasets.get_dataset(name)
     after = (dataset["name"], dataset["version"] - _VERSIONS_AROUND - 1)
     versions = orl.list_datasets(name=dataset["name"], after=after, limit=2 * _VERSIONS_AROUND + 1)
-    return page(request, "dataset.html", dataset=dataset, versions=versions, algorithms=orl.algorithm_names())
+    return page(request, "dataset.html", dataset=dataset, versions=versions, algorithms=hosting.algorithm_names())
 
 
 @router.get("/runs")

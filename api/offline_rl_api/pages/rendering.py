@@ -11,13 +11,12 @@ import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from offline_rl import hosting
 from offline_rl_api.state import service_of
 
 
 def _number(value: float | None) -> str:
-    if value is None:
-        return "–"  # noqa: RUF001
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else hosting.format_number(value)
 
 
 _templates = jinja2.Environment(

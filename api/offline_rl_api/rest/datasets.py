@@ -129,5 +129,5 @@ def get_dataset_report(name: Reference, form: Form) -> Response:
 def download_dataset(name: Reference) -> Response:
     """The version's folder, which `open_dataset` opens once it is unpacked."""
     dataset = orl.open_dataset(name)
-    files = [*(own.path for own in dataset.manifest.files), "index.parquet", "manifest.json"]
+    files = dataset.files()
     return zipped(dataset.path, files, f"{dataset.name}-v{dataset.version}")

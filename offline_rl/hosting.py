@@ -1,0 +1,38 @@
+"""What a server needs of the library, beside the top-level names. The service is built on these two alone."""
+
+from offline_rl.errors import describe_error
+from offline_rl.formatting import number as format_number
+from offline_rl.registry.catalogue import NAME
+from offline_rl.registry.database import Tables
+from offline_rl.registry.home import home_folder, storage_folder
+from offline_rl.restrictions import restrict
+from offline_rl.sources.access import check_source
+from offline_rl.sources.options import ImportOptions
+from offline_rl.storage.paths import locate
+
+__all__ = [
+    "ImportOptions",
+    "Tables",
+    "algorithm_names",
+    "check_source",
+    "dataset_name_pattern",
+    "describe_error",
+    "format_number",
+    "home_folder",
+    "locate",
+    "restrict",
+    "storage_folder",
+]
+
+
+def dataset_name_pattern() -> str:
+    """The regular expression that a dataset's name must match."""
+    return NAME.pattern
+
+
+def algorithm_names() -> list[str]:
+    """The names of the built-in algorithms."""
+    # Here, since they need torch and most of a server's processes do not.
+    from offline_rl.algorithms.catalogue import ALGORITHMS
+
+    return list(ALGORITHMS)

@@ -1,0 +1,89 @@
+"""What each released format version stored still opens whole."""
+
+import json
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from torch.utils._pytree import tree_leaves
+
+import offline_rl as orl
+from released.reading import content_of, decisions_of
+from support.service import Server, job_of
+
+
+@pytest.fixture(params=["v1"], autouse=True)
+def expected(request, tmp_path):
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_the_registry_lists_its_datasets_and_each_holds_what_it_held(expected):
+    assert [f"{own['name']}@{own['version']}" for own in orl.list_datasets()] == list(expected["datasets"])
+    for name, content in expected["datasets"].items():
+        assert orl.verify_dataset(name)
+        assert content_of(orl.open_dataset(name)) == content
+
+
+def test_a_fingerprint_is_computed_as_it_was(expected):
+    for name, content in expected["datasets"].items():
+        assert orl.filter_dataset(name, name="copy", min_length=1).fingerprint == content["fingerprint"]
+
+
+def test_a_deleted_versions_number_stays_used():
+    assert orl.filter_dataset("real", name="deleted", min_length=1).version == 2
+
+
+def test_policies_act_as_they_did(expected):
+    assert len(expected["decisions"]) == 7
+    for name, decisions in expected["decisions"].items():
+        assert tree_leaves(decisions_of(Path("runs", name))) == pytest.approx(tree_leaves(decisions), abs=1e-4), name
+
+
+def test_runs_are_reported_and_go_on_from_their_checkpoints():
+    for folder in Path("runs").iterdir():
+        assert orl.report(folder).is_file()
+        before = orl.Run(folder).metrics()
+        run = orl.train(orl.load_job(folder / "job.yaml", {"training.updates": 6}), out=folder, resume=True)
+        assert (run.metrics()[:-1], [row["update"] for row in run.metrics()]) == (before, [4, 6])
+
+
+def test_a_sweep_knows_its_finished_trials(expected):
+    assert len(orl.sweep(orl.Job(**expected["sweep"]), out="sweep").skipped) == 2
+
+
+def test_the_service_has_its_jobs_and_trains_from_its_run(expected, tmp_path):
+    with Server(tmp_path).running() as server:
+        for job in expected["jobs"]:
+            assert server.job(job["id"]).items() >= job.items()
+        assert orl.load_policy(server.unpacked(f"/v1/runs/{job['id']}/policy")).updates == 5
+        server.ended(server.submit("/v1/runs", job_of("served", init=job["id"])))
+
+
+@pytest.mark.parametrize(
+    ("files", "use"),
+    [
+        ("home/datasets/real-*/manifest.json", lambda _: orl.open_dataset("real")),
+        ("runs/bc/run.json", lambda _: orl.Run("runs/bc")),
+        ("runs/bc/policy/policy.json", lambda _: orl.load_policy("runs/bc")),
+        ("runs/bc/checkpoints/*/training.json", lambda _: orl.train("runs/bc/job.yaml", out="runs/bc", resume=True)),
+        ("sweep/sweep.json", lambda expected: orl.sweep(orl.Job(**expected["sweep"]), out="sweep")),
+    ],
+    ids=["dataset", "run", "policy", "checkpoint", "sweep"],
+)
+def test_a_newer_format_is_refused_and_left_alone(files, use, expected):
+    (file,) = Path().glob(files)
+    file.write_text(newer := json.dumps({"format_version": 99, "all else": "is different"}))
+    with pytest.raises(orl.InputError, match=r"format version 99.*Upgrade offline-rl"):
+        use(expected)
+    assert file.read_text() == newer
+
+
+def test_a_newer_registry_is_refused():
+    with closing(sqlite3.connect("home/registry.db")) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(orl.InputError, match=r"newer release.*Upgrade offline-rl"):
+        orl.list_datasets()

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint check-wheel check-git-install bench
 
 install: $(INSTALLED)
 
@@ -33,6 +33,12 @@ test: $(INSTALLED)
 
 bench: $(INSTALLED) .venv-d3rlpy .venv-rllib
 	$(BIN)/python benchmarks/speed.py
+
+check-wheel:
+	PYTHON=$(PYTHON) .ci/check-install wheel
+
+check-git-install:
+	PYTHON=$(PYTHON) .ci/check-install git
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -228,10 +228,12 @@ class OfflineData:
                 done = start.batch if (epoch, window) == start[:2] else 0
                 if len(starts):
                     order = torch.from_numpy(plan.batches(epoch, window, len(starts), samples)).to(self._device)
-                    for first in range(done, len(order), per_chunk):
+                    # A resumed run gets the same chunks, since a batch's place in memory can change how sums round.
+                    for first in range(done - done % per_chunk, len(order), per_chunk):
                         chosen = order[first : first + per_chunk]
                         batches = split_batch(self._maker.gather(pool, starts.take(chosen.flatten())), len(chosen))
-                        yield [(batch, Position(epoch, window, first + at)) for at, batch in enumerate(batches, 1)]
+                        numbered = enumerate(batches, first + 1)
+                        yield [(batch, Position(epoch, window, at)) for at, batch in numbered if at > done]
                 elif plan.seat.learners > 1 and not done:
                     yield [(self._maker.padding(pool, samples), Position(epoch, window, 1))]
                 del pool

@@ -1,4 +1,4 @@
-"""Two learners on Ray Train. Starting them is slow, so these tests share one pair."""
+"""Two learners on Ray Train."""
 
 import copy
 import os
@@ -7,7 +7,7 @@ import re
 import signal
 import subprocess
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -17,7 +17,6 @@ from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
 from offline_rl.algorithms.catalogue import ALGORITHMS
-from offline_rl.cluster.workers import Workers
 from offline_rl.jobs.assembly import Assembly
 from offline_rl.jobs.group import Hardware, OnWorkers
 from offline_rl.jobs.rank import Rank
@@ -28,20 +27,10 @@ from support.environments import COME_AND_GO, TURNS
 from support.learning import CONTINUOUS_ONLY
 from support.runs import STREAMING, Signals, assert_all_end, assert_identical, data, start_training, wait_for_rows
 
+pytestmark = pytest.mark.usefixtures("jobs_use_the_pair")
+
 CPU = torch.device("cpu")
 LAGRANGE = {"name": "cql", "lagrange_threshold": 1}
-
-
-@pytest.fixture(scope="module")
-def pair(embedded_ray):
-    with Workers(2, on_gpu=False, wait=0) as workers:
-        yield workers
-
-
-@pytest.fixture(autouse=True)
-def jobs_use_the_pair(pair, monkeypatch):
-    monkeypatch.setattr("offline_rl.cluster.workers.Workers", lambda *_: nullcontext(pair))
-    monkeypatch.setattr("offline_rl.cluster.capacity.require_learners", lambda *_: None)
 
 
 def job_for_two(dataset, algorithm="bc", updates=5, training=None, resources=None, **more):

@@ -15,8 +15,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import offline_rl as orl
 from released.reading import content_of, decisions_of
+
+import offline_rl as orl
 from support.data import NUMBER, dataset_of, random_dataset, random_episode
 from support.environments import COME_AND_GO, TURNS
 from support.service import LOG, Server, job_of
@@ -33,18 +34,28 @@ EVERY_PIECE = [
 ]
 JOBS = {
     "bc": {"dataset": "nested", "algorithm": "bc"},
-    "marwil": {"dataset": "words", "algorithm": "marwil", "evaluation": {"holdout": 0.5, "estimates": {"fqe_updates": 2}}},
+    "marwil": {
+        "dataset": "words",
+        "algorithm": "marwil",
+        "evaluation": {"holdout": 0.5, "estimates": {"fqe_updates": 2}},
+    },
     "discrete_cql": {"dataset": "masked", "algorithm": "cql"},
     "cql": {"dataset": "real", "algorithm": {"name": "cql", "lagrange_threshold": 1}, "connectors": EVERY_PIECE},
     "iql": {"dataset": "agents", "algorithm": "iql", "evaluation": {"env": COME_AND_GO, "episodes": 2}},
     "td3_bc": {"dataset": "real", "algorithm": "td3_bc", "model": {"memory": {"type": "lstm", **SMALL}}},
-    "rebrac": {"dataset": "real", "algorithm": "rebrac", "model": {"memory": {"type": "attention", "layers": 1, "heads": 2, "context": 3, **SMALL}}},
+    "rebrac": {
+        "dataset": "real",
+        "algorithm": "rebrac",
+        "model": {"memory": {"type": "attention", "layers": 1, "heads": 2, "context": 3, **SMALL}},
+    },
 }
 
 
 def job(model=None, evaluation=None, **more):
     training = {"updates": 4, "batch_size": 8}
-    return orl.Job(model={"hidden": [4]} | (model or {}), training=training, evaluation=evaluation or {"episodes": 0}, **more)
+    return orl.Job(
+        model={"hidden": [4]} | (model or {}), training=training, evaluation=evaluation or {"episodes": 0}, **more
+    )
 
 
 def store_datasets():
@@ -56,7 +67,9 @@ def store_datasets():
     orl.record(TURNS, name="masked", episodes=3)
     for day, append in ((1, False), (2, True)):
         log = pd.DataFrame({"size": range(12), "kind": ["new", "known"] * 6, "action": ["mail", "call", "wait"] * 4})
-        log.assign(reward=log["size"] % 2, action_prob=1 / 3, time=pd.date_range(f"2024-01-0{day}", periods=12, freq="h")).to_csv(f"{day}.csv", index=False)
+        log.assign(
+            reward=log["size"] % 2, action_prob=1 / 3, time=pd.date_range(f"2024-01-0{day}", periods=12, freq="h")
+        ).to_csv(f"{day}.csv", index=False)
         options = {} if append else {"columns": {"obs": "size,kind"}, "episode_every": "3h"}
         orl.import_dataset(f"{day}.csv", name="words", append=append, **options)
     orl.delete_dataset(random_dataset(real, name="deleted").reference)
@@ -85,7 +98,10 @@ def main(archive):
         Path("expected.json").write_text(json.dumps(expected))
         with tarfile.open(archive, "x:xz") as tar:
             for name in ("home", "runs", "sweep", "expected.json"):
-                tar.add(name, filter=lambda member: None if "report." in member.name or member.name.endswith("log") else member)
+                tar.add(
+                    name,
+                    filter=lambda member: None if "report." in member.name or member.name.endswith("log") else member,
+                )
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from released.reading import content_of, decisions_of
 from torch.utils._pytree import tree_leaves
 
 import offline_rl as orl
-from released.reading import content_of, decisions_of
 from support.service import Server, job_of
 
 

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint check-wheel check-git-install bench
+.PHONY: install demo test test-slow lint check-wheel check-git-install bench
 
 install: $(INSTALLED)
 
@@ -29,7 +29,10 @@ demo: $(INSTALLED)
 	$(BIN)/offline-rl demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 bench: $(INSTALLED) .venv-d3rlpy .venv-rllib
 	$(BIN)/python benchmarks/speed.py

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, check-wheel]
+        target: [lint, test, test-slow, check-wheel]
     env:
       # torch's CPU build, in place of several gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -26,12 +26,12 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - if: matrix.target != 'test'
+      - if: ${{ !startsWith(matrix.target, 'test') }}
         run: make ${{ matrix.target }}
       # The runner has Chrome and PostgreSQL already.
-      - if: matrix.target == 'test'
+      - if: startsWith(matrix.target, 'test')
         uses: mamba-org/setup-micromamba@v2
-      - if: matrix.target == 'test'
+      - if: startsWith(matrix.target, 'test')
         run: |
           micromamba create --yes --prefix "$PWD/.tools" --channel conda-forge seaweedfs docker-compose
-          PATH="$PATH:$PWD/.tools/bin" .ci/with-postgresql make .venv-d4rl test
+          PATH="$PATH:$PWD/.tools/bin" .ci/with-postgresql make .venv-d4rl ${{ matrix.target }}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -29,7 +29,21 @@ LABELS = pa.schema(
 def label_table(**columns: Any) -> pa.Table:
     """One row of labels per trajectory, null where none are given."""
     count = len(columns["episode_id"])
-    return pa.table({name: columns.get(name, pa.nulls(count)) for name in LABELS.names}).cast(LABELS)
+    return pa.Table.from_arrays([_label(columns.get(own.name), own.type, count) for own in LABELS], schema=LABELS)
+
+
+def _label(given: Any, kind: pa.DataType, count: int) -> Any:
+    # Arrow's guessing of types and casting would be most of the cost of storing a short episode.
+    if given is None or (isinstance(given, list) and given == [None]):
+        return pa.nulls(count, kind)
+    if isinstance(given, list) and count == 1 and type(given[0]) is str and kind == pa.string():
+        return pa.array(given, kind)
+    return (given if isinstance(given, pa.Array | pa.ChunkedArray) else pa.array(given)).cast(kind)
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,7 @@ class Column:
 
     @property
     def kind(self) -> tuple[str, tuple[int, ...]]:
-        return self.values.dtype.name, self.values.shape[1:]
+        return _name_of(self.values.dtype), self.values.shape[1:]
 
 
 @dataclass(frozen=True)

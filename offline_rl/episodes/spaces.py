@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from offline_rl.episodes.naming import Naming
 from offline_rl.errors import InputError
+from offline_rl.formatting import listing
 
 Array = NDArray[Any]
 Space = gym.Space[Any]
@@ -140,12 +141,12 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
     return tuple(int(size) for size in leaf.shape or ())
 
 
-def describe(space: Space) -> str:
-    """A space in one short line."""
+def describe(space: Space, most: int = 1000) -> str:
+    """A space in one line, with at most `most` parts of each Dict or Tuple."""
     parts = children(space)
     if parts is not None:
-        inner = (f"{key}: {describe(part)}" for key, part in parts.items())
-        return f"{type(space).__name__}({', '.join(inner)})"
+        inner = [f"{key}: {describe(part, most)}" for key, part in parts.items()]
+        return f"{type(space).__name__}({listing(inner, most)})"
     if isinstance(space, Box):
         bounds = f", {space.low.min():g} to {space.high.max():g}" if space.is_bounded() else ""
         return f"Box(shape {shape_of(space)}, {space.dtype}{bounds})"

@@ -136,8 +136,8 @@ class Dataset:
             **counts.model_dump(),
             "agents": {
                 agent: {
-                    "observation_space": describe(own.observation),
-                    "action_space": describe(own.action),
+                    "observation_space": describe(own.observation, most=8),
+                    "action_space": describe(own.action, most=8),
                     **asdict(own.naming),
                 }
                 for agent, own in self.spaces.items()

@@ -17,6 +17,8 @@ from support.data import small_job
 from support.environments import COUNTDOWN
 from support.runs import STREAMING, assert_identical, data
 
+pytestmark = pytest.mark.slow
+
 NODE = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 
 

@@ -37,6 +37,7 @@ def test_every_estimator_converges_on_the_true_value(good, behaviour):
         assert (estimate.doubts, estimate.policy, estimate.gain.low > 0) == ([], "greedy", True)
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good):
     truth, covered = true_value(GOOD), dict.fromkeys(["is", "pdis", "wis", "dr"], 0)
     for seed in range(100):

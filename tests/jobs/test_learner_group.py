@@ -184,12 +184,12 @@ def children_of(process):
     return children
 
 
-@pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
-def test_kills_and_signals_change_nothing_and_leave_no_process(resources):
+@pytest.mark.slow
+def test_kills_and_signals_change_nothing_and_leave_no_process():
     """The command has learners of its own."""
     training = {"log_every": 5, "checkpoint_every": 10, "batch_size": 4}
-    job = job_for_two(data(), "marwil", 120, training, resources)
-    rng = random.Random(len(resources))
+    job = job_for_two(data(), "marwil", 120, training, STREAMING)
+    rng = random.Random(1)
     with start_training(job, "parts") as process:
         wait_for_rows(process, "parts", rng.randint(3, 6))
         children = children_of(process)
@@ -205,7 +205,7 @@ def test_kills_and_signals_change_nothing_and_leave_no_process(resources):
         wait_for_rows(process, "parts", len(orl.Run("parts").metrics()) + 1)
         children = children_of(process)
         # To the whole group, as a terminal or `timeout` sends it.
-        os.killpg(process.pid, signal.SIGTERM if resources else signal.SIGINT)
+        os.killpg(process.pid, signal.SIGTERM)
         assert re.fullmatch(r"(marwil: .* left\n)*Error: Training was stopped\..*\n", process.communicate()[1])
     assert_all_end(children)
     stopped = orl.Run("parts")

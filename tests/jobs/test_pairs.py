@@ -36,7 +36,7 @@ MEMORIES = {
 def dataset_for(features):
     spaces = orl.AgentSpaces(SPACES[features["observations"]], SPACES[features["actions"]])
     ends, more = ["terminated", "truncated"], {"action_logps": np.full(6, -1.0)}
-    episodes = [random_episode(spaces, 6, 2 * seed, ends[seed % 2], **more) for seed in range(16)]
+    episodes = [random_episode(spaces, 6, 2 * seed, ends[seed % 2], **more) for seed in range(48)]
     if features["agents"]:
         episodes = [
             orl.MultiAgentEpisode(agents={"a": a, "b": b}) for a, b in zip(episodes, episodes[::-1], strict=True)
@@ -60,7 +60,7 @@ def job_for(features, dataset, updates):
         model={"hidden": [8], "memory": MEMORIES[features["memory"]]},
         modules=modules,
         resources=resources,
-        evaluation={"holdout": 0.3, "estimates": {"fqe_updates": 2}} if features["estimates"] else {},
+        evaluation={"holdout": 0.2, "estimates": {"fqe_updates": 2}} if features["estimates"] else {},
     )
 
 

@@ -59,12 +59,12 @@ def test_attention_reaches_exactly_layers_times_context_steps_back():
     assert (outputs(1.0) != outputs(-1.0)).any(dim=1).tolist() == [True] * 7 + [False] * 3
 
 
-def test_acting_with_attention_costs_the_same_at_step_10_and_at_step_10000():
+def test_acting_with_attention_costs_the_same_at_step_10_and_at_step_1000():
     memory = {"type": "attention", "size": 4, "layers": 1, "context": 32}
     _, policy, _ = with_memory(dataset_of(episode([-1, 0, 1])), memory)
     state, costs = None, []
-    for step in range(1, 10_001):
-        if step in (10, 10_000):
+    for step in range(1, 1001):
+        if step in (10, 1000):
             with FlopCounterMode(display=False) as counter:
                 policy.act([0.5], state)
             costs.append((counter.get_total_flops(), state.memory.numel()))

@@ -71,6 +71,7 @@ def ray_folder():
                     process.kill()
 
 
+@pytest.mark.slow
 def test_the_compose_files_commands_run_a_job_on_their_cluster(tmp_path, ray_folder):
     services = json.loads(compose(OFFLINE_RL_TOKEN=TOKEN, POSTGRES_PASSWORD="unused").stdout)["services"]
     head, port = free_ports(2)

@@ -19,6 +19,7 @@ def shared_server(shared_database, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
     dataset_of(episode(range(5)), episode([0, 1]))
     run = server.ended(server.submit("/v1/runs", job_of("data")))["id"]

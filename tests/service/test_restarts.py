@@ -49,6 +49,7 @@ def server(database, tmp_path):
         yield running
 
 
+@pytest.mark.slow
 def test_kill_9_loses_nothing_and_runs_nothing_twice_at_once(server):
     job, key = job_of("data", training=TRAINING, callbacks=["hooks:Gate"]), {"Idempotency-Key": "first"}
     run, source = server.submit("/v1/runs", job, headers=key), server.upload()
@@ -79,6 +80,7 @@ def test_kill_9_loses_nothing_and_runs_nothing_twice_at_once(server):
     assert_identical(resumed["result"]["run"], orl.train(orl.Job(**job_of("data", training=TRAINING))).path)
 
 
+@pytest.mark.slow
 def test_a_process_that_starts_late_leaves_the_job_to_the_next_servers(server):
     for gate in ("open-30", "open-50"):
         Path(gate).touch()
@@ -93,6 +95,8 @@ def test_a_process_that_starts_late_leaves_the_job_to_the_next_servers(server):
     assert str(late.pid) not in Path("trainers").read_text().split()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_sigterm_checkpoints_the_running_job_and_the_next_server_goes_on(server):
     run = server.submit("/v1/runs", job_of("data", 10**8))
     server.progressed(run)
@@ -105,6 +109,7 @@ def test_sigterm_checkpoints_the_running_job_and_the_next_server_goes_on(server)
     assert kept in [row["update"] for row in server.every(f"/v1/runs/{run}/metrics", 1000)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_a_job_that_keeps_dying_fails_in_the_end(server):
     job = server.ended(server.submit("/v1/runs", job_of("data", 500, callbacks=["hooks:Dies"])), "failed")

@@ -23,6 +23,8 @@ from transitions import load_episodes, save_transitions
 import offline_rl as orl
 
 OBSERVATIONS, ACTIONS, EPISODE = 11, 3, 500
+CQL = {"name": "cql", "samples": 10}
+"""As many as d3rlpy draws."""
 COMMAND = Path(sys.executable).with_name("offline-rl")
 # ours: (the peer's, the ratio to reach)
 TARGETS = [
@@ -93,9 +95,9 @@ def learning(home):
         for name, ours, theirs in (("bc", 3000, 600), ("iql", 700, 250)):
             found[name] = our_rate(home, "small", name, ours)
             found[f"d3rlpy {name}"] = peer("d3rlpy", "rates", arrays, f"{name}:{theirs}")[name]
-        found["cql float32"] = our_rate(home, "small", "cql", 100, "float32")
+        found["cql float32"] = our_rate(home, "small", CQL, 100, "float32")
         found["d3rlpy cql"] = peer("d3rlpy", "rates", arrays, "cql:50")["cql"]
-        found["cql bfloat16"] = our_rate(home, "small", "cql", 150, "bfloat16")
+        found["cql bfloat16"] = our_rate(home, "small", CQL, 150, "bfloat16")
         yield found
 
 

@@ -37,8 +37,8 @@ class CQL(Algorithm):
     """Continuous only. The policy's step size; `learning_rate` is that of the Q-functions."""
     temperature_learning_rate: PositiveFloat = 1e-4
     """Continuous only. The step size of the entropy temperature and of the Lagrange multiplier."""
-    samples: PositiveInt = 10
-    """Continuous only. How many actions each of the three proposals contributes to the sum."""
+    samples: PositiveInt = 2
+    """Continuous only. How many actions each of the three proposals contributes to the sum. The paper has 10."""
     lagrange_threshold: float | None = None
     """Continuous only. If set, a learned multiplier on w steers the penalty towards this value."""
     bc_warmup: NonNegativeInt = 0

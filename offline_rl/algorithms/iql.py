@@ -23,13 +23,13 @@ class IQL(Algorithm):
 
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
-    expectile: float = Field(default=0.7, ge=0.5, lt=1)
+    expectile: float = Field(default=0.8, ge=0.5, lt=1)
     """0.5 values the recorded behaviour; nearer 1, the best recorded actions."""
-    beta: NonNegativeFloat = 3.0
+    beta: NonNegativeFloat = 5.0
     """How strongly better actions are preferred. 0 is BC."""
     max_weight: float = Field(default=100.0, ge=1)
     """The most that one step can weigh."""
-    target_rate: float = Field(default=0.005, gt=0, le=1)
+    target_rate: float = Field(default=0.02, gt=0, le=1)
     """The share of the way that the target networks move at every update."""
 
     def build(self, networks: Networks) -> Objective:

@@ -37,7 +37,7 @@ def test_the_targets_noise_is_clipped_and_so_is_the_action():
 
 
 def test_iql_fits_v_to_the_lower_target_and_q_to_the_next_v(dataset):
-    learner, batch = learner_for(dataset, orl.IQL(discount=0.5, beta=1))
+    learner, batch = learner_for(dataset, orl.IQL(expectile=0.7, discount=0.5, beta=1))
     fix(learner.objective.critics, 0.0, 0.0), fix(learner.objective.targets, 7.0, 5.0)
     put_out(learner.objective.value.head, [4.0])
     found = update(learner, batch)

@@ -108,7 +108,7 @@ class TestContinuousCQL:
         assert update(learner, batch)["loss/td"] == pytest.approx((3**2 + 4**2 + 3**2) / 3)
 
     def test_all_30_proposals_are_scored_at_the_present_state(self, dataset):
-        learner, batch = learner_for(dataset, orl.CQL())
+        learner, batch = learner_for(dataset, orl.CQL(samples=10))
         scored = []
         learner.objective.critics.heads[0].hidden[0].register_forward_pre_hook(lambda _, inputs: scored.extend(inputs))
         with torch.backends.mkldnn.flags(enabled=False):

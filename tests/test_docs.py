@@ -9,7 +9,7 @@ import offline_rl as orl
 from offline_rl import hosting
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("datasets/*.md")]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("datasets/*.md")]
 
 
 def blocks(page, language):

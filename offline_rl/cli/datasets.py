@@ -122,7 +122,9 @@ def show(dataset: DatasetArgument, as_json: JsonFlag = False) -> None:
 
 @app.command()
 def check(dataset: DatasetArgument, engine: EngineOption = "auto", as_json: JsonFlag = False) -> None:
-    """Look for missed resets, time limits stored as terminals, duplicates, constant columns and odd actions."""
+    """Look for signs of bad data. These are missed resets, time limits stored as terminals, duplicates,
+    constant columns and odd actions.
+    """
     from offline_rl.registry.datasets import check_dataset
 
     warnings = check_dataset(dataset, engine=cast(Any, engine))
@@ -136,7 +138,7 @@ def report(
     out: Annotated[str | None, _text("FILE", "By default NAME-report.html, here.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Draw a dataset's returns, lengths, ends and coverage on one HTML page."""
+    """Draw a dataset on one HTML page. It shows returns, lengths, ends and coverage."""
     from offline_rl.reports.dataset_report import report_dataset
 
     page = report_dataset(dataset, out=out)

@@ -33,7 +33,7 @@ def evaluate(
     allow: Allow = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Judge a run's policy in an environment, or by logged episodes, and add the result to its report."""
+    """Judge a policy by rollouts or by logs. The result is added to its run's report."""
     from offline_rl.jobs.estimate import estimate
     from offline_rl.jobs.evaluate import evaluate as run_evaluate
     from offline_rl.runs.job_file import parse_assignments, parse_yaml
@@ -85,7 +85,7 @@ def report(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a self-contained HTML report, with the same numbers as JSON beside it."""
+    """Write an HTML report on one run or several. The same numbers go beside it as JSON."""
     from offline_rl.reports.report import report as write_report
 
     page = write_report(*runs, out=out)

@@ -32,8 +32,20 @@ app = typer.Typer(
 app.add_typer(datasets.app, name="datasets")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"offline-rl {version('offline-rl')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _make_own_modules_importable() -> None:
+def _begin(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     # Last, so that a file in the current folder cannot shadow an installed package.
     sys.path.append(str(Path.cwd()))
 
@@ -43,7 +55,7 @@ def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where report.html goes.")] = Path("offline-rl-demo"),
     as_json: JsonFlag = False,
 ) -> None:
-    """Record CartPole, train BC, MARWIL and CQL on it, and compare them."""
+    """Compare BC, MARWIL and CQL on a recording of CartPole."""
     print("Recording CartPole episodes of mixed quality, then training three algorithms through Ray.", file=sys.stderr)
     from offline_rl.jobs.demo import demo as run_demo
 
@@ -142,12 +154,12 @@ def train(
     result = run.summary()
     speed = f"{number(result['updates_per_second'])} per second, {result['data_wait_fraction']:.1%} waiting for data"
     rows = [("Updates", f"{result['updates']:,} ({speed})")]
-    rows += evaluation_rows(result["evaluation"]) if result["evaluation"] else [("Mean return", "not evaluated")]
-    rows += [
-        ("In the data", number(run.record.dataset["mean_return"])),
-        ("Run", result["run"]),
-        ("Report", result["report"]),
-    ]
+    logged = [("In the data", number(run.record.dataset["mean_return"]))]
+    if result["evaluation"]:
+        rows += evaluation_rows(result["evaluation"]) + logged
+    elif not result["assessment"]:
+        rows += [("Mean return", "not evaluated: set evaluation.env, or evaluation.holdout to use the log"), *logged]
+    rows += [("Run", result["run"]), ("Report", result["report"])]
     judged = f"{assessment_text(result['assessment'])}\n\n" if result["assessment"] else ""
     return print_result(result, as_json, judged + table(rows))
 

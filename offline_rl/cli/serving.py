@@ -30,7 +30,7 @@ def serve(
         int, typer.Option(min=200, help="The highest max_expansion that an import may set.")
     ] = 200,
 ) -> None:
-    """Serve the REST API and its pages, on the registry in the home folder."""
+    """Serve the REST API and its pages. They use the registry in the home folder."""
     importlib.import_module("offline_rl_api.server").serve(
         host=host,
         port=port,

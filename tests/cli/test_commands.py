@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -132,3 +133,9 @@ def test_a_log_goes_through_every_datasets_command(cli):
     assert datasets("import", exported, "--name", "back")["steps"] == 15
     assert datasets("delete", "best") == {"deleted": ["best@1"]}
     assert cli("datasets", "filter", "log", "--exclude-ids", "14").status == 2
+
+
+def test_the_help_cuts_no_summary_short_and_there_is_a_version(cli):
+    for group in ([], ["datasets"]):
+        assert "..." not in cli(*group, "--help").out.partition("Commands:")[2]
+    assert cli("--version").out == f"offline-rl {version('offline-rl')}\n"

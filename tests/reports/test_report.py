@@ -121,7 +121,8 @@ def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_t
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page = visit(doubted.path / "report.html", width)
     assert "No estimate here should be trusted" in page.locator(".verdict").inner_text()
-    assert page.locator("table.estimates").inner_text().count("lacks the probabilities") == 4
+    assert page.locator("table.estimates tr").count() == 3
+    assert re.match(r"Unavailable: importance .* robust estimator\. The log lacks", page.inner_text(".unavailable"))
 
 
 class LastsBySeed(orl.Callback):

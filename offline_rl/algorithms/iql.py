@@ -29,6 +29,8 @@ class IQL(Algorithm):
     """How strongly better actions are preferred. 0 is BC."""
     max_weight: float = Field(default=100.0, ge=1)
     """The most that one step can weigh."""
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    """In the policy's hidden layers. The weights leave it few steps to learn from, which it would learn by heart."""
     target_rate: float = Field(default=0.02, gt=0, le=1)
     """The share of the way that the target networks move at every update."""
 
@@ -41,6 +43,11 @@ def expectile_loss(errors: Tensor, expectile: float) -> Tensor:
     return torch.where(errors > 0, expectile, 1 - expectile) * errors.square()
 
 
+def dropout_factors(noise: Tensor, share: float) -> Tensor:
+    """From noise in [-1, 1): zero for a share of it, and one on average."""
+    return (noise >= 2 * share - 1) / (1 - share)
+
+
 class ImplicitQ(Objective):
     mean_square: Tensor
 
@@ -48,6 +55,7 @@ class ImplicitQ(Objective):
         super().__init__()
         self.settings, self.unit = settings, Unit()
         self.policy, self.value, self.critics = networks.policy(), networks.value(), networks.critics(2)
+        self.widths = networks.settings.hidden if settings.dropout else []
         self.targets = self.target_of(self.critics, settings.target_rate)
         self.register_buffer("mean_square", torch.ones(()))
 
@@ -63,10 +71,12 @@ class ImplicitQ(Objective):
             advantages = (taken - values) * known
             self.mean_square.lerp_(step.mean(advantages.square(), known), _ADVANTAGE_RATE if step.update else 1.0)
             weights = advantage_weights(advantages, self.mean_square, settings.beta, settings.max_weight)
+        kept = [dropout_factors(step.uniform(width), settings.dropout) for width in self.widths]
+        policy = self.policy(observations, batch.get("action_mask"), kept)
         step.log("q", taken * unit)
         step.log("weight", weights)
         return {
             "td": Loss((self.critics(observations, actions) - targets).square().mean(dim=0), known),
             "value": Loss(expectile_loss(taken - values, settings.expectile), known),
-            "policy": Loss(-weights * self.policy(observations, batch.get("action_mask")).log_prob(actions)),
+            "policy": Loss(-weights * policy.log_prob(actions)),
         }

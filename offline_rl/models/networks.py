@@ -1,6 +1,7 @@
 """The networks that algorithms are made of. Each takes a batch's observation entry as it is."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -70,11 +71,15 @@ class PolicyNetwork(nn.Module):
         self.head = Perceptron([self.trunk.size, *settings.hidden], sum(self._widths))
         self.log_std = nn.Parameter(torch.zeros(layout.dimensions)) if layout.dimensions and not squashed else None
 
-    def forward(self, observations: Any, action_mask: Tensor | None = None) -> ActionDistribution:
-        return self.distribution(self.trunk(observations), action_mask)
+    def forward(
+        self, observations: Any, action_mask: Tensor | None = None, kept: Sequence[Tensor] = ()
+    ) -> ActionDistribution:
+        return self.distribution(self.trunk(observations), action_mask, kept)
 
-    def distribution(self, features: Tensor, action_mask: Tensor | None) -> ActionDistribution:
-        outputs = self.head(features)
+    def distribution(
+        self, features: Tensor, action_mask: Tensor | None, kept: Sequence[Tensor] = ()
+    ) -> ActionDistribution:
+        outputs = self.head(features, kept=kept)
         if not self.layout.dimensions:
             return ActionDistribution(
                 self.layout, per_choice(outputs, self.layout.choices, action_mask), None, None, False

@@ -20,14 +20,18 @@ class Perceptron(nn.Module):
         self.norms = nn.ModuleList(map(nn.LayerNorm, sizes[1:])) if normalised else None
         self.output = nn.Linear(sizes[-1], outputs)
 
-    def forward(self, values: Tensor, first_done: bool = False) -> Tensor:
-        """With `first_done`, `values` have been through the first layer and its ReLU."""
+    def forward(self, values: Tensor, first_done: bool = False, kept: Sequence[Tensor] = ()) -> Tensor:
+        """With `first_done`, `values` have been through the first layer and its ReLU.
+
+        `kept` is for dropout: what to multiply each hidden layer's outputs by.
+        """
         layers = cast(list[nn.Linear], [*self.hidden])
-        if self.norms is None and fused.applies_to(values):
+        if self.norms is None and not kept and fused.applies_to(values):
             return fused.perceptron(values, [*layers[first_done:], self.output])
         for number, layer in enumerate(layers):
             values = values if first_done and not number else layer(values).relu_()
             values = values if self.norms is None else self.norms[number](values)
+            values = values * kept[number].to(values.dtype) if kept else values
         lowered = values.dtype != torch.float32 or (
             values.device.type != "meta" and torch.is_autocast_enabled(values.device.type)
         )

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from offline_rl.algorithms.iql import expectile_loss
+from offline_rl.algorithms.iql import dropout_factors, expectile_loss
 from offline_rl.algorithms.parts import smoothed
 from support.data import NUMBER, dataset_of, episode, in_order, small_job
 from support.learning import learner_for, put_out, update
@@ -34,6 +34,15 @@ def test_the_expectile_weighs_errors_by_their_side():
 def test_the_targets_noise_is_clipped_and_so_is_the_action():
     moved = smoothed(torch.tensor([0.0, 0.0, 0.9]), torch.tensor([1.0, -9.0, 1.0]), deviation=0.2, most=0.5)
     assert moved.tolist() == pytest.approx([0.2, -0.5, 1])
+
+
+def test_dropout_zeroes_its_share_and_keeps_the_mean():
+    assert dropout_factors(torch.tensor([-1, -0.5, 0, 0.5]), 0.25).tolist() == pytest.approx([0, 4 / 3, 4 / 3, 4 / 3])
+
+
+def test_iqls_dropout_changes_the_policys_loss_alone(dataset):
+    plain, thinned = (update(*learner_for(dataset, orl.IQL(dropout=share))) for share in (0, 0.5))
+    assert [name for name in plain if plain[name] != thinned[name]] == ["loss/policy"]
 
 
 def test_iql_fits_v_to_the_lower_target_and_q_to_the_next_v(dataset):

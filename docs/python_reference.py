@@ -68,7 +68,7 @@ PUBLIC = {
     "Errors": dict.fromkeys(
         ["OfflineRLError", "InputError", "NotFound", "NotAllowed", "InUse", "TrainingDiverged", "OfflineRLWarning"], ""
     ),
-    "For servers: `offline_rl.hosting`": dict.fromkeys(hosting.__all__, "") | {"Tables": "reading writing"},
+    "For servers: `from offline_rl import hosting`": dict.fromkeys(hosting.__all__, "") | {"Tables": "reading writing"},
 }
 GIVEN_OUT = {"Dataset", "Sweep", "Policy", "Evaluation", "Assessment", "Estimate", "Context", "Setup", "Window"}
 GIVEN_OUT |= {"Networks", "Step", "History"}

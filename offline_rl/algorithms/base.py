@@ -67,7 +67,7 @@ class Objective(nn.Module, ABC):
         return target
 
     def phase(self, update: int) -> Hashable | None:
-        """For CUDA graphs, if `losses` reads `step.update`: equal for updates at which it runs the same operations."""
+        """For CUDA graphs, if `losses` reads `step.update`: equal where it runs the same operations and numbers."""
         return None
 
     @abstractmethod

@@ -114,9 +114,7 @@ def _comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
 
 
 def _digest(job: Job) -> str:
-    """Without the defaults, so that it stays the same when a release adds a setting."""
-    settings = job.model_dump(mode="json", exclude_defaults=True, fallback=repr)
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(job.model_dump(mode="json", fallback=repr), sort_keys=True).encode()).hexdigest()
 
 
 def _finished_in(folder: AnyPath) -> dict[str, str]:

@@ -17,7 +17,8 @@ _REHEARSALS = 3
 
 class Recorder:
     def __init__(self, generator: torch.Generator) -> None:
-        self._generator, self._stream = generator, torch.cuda.Stream(generator.device)
+        # Streams come from a pool for each priority, and uploads must not land in the one that is being recorded.
+        self._generator, self._stream = generator, torch.cuda.Stream(generator.device, priority=-1)
 
     def rehearse(self, work: Callable[[], Metrics]) -> Metrics:
         current = torch.cuda.current_stream(self._stream.device)

@@ -1,6 +1,7 @@
 """From arrays in the host's memory to tensors on a learner's device."""
 
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,12 +10,18 @@ from torch import Tensor
 _PIECE_BYTES = 32 * 2**20
 
 
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since torch reuses freed memory only within a stream."""
+    return torch.cuda.Stream(device)
+
+
 def upload(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
     """To a GPU they go on a stream of their own, so that only the calling thread waits, and the learner goes on."""
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if device.type != "cuda":
         return {name: own.to(device) for name, own in tensors.items()}
-    copying = torch.cuda.Stream(device)
+    copying = _stream(device)
     with torch.cuda.stream(copying):
         copies = {name: torch.empty_like(own, device=device) for name, own in tensors.items()}
         for name, own in tensors.items():

@@ -19,18 +19,18 @@ Reference = Dataset | AnyPath | str
 _NAMED = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
 
 
-def open_dataset(reference: Reference) -> Dataset:
+def open_dataset(dataset: Reference) -> Dataset:
     """Opens `NAME` (its newest version), `NAME@3`, or the path or URI of a version's folder."""
-    if isinstance(reference, Dataset):
-        return reference
-    named = _NAMED.fullmatch(reference) if isinstance(reference, str) else None
+    if isinstance(dataset, Dataset):
+        return dataset
+    named = _NAMED.fullmatch(dataset) if isinstance(dataset, str) else None
     if named is None:
-        return Dataset(reference)
+        return Dataset(dataset)
     try:
         version, folder = find_version(named[1], None if named[2] is None else int(named[2]))
     except InputError:
         if Restrictions.in_force() is None and (Path(named[0]) / MANIFEST).is_file():
-            return Dataset(reference)
+            return Dataset(dataset)
         raise
     return Dataset(folder, name=named[1], version=version)
 

@@ -72,8 +72,8 @@ class Run:
         return f"Run({str(self.path)!r}, {self.record.status}, updates={self.record.updates})"
 
     @staticmethod
-    def is_at(path: AnyPath) -> bool:
-        return (path / RECORD).is_file()
+    def is_at(path: AnyPath | str) -> bool:
+        return (locate(path) / RECORD).is_file()
 
     def metrics(self) -> list[dict[str, Any]]:
         return self._metrics.read()

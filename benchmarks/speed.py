@@ -23,8 +23,8 @@ from transitions import load_episodes, save_transitions
 import offline_rl as orl
 
 OBSERVATIONS, ACTIONS, EPISODE = 11, 3, 500
-CQL = {"name": "cql", "samples": 10}
-"""As many as d3rlpy draws."""
+# The same work as d3rlpy does, where our defaults differ from its.
+LIKE_D3RLPY = {"cql": {"samples": 10}, "iql": {"dropout": 0}}
 COMMAND = Path(sys.executable).with_name("offline-rl")
 # ours: (the peer's, the ratio to reach)
 TARGETS = [
@@ -82,6 +82,7 @@ def job_file(home, dataset, algorithm, training, **more):
 
 
 def our_rate(home, dataset, algorithm, updates, precision="auto"):
+    algorithm = {"name": algorithm} | LIKE_D3RLPY.get(algorithm, {})
     file = job_file(home, dataset, algorithm, {"updates": updates, "precision": precision})
     return offline_rl(home, "train", file)["updates_per_second"]
 
@@ -95,9 +96,9 @@ def learning(home):
         for name, ours, theirs in (("bc", 3000, 600), ("iql", 700, 250)):
             found[name] = our_rate(home, "small", name, ours)
             found[f"d3rlpy {name}"] = peer("d3rlpy", "rates", arrays, f"{name}:{theirs}")[name]
-        found["cql float32"] = our_rate(home, "small", CQL, 100, "float32")
+        found["cql float32"] = our_rate(home, "small", "cql", 100, "float32")
         found["d3rlpy cql"] = peer("d3rlpy", "rates", arrays, "cql:50")["cql"]
-        found["cql bfloat16"] = our_rate(home, "small", CQL, 150, "bfloat16")
+        found["cql bfloat16"] = our_rate(home, "small", "cql", 150, "bfloat16")
         yield found
 
 

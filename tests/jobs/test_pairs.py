@@ -81,11 +81,8 @@ def test_features_work_together(features, seen):
     assert (seen[0].engine, seen[0].resident) == (features["engine"] or "local", not features["streamed"])
 
     agent, episode = "a" if features["agents"] else "agent", next(dataset.episodes())
-    observations, policy, state = (
-        getattr(episode, "agents", {agent: episode})[agent].observations,
-        orl.load_policy("whole"),
-        None,
-    )
+    observations = getattr(episode, "agents", {agent: episode})[agent].observations
+    policy, state = orl.load_policy("whole"), None
     for step in range(3):
         action, state = policy.act(map_values(itemgetter(step), observations), state, agent=agent)
         assert SPACES[features["actions"]].contains(action)
@@ -96,12 +93,15 @@ def test_features_work_together(features, seen):
         assert_identical("whole", "parts")
     if features["estimates"]:
         assert all(np.isfinite(fit.loss) for fit in run.assessment.modules.values())
-        for estimate in run.assessment.estimates.values():
-            assert (
-                PARTLY["agents", "estimates"] in estimate.unavailable
-                if features["agents"]
-                else np.isfinite(estimate.value)
-            )
+        for name, estimate in run.assessment.estimates.items():
+            if features["agents"]:
+                assert PARTLY["agents", "estimates"] in estimate.unavailable
+            elif isinstance(estimate, orl.Estimate):
+                assert np.isfinite(estimate.value), name
+            else:
+                # A few random episodes may never make a greedy policy's choices.
+                assert (name != "fqe", features["actions"] in ("discrete", "mixed")) == (True, True)
+                assert "No logged episode did what the policy does" in estimate.unavailable
     if features["export"]:
         # Exporting compares the file with the policy.
         orl.export_policy(run, "policy.onnx", module="a" if features["agents"] else None)

@@ -11,6 +11,7 @@ import time
 import d3rlpy
 import gymnasium as gym
 import numpy as np
+import torch
 from d3rlpy import algos, preprocessing
 from transitions import load_episodes
 
@@ -59,6 +60,8 @@ def algorithm_of(name, bounds):
 def trained(path, name, updates, seed):
     """The algorithm, and its updates per second after a warm-up."""
     d3rlpy.seed(seed)
+    # Subnormal numbers gather in Adam, and would slow it on Intel's CPUs.
+    torch.set_flush_denormal(True)
     (buffer, bounds), times = buffer_of(path), []
     algorithm = algorithm_of(name, bounds)
     algorithm.fit(

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 _KEPT = ("step", "exp_avg", "exp_avg_sq")
 _CONSTANTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+_NEGLIGIBLE = 1e-25
+FORGET_EVERY = 100
+"""In so many steps a moment shrinks by 3e-5 at most, so one that is not negligible stays a normal number."""
 
 
 class Adam:
@@ -33,6 +36,12 @@ class Adam:
                 gradients, parameters, steps, means, squares = zip(*moving, strict=True)
                 torch._foreach_add_(steps, 1)
                 torch._fused_adam_(parameters, gradients, means, squares, (), steps, lr=rate * factor, **_CONSTANTS)  # type: ignore[call-overload]
+
+    def forget_negligible(self) -> None:
+        """A dead unit's moments would decay to subnormal numbers and stay there, which Intel's CPUs are slow at."""
+        for _, *moments in self._kept:
+            for own in moments:
+                own.masked_fill_(own.abs() < _NEGLIGIBLE, 0)
 
     def state(self) -> dict[str, Tensor]:
         return {

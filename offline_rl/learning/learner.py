@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from offline_rl.algorithms.base import Algorithm, Loss, Objective
 from offline_rl.connectors.batch import Batch
 from offline_rl.errors import InputError
-from offline_rl.learning.adam import Adam
+from offline_rl.learning.adam import FORGET_EVERY, Adam
 from offline_rl.learning.checkpoint import prefixed
 from offline_rl.learning.graphs import Graphs
 from offline_rl.learning.peers import Peers
@@ -67,6 +67,8 @@ class Learner:
         cosine = self._algorithm.schedule == "cosine"
         with torch.no_grad():
             self._optimizer.step((1 + math.cos(math.pi * self.updates / self._planned_updates)) / 2 if cosine else 1)
+            if self.updates % FORGET_EVERY == FORGET_EVERY - 1:
+                self._optimizer.forget_negligible()
             for targets, sources, rate in self._followers:
                 torch._foreach_lerp_(targets, sources, rate)
             for target, source in self._followed_buffers:

@@ -85,3 +85,17 @@ def test_bfloat16_is_close_to_float32_but_not_it(dataset):
     exact, rough = (update(*learner_for(dataset, orl.BC(), precision=own)) for own in ("float32", "bfloat16"))
     assert exact != rough
     assert rough == pytest.approx(exact, rel=0.02)
+
+
+def test_a_weight_whose_gradient_died_leaves_no_subnormal_moments(dataset):
+    def losses(batch, weight):
+        return {"once": orl.Loss((weight * (learner.updates == 0)).expand(len(batch["mask"])))}
+
+    learner, batch = learner_for(dataset, Given(losses=losses), planned_updates=1000)
+    means = []
+    for _ in range(1000):
+        learner.update(batch)
+        means.append(learner.state()["optimizer/0/exp_avg"].item())
+    assert means[:400] == pytest.approx([0.1 * 0.9**at for at in range(400)], rel=1e-3, abs=0)
+    assert not [mean for mean in means if 0 < mean < torch.finfo(torch.float32).tiny]
+    assert learner.state()["optimizer/0/exp_avg_sq"].item() == pytest.approx(0.001 * 0.999**999, rel=1e-3)

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step
@@ -23,6 +23,10 @@ class IQL(Algorithm):
 
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
+    learning_rate: PositiveFloat = 3e-4
+    """The step size of Q and V."""
+    actor_learning_rate: PositiveFloat = 1e-3
+    """The policy's step size."""
     expectile: float = Field(default=0.8, ge=0.5, lt=1)
     """0.5 values the recorded behaviour; nearer 1, the best recorded actions."""
     beta: NonNegativeFloat = 5.0
@@ -57,6 +61,7 @@ class ImplicitQ(Objective):
         self.policy, self.value, self.critics = networks.policy(), networks.value(), networks.critics(2)
         self.widths = networks.settings.hidden if settings.dropout else []
         self.targets = self.target_of(self.critics, settings.target_rate)
+        self.set_learning_rate(self.policy, settings.actor_learning_rate)
         self.register_buffer("mean_square", torch.ones(()))
 
     def phase(self, update: int) -> bool:

@@ -96,7 +96,6 @@ def test_iql_pieces_together_choices_that_no_episode_made_together():
     paths = [([0, 1, 4], [0, 0], [0, 0]), ([0, 2, 4], [1, 0], [0, 1]), ([3, 1, 4], [0, 1], [0, 5])]
     logged = [replace(episode(*own), observations=np.array(own[0])) for own in paths]
     dataset = dataset_of(*logged * 8, spaces=orl.AgentSpaces(Discrete(5), Discrete(2)))
-    policy = orl.load_policy(
-        orl.train(small_job(dataset, {"name": "iql", "target_rate": 0.1, "learning_rate": 0.01}, 400)).path
-    )
+    quick = orl.IQL(target_rate=0.1, learning_rate=0.01, actor_learning_rate=0.01)
+    policy = orl.load_policy(orl.train(small_job(dataset, quick, 400)).path)
     assert [policy.act(state)[0] for state in (0, 1)] == [0, 1]

@@ -32,10 +32,10 @@ def ours(home, algorithm, updates, seed, settings):
     return run["evaluation"]["mean_return"], run["updates_per_second"]
 
 
-def d3rlpys(home, dataset, algorithm, updates, seed):
+def d3rlpys(home, dataset, algorithm, updates, seed, settings):
     if not (file := Path(home, "transitions.npz")).exists():
         save_transitions(orl.open_dataset(dataset["path"]), file)
-    run = peer("d3rlpy", "learn", file, algorithm, updates, seed, dataset["environment"]["id"])
+    run = peer("d3rlpy", "learn", file, algorithm, updates, seed, dataset["environment"]["id"], settings)
     return run["mean_return"], run["rate"]
 
 
@@ -53,6 +53,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
     parser.add_argument("--d3rlpy", nargs="?", const="too", choices=["too", "only"], help="Needs `make .venv-d3rlpy`.")
+    parser.add_argument("--d3rlpy-config", default="{}", metavar="JSON", help="More arguments for d3rlpy's config.")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         dataset = imported(home, given.source, given.env)
@@ -62,7 +63,8 @@ def main():
                 results = [ours(home, name, given.updates, seed, given.set) for seed in given.seeds]
                 print(f"{name}: {described(results)}", flush=True)
             if given.d3rlpy and name in IN_D3RLPY:
-                results = [d3rlpys(home, dataset, name, given.updates, seed) for seed in given.seeds]
+                config = given.d3rlpy_config
+                results = [d3rlpys(home, dataset, name, given.updates, seed, config) for seed in given.seeds]
                 print(f"d3rlpy's {name}: {described(results)}", flush=True)
 
 

@@ -32,8 +32,8 @@ def buffer_of(path):
     return d3rlpy.dataset.ReplayBuffer(d3rlpy.dataset.InfiniteBuffer(), episodes=stored, action_space=kind), bounds
 
 
-def algorithm_of(name, bounds):
-    common = {"batch_size": BATCH, "observation_scaler": preprocessing.StandardObservationScaler()}
+def algorithm_of(name, bounds, settings):
+    common = {"batch_size": BATCH, "observation_scaler": preprocessing.StandardObservationScaler()} | settings
     if not len(bounds):
         configs = {
             "bc": lambda: algos.DiscreteBCConfig(**common),
@@ -57,13 +57,13 @@ def algorithm_of(name, bounds):
     return configs[name]().create()
 
 
-def trained(path, name, updates, seed):
+def trained(path, name, updates, seed, **settings):
     """The algorithm, and its updates per second after a warm-up."""
     d3rlpy.seed(seed)
     # Subnormal numbers gather in Adam, and would slow it on Intel's CPUs.
     torch.set_flush_denormal(True)
     (buffer, bounds), times = buffer_of(path), []
-    algorithm = algorithm_of(name, bounds)
+    algorithm = algorithm_of(name, bounds, settings)
     algorithm.fit(
         buffer,
         n_steps=updates,
@@ -88,8 +88,9 @@ def sample(path, batches):
     return int(batches) * BATCH / (time.perf_counter() - started)
 
 
-def learn(path, name, updates, seed, env_id):
-    (algorithm, rate), env, total = trained(path, name, int(updates), int(seed)), gym.make(env_id), 0.0
+def learn(path, name, updates, seed, env_id, settings):
+    algorithm, rate = trained(path, name, int(updates), int(seed), **json.loads(settings))
+    env, total = gym.make(env_id), 0.0
     for episode in range(EPISODES):
         observation, over = env.reset(seed=FIRST_SEED + episode)[0], False
         while not over:

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -25,6 +26,11 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Or the AWS library would look for credentials at the cloud's metadata address.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+def pytest_collection_finish():
+    # The libraries are loaded by now, and need not be searched for cycles again and again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

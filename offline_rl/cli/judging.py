@@ -6,6 +6,7 @@ import typer
 
 from offline_rl.cli.options import Allow, Callbacks, EnvArgs, MaxSteps
 from offline_rl.cli.output import JsonFlag, assessment_text, evaluation_rows, print_result, table, working
+from offline_rl.cli.startup import importing_torch
 
 RunArgument = Annotated[str, typer.Argument(help="A run's folder.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best weights, not its final ones.")]
@@ -34,8 +35,9 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Judge a policy by rollouts or by logs. The result is added to its run's report."""
-    from offline_rl.jobs.estimate import estimate
-    from offline_rl.jobs.evaluate import evaluate as run_evaluate
+    with importing_torch():
+        from offline_rl.jobs.estimate import estimate
+        from offline_rl.jobs.evaluate import evaluate as run_evaluate
     from offline_rl.runs.job_file import parse_assignments, parse_yaml
     from offline_rl.runs.run import Run
 

@@ -19,6 +19,7 @@ from offline_rl.cli.output import (
     table,
     working,
 )
+from offline_rl.cli.startup import importing_torch
 from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, describe_error
 from offline_rl.formatting import number
 
@@ -57,7 +58,8 @@ def demo(
 ) -> None:
     """Compare BC, MARWIL and CQL on a recording of CartPole."""
     print("Recording CartPole episodes of mixed quality, then training three algorithms through Ray.", file=sys.stderr)
-    from offline_rl.jobs.demo import demo as run_demo
+    with importing_torch():
+        from offline_rl.jobs.demo import demo as run_demo
 
     with working():
         dataset, runs, page = run_demo(out)
@@ -135,7 +137,8 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a policy on a dataset, or every trial of a sweep."""
-    from offline_rl.jobs.train import train as run_train
+    with importing_torch():
+        from offline_rl.jobs.train import train as run_train
     from offline_rl.runs.job_file import load_job, parse_assignments
     from offline_rl.runs.run import Run
     from offline_rl.storage.paths import locate

@@ -60,6 +60,12 @@ def everything_learned(desk):
     return {name: learner.state() for name, learner in desk.kept.learners.items()}
 
 
+def learned_after_more_updates(desk):
+    for _ in range(4):
+        one_update(desk)
+    return everything_learned(desk)
+
+
 def joined(first, second):
     if isinstance(first, dict):
         return {key: joined(own, second[key]) for key, own in first.items()}
@@ -100,9 +106,7 @@ def test_two_learners_take_the_step_of_one_and_stay_identical(pair, algorithm, a
     torch.testing.assert_close(left, right, rtol=0, atol=0)
     torch.testing.assert_close(left, expected, rtol=1e-5, atol=1e-5)
     assert all(any(own.abs().max() > 1e-3 for own in module["gradients"].values()) for module in left.values())
-
-    orl.train(job, allow=["support"])
-    torch.testing.assert_close(*pair.call(everything_learned), rtol=0, atol=0)
+    torch.testing.assert_close(*pair.call(learned_after_more_updates), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])

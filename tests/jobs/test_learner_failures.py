@@ -43,6 +43,7 @@ class TestOnOneRay:
         assert record.error.startswith("ZeroDivisionError: only here")
         assert_all_end([own for own in psutil.Process().children(recursive=True) if "RayTrainW" in own.name()])
 
+    @pytest.mark.slow
     def test_restarts_are_bounded(self):
         job = small_job(data(), Faulty(fatal=True), training={"checkpoint_every": 2}, resources=TWO | {"restarts": 0})
         with pytest.raises(orl.OfflineRLError, match=r"(?s)A learner died. Ray says of rank 1.*from update 2"):

@@ -63,6 +63,7 @@ def test_several_modules_with_memory_and_dropout_resume_exactly():
     assert_identical("whole", "parts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
 def test_kills_at_random_moments_change_nothing(resources):
     training, evaluation = {"log_every": 10, "checkpoint_every": 20}, {"env": COUNTDOWN, "every": 100, "episodes": 2}

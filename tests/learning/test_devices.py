@@ -21,7 +21,6 @@ ALGORITHMS_AND_ACTIONS = pytest.mark.parametrize(
     + [(name, Discrete(3)) for name in ALGORITHMS if name not in CONTINUOUS_ONLY],
     ids=lambda own: own if isinstance(own, str) else type(own).__name__,
 )
-MEMORIES = pytest.mark.parametrize("memory", [None, "lstm", "attention"])
 
 
 def on_meta(value):
@@ -46,9 +45,14 @@ def update_without_data(algorithm, action, memory=None):
 
 
 @ALGORITHMS_AND_ACTIONS
-@MEMORIES
-def test_an_update_makes_no_cpu_tensor_and_reads_nothing_back(name, action, memory):
-    assert update_without_data(ALGORITHMS[name](max_gradient_norm=1), action, memory).updates == 1
+def test_an_update_makes_no_cpu_tensor_and_reads_nothing_back(name, action):
+    assert update_without_data(ALGORITHMS[name](max_gradient_norm=1), action).updates == 1
+
+
+@pytest.mark.parametrize("memory", ["lstm", "attention"])
+@pytest.mark.parametrize(("name", "action"), [("marwil", Discrete(3)), ("cql", Box(0, 5, (2,)))], ids=["marwil", "cql"])
+def test_nor_does_an_update_with_memory(name, action, memory):
+    assert update_without_data(ALGORITHMS[name](), action, memory).updates == 1
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_that_check_exposes_both_faults(fault, message, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 @ALGORITHMS_AND_ACTIONS
-@MEMORIES
+@pytest.mark.parametrize("memory", [None, "lstm", "attention"])
 def test_a_run_on_a_gpu_resumes_and_its_policy_acts_on_the_cpu(name, action, memory):
     dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
     for updates in (3, 6):

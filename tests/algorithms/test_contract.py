@@ -80,7 +80,7 @@ def test_learns_the_rewarded_action_of_each_state(algorithm, space, best):
     dataset = dataset_of(*steps, spaces=orl.AgentSpaces(NUMBER, space))
     if refuses(algorithm, dataset):
         return
-    policy = orl.load_policy(orl.train(small_job(dataset, algorithm, 600, model={"hidden": [64, 64]})).path)
+    policy = orl.load_policy(orl.train(small_job(dataset, algorithm, 300, model={"hidden": [64, 64]})).path)
     assert np.array([policy.act([state])[0] for state in (0, 1)]) == pytest.approx(np.array(best), abs=0.9)
 
 

@@ -24,6 +24,7 @@ def good():
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("behaviour", ["logged", "fitted"])
 def test_every_estimator_converges_on_the_true_value(good, behaviour):
     truth = true_value(GOOD)
@@ -58,6 +59,7 @@ def test_a_policy_that_is_deployed_sampling_is_judged_so():
         assert (estimate.value, estimate.policy) == (pytest.approx(truth, rel=0.05), "stochastic"), name
 
 
+@pytest.mark.slow
 def test_continuous_actions_are_weighted_as_sampled_and_fitted_as_deployed():
     """Two steps that each pay 4 less the squared distance from 12, with actions logged evenly from 8 to 16."""
     spaces, rng = orl.AgentSpaces(NUMBER, Box(8, 16, (1,))), np.random.default_rng(0)

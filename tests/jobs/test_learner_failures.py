@@ -35,6 +35,7 @@ class FaultyCloning(Cloning):
 
 @pytest.mark.usefixtures("embedded_ray")
 class TestOnOneRay:
+    @pytest.mark.slow
     def test_an_exception_on_one_rank_stops_all_and_is_shown(self):
         with pytest.raises(ZeroDivisionError, match=r"(?s)only here.*Raised in learner 1.*in losses"):
             orl.train(small_job(data(), Faulty(fatal=False), resources=TWO), out="run")

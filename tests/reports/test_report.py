@@ -18,8 +18,8 @@ MARKUP = "<img src=x onerror='document.title=1'>$x^$ {{ 7 * 7 }}"
 
 @pytest.fixture
 def visit(browser):
-    def open_page(path, width=1280):
-        page, requests = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    def open_page(path):
+        page, requests = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True), []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
@@ -28,15 +28,20 @@ def visit(browser):
     return open_page
 
 
+def assert_fits_a_desk_and_a_phone(page):
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
 def countdown_run(length, algorithm="bc", **settings):
     """The data's return is 3, and the policy's is `length`."""
     evaluation = {"env": COUNTDOWN, "env_args": {"length": length}, "episodes": 5, "every": 2}
     return orl.train(small_job(dataset_of(episode(range(4))), algorithm, evaluation=evaluation, **settings))
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(visit, width):
-    page = visit(orl.report(countdown_run(9), countdown_run(1, "marwil"), countdown_run(3, "cql")), width)
+def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(visit):
+    page = visit(orl.report(countdown_run(9), countdown_run(1, "marwil"), countdown_run(3, "cql")))
     verdicts = [" ".join(text.split()) for text in page.locator(".verdict").all_inner_texts()]
     assert verdicts == [
         f"bc scores 9 (9 to 9) in {COUNTDOWN}, length=9, above the data's 3.",
@@ -46,7 +51,7 @@ def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(
     titles = set(page.locator("figcaption").all_inner_texts())
     assert titles >= {"Returns of the policy against the data's", "Return during training", "loss/policy", "loss/td"}
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert_fits_a_desk_and_a_phone(page)
 
 
 class WritesMarkup(orl.Callback):
@@ -84,18 +89,17 @@ def test_a_run_without_an_environment_says_so_and_needs_no_dataset_to_report(hom
     assert content["dataset_returns"] == [3]
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_a_datasets_report_draws_its_episodes_coverage_and_warnings(visit, width):
+def test_a_datasets_report_draws_its_episodes_coverage_and_warnings(visit):
     frame = pd.DataFrame(
         {"episode": [0, 0, 1], MARKUP: 7.0, "level": [1.5, 2.5, 9], "do": ["go", MARKUP, "go"], "reward": 1}
     )
     path = orl.report_dataset(orl.import_dataset(frame, name="log", columns={"obs": [MARKUP, "level"], "action": "do"}))
-    page = visit(path, width)
+    page = visit(path)
     titles = ["Return", "Length in steps", "How trajectories end", "do", MARKUP, "level"]
     assert page.locator("figcaption").all_inner_texts() == titles
     assert f"tell a policy nothing: {MARKUP}" in page.locator(".warning").last.inner_text()
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert_fits_a_desk_and_a_phone(page)
     (coverage,) = json.loads(path.with_suffix(".json").read_text())["coverage"]
     assert coverage["action"] == [{"title": "do", "labels": [MARKUP, "go"], "counts": [1, 2]}]
 
@@ -109,17 +113,16 @@ def test_an_evaluation_under_other_conditions_is_listed_but_is_not_the_verdict(v
     assert page.locator("table.tags td").all_inner_texts()[:2] == ["2", "1"]
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_trust_it(visit, width):
+def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_trust_it(visit):
     trusted, doubted = tabular.run_of(tabular.GOOD), tabular.run_of(tabular.GOOD)
     orl.estimate(trusted, tabular.log(600, 0), fqe_updates=50)
     orl.estimate(doubted, tabular.log(12, 0, probabilities=False), fqe_updates=5)
-    page = visit(trusted.path / "report.html", width)
+    page = visit(trusted.path / "report.html")
     verdict = " ".join(page.locator(".verdict").inner_text().split())
     assert re.match(r"bc is estimated at \S+ \(.*\) by the doubly robust estimator, above the logged policy's", verdict)
     assert page.locator("table.estimates tr").count() == 7
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    page = visit(doubted.path / "report.html", width)
+    assert_fits_a_desk_and_a_phone(page)
+    page = visit(doubted.path / "report.html")
     assert "No estimate here should be trusted" in page.locator(".verdict").inner_text()
     assert page.locator("table.estimates tr").count() == 3
     assert re.match(r"Unavailable: importance .* robust estimator\. The log lacks", page.inner_text(".unavailable"))
@@ -130,8 +133,7 @@ class LastsBySeed(orl.Callback):
         context.env.unwrapped.length = self.length
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_seeds_are_grouped_and_ranked_by_their_interquartile_mean(visit, width):
+def test_seeds_are_grouped_and_ranked_by_their_interquartile_mean(visit):
     dataset, runs, callback = dataset_of(episode(range(4))), [], LastsBySeed()
     for rate, lengths in ((0.1, [1, 2, 4, 90]), (0.2, [5, 6, 8, 9])):
         for seed, callback.length in enumerate(lengths):
@@ -139,12 +141,12 @@ def test_seeds_are_grouped_and_ranked_by_their_interquartile_mean(visit, width):
             runs.append(
                 orl.train(small_job(dataset, {"name": "bc", "learning_rate": rate}, 1, {"seed": seed}, **settings))
             )
-    page = visit(orl.report(*runs), width)
+    page = visit(orl.report(*runs))
     first, second = (row.locator("td").all_inner_texts() for row in page.locator("table.ranking tr").all()[1:])
     assert (first[:2], second[:2]) == (["bc (learning_rate=0.2)", "7"], ["bc (learning_rate=0.1)", "3"])
     assert (first[3].strip(), first[4]) == ("0: 5, 1: 6, 2: 8, 3: 9", "algorithm.learning_rate=0.2")
     assert "that order is not certain" in page.locator(".winner").inner_text()
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert_fits_a_desk_and_a_phone(page)
 
 
 class PeaksEarly(orl.Callback):

@@ -12,6 +12,7 @@ from offline_rl.storage.manifest import ReferenceScores
 from support import tabular
 from support.data import dataset_of, episode, small_job
 from support.environments import COME_AND_GO, COUNTDOWN
+from support.pages import assert_fits
 
 MARKUP = "<img src=x onerror='document.title=1'>$x^$ {{ 7 * 7 }}"
 
@@ -26,12 +27,6 @@ def visit(browser):
         return page
 
     return open_page
-
-
-def assert_fits_a_desk_and_a_phone(page):
-    for width in (1280, 360):
-        page.set_viewport_size({"width": width, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def countdown_run(length, algorithm="bc", **settings):
@@ -51,7 +46,7 @@ def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(
     titles = set(page.locator("figcaption").all_inner_texts())
     assert titles >= {"Returns of the policy against the data's", "Return during training", "loss/policy", "loss/td"}
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert_fits_a_desk_and_a_phone(page)
+    assert_fits(page)
 
 
 class WritesMarkup(orl.Callback):
@@ -99,7 +94,7 @@ def test_a_datasets_report_draws_its_episodes_coverage_and_warnings(visit):
     assert page.locator("figcaption").all_inner_texts() == titles
     assert f"tell a policy nothing: {MARKUP}" in page.locator(".warning").last.inner_text()
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert_fits_a_desk_and_a_phone(page)
+    assert_fits(page)
     (coverage,) = json.loads(path.with_suffix(".json").read_text())["coverage"]
     assert coverage["action"] == [{"title": "do", "labels": [MARKUP, "go"], "counts": [1, 2]}]
 
@@ -121,7 +116,7 @@ def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_t
     verdict = " ".join(page.locator(".verdict").inner_text().split())
     assert re.match(r"bc is estimated at \S+ \(.*\) by the doubly robust estimator, above the logged policy's", verdict)
     assert page.locator("table.estimates tr").count() == 7
-    assert_fits_a_desk_and_a_phone(page)
+    assert_fits(page)
     page = visit(doubted.path / "report.html")
     assert "No estimate here should be trusted" in page.locator(".verdict").inner_text()
     assert page.locator("table.estimates tr").count() == 3
@@ -146,7 +141,7 @@ def test_seeds_are_grouped_and_ranked_by_their_interquartile_mean(visit):
     assert (first[:2], second[:2]) == (["bc (learning_rate=0.2)", "7"], ["bc (learning_rate=0.1)", "3"])
     assert (first[3].strip(), first[4]) == ("0: 5, 1: 6, 2: 8, 3: 9", "algorithm.learning_rate=0.2")
     assert "that order is not certain" in page.locator(".winner").inner_text()
-    assert_fits_a_desk_and_a_phone(page)
+    assert_fits(page)
 
 
 class PeaksEarly(orl.Callback):

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.data import dataset_of, episode
+from support.pages import assert_fits
 from support.service import LOG, TOKEN, Server, job_of
 
 MARKUP = "<img src=x onerror=alert(1)>{{7*7}}"
@@ -35,12 +36,6 @@ def page(browser, server):
     yield page
     assert (faults, [url for url in asked if not url.startswith((server.url, "data:"))]) == ([], [])
     page.close()
-
-
-def assert_fits(page):
-    for width in (360, 1280):
-        page.set_viewport_size({"width": width, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_from_a_file_to_a_compared_policy(page, server):

@@ -43,6 +43,9 @@ def import_(
     ] = None,
     max_gap: Annotated[str | None, _text("PERIOD", "Cut where rows are further apart, as in 30min.")] = None,
     missing: Annotated[str | None, _text("error|ffill:N|cut", "What a missing value does. By default error.")] = None,
+    placeholders: Annotated[
+        str | None, _text("error|missing|keep", "What a stray value such as -9999 does. By default error.")
+    ] = None,
     time_format: Annotated[str | None, _text("FORMAT", "How times are written, as in '%d/%m/%Y %H:%M'.")] = None,
     decimal: Annotated[str | None, _text(".|,", "A CSV file's decimal mark, where that is ambiguous.")] = None,
     boundaries: Annotated[str | None, _text("any|last-terminal|timeouts", "Which flags end an episode.")] = None,
@@ -80,6 +83,7 @@ def import_(
             episode_every=episode_every,
             max_gap=max_gap,
             missing=missing,
+            placeholders=placeholders,
             time_format=time_format,
             decimal=decimal,
             boundaries=boundaries,

@@ -26,7 +26,7 @@ from offline_rl.storage.manifest import EnvironmentSpec
 from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.source import Source
 
-_MAY_DIFFER_BY_FILE = ("format", "missing", "max_expansion", "time_format", "decimal")
+_MAY_DIFFER_BY_FILE = ("format", "missing", "placeholders", "max_expansion", "time_format", "decimal")
 
 
 def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engine = "auto", **options: Any) -> Dataset:

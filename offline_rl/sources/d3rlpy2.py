@@ -1,5 +1,6 @@
 """The HDF5 files of d3rlpy 2.x, which have a set of arrays for each episode."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import count, takewhile
 from typing import Any
@@ -15,16 +16,18 @@ from offline_rl.sources.files import SourceFile
 from offline_rl.sources.hdf5 import open_hdf5
 from offline_rl.sources.in_memory import content_of
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.screening import screen_arrays
 from offline_rl.sources.spaces import action_leaf, observation_leaf, settle_spaces
 from offline_rl.storage.source import FILE_BYTES, Content, Source
 
 
 def read_d3rlpy2(arrays: Any, file: SourceFile, options: ImportOptions) -> Source:
-    options.refuse_all_but((), "d3rlpy's files")
+    options.refuse_all_but(["placeholders"], "d3rlpy's files")
     if not (actions := [arrays[f"actions_{number}"][()] for number in range(int(arrays["num_episodes"][()]))]):
         raise InputError(f"{file.name} holds no episodes.")
     if len({own.shape[1:] for own in actions}) > 1:
         raise InputError(f"{file.name}: the episodes' actions differ in shape.")
+    doubts = screen_arrays(_screened(arrays, len(actions)), file.name, options)
     first, joined = _observations(arrays, 0), np.concatenate(actions)
     parts = [observation_leaf(own.dtype, own.shape[1:]) for own in (first if isinstance(first, tuple) else [first])]
     # d3rlpy itself takes any column of whole numbers for a choice, whatever its type.
@@ -38,7 +41,19 @@ def read_d3rlpy2(arrays: Any, file: SourceFile, options: ImportOptions) -> Sourc
     decoded_bytes = sum(own.nbytes for own in arrays.values())
     runs = cut_by_size(np.cumsum([0, *map(len, actions)]), FILE_BYTES * len(joined) // decoded_bytes)
     readers = [partial(_read_part, file, spaces, range(*run)) for run in runs]
-    return Source(readers, decoded_bytes, {"format": "d3rlpy"}, warnings=warnings, spaces={SINGLE_AGENT: spaces})
+    return Source(
+        readers, decoded_bytes, {"format": "d3rlpy"}, warnings=doubts + warnings, spaces={SINGLE_AGENT: spaces}
+    )
+
+
+def _screened(arrays: Any, episodes: int) -> Iterator[tuple[str, str, Any]]:
+    for number in range(episodes):
+        observations = _observations(arrays, number)
+        parts = observations if isinstance(observations, tuple) else (observations,)
+        columns = {f"obs.{at}": part for at, part in enumerate(parts)}
+        columns |= {"action": arrays[f"actions_{number}"], "reward": arrays[f"rewards_{number}"]}
+        for name, array in columns.items():
+            yield name, array.name.lstrip("/"), array
 
 
 def _observations(arrays: Any, number: int) -> Any:

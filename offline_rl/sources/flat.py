@@ -18,6 +18,7 @@ from offline_rl.formatting import listing
 from offline_rl.sources.boundaries import DIFFERENT_SUCCESSOR, end_kinds, flagged_ends
 from offline_rl.sources.hdf5 import open_hdf5
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.screening import screen_arrays
 from offline_rl.sources.spaces import action_leaf, observation_leaf, settle_spaces
 from offline_rl.sources.spellings import FLAGS, end_flags, read_flags, with_usual_names
 from offline_rl.storage.notes import Notes
@@ -28,6 +29,7 @@ Arrays = Mapping[str, Any]
 
 _LOG_PROBABILITIES, _SUCCESSORS = "infos/action_log_probs", "next_observations"
 _CORE = ("observations", "actions", "rewards", _SUCCESSORS, *FLAGS)
+_SCREENED = {"observations": "obs", _SUCCESSORS: "obs", "actions": "action", "rewards": "reward"}
 _ABOUT_THE_FILE = ("version", "discrete_action", "metadata", "episode_returns")
 
 
@@ -47,9 +49,14 @@ def read_flat(
     """With `path`, the arrays are those of that HDF5 file, and each part reads its own rows from it."""
     arrays = with_usual_names(arrays)
     is_d3rlpy = options.format == "d3rlpy" or (options.format != "d4rl" and "episode_terminals" in arrays)
-    options.refuse_all_but(() if is_d3rlpy else ["boundaries"], "d3rlpy's files" if is_d3rlpy else "arrays of steps")
+    if is_d3rlpy:
+        options.refuse_all_but(["placeholders"], "d3rlpy's files")
+    else:
+        options.refuse_all_but(["boundaries", "placeholders"], "arrays of steps")
     rows = _check_arrays(arrays, name, is_d3rlpy)
     stops, ends, warnings = _boundaries(arrays, name, is_d3rlpy, options)
+    screened = [(column, key, arrays[key]) for key, column in _SCREENED.items() if key in arrays]
+    warnings += screen_arrays(screened, name, options)
     actions, observations = arrays["actions"][()], arrays["observations"]
     discrete = bool(arrays["discrete_action"][()]) if "discrete_action" in arrays else actions.dtype.kind in "biu"
     declared = action_space is not None and action_space.shape == actions.shape[1:]

@@ -68,6 +68,8 @@ class ImportOptions(Settings):
     """Tables. Cuts wherever two rows are further apart than a period such as `30min`."""
     missing: str = Field(default="error", pattern=r"^(error|cut|ffill:[1-9]\d*)$")
     """Tables. What a missing value does: `error`; `cut` the episode there; `ffill:N` for up to N rows, then cut."""
+    placeholders: Literal["error", "missing", "keep"] = "error"
+    """Tables and arrays. What a stray value such as -9999 does: `error`; count as `missing`, in tables; or `keep`."""
     time_format: str | None = None
     """Tables. How times are written: like `%d/%m/%Y`; `unix` or `unix-ms`, `-us`, `-ns`; or `spreadsheet` days."""
     decimal: Literal[".", ","] | None = None

@@ -63,7 +63,9 @@ def read_rllib(files: Sequence[SourceFile], options: ImportOptions, work: Worksp
         for name in first.column_names
         if name not in _ROLES.values() and is_numeric(innermost(first[name].combine_chunks()).type)
     ]
-    source = read_table(sheets, options.model_copy(update={"columns": columns}), work, declared)
+    # What an environment returned is real, whatever it looks like.
+    settings = options.model_copy(update={"columns": columns, "placeholders": "keep"})
+    source = read_table(sheets, settings, work, declared)
     return replace(source, origin={"format": "rllib"})
 
 

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 from pydantic import BaseModel
 
 from offline_rl.episodes.block import EpisodeBlock
+from offline_rl.episodes.placeholders import SMALLEST_PLACEHOLDER, Tally, placeholder_mask
 from offline_rl.episodes.spaces import AgentSpaces, Array, categories, leaves
 from offline_rl.episodes.validation import Locate, mask_positions
 from offline_rl.formatting import listing
@@ -42,7 +43,10 @@ def inspect(block: EpisodeBlock, locate: Locate) -> Findings:
             observed = values if block.observed.all() else values[block.observed]
             findings.ranges[name] = (observed.min(axis=0).tolist(), observed.max(axis=0).tolist())
             if values.dtype.kind == "f":
-                jumps |= _jumps(values, block.observed & (block.step > 0))
+                tally = Tally()
+                if np.abs(findings.ranges[name]).max() >= SMALLEST_PLACEHOLDER:
+                    tally.add(observed, str, str)
+                jumps |= _jumps(values, block.observed & (block.step > 0), tally)
     findings.notes.add_rows(
         f"Steps to which the observation jumps over {_JUMP_FACTOR} times its usual change, with no end flag: {{}}. "
         "That looks like a missed reset: if so, mark the episodes' ends in the source.",
@@ -61,9 +65,14 @@ def _find_out_of_bounds(block: EpisodeBlock, name: str, leaf: Box, locate: Locat
     )
 
 
-def _jumps(values: Array, follows: Array) -> Array:
+def _jumps(values: Array, follows: Array, tally: Tally) -> Array:
     """The rows at which an element that usually moves a little moves by far more, and by much of its whole range."""
     changes = np.abs(np.diff(values, axis=0, prepend=values[:1]))
+    if placeholders := tally.placeholders():
+        # A step to or from a placeholder is no reset, and must not widen the range that real ones are judged by.
+        unread = placeholder_mask(values, placeholders)
+        changes[unread | np.roll(unread, 1, axis=0)] = 0
+        values = np.where(unread, tally.low, values).astype(values.dtype)
     rows = np.flatnonzero(follows)
     if len(rows) < 4:
         return np.zeros_like(follows)

@@ -190,8 +190,9 @@ class Cutter:
         incomplete = self._lacks(*_NEEDED) & ~closing
         if policy == "error" and (row := first_row(incomplete)) is not None:
             field = next(own for own in needed if self._missing[own][row].any())
+            problem = "missing, NaN or a placeholder" if field.name in self._layout.placeholders else "missing or NaN"
             raise InputError(
-                f"{field.source(int(self._missing[field][row].argmax()))!r} is missing or NaN at {rows.locate(row)}. "
+                f"{field.source(int(self._missing[field][row].argmax()))!r} is {problem} at {rows.locate(row)}. "
                 "Mend it, or pass --missing ffill:N to repeat the last value, or --missing cut to leave the row out."
             )
         dropped = incomplete | (closing & _preceding(incomplete))

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.episodes.naming import column_key
+from offline_rl.episodes.placeholders import Sighting
 from offline_rl.episodes.spaces import child_name
 from offline_rl.episodes.validation import Locate
 from offline_rl.errors import InputError, suggestion
@@ -66,6 +67,8 @@ class Layout:
     columns: list[str]
     """Those that were known when it was planned."""
     warnings: list[str]
+    placeholders: Mapping[str, list[Sighting]]
+    """The values to read as missing, by field."""
 
     def of(self, role: str) -> list[Field]:
         return [field for field in self.fields if field.role == role]
@@ -134,7 +137,7 @@ def plan_layout(
     used = {name.removeprefix(INVERTED) for own in roles.values() for name in own}
     if unused := [name for name in sample if name not in used]:
         warnings.append(f"These columns have no role, and were left out: {listing(unused)}.")
-    return Layout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings)
+    return Layout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings, {})
 
 
 def _categorical(patterns: list[str], choices: list[str]) -> set[str]:

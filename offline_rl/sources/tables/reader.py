@@ -10,10 +10,12 @@ import numpy as np
 
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.naming import column_key
+from offline_rl.episodes.placeholders import Tally
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ROLES, ImportOptions
+from offline_rl.sources.screening import TABLE_CURE, screen
 from offline_rl.sources.spaces import settle_spaces
 from offline_rl.sources.tables.gather import Gather
 from offline_rl.sources.tables.layout import Layout, plan_layout
@@ -25,7 +27,10 @@ from offline_rl.storage.engine import Runner
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES, Source
 
-TABLE_OPTIONS = ("boundaries", "columns", "categorical", "episode_every", "max_gap", "missing", "time_format")
+TABLE_OPTIONS = (
+    *("boundaries", "columns", "categorical", "episode_every", "max_gap"),
+    *("missing", "placeholders", "time_format"),
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,11 @@ def read_table(
         first, layout = layout, plan_layout(sheets, options, work.source, later)
         if layout.roles != first.roles:
             surveys = _scatter(sheets, layout, work)
+    placeholders, doubts = screen(_tallies(surveys), options, TABLE_CURE)
+    if placeholders:
+        # Only the whole column tells a placeholder. Reading again keeps them out of the actions' bounds, too.
+        layout = replace(layout, placeholders=placeholders)
+        surveys = _scatter(sheets, layout, work)
     spills = [spill for survey in surveys for spill in survey.spills]
     if not spills:
         raise InputError(f"{work.source} holds no rows.")
@@ -65,6 +75,7 @@ def read_table(
         options, found, declared=declared is not None, agent=agents[0] if several else SINGLE_AGENT
     )
     check_mask_width(layout, spaces)
+    warnings += doubts
 
     gather = Gather(layout, spaces, several, list(files), list(files.values()))
     resolved = {
@@ -95,6 +106,14 @@ def _scatter(sheets: Sequence[Sheet], layout: Layout, work: Workspace) -> list[S
     ]
     tables = work.runner.run(tasks, sum(sheet.nbytes for sheet in sheets))
     return [Survey.model_validate_json(text) for table in tables for text in table["survey"].to_pylist()]
+
+
+def _tallies(surveys: Sequence[Survey]) -> dict[str, Tally]:
+    totals: dict[str, Tally] = {}
+    for survey in surveys:
+        for name, tally in survey.tallies.items():
+            totals.setdefault(name, Tally()).extend(tally.low, tally.high, tally.sightings.values())
+    return totals
 
 
 def _shares(sheets: Sequence[Sheet], layout: Layout) -> list[list[Sheet]]:

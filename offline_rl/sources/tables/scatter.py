@@ -11,22 +11,25 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from offline_rl.episodes.naming import column_key
+from offline_rl.episodes.placeholders import Tally, placeholder_mask
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.validation import Locate
+from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.errors import InputError
 from offline_rl.sources.limits import CATEGORIES
+from offline_rl.sources.screening import element_name
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.layout import Field, Layout, by_key
 from offline_rl.sources.tables.nesting import is_text, leaves_of, parse_nested
 from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED
 from offline_rl.sources.tables.sheets import Sheet
 from offline_rl.sources.tables.timestamps import NO_TIME, as_times
-from offline_rl.storage.columns import to_binary
+from offline_rl.storage.columns import from_binary, to_binary
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES
 
 PARTITIONS = 4096
 _ROWS_PER_KEY, _MOST_DISTINCT = 4096, 1000
+_SCREENED = ("obs", "next_obs", "action", "reward", "cost")
 _MAY_BE_ABSENT = ("info", "extra", "action_prob", "action_logp", "action_mask")
 
 
@@ -52,6 +55,8 @@ class Survey(BaseModel):
     spills: list[Spill] = []
     words: dict[str, set[str]] = {}
     actions: dict[str, ActionSurvey] = {}
+    tallies: dict[str, Tally] = {}
+    """By field. A next observation counts with its observation."""
     agents: set[str] = set()
     columns: dict[str, str] = {}
     """Every column's name, by its key."""
@@ -165,21 +170,25 @@ class Scatter:
                     warning = f"Values of {'.'.join([name, *path])!r}, a key that the first rows lack, left out: {{}}."
                     self._survey.notes.add_rows(warning, values.is_valid().to_numpy(zero_copy_only=False), rows.locate)
 
-    def _keys(self, columns: dict[str, Array], rows: _Rows, file: int) -> Array:
+    def _keys(self, columns: dict[str, Any], rows: _Rows, file: int) -> Array:
         """With the episode or the group, a number that all rows of an episode share."""
         layout, numbers = self._layout, rows.numbers
         if layout.grouping == "row":
             return (file << 40) + numbers // _ROWS_PER_KEY
         if layout.grouping == "time" and layout.period is not None:
-            _require(columns["time"] == NO_TIME, layout.roles["time"][0], rows.locate)
-            return columns["time"] // layout.period
+            times: Array = columns["time"]
+            _require(times == NO_TIME, layout.roles["time"][0], rows.locate)
+            return times // layout.period
         if layout.grouping != "order" or "group" in columns:
             return np.zeros(len(numbers), np.int64)
         # A file is split only where an episode is sure to start. Missing such a place does no harm.
         unset = np.zeros(len(numbers), bool)
         flagged = np.any([columns.get(role, unset) for role in FLAG_ROLES], axis=0)
         ended = columns.get("truncated", unset) if layout.options.boundaries == "timeouts" else flagged
-        acts = rows.cells_of(layout.of("action")[0], 0).is_valid().to_numpy(zero_copy_only=False)
+        action = layout.of("action")[0]
+        acts = rows.cells_of(action, 0).is_valid().to_numpy(zero_copy_only=False)
+        if action.name in layout.placeholders:
+            acts = acts & ~any_in_row(np.isnan(from_binary(columns[action.name], np.dtype(action.dtype), action.shape)))
         starts = ended[:-1] & (acts & ~flagged)[1:] if "step" not in columns else np.diff(columns["step"]) < 0
         firsts = np.where(np.append(False, starts) & ("agent" not in columns), numbers, self._run_start)
         keys = np.maximum.accumulate(firsts)
@@ -203,9 +212,26 @@ class Scatter:
                 values[:, number] = cells.as_numbers(own, field.source(number), rows.locate)
         if field.role in ("info", "extra"):
             cells.refuse_inexact(sources[0], values, field.source(), rows.locate, "Leave the column out.")
+        if field.role in _SCREENED and self._layout.options.placeholders != "keep":
+            values = self._screened(field, values, rows)
         if field.role == "action":
             self._survey_actions(self._survey.actions.setdefault(field.name, ActionSurvey()), values, sources)
         return to_binary(values, present if field.dtype == "uint8" else None)
+
+    def _screened(self, field: Field, values: Array, rows: _Rows) -> Array:
+        """Tallies the values or, once the placeholders are known, blanks those."""
+        name = field.name.removeprefix("next_")
+        if placeholders := self._layout.placeholders.get(name):
+            return np.where(placeholder_mask(values, placeholders), np.nan, values)
+
+        def column_name(element: int) -> str:
+            if len(field.columns) > 1:
+                return repr(field.source(element))
+            return element_name(field.source(), field.shape, element)
+
+        tally = self._survey.tallies.setdefault(name, Tally(is_reward=field.role in ("reward", "cost")))
+        tally.add(values, column_name, rows.locate)
+        return values
 
     @staticmethod
     def _survey_actions(survey: ActionSurvey, values: Array, sources: list[pa.Array]) -> None:

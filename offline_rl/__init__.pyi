@@ -10,6 +10,7 @@ from .algorithms.cql import CQL as CQL
 from .algorithms.iql import IQL as IQL
 from .algorithms.marwil import MARWIL as MARWIL
 from .algorithms.rebrac import ReBRAC as ReBRAC
+from .algorithms.reward_scale import RewardScale as RewardScale
 from .algorithms.td3_bc import TD3BC as TD3BC
 from .connectors.actions import ChooseAction as ChooseAction
 from .connectors.actions import ClipActions as ClipActions
@@ -44,6 +45,7 @@ from .errors import OfflineRLWarning as OfflineRLWarning
 from .errors import TrainingDiverged as TrainingDiverged
 from .estimation.results import Assessment as Assessment
 from .estimation.results import Estimate as Estimate
+from .estimation.verdict import Verdict as Verdict
 from .evaluation.callbacks import Callback as Callback
 from .evaluation.callbacks import Context as Context
 from .evaluation.results import Evaluation as Evaluation

@@ -49,6 +49,7 @@ class Estimation(_Judgement):
     discount: float | None = Field(default=None, ge=0, le=1)
     behaviour: Literal["logged", "fitted"] | None = None
     fqe_updates: PositiveInt | None = None
+    max_seconds: float | None = Field(default=None, gt=0)
 
 
 def check_plain(value: Any, depth: int = 0) -> None:

@@ -24,6 +24,15 @@ class Loss(NamedTuple):
     mask: Tensor | None = None
 
 
+class Follower(NamedTuple):
+    """A target network, and how it follows its source."""
+
+    target: nn.Module
+    source: nn.Module
+    rate: float
+    every: int
+
+
 class Step(Protocol):
     """What the learner offers during one update. Noise and batch statistics come from here and nowhere else."""
 
@@ -53,17 +62,17 @@ class Objective(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.learning_rates: dict[nn.Parameter, float] = {}
-        self.followers: list[tuple[nn.Module, nn.Module, float]] = []
+        self.followers: list[Follower] = []
 
     def set_learning_rate(self, trained: nn.Module | nn.Parameter, rate: float) -> None:
         """For parameters that should not use the algorithm's `learning_rate`."""
         parameters = trained.parameters() if isinstance(trained, nn.Module) else [trained]
         self.learning_rates |= dict.fromkeys(parameters, rate)
 
-    def target_of(self, network: Network, rate: float) -> Network:
-        """A copy that is not trained, but moves a share `rate` of the way to the network after every update."""
+    def target_of(self, network: Network, rate: float, every: int = 1) -> Network:
+        """A copy that is not trained, but moves a share `rate` of the way to the network at one update in `every`."""
         target = copy.deepcopy(network).requires_grad_(False)
-        self.followers.append((target, network, rate))
+        self.followers.append(Follower(target, network, rate, every))
         return target
 
     def phase(self, update: int) -> Hashable | None:
@@ -101,7 +110,7 @@ class Algorithm(Settings, ABC):
     max_gradient_norm: PositiveFloat | None = None
     """Scales down any gradient with a larger norm."""
     discount: float = Field(default=0.99, ge=0, le=1)
-    """The worth of a reward one step later."""
+    """Discount factor."""
 
     def for_actions(self, actions: ActionLayout) -> Self:
         """Fills in the defaults that depend on the kind of action, or refuses the kind."""
@@ -110,3 +119,10 @@ class Algorithm(Settings, ABC):
     @abstractmethod
     def build(self, networks: Networks) -> Objective:
         """The objective for one module."""
+
+
+class RewardAlgorithm(Algorithm):
+    """The settings of every built-in algorithm that learns from rewards."""
+
+    normalize_rewards: bool = True
+    """Learns values around a level, and in a unit, that are fitted to the training data. The papers do not."""

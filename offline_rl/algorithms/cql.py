@@ -7,8 +7,9 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step, frozen
-from offline_rl.algorithms.parts import require_bounds, td_target
+from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step, frozen
+from offline_rl.algorithms.parts import require_bounds
+from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
 from offline_rl.episodes.spaces import describe
@@ -20,7 +21,7 @@ _CONTINUOUS_ONLY = ("actor_learning_rate", "temperature_learning_rate", "samples
 _MAX_LOG_MULTIPLIER = math.log(1e6)
 
 
-class CQL(Algorithm):
+class CQL(RewardAlgorithm):
     """Q-learning that distrusts unseen actions: adds w (log Σ_a exp Q(s, a) - Q(s, a_data)) to the TD loss.
 
     Discrete actions use a double-DQN target and the exact sum. Continuous ones use a soft actor-critic and estimate
@@ -30,7 +31,7 @@ class CQL(Algorithm):
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
     conservative_weight: NonNegativeFloat | None = None
-    """The penalty's weight w: by default 1 for discrete actions and 5 for continuous ones."""
+    """The penalty's weight w: by default 0.1 for discrete actions and 0.5 for continuous ones, in the fitted unit."""
     target_rate: float = Field(default=0.005, gt=0, le=1)
     """The share of the way that the target networks move at every update."""
     actor_learning_rate: PositiveFloat = 3e-4
@@ -59,6 +60,8 @@ class CQL(Algorithm):
     def weight_for(self, actions: ActionLayout) -> float:
         if self.conservative_weight is not None:
             return self.conservative_weight
+        if self.normalize_rewards:
+            return 0.1 if actions.choices else 0.5
         return 1.0 if actions.choices else 5.0
 
     def build(self, networks: Networks) -> Objective:
@@ -89,6 +92,9 @@ class DiscreteCQL(Objective):
     def __init__(self, settings: CQL, networks: Networks) -> None:
         super().__init__()
         self.weight = settings.weight_for(networks.actions)
+        # Huber's loss tames rewards of unknown size, but fits their median, and so ignores rare, large ones.
+        self.td_loss = nn.functional.mse_loss if settings.normalize_rewards else nn.functional.huber_loss
+        self.reward_scale = RewardScale()
         self.policy = networks.policy()
         self.target = self.target_of(self.policy, settings.target_rate)
 
@@ -97,11 +103,11 @@ class DiscreteCQL(Objective):
         with torch.no_grad():
             successor = batch["next_obs"], batch.get("next_action_mask")
             next_values = double_q_value(self.policy(*successor).logits, self.target(*successor).logits)
-            targets = td_target(batch["reward"], batch["discount"], next_values)
+            targets = self.reward_scale.target(batch["reward"], batch["discount"], next_values)
         taken = chosen(q_values, batch["action"])
-        step.log("q", taken)
+        step.log("q", self.reward_scale.value(taken))
         return {
-            "td": Loss(nn.functional.huber_loss(taken, targets, reduction="none"), batch["has_target"]),
+            "td": Loss(self.td_loss(taken, targets, reduction="none"), batch["has_target"]),
             "conservative": Loss(self.weight * discrete_penalty(q_values, batch["action"])),
         }
 
@@ -111,6 +117,7 @@ class ContinuousCQL(Objective):
         super().__init__()
         self.settings, self.dimensions = settings, networks.actions.dimensions
         self.weight = settings.weight_for(networks.actions)
+        self.reward_scale = RewardScale()
         self.policy = networks.policy(squashed=True)
         self.critics = networks.critics(2)
         self.targets = self.target_of(self.critics, settings.target_rate)
@@ -136,7 +143,7 @@ class ContinuousCQL(Objective):
         with torch.no_grad():
             after = self.policy(batch["next_obs"])
             next_values = self.targets(batch["next_obs"], after.sample(step.normal(self.dimensions))[0]).amin(dim=0)
-            targets = td_target(batch["reward"], batch["discount"], next_values)
+            targets = self.reward_scale.target(batch["reward"], batch["discount"], next_values)
             uniform = step.uniform(*shape)
             proposals, log_densities = zip(
                 (uniform, torch.full_like(uniform[..., 0], -self.dimensions * math.log(2))),
@@ -148,7 +155,7 @@ class ContinuousCQL(Objective):
         scores = self.critics.score(features, torch.cat([batch["action"][:, None], *proposals], dim=1))
         taken = scores[..., 0]
         penalty = (sampled_log_sum_exp(scores[..., 1:], torch.cat(log_densities, dim=1)) - taken).mean(dim=0)
-        step.log("q", taken.mean(dim=0))
+        step.log("q", self.reward_scale.value(taken.mean(dim=0)))
 
         losses = {"td": Loss((taken - targets).square().mean(dim=0), batch["has_target"])}
         weighted = self.weight * penalty

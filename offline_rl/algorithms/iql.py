@@ -6,15 +6,16 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step
-from offline_rl.algorithms.parts import Unit, advantage_weights, td_target
+from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step
+from offline_rl.algorithms.parts import advantage_weights
+from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
 
 _ADVANTAGE_RATE = 0.01
 
 
-class IQL(Algorithm):
+class IQL(RewardAlgorithm):
     """Q-learning that never asks about an unseen action, then cloning weighted by exp(β (Q - V) / c).
 
     V is fitted to an upper expectile of Q over the recorded actions, and Q to r + discount V(s'). c is the running root
@@ -31,6 +32,8 @@ class IQL(Algorithm):
     """0.5 values the recorded behaviour; nearer 1, the best recorded actions."""
     beta: NonNegativeFloat = 5.0
     """How strongly better actions are preferred. 0 is BC."""
+    normalize_advantages: bool = True
+    """Divides advantages by their running root mean square. The paper does not."""
     max_weight: float = Field(default=100.0, ge=1)
     """The most that one step can weigh."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
@@ -57,7 +60,7 @@ class ImplicitQ(Objective):
 
     def __init__(self, settings: IQL, networks: Networks) -> None:
         super().__init__()
-        self.settings, self.unit = settings, Unit()
+        self.settings, self.reward_scale = settings, RewardScale()
         self.policy, self.value, self.critics = networks.policy(), networks.value(), networks.critics(2)
         self.widths = networks.settings.hidden if settings.dropout else []
         self.targets = self.target_of(self.critics, settings.target_rate)
@@ -69,16 +72,17 @@ class ImplicitQ(Objective):
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         settings, known, observations, actions = self.settings, batch["has_target"], batch["obs"], batch["action"]
-        unit, values = self.unit(batch["reward"], known, step), self.value(observations)
+        values = self.value(observations)
         with torch.no_grad():
             taken = self.targets(observations, actions).amin(dim=0)
-            targets = td_target(batch["reward"] / unit, batch["discount"], self.value(batch["next_obs"]))
+            targets = self.reward_scale.target(batch["reward"], batch["discount"], self.value(batch["next_obs"]))
             advantages = (taken - values) * known
             self.mean_square.lerp_(step.mean(advantages.square(), known), _ADVANTAGE_RATE if step.update else 1.0)
-            weights = advantage_weights(advantages, self.mean_square, settings.beta, settings.max_weight)
+            mean_square = self.mean_square if settings.normalize_advantages else torch.ones_like(self.mean_square)
+            weights = advantage_weights(advantages, mean_square, settings.beta, settings.max_weight)
         kept = [dropout_factors(step.uniform(width), settings.dropout) for width in self.widths]
         policy = self.policy(observations, batch.get("action_mask"), kept)
-        step.log("q", taken * unit)
+        step.log("q", self.reward_scale.value(taken))
         step.log("weight", weights)
         return {
             "td": Loss((self.critics(observations, actions) - targets).square().mean(dim=0), known),

@@ -6,13 +6,14 @@ import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Loss, Objective, Step
-from offline_rl.algorithms.parts import Unit, advantage_weights
+from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step
+from offline_rl.algorithms.parts import advantage_weights
+from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
 
 
-class MARWIL(Algorithm):
+class MARWIL(RewardAlgorithm):
     """Cloning that prefers the actions that did better than expected: minimises -exp(β A / c) log π(a|s).
 
     A = R - V(s), where R is the rest of the episode's discounted return and V is fitted to R. c is the running root
@@ -32,17 +33,12 @@ class MARWIL(Algorithm):
         return WeightedCloning(self, networks)
 
 
-def completed_returns(returns: Tensor, final_discount: Tensor, final_value: Tensor) -> Tensor:
-    """Adds the worth of what lies beyond an episode that did not terminate. All are [rows]."""
-    return returns + final_discount * final_value
-
-
 class WeightedCloning(Objective):
     mean_square: Tensor
 
     def __init__(self, settings: MARWIL, networks: Networks) -> None:
         super().__init__()
-        self.settings, self.unit = settings, Unit()
+        self.settings, self.reward_scale = settings, RewardScale()
         self.policy = networks.policy()
         self.value = networks.value()
         self.register_buffer("mean_square", torch.ones(()))
@@ -51,25 +47,22 @@ class WeightedCloning(Objective):
         return update == 0
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
-        settings, known, returns = self.settings, batch["has_target"], batch["returns"]
-        unit = self.unit(returns, known, step)
-        values = self.value(batch["obs"]) * unit
-
+        settings, known, values = self.settings, batch["has_target"], self.value(batch["obs"])
         with torch.no_grad():
-            if "final_obs" in batch:
-                final_value = self.value(batch["final_obs"]) * unit
-                returns = completed_returns(returns, batch["final_discount"], final_value)
+            # An episode that did not terminate is completed with the value of its last observation.
+            beyond = self.value(batch["final_obs"]) if "final_obs" in batch else torch.zeros_like(values)
+            returns = self.reward_scale.target(batch["returns"], batch["final_discount"], beyond)
             advantages = (returns - values) * known
             self.mean_square.lerp_(
                 step.mean(advantages.square(), known), settings.advantage_rate if step.update else 1.0
             )
             weights = advantage_weights(advantages, self.mean_square, settings.beta, settings.max_weight)
 
-        step.log("value", values)
-        step.log("advantage_rms", self.mean_square.sqrt())
+        step.log("value", self.reward_scale.value(values))
+        step.log("advantage_rms", self.reward_scale.unit * self.mean_square.sqrt())
         step.log("weight", weights)
         log_probabilities = self.policy(batch["obs"], batch.get("action_mask")).log_prob(batch["action"])
         return {
             "policy": Loss(-weights * log_probabilities),
-            "value": Loss(((values - returns) / unit).square(), known),
+            "value": Loss((values - returns).square(), known),
         }

@@ -1,9 +1,9 @@
 """What several algorithms have in common."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from offline_rl.algorithms.base import Algorithm, Step
+from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.episodes.spaces import describe
 from offline_rl.errors import InputError
@@ -25,11 +25,6 @@ def require_continuous(algorithm: Algorithm, actions: ActionLayout) -> None:
     require_bounds(algorithm, actions)
 
 
-def td_target(rewards: Tensor, discounts: Tensor, next_values: Tensor) -> Tensor:
-    """All [rows]. The discount is 0 after a terminal step."""
-    return rewards + discounts * next_values
-
-
 def advantage_weights(advantages: Tensor, mean_square: Tensor, beta: float, max_weight: float) -> Tensor:
     """[rows] from advantages [rows] and their scalar mean square."""
     return torch.exp(beta * advantages / (mean_square.sqrt() + 1e-8)).clamp(max=max_weight)
@@ -38,20 +33,3 @@ def advantage_weights(advantages: Tensor, mean_square: Tensor, beta: float, max_
 def smoothed(actions: Tensor, noise: Tensor, deviation: float, most: float) -> Tensor:
     """TD3's target action: moved by clipped noise, so that no narrow peak of Q is believed. All [rows, dimensions]."""
     return (actions + (deviation * noise).clamp(-most, most)).clamp(-1, 1)
-
-
-class Unit(nn.Module):
-    """The root mean square of the first batch's values. Networks that predict in it suit any scale of rewards."""
-
-    size: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("size", torch.zeros(()))
-
-    def forward(self, values: Tensor, known: Tensor, step: Step) -> Tensor:
-        if step.update == 0:
-            typical = step.mean(values.square(), known).sqrt()
-            # After a warm start the networks have their unit already.
-            self.size.copy_(torch.where(self.size > 0, self.size, torch.where(typical > 0, typical, 1)))
-        return self.size

@@ -25,7 +25,7 @@ class ReBRAC(TD3Settings):
     actor_penalty: NonNegativeFloat = 0.05
     """β₁. It is the setting to tune: lower for broad data, higher for narrow."""
     critic_penalty: NonNegativeFloat = 0.01
-    """β₂, in units of a typical reward."""
+    """β₂, in the fitted unit of the rewards."""
 
     def build(self, networks: Networks) -> Objective:
         return DoublyRegularisedTD3(self, networks)
@@ -52,6 +52,6 @@ class DoublyRegularisedTD3(TD3Objective):
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:
         gain = self.critics.score(features, actions).amin(dim=0)
         return {
-            "actor": Loss(-gain / (step.mean(gain.abs()) + 1e-8)),
+            "actor": Loss(-self.relative(gain, step)),
             "cloning": Loss(self.actor_penalty * squared_distance(actions, recorded)),
         }

@@ -29,6 +29,6 @@ class RegularisedTD3(TD3Objective):
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:
         gain = self.critics.score(features, actions, first=1)[0]
         return {
-            "actor": Loss(-self.alpha * gain / (step.mean(gain.abs()) + 1e-8)),
+            "actor": Loss(-self.alpha * self.relative(gain, step)),
             "cloning": Loss((actions - recorded).square().mean(dim=1)),
         }

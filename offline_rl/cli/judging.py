@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli.options import Allow, Callbacks, EnvArgs, MaxSteps
-from offline_rl.cli.output import JsonFlag, assessment_text, evaluation_rows, print_result, table, working
+from offline_rl.cli.output import JsonFlag, assessment_text, evaluation_rows, print_result, table, verdict_text, working
 from offline_rl.cli.startup import importing_torch
 
 RunArgument = Annotated[str, typer.Argument(help="A run's folder.")]
@@ -30,6 +30,7 @@ def evaluate(
         str | None, typer.Option(metavar="logged|fitted", help="Where the logged actions' probabilities come from.")
     ] = None,
     fqe_updates: Annotated[int | None, typer.Option(min=1, help="For fitting Q.")] = None,
+    max_seconds: Annotated[float | None, typer.Option(help="For the estimates. By default as in the job.")] = None,
     best: Best = False,
     allow: Allow = None,
     as_json: JsonFlag = False,
@@ -45,24 +46,27 @@ def evaluate(
     stored = opened.record.job["evaluation"]
     result: dict[str, Any] = {"run": str(opened.path)}
     plays = animate or any(own is not None for own in (env, env_args, episodes, seed, max_steps, runners, callbacks))
-    estimates = any(own is not None for own in (dataset, discount, behaviour, fqe_updates))
+    estimates = any(own is not None for own in (dataset, discount, behaviour, fqe_updates, max_seconds))
     if not plays and not estimates:
         plays, estimates = stored["holdout"] is None or bool(opened.evaluations()), stored["holdout"] is not None
+    assessed = evaluated = None
     with working():
         if estimates:
-            assessment = estimate(
+            assessed = estimate(
                 opened,
                 dataset,
                 discount=discount,
                 behaviour=cast(Any, behaviour),
                 fqe_updates=fqe_updates,
+                max_seconds=max_seconds,
                 best=best,
                 allow=allow or (),
-            ).model_dump(mode="json")
+            )
+            assessment = assessed.model_dump(mode="json")
             result |= {"estimates": assessment["estimates"], "assessment": assessment}
             texts.append(assessment_text(assessment))
         if plays:
-            evaluation = run_evaluate(
+            evaluated = run_evaluate(
                 opened,
                 env=env,
                 env_args=parse_assignments(env_args or ()),
@@ -74,10 +78,12 @@ def evaluate(
                 animate=animate,
                 best=best,
                 allow=allow or (),
-            ).model_dump(mode="json")
+            )
+            evaluation = evaluated.model_dump(mode="json")
             result |= {"evaluation": evaluation}
             texts.insert(0, table(evaluation_rows(evaluation)))
-    print_result(result, as_json, "\n\n".join(texts))
+    result |= opened.verdict_by(evaluated, assessed)
+    print_result(result, as_json, "\n\n".join(texts) + verdict_text(result))
 
 
 def report(

@@ -17,6 +17,7 @@ from offline_rl.cli.output import (
     print_dataset,
     print_result,
     table,
+    verdict_text,
     working,
 )
 from offline_rl.cli.startup import importing_torch
@@ -164,7 +165,7 @@ def train(
         rows += [("Mean return", "not evaluated: set evaluation.env, or evaluation.holdout to use the log"), *logged]
     rows += [("Run", result["run"]), ("Report", result["report"])]
     judged = f"{assessment_text(result['assessment'])}\n\n" if result["assessment"] else ""
-    return print_result(result, as_json, judged + table(rows))
+    return print_result(result, as_json, judged + table(rows) + verdict_text(result))
 
 
 def _sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:

@@ -58,6 +58,8 @@ def _span(interval: Mapping[str, Any]) -> str:
 def assessment_text(assessment: Mapping[str, Any]) -> str:
     held = "held-out " * assessment["held_out"]
     lines = [f"From {assessment['episodes']:,} {held}episodes of {assessment['dataset']}:"]
+    if assessment["left_out"]:
+        lines.append(f"{assessment['left_out']:,} more were left out, since the policy was trained on them.")
     for name, fit in assessment["modules"].items():
         lines.append(
             f"{f'{name}: ' * (len(assessment['modules']) > 1)}loss {number(fit['loss'])}, agrees with the log at "
@@ -80,6 +82,13 @@ def assessment_text(assessment: Mapping[str, Any]) -> str:
     return "\n".join(lines + [f"{kind}: {', '.join(names)}. {why}" for (kind, why), names in remarks.items()])
 
 
+def verdict_text(result: Mapping[str, Any]) -> str:
+    """What a command prints last. The sentence has the first reason, and any others come before it."""
+    if result["verdict"] is None:
+        return ""
+    return "\n\n" + "\n".join([*result["verdict"]["reasons"][1:], result["verdict_text"]])
+
+
 def comparison_text(comparison: Mapping[str, Any] | None) -> str:
     if comparison is None or comparison["measure"] is None:
         return ""
@@ -90,8 +99,12 @@ def comparison_text(comparison: Mapping[str, Any] | None) -> str:
             rows.append((group["label"], number(score["value"]), _span(score), str(len(group["seeds"])), doubt))
     if logged := comparison["logged"]:
         rows.append(("the logged policy", number(logged["value"]), _span(logged), "", ""))
-    apart = "\nThey were judged under different conditions, so these scores may not compare."
-    return table(rows, right=(1, 2, 3)) + apart * (not comparison["same_conditions"]) + "\n\n"
+    lines = [table(rows, right=(1, 2, 3))]
+    if not comparison["same_conditions"]:
+        lines.append("They were judged under different conditions, so these scores may not compare.")
+    elif comparison["one_seed"]:
+        lines.append("With one seed, this ranks policies and not algorithms.")
+    return "\n".join(lines) + "\n\n"
 
 
 def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:

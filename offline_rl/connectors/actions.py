@@ -1,6 +1,6 @@
 """Action pieces: from the network's output to the environment's action, and back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol, cast
 
 import numpy as np
@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.features import map_leaves
+from offline_rl.connectors.moments import Moments, fit_moments
 from offline_rl.connectors.piece import ActionPiece, Setup
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space, to_leaves
-from offline_rl.errors import warn
 from offline_rl.references import checked
-
-_LARGE_ACTION = 20
 
 
 class Distribution(Protocol):
@@ -69,13 +67,14 @@ class _Bounds(nn.Module):
     high: Tensor
     centre: Tensor
     radius: Tensor
+    bounded: Tensor
 
     def __init__(self, box: Box) -> None:
         super().__init__()
         low, high, bounded = box.low.astype(np.float64), box.high.astype(np.float64), _bounded(box)
         start, stop = np.where(bounded, low, -1), np.where(bounded, high, 1)
         arrays = {"low": low, "high": high, "centre": (start + stop) / 2, "radius": (stop - start) / 2}
-        for name, array in arrays.items():
+        for name, array in (arrays | {"bounded": bounded}).items():
             self.register_buffer(name, torch.as_tensor(array), persistent=False)
 
 
@@ -93,49 +92,74 @@ class _BoxPiece(ActionPiece):
         self.bounds = nn.ModuleDict({str(number): _Bounds(leaf) for number, leaf in found if isinstance(leaf, Box)})
         return self._space
 
-    def _apply_to_boxes(self, window: Window, function: Callable[[_Bounds, Tensor], Tensor]) -> None:
+    def _apply_to_boxes(self, window: Window, function: Callable[[str, Tensor], Tensor]) -> None:
         def apply(number: int, leaf: Leaf, values: Tensor) -> Tensor:
-            return function(cast(_Bounds, self.bounds[str(number)]), values) if isinstance(leaf, Box) else values
+            return function(str(number), values) if isinstance(leaf, Box) else values
 
         if self.bounds:
             window["action"] = map_leaves(apply, self._space, window["action"])
 
 
 class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
-    """The network works in [-1, 1]; this maps that range linearly onto each element's bounds, where it has both."""
+    """The network works in [-1, 1]; this maps that range linearly onto each element's bounds.
+
+    An element that lacks a bound is standardised instead, by its mean and deviation in the training data.
+    """
 
     def build(self, setup: Setup) -> Space:
         def unit(leaf: Leaf) -> Space:
             if not isinstance(leaf, Box):
                 return leaf
-            low, high = np.where(_bounded(leaf), -1, leaf.low), np.where(_bounded(leaf), 1, leaf.high)
-            return Box(low.astype(np.float32), high.astype(np.float32), dtype=np.float32)
+            reach = np.where(_bounded(leaf), 1, np.inf).astype(np.float32)
+            return Box(-reach, reach, dtype=np.float32)
 
-        return map_space(unit, super().build(setup))
+        space = super().build(setup)
+        self.moments = nn.ModuleDict()
+        for number, leaf in enumerate(leaves(space, "action").values()):
+            if isinstance(leaf, Box) and not _bounded(leaf).all():
+                self.moments[str(number)] = Moments(leaf.shape)
+        return map_space(unit, space)
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
-        boxes = {name: leaf for name, leaf in leaves(self._space, "action").items() if isinstance(leaf, Box)}
-        unbounded = {name: ~_bounded(leaf) for name, leaf in boxes.items() if not _bounded(leaf).all()}
-        for window in windows() if unbounded else ():
-            for name, values in to_leaves(self._space, window["action"], "action").items():
-                if name in unbounded and (abs(values.cpu().numpy()) * unbounded[name] > _LARGE_ACTION).any():
-                    warn(f"{name} is large and has no bounds to be scaled by, so it is learned slowly. Give it bounds.")
-                    return
+        def chunks() -> Iterator[dict[str, Tensor]]:
+            for window in windows():
+                tensors = list(to_leaves(self._space, window["action"], "action").values())
+                yield {number: tensors[int(number)][window["acted"]] for number in self.moments}
+
+        if self.moments:
+            fit_moments(cast(Mapping[str, Moments], self.moments), chunks)
+
+    def _centre_and_radius(self, number: str) -> tuple[Tensor, Tensor]:
+        bounds = cast(_Bounds, self.bounds[number])
+        if number not in self.moments:
+            return bounds.centre, bounds.radius
+        moments = cast(Moments, self.moments[number])
+        deviation = torch.where(moments.deviation > 1e-12 * moments.mean.abs(), moments.deviation, 1)
+        return (
+            torch.where(bounds.bounded, bounds.centre, moments.mean),
+            torch.where(bounds.bounded, bounds.radius, deviation),
+        )
 
     def forward(self, window: Window) -> None:
-        self._apply_to_boxes(window, lambda bounds, values: bounds.centre + bounds.radius * values)
+        def unsquash(number: str, values: Tensor) -> Tensor:
+            centre, radius = self._centre_and_radius(number)
+            return centre + radius * values
+
+        self._apply_to_boxes(window, unsquash)
         self._rescale_density(window, -1)
 
     def inverse(self, window: Window) -> None:
-        self._apply_to_boxes(
-            window, lambda bounds, values: torch.where(bounds.radius > 0, (values - bounds.centre) / bounds.radius, 0)
-        )
+        def squash(number: str, values: Tensor) -> Tensor:
+            centre, radius = self._centre_and_radius(number)
+            return torch.where(radius > 0, (values - centre) / radius, 0)
+
+        self._apply_to_boxes(window, squash)
         self._rescale_density(window, +1)
 
     def _rescale_density(self, window: Window, direction: int) -> None:
         if "action_logp" in window:
-            for bounds in self.bounds.values():
-                radius = cast(_Bounds, bounds).radius
+            for number in self.bounds:
+                radius = self._centre_and_radius(number)[1]
                 stretch = torch.where(radius > 0, radius, 1).log().sum().float()
                 window["action_logp"] = window["action_logp"] + direction * stretch
 
@@ -144,7 +168,11 @@ class ClipActions(_BoxPiece, built_in="clip_actions"):
     """Keeps actions within their bounds: those that the environment receives, and the recorded ones."""
 
     def forward(self, window: Window) -> None:
-        self._apply_to_boxes(window, lambda bounds, values: values.double().clamp(bounds.low, bounds.high))
+        def clip(number: str, values: Tensor) -> Tensor:
+            bounds = cast(_Bounds, self.bounds[number])
+            return values.double().clamp(bounds.low, bounds.high)
+
+        self._apply_to_boxes(window, clip)
 
     def inverse(self, window: Window) -> None:
         self.forward(window)

@@ -1,8 +1,8 @@
 """Input pieces that reshape the present observation."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from offline_rl.connectors.features import as_vector, is_image, map_leaves, vector_size, vector_space
+from offline_rl.connectors.moments import Moments, fit_moments
 from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Leaf, Space, child_name, children, leaves, map_space, shape_of, to_leaves
@@ -18,36 +19,11 @@ from offline_rl.errors import InputError, suggestion
 from offline_rl.references import checked
 
 
-class Moments(nn.Module):
-    """A mean and a population deviation, merged chunk by chunk in float64."""
-
-    count: Tensor
-    mean: Tensor
-    squares: Tensor
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        for name, own_shape in (("count", ()), ("mean", shape), ("squares", shape)):
-            self.register_buffer(name, torch.zeros(own_shape, dtype=torch.float64))
-
-    def add(self, rows: Tensor) -> None:
-        if len(rows) == 0:
-            return
-        variance, mean = torch.var_mean(rows.double(), dim=0, correction=0)
-        delta, total = mean - self.mean, self.count + len(rows)
-        self.squares += variance * len(rows) + delta.square() * self.count * len(rows) / total
-        self.mean += delta * len(rows) / total
-        self.count.copy_(total)
-
-    @property
-    def deviation(self) -> Tensor:
-        return (self.squares / self.count.clamp(min=1)).sqrt()
-
-
 class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
     """Gives each number of a Box, images aside, mean 0 and deviation 1 over the training data, within ±`clip`.
 
     A column that was constant becomes zero: the network has learned nothing about its other values.
+    Placeholders such as -9999 do not count towards the mean or the deviation.
     """
 
     @checked
@@ -70,11 +46,13 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
         return isinstance(leaf, Box) and not is_image(leaf)
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
-        for window in windows() if self.moments else ():
-            tensors = list(to_leaves(self._space, window["obs"], "obs").values())
-            for number, moments in self.moments.items():
-                assert isinstance(moments, Moments)
-                moments.add(tensors[int(number)][window["mask"]])
+        def chunks() -> Iterator[dict[str, Tensor]]:
+            for window in windows():
+                tensors = list(to_leaves(self._space, window["obs"], "obs").values())
+                yield {number: tensors[int(number)][window["mask"]] for number in self.moments}
+
+        if self.moments:
+            fit_moments(cast(Mapping[str, Moments], self.moments), chunks)
 
     def forward(self, window: Window) -> None:
         window["obs"] = map_leaves(self._normalise, self._space, window["obs"])

@@ -7,7 +7,7 @@ import torch
 from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor
 
-from offline_rl.connectors.observations import Moments
+from offline_rl.connectors.moments import Moments
 from offline_rl.connectors.piece import EpisodePiece, Setup, TargetPiece
 from offline_rl.connectors.window import Window
 from offline_rl.errors import InputError

@@ -1,34 +1,38 @@
 """Judges policies by one set of logged episodes."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
-import numpy as np
 import pyarrow.compute as pc
-import torch
 
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.estimation import doubts, importance
+from offline_rl.estimation.action_counts import action_counts
 from offline_rl.estimation.behaviour import BehaviourModel
-from offline_rl.estimation.fqe import FittedQ
-from offline_rl.estimation.importance import Episodes, with_intervals
+from offline_rl.estimation.fqe import FittedQ, FittedValue
+from offline_rl.estimation.gains import Gains, span, verdict_from
+from offline_rl.estimation.importance import Episodes
 from offline_rl.estimation.log import Log
-from offline_rl.estimation.results import TITLES, Assessment, Estimate, Estimator, Interval, Unavailable
+from offline_rl.estimation.log_replay import LogReplay, ReplayOpinion, obstacle_to_replay
+from offline_rl.estimation.results import TITLES, Assessment, Estimate, Estimator, Gain, Unavailable
 from offline_rl.estimation.settings import EstimateSettings
 from offline_rl.estimation.survey import Survey
+from offline_rl.estimation.verdict import Terms, unclear
+from offline_rl.estimation.watch import Watch
+from offline_rl.intervals import Errors, around, clipped, of_mean
+from offline_rl.learning.supervised import seeded
+from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.policy import Policy
 from offline_rl.storage.dataset import Dataset
 
-Estimates = dict[Estimator, Estimate | Unavailable]
-Model = TypeVar("Model")
-
-_BEHAVIOUR_UPDATES = 1500
 _NO_PROBABILITIES = (
     "The log lacks the probabilities of its actions. Import them with --column action_prob=COLUMN, or let a model "
     "stand in for them: --behaviour fitted, or evaluation.estimates.behaviour in a job."
 )
+_NOT_FITTED = "Models are fitted for the final weights, and for others if they rank them and there is time."
+_ONE_PERIOD = "It judges one period from the log's own states, not the long run."
 _WEIGHTED: tuple[Estimator, ...] = ("is", "pdis", "wis", "dr")
 
 
@@ -39,6 +43,18 @@ class Evidence:
     """A flag per row of its index."""
     held_out: bool = False
     trained_on: bool = False
+    left_out: int = 0
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One policy on the log."""
+
+    module: ModulePolicy
+    log: Log
+    survey: Survey
+    episodes: Episodes
+    watch: Watch
 
 
 class Assessor:
@@ -56,14 +72,17 @@ class Assessor:
         by_module = policy.mapping.to_modules(agents)
         self._logs = {
             name: Log(
-                policy.modules[name], dataset, [agents[at] for at in own], chosen, discount, memory // len(by_module)
+                policy.modules[name], dataset, [agents[at] for at in places], chosen, discount, memory // len(by_module)
             )
-            for name, own in by_module.items()
+            for name, places in by_module.items()
         }
+        self.terms, self._rewarded = Terms.of(dataset), bool(rewarded.any())
+        self.running = self.terms.measure == "reward_per_step"
         self._behaviour: BehaviourModel | None = None
+        self._replay: LogReplay | None = None
         self.obstacle: str | None = None
         """What keeps every estimator from running."""
-        if not rewarded.any():
+        if not self._rewarded:
             self.obstacle = "The data has no rewards."
         elif self._count < len(rows) or len(self._logs) > 1:
             self.obstacle = "Several agents act in these episodes, and the estimators judge one. Use an environment."
@@ -75,97 +94,180 @@ class Assessor:
         lacking = estimator in _WEIGHTED and self._settings.behaviour == "logged" and not stored
         return self.obstacle or (_NO_PROBABILITIES if lacking else None)
 
-    def assess(self, policy: Policy, fit_q: bool = True) -> Assessment:
-        surveys = {name: Survey(policy.modules[name], log) for name, log in self._logs.items()}
-        logged, estimates = None, _unavailable(self.obstacle or "", *TITLES)
+    def assess(self, policy: Policy, fit_models: bool = True, watch: Watch | None = None) -> Assessment:
+        watch, evidence = watch or Watch(), self._evidence
+        surveys = {
+            name: Survey(policy.modules[name], log, watch.stage("acting on the log"))
+            for name, log in self._logs.items()
+        }
+        found: dict[str, Any] = {"logged": None, "estimates": _unavailable(self.obstacle or "", *TITLES)}
         if self.obstacle is None:
-            (log,), (survey,) = self._logs.values(), surveys.values()
+            ((name, log),), (survey,) = self._logs.items(), surveys.values()
             episodes = Episodes(log.lengths, survey.steps["reward"].double().numpy(), self._discount)
-            logged = with_intervals(episodes.returns, episodes.returns)[0]
-            estimates = self._estimates(log, survey, episodes, fit_q)
+            found = self._judge(_Case(policy.modules[name], log, survey, episodes, watch), fit_models)
+        elif self._rewarded:
+            found["verdict"] = unclear(self.terms.measure, self.obstacle)
         return Assessment(
-            dataset=self._evidence.dataset.reference,
-            fingerprint=self._evidence.dataset.fingerprint,
-            held_out=self._evidence.held_out,
-            trained_on=self._evidence.trained_on,
+            dataset=evidence.dataset.reference,
+            fingerprint=evidence.dataset.fingerprint,
+            held_out=evidence.held_out,
+            trained_on=evidence.trained_on,
             episodes=self._count,
+            left_out=evidence.left_out,
             updates=policy.updates,
             discount=self._discount,
             behaviour=self._settings.behaviour,
-            logged=logged,
             modules={name: survey.fit() for name, survey in surveys.items()},
-            estimates={name: estimates[name] for name in TITLES},
+            terms=self.terms,
+            **found,
         )
 
-    def _estimates(self, log: Log, survey: Survey, episodes: Episodes, fit_q: bool) -> Estimates:
+    def _judge(self, case: _Case, fit_models: bool) -> dict[str, Any]:
+        """The fields of an assessment that come from the estimators."""
+        survey, episodes = case.survey, case.episodes
         if not survey.steps["log_probability"].isfinite().all():
             raise InputError("The policy's outputs are not finite on this data, so it cannot be judged.")
-        estimates = _unavailable("Q is fitted only for the final weights, unless it ranks them.", "dr", "fqe")
-        fitted = _seeded(lambda: FittedQ(log, survey, episodes, self._settings.fqe_updates)) if fit_q else None
-        if fitted is not None:
-            model = self._behaviour_model(log)
-            support = (model.log_probabilities(survey.steps[own]).numpy() for own in ("greedy", "logged"))
-            agrees = None if survey.weights_sample else survey.steps["weighted_log_probability"].isfinite().numpy()
-            found = doubts.about_support(episodes, next(support), next(support), survey.fit().outside_range, agrees)
-            estimates["fqe"] = self._estimate(fitted.with_intervals(), survey.samples, None, found)
+        estimates, errors = _unavailable(_NO_PROBABILITIES, *_WEIGHTED) | _unavailable(_NOT_FITTED, "fqe"), {}
+        found: dict[str, Any] = {"logged": of_mean(episodes.returns), "estimates": estimates, "errors": errors}
+        if self._settings.behaviour == "fitted" or fit_models:
+            self._fit_behaviour(case)
+        fitted, gains = None, None
+        if fit_models:
+            fitted, gains = self._fit_models(case, found)
+        if (weights := self._weights(case, self._settings.behaviour == "fitted")) is not None:
+            estimates["dr"] = Unavailable(unavailable=_NOT_FITTED)
+            for name, terms in importance.weighted_terms(
+                episodes, weights, fitted and (fitted.q, fitted.weighted)
+            ).items():
+                estimates[name], errors[name] = self._weighted(episodes, terms, survey.weights_sample)
+        if isinstance(fqe := estimates["fqe"], Estimate):
+            fqe.doubts += doubts.about_agreement(estimates)
+        if gains is not None:
+            verdict = verdict_from(gains, self.terms.measure, self._count, one_step=episodes.lengths.max() == 1)
+            verdict.reasons[:0] = doubts.about_bounds(survey.fit().at_bound)
+            for estimate in estimates.values():
+                if (
+                    self.running
+                    and isinstance(estimate, Estimate)
+                    and estimate.gain.low > 0
+                    and verdict.decision != "better"
+                ):
+                    estimate.doubts.append(f"{_ONE_PERIOD} There the gain has not been shown to last.")
+            found |= {"gains": gains, "verdict": verdict, "actions": action_counts(case.module, case.log, survey)}
+        return found
 
-        logged = survey.steps.get("logged_log_probability", torch.tensor(np.nan))
-        if self._settings.behaviour == "fitted":
-            logged = self._behaviour_model(log).log_probabilities(survey.steps["logged"])
-        if logged.isnan().any():
-            estimates |= _unavailable(_NO_PROBABILITIES, *_WEIGHTED)
-        else:
-            weights = episodes.weights((survey.steps["weighted_log_probability"].double() - logged).numpy())
-            estimates |= self._weighted(episodes, weights, fitted, survey.weights_sample)
-        if fitted is not None and isinstance(fqe := estimates["fqe"], Estimate):
-            fqe.doubts += doubts.about_fit(fitted.updates, fitted.usual_updates, estimates)
-        return estimates
+    def _fit_behaviour(self, case: _Case) -> None:
+        """Once for all weights, unless they change the features."""
+        if self._behaviour is None or next(case.module.network.trunk.parameters(), None) is not None:
+            with seeded(0):
+                behaviour = BehaviourModel(case.survey, case.log.lengths)
+                behaviour.fit(case.watch.stage("cloning the log"))
+            self._behaviour = behaviour
 
-    def _weighted(self, episodes: Episodes, weights: Array, fitted: FittedQ | None, samples: bool) -> Estimates:
-        def estimate(values: Array, by_episode: Array, divisors: Array | None = None) -> Estimate | Unavailable:
-            if not by_episode.any():
-                return Unavailable(unavailable="No logged episode did what the policy does for long enough.")
-            size = importance.effective_sample_size(by_episode)
-            intervals = with_intervals(values, episodes.returns, divisors)
-            return self._estimate(intervals, samples, size, doubts.about_weights(episodes, by_episode))
+    def _weights(self, case: _Case, fitted: bool) -> Array | None:
+        steps = case.survey.steps
+        if fitted:
+            assert self._behaviour is not None
+            logged = self._behaviour.log_probabilities(steps["logged"], clipped=True)
+        elif (logged := steps.get("action_logp")) is None or logged.isnan().any():  # type: ignore[assignment]
+            return None
+        return case.episodes.weights((steps["weighted_log_probability"].double() - logged).numpy())
 
-        last, mattering = weights[episodes.lasts], doubts.weights_that_matter(episodes, weights)
-        estimates: Estimates = {
-            "is": estimate(importance.ordinary(episodes, weights), last),
-            "wis": estimate(importance.ordinary(episodes, weights), last, last),
-            "pdis": estimate(importance.per_decision(episodes, weights), mattering),
-        }
-        if fitted is not None:
-            terms = importance.doubly_robust(episodes, weights, fitted.steps["q"], fitted.steps["value"])
-            estimates["dr"] = estimate(terms, mattering)
-        return estimates
-
-    def _behaviour_model(self, log: Log) -> BehaviourModel:
-        if self._behaviour is None:
-            # As a check on the support, it need not be better fitted than Q is.
-            most = self._settings.fqe_updates if self._settings.behaviour == "logged" else None
-            self._behaviour = _seeded(lambda: BehaviourModel(log, min(most or _BEHAVIOUR_UPDATES, _BEHAVIOUR_UPDATES)))
-        return self._behaviour
-
-    def _estimate(
-        self, intervals: tuple[Interval, Interval], samples: bool, size: float | None, found: list[str]
-    ) -> Estimate:
-        seen = ["The policy was trained on these episodes, or on some, so it can look better than it is."]
-        return Estimate(
-            **intervals[0].model_dump(),
-            gain=intervals[1],
+    def _weighted(
+        self, episodes: Episodes, terms: importance.Terms, samples: bool
+    ) -> tuple[Estimate | Unavailable, Errors]:
+        errors = importance.errors_of(terms.values, terms.divisors)
+        if not terms.weights.any():
+            return Unavailable(unavailable="No logged episode did what the policy does for long enough."), errors
+        value, gain = importance.with_intervals(terms.values, episodes.returns, terms.divisors)
+        estimate = Estimate(
+            **clipped(value, *episodes.return_bounds).model_dump(),
+            gain=clipped(gain, *episodes.gain_bounds),
             policy="stochastic" if samples else "greedy",
-            effective_sample_size=size,
-            doubts=found + seen * self._evidence.trained_on,
+            effective_sample_size=importance.effective_sample_size(terms.weights),
+            doubts=self._seen() + doubts.about_weights(episodes, terms.weights),
         )
+        return estimate, errors
+
+    def _seen(self) -> list[str]:
+        return [doubts.TRAINED_ON] if self._evidence.trained_on else []
+
+    def _fit_models(self, case: _Case, found: dict[str, Any]) -> tuple[FittedValue, Gains]:
+        """Adds FQE's estimate and the replayed stretches to what is `found`."""
+        survey, episodes, watch = case.survey, case.episodes, case.watch
+        one_step, obstacle = episodes.lengths.max() == 1, obstacle_to_replay(case.module, case.log)
+        discounts = [self._discount] if self.running or one_step or self._discount == 1 else [self._discount, 1.0]
+        with seeded(0):
+            fqe, asked = FittedQ(survey, episodes, case.log.terminated, discounts), self._settings.fqe_updates
+            seconds = math.inf if asked else watch.seconds(0.65 if obstacle or self._replay else 0.35)
+            fqe.fit(asked or fqe.usual_updates, seconds, watch.stage("fitting Q"))
+        values = fqe.results()
+        replay = None if obstacle else self._replayed(case)
+        general = self._seen() + self._about_support(case)
+        of_models = general + ([] if replay is None else replay.about_the_plant)
+
+        def doubts_about(fitted: FittedValue, returns: Array) -> list[str]:
+            usual = fqe.usual_updates if asked else fqe.usual_updates // 2
+            about_fit = doubts.about_fit(fqe.updates, max(usual, fitted.needed_updates))
+            return of_models + about_fit + doubts.about_test_on_log(fitted.on_log, fitted.on_log_margin, returns)
+
+        fitted, logged = values[0], episodes.returns.mean()
+        found["errors"]["fqe"] = fitted.errors
+        found["estimates"]["fqe"] = estimate = Estimate(
+            **clipped(around(fitted.value, fitted.errors.margin), *episodes.return_bounds).model_dump(),
+            gain=clipped(around(fitted.value - logged, fitted.gain_errors.margin), *episodes.gain_bounds),
+            policy="stochastic" if survey.samples else "greedy",
+            effective_sample_size=None,
+            doubts=doubts_about(fitted, episodes.returns),
+        )
+        gains: Gains = {"dr": Unavailable(unavailable=_ONE_PERIOD), "fqe": Unavailable(unavailable=_ONE_PERIOD)}
+        if not self.running:
+            whole, last = episodes.with_discount(1), values[-1]
+            gain = clipped(around(last.value - whole.returns.mean(), last.gain_errors.margin), *whole.gain_bounds)
+            about = doubts_about(last, whole.returns)
+            gains["fqe"] = Gain(**gain.model_dump(), on_log=last.on_log, errors=last.gain_errors, doubts=about)
+            gains["dr"] = self._doubly_robust_gain(case, last)
+        gains["replay"] = Unavailable(unavailable=obstacle or "") if replay is None else replay.gain
+        if replay is not None:
+            found["stretches"], replay.gain.doubts[:0] = replay.stretches, general
+            if replay.first_period and not estimate.doubts and not replay.first_period.overlaps(estimate.gain):
+                replay.gain.doubts.append(
+                    f"The estimates disagree about the first period: model replay finds {span(replay.first_period)}, "
+                    f"and fitted Q evaluation {span(estimate.gain)}."
+                )
+        return fitted, gains
+
+    def _replayed(self, case: _Case) -> ReplayOpinion:
+        if self._replay is None:
+            replay = LogReplay(case.module, case.log, case.episodes, self.running)
+            replay.fit(case.watch)
+            self._replay = replay
+        return self._replay.judge(case.module, case.watch)
+
+    def _about_support(self, case: _Case) -> list[str]:
+        assert self._behaviour is not None
+        survey = case.survey
+        of_policy, of_logged = (self._behaviour.log_probabilities(survey.steps[key]) for key in ("greedy", "logged"))
+        agrees = None if survey.weights_sample else survey.steps["weighted_log_probability"].isfinite().numpy()
+        outside = survey.fit().outside_range
+        return doubts.about_support(case.episodes, of_policy.numpy(), of_logged.numpy(), outside, agrees)
+
+    def _doubly_robust_gain(self, case: _Case, fitted: FittedValue) -> Gain | Unavailable:
+        """Where the log lacks probabilities, those of its clone stand in."""
+        if case.survey.weights_sample and not case.survey.samples:
+            return Unavailable(unavailable="Importance weights cannot judge a policy that puts out exact numbers.")
+        episodes = case.episodes.with_discount(1)
+        weights = self._weights(case, self._settings.behaviour == "fitted")
+        weights = self._weights(case, fitted=True) if weights is None else weights
+        assert weights is not None
+        terms = importance.weighted_terms(episodes, weights, (fitted.q, fitted.weighted))["dr"]
+        estimate, _ = self._weighted(episodes, terms, case.survey.samples)
+        if isinstance(estimate, Unavailable):
+            return estimate
+        # With the log's own policy every weight is 1, and what is left is Q's error on the log, which cancels.
+        errors = importance.errors_of(terms.values - episodes.returns)
+        return Gain(**estimate.gain.model_dump(), on_log=0, errors=errors, doubts=estimate.doubts)
 
 
-def _unavailable(reason: str, *names: Estimator) -> Estimates:
+def _unavailable(reason: str, *names: Estimator) -> dict[Estimator, Estimate | Unavailable]:
     return dict.fromkeys(names, Unavailable(unavailable=reason))
-
-
-def _seeded(make: Callable[[], Model]) -> Model:
-    """The same first weights every time, without disturbing the random numbers of a run that is under way."""
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
-        return make()

@@ -1,168 +1,172 @@
 """Fitted Q evaluation (Le, Voloshin and Yue 2019, "Batch Policy Learning under Constraints")."""
 
-import math
-from contextlib import closing
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from functools import partial
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from offline_rl.algorithms.base import Loss, Objective, Step
-from offline_rl.algorithms.bc import BC
-from offline_rl.connectors.batch import Batch
-from offline_rl.estimation.halves import halves
+from offline_rl.connectors.targets import discounted_sums
+from offline_rl.episodes.spaces import Array
+from offline_rl.estimation.ensemble import MEMBERS, Ensemble, Folds, action_vectors, standardized
 from offline_rl.estimation.importance import Episodes
-from offline_rl.estimation.log import Log
-from offline_rl.estimation.results import Interval
 from offline_rl.estimation.survey import Survey
-from offline_rl.learning.learner import Learner
-from offline_rl.models.networks import Networks, Trunk
+from offline_rl.estimation.watch import Tick
+from offline_rl.intervals import SPLITS, Errors
+from offline_rl.learning.supervised import descend
 
-_PAIRS, _STUDENTS_T = 4, 2.776
-"""How many splits into halves, and the 97.5% point for as many degrees of freedom."""
-_HIDDEN = (64, 64)
-_LEARNING_RATE, _TARGET_RATE = 2e-3, 0.1
-_NEGLIGIBLE_TAIL = 0.01
+_LEARNING_RATE, _TARGET_RATE = 3e-3, 0.2
+_NEGLIGIBLE_SHARE = 0.01
+_UPDATES_PER_STEP, _USUAL_UPDATES = 30, (600, 3000)
+_FEWEST_UPDATES_PER_STEP = 10
+_ROWS_AT_ONCE = 2048
+_SHARE_OF_GAIN = 0.1
+"""What all members miss alike grows with the distance from the log. This much of the gain is allowed for it."""
 
 
 @dataclass(frozen=True)
-class Horizon:
-    """Logged returns stop where episodes are cut off. Where that matters Q stops there too, and is told the step."""
+class FittedValue:
+    """What FQE finds at one discount."""
 
-    longest: int
-    discount: float
-    is_cut: bool
-
-    @classmethod
-    def of(cls, log: Log) -> "Horizon":
-        open_ended = pc.not_equal(log.trajectories["end"], "terminated").to_numpy()
-        tail = float(np.mean(open_ended * log.discount**log.lengths))
-        return cls(int(log.lengths.max()), log.discount, tail > _NEGLIGIBLE_TAIL or log.lengths.max() == 1)
-
-    @property
-    def steps(self) -> float:
-        """The sum of the discounts: what a reward of 1 at every step is worth."""
-        if self.discount == 1:
-            return self.longest
-        return (1 - self.is_cut * self.discount**self.longest) / (1 - self.discount)
-
-    def features(self, steps: Tensor) -> Tensor:
-        left = (self.longest - steps.float()).clamp(min=1)
-        return torch.stack([2 * left / self.longest - 1, 2 * self.discount**left - 1, 1 / left], dim=1) * self.is_cut
+    value: float
+    errors: Errors
+    gain_errors: Errors
+    on_log: float
+    """Its value of the log's own policy, less the log's mean return."""
+    on_log_margin: float
+    needed_updates: int
+    """With fewer, a reward at the horizon cannot reach the first step."""
+    q: Array
+    """[steps]: of the logged action, by the members that did not see the step."""
+    weighted: Array
+    """[steps]: the same, for the actions of the policy that importance weights judge."""
 
 
-class _QFunctions(nn.Module):
-    """Several perceptrons in batched products, over one trunk. Layer normalisation keeps their guesses bounded."""
+class FittedQ:
+    """Q of the deployed policy, and as a test Q of the log's own, at each of some discounts.
 
-    def __init__(self, networks: Networks, horizon: Horizon) -> None:
-        super().__init__()
-        self._layout, self._horizon = networks.actions, horizon
-        self.trunk = Trunk(networks.observation_space, networks.settings)
-        self._one_choice = self._layout.width == len(self._layout.choices) == 1
-        described = sum(self._layout.choices) + self._layout.dimensions
-        sizes = [
-            self.trunk.size + 3 + described * (not self._one_choice),
-            *_HIDDEN,
-            described if self._one_choice else 1,
-        ]
-        self.weights = nn.ParameterList(torch.randn(2 * _PAIRS, a, b) / math.sqrt(3 * a) for a, b in pairwise(sizes))
-        self.biases = nn.ParameterList(torch.randn(2 * _PAIRS, 1, b) / math.sqrt(3 * a) for a, b in pairwise(sizes))
-        with torch.no_grad():
-            self.weights[-1].zero_()
-            self.biases[-1].zero_()
-
-    def forward(self, observations: object, steps: Tensor, actions: Tensor) -> Tensor:
-        """[members, rows]: the mean over actions [rows, samples, ...]."""
-        state = torch.cat([self.trunk(observations), self._horizon.features(steps)], dim=1)
-        if self._one_choice:
-            return self._heads(state).take_along_dim(actions[None], dim=2).mean(dim=2)
-        choices, numbers = self._layout.split(actions)
-        hot = [nn.functional.one_hot(choices[..., at], count) for at, count in enumerate(self._layout.choices)]
-        inputs = torch.cat([state[:, None].expand(-1, actions.shape[1], -1), *hot, numbers], dim=2)
-        return self._heads(inputs.flatten(0, 1)).view(2 * _PAIRS, *actions.shape[:2]).mean(dim=2)
-
-    def _heads(self, inputs: Tensor) -> Tensor:
-        values = inputs.expand(2 * _PAIRS, -1, -1)
-        for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            values = torch.baddbmm(bias, values, weight)
-            if number < len(_HIDDEN):
-                values = nn.functional.layer_norm(values, values.shape[2:]).relu()
-        return values
-
-
-class FittedQ(Objective):
-    """Q of the deployed policy. Each member is fitted to a random half of the episodes.
-
-    The members' spread is a half-sample bootstrap, and those that did not see an episode give its doubly robust terms.
+    Tensors with a value for each of those end in [2, discounts]. Logged returns stop where episodes are cut off, so
+    where that is common Q stops there too, and is told how many steps are left.
     """
 
-    def __init__(self, log: Log, survey: Survey, episodes: Episodes, updates: int | None) -> None:
-        super().__init__()
-        self._log, self._actions, self._episodes = log, survey.steps, episodes
-        self._horizon = horizon = Horizon.of(log)
-        self._trains_on, self._lengths = halves(len(log.lengths), _PAIRS), torch.tensor(log.lengths)
-        self._bounds = [float(pick(0, pick(episodes.rewards))) * horizon.steps for pick in (min, max)]
-        self._centre = float(episodes.returns.mean())
-        self._scale = float(max(np.sqrt(np.mean(episodes.returns**2)), np.sqrt(np.mean(episodes.rewards**2)))) or 1.0
-        self.functions = _QFunctions(log.networks, horizon)
-        self.targets = self.target_of(self.functions, _TARGET_RATE)
-        self.usual_updates = usual_updates(horizon)
-        self.updates = updates = updates or self.usual_updates
-        learner = Learner(self, BC(learning_rate=_LEARNING_RATE), planned_updates=updates, seed=0)
-        with closing(log.batches()) as batches:
-            for batch in islice(batches, updates):
-                learner.update(batch)
-        self.eval()
-        self.steps = {name: own.double().numpy() for name, own in log.per_step(self._visit).items()}
-        """Per step: `q` of the logged action and `value` of the weighted policy, by members that did not see it."""
+    def __init__(self, survey: Survey, episodes: Episodes, terminated: Array, discounts: Sequence[float]) -> None:
+        self._survey, self._episodes, self._layout = survey, episodes, survey.layout
+        self._discounts, lengths = torch.tensor(discounts, dtype=torch.float64), episodes.lengths
+        is_cut = np.mean(~terminated) > _NEGLIGIBLE_SHARE
+        limits = np.repeat(np.where(terminated.any(), lengths.max(), lengths), lengths)
+        left = torch.from_numpy(limits - episodes.steps).double()[:, None]
+        self._goes_on = torch.ones(len(left), dtype=torch.bool)
+        self._goes_on[episodes.lasts] = False
+        usable = self._goes_on | torch.from_numpy(np.repeat(terminated | is_cut, lengths))
+        self._folds = Folds(lengths, usable)
 
-    def _q(self, functions: _QFunctions, observations: object, steps: Tensor, actions: Tensor) -> Tensor:
-        values: Tensor = self._centre + self._scale * functions(observations, steps, actions)
-        return values
+        # The networks learn what is left after the mean reward is paid at every step, so its level does not matter.
+        rewards, onward = torch.from_numpy(episodes.rewards)[:, None], self._goes_on[:, None] * self._discounts
+        lasting = self._discounts * (1 - terminated.sum() / lengths.sum())
+        baseline = rewards.mean() * _sum_of_powers(lasting, left if is_cut else torch.full_like(left, np.inf))
+        returns = discounted_sums(rewards.expand_as(onward), onward)
+        self._scale = (returns - baseline).square().mean(dim=0).sqrt()
+        self._scale = torch.where(self._scale > 1e-9 * rewards.abs().max(), self._scale, rewards.abs().max() + 1e-30)
+        self._baseline = baseline
+        self._rewards = ((rewards + onward * baseline.roll(-1, 0) - baseline) / self._scale).float()
+        self._onward = onward.float()
+        limits_of_q = [episodes.with_discount(discount).return_bounds for discount in discounts]
+        self._low, self._high = (((bound - baseline) / self._scale).float() for bound in torch.tensor(limits_of_q).T)
+        self._horizons = _sum_of_powers(self._discounts, torch.tensor(float(lengths.max()))).tolist()
 
-    def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
-        trajectory, known = batch["trajectory"].long(), batch["has_target"]
-        with torch.no_grad():
-            discounts = batch["discount"]
-            if self._horizon.is_cut:
-                known, discounts = batch["mask"], discounts * (batch["step"] + 1 < self._lengths[trajectory])
-            after = self._q(self.targets, batch["next_obs"], batch["step"] + 1, self._actions["next"][batch["place"]])
-            targets = batch["reward"] + discounts * after.clamp(*self._bounds)
-        errors = (
-            self._q(self.functions, batch["obs"], batch["step"], batch["action"][:, None]) - targets
-        ) / self._scale
-        return {"td": Loss((errors.square() * self._trains_on[:, trajectory]).sum(dim=0), known)}
-
-    def _visit(self, batch: Batch) -> dict[str, Tensor]:
-        def q(actions: Tensor) -> Tensor:
-            return self._q(self.functions, batch["obs"], batch["step"], actions).clamp(*self._bounds)
-
-        unseen = ~self._trains_on[:, batch["trajectory"].long()] / _PAIRS
-        return {
-            "q": (q(batch["action"][:, None]) * unseen).sum(dim=0),
-            "value": (q(self._actions["weighted"][batch["place"]]) * unseen).sum(dim=0),
-            "deployed": q(self._actions["deployed"][batch["place"]]).T,
-        }
-
-    def with_intervals(self) -> tuple[Interval, Interval]:
-        """The mean value of the episodes' first states, and how far that is above their mean return."""
-        starts, returns = self.steps["deployed"][self._episodes.firsts], self._episodes.returns
-        members, by_episode, own = starts.mean(axis=0), starts.mean(axis=1), self._trains_on.numpy()
-        logged = own @ returns / own.sum(axis=1)
-        first_states = own @ by_episode / own.sum(axis=1) - by_episode.mean()
-        return _from_halves(members + first_states, members.mean()), _from_halves(
-            members + first_states - logged, members.mean() - returns.mean()
+        clock = torch.cat([left / lengths.max(), self._discounts[:1] ** left, 1 / left], dim=1)
+        self._states = standardized(torch.cat([survey.steps["features"], *([clock.float()] if is_cut else [])], dim=1))
+        self._one_choice = self._layout.width == len(self._layout.choices) == 1
+        described = sum(self._layout.choices) + self._layout.dimensions
+        logged = action_vectors(self._layout, survey.steps["logged"])
+        self._action_mean, deviation = logged.mean(dim=0), logged.std(dim=0, correction=0)
+        self._action_deviation = torch.where(
+            torch.arange(described) < sum(self._layout.choices), 1, deviation.clamp(min=0.05)
         )
+        inputs, outputs = (0, described) if self._one_choice else (described, 1)
+        self._network = Ensemble(self._states.shape[1] + inputs, outputs * 2 * len(discounts), bounded=True)
+        self.usual_updates = int(np.clip(_UPDATES_PER_STEP * max(self._horizons), *_USUAL_UPDATES))
+        self.updates = 0
+
+    def _q(self, network: Ensemble, rows: Tensor, actions: Tensor) -> Tensor:
+        """[members, rows, samples, 2, discounts] from steps [members, rows] and actions [members, rows, samples]."""
+        states, heads = self._states[rows], (2, len(self._discounts))
+        if self._one_choice:
+            values = network.forward(states).view(*rows.shape, -1, *heads)
+            return values.gather(2, actions[..., None, None].expand(-1, -1, -1, *heads))
+        vectors = (action_vectors(self._layout, actions) - self._action_mean) / self._action_deviation
+        inputs = torch.cat([states[:, :, None].expand(-1, -1, actions.shape[2], -1), vectors], dim=3)
+        return network.forward(inputs.flatten(1, 2)).view(*actions.shape[:3], *heads)
+
+    def _loss(self, target: Ensemble, next_actions: Tensor) -> Tensor:
+        rows = self._folds.draw()
+        targets = self._rewards[rows][:, :, None]
+        if self._episodes.lengths.max() > 1:
+            with torch.no_grad():
+                following = rows + self._goes_on[rows]
+                values = self._q(target, following, next_actions[following])
+                values = torch.stack([values[:, :, 1:, 0].mean(dim=2), values[:, :, 0, 1]], dim=2)
+                values = values.clamp(self._low[following][:, :, None], self._high[following][:, :, None])
+                targets = targets + self._onward[rows][:, :, None] * values
+        return (self._q(self._network, rows, next_actions[:, :1][rows])[:, :, 0] - targets).square().mean()
+
+    def fit(self, updates: int, seconds: float, tick: Tick) -> None:
+        target, steps = copy.deepcopy(self._network), self._survey.steps
+        loss = partial(self._loss, target, torch.cat([steps["logged"][:, None], steps["deployed"]], dim=1))
+        followers, sources = list(target.parameters()), list(self._network.parameters())
+        for done in descend(self._network, loss, updates, _LEARNING_RATE, seconds=seconds):
+            self.updates = done
+            with torch.no_grad():
+                torch._foreach_lerp_(followers, sources, _TARGET_RATE)
+            tick(self.updates / updates)
+
+    @torch.no_grad()
+    def _values(self, rows: Tensor, actions: Tensor) -> Tensor:
+        """[members, rows, 2, discounts] in the log's units, for the mean of actions [steps, samples, ...]."""
+        chunks = (chunk.expand(MEMBERS, -1) for chunk in rows.split(_ROWS_AT_ONCE))
+        values = torch.cat([self._q(self._network, chunk, actions[chunk]).mean(dim=2) for chunk in chunks], dim=1)
+        values = values.clamp(self._low[rows, None], self._high[rows, None])
+        return self._baseline[rows, None] + self._scale * values
+
+    def results(self) -> list[FittedValue]:
+        """One for each discount."""
+        steps, firsts = self._survey.steps, torch.from_numpy(self._episodes.firsts)
+        every, unseen = torch.arange(len(self._states)), ~self._folds.steps[..., None] / SPLITS
+        q, weighted = (
+            (self._values(every, actions)[:, :, 0] * unseen).sum(dim=0).numpy()
+            for actions in (steps["logged"][:, None], steps["weighted"])
+        )
+        of_policy = self._values(firsts, steps["deployed"])[:, :, 0].numpy()
+        of_log = self._values(firsts, steps["logged"][:, None])[:, :, 1].numpy()
+        share = self._folds.episodes / self._folds.episodes.sum(axis=1, keepdims=True)
+        found = []
+        for at, discount in enumerate(self._discounts.tolist()):
+            returns = self._episodes.with_discount(discount).returns
+            # Each half's estimate has its own fit, and the luck of its own first states.
+            values, logged = (
+                starts.mean(axis=1) + share @ starts.mean(axis=0) - starts.mean()
+                for starts in (of_policy[..., at], of_log[..., at])
+            )
+            value, on_log = float(of_policy[..., at].mean()), float(of_log[..., at].mean() - returns.mean())
+            shared = abs(on_log) + _SHARE_OF_GAIN * abs(value - returns.mean())
+            found.append(
+                FittedValue(
+                    value=value,
+                    errors=Errors.from_halves(values, shared),
+                    gain_errors=Errors.from_halves(values - share @ returns, shared),
+                    on_log=on_log,
+                    on_log_margin=Errors.from_halves(logged - share @ returns).margin,
+                    needed_updates=round(_FEWEST_UPDATES_PER_STEP * self._horizons[at]),
+                    q=q[:, at],
+                    weighted=weighted[:, at],
+                )
+            )
+        return found
 
 
-def usual_updates(horizon: Horizon) -> int:
-    return int(np.clip(60 * horizon.steps, 1000, 6000))
-
-
-def _from_halves(members: np.typing.NDArray[np.float64], value: float) -> Interval:
-    """Half the difference between two halves' estimates varies as the whole's estimate does."""
-    reach = _STUDENTS_T * math.sqrt(np.mean(np.square((members[:_PAIRS] - members[_PAIRS:]) / 2)))
-    return Interval(value=value, low=value - reach, high=value + reach)
+def _sum_of_powers(base: Tensor, count: Tensor) -> Tensor:
+    """1 + base + ... + base^(count - 1)."""
+    return torch.where(base < 1, (1 - base**count) / (1 - base), count)

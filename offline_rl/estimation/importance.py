@@ -1,14 +1,17 @@
 """Importance sampling and the doubly robust estimator, as arithmetic on steps that lie episode after episode."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from offline_rl.episodes.spaces import Array
-from offline_rl.estimation.results import Interval
+from offline_rl.estimation.results import Estimator
+from offline_rl.intervals import Errors, Interval, bootstrap, halves
 
-_RESAMPLES, _MOST_GROUPS = 2000, 4000
+_NEGLIGIBLE_DISCOUNT = 0.05
 _MOST_LOG_WEIGHT = 200
 """Far beyond any use, but its square is still finite."""
 
@@ -39,6 +42,26 @@ class Episodes:
     @cached_property
     def returns(self) -> Array:
         return self.total(self.rewards)
+
+    def with_discount(self, discount: float) -> Self:
+        return replace(self, discount=discount)
+
+    @property
+    def reward_bounds(self) -> tuple[float, float]:
+        """Those of the logged rewards, and 0, which is what a step after the end pays."""
+        return min(0.0, float(self.rewards.min())), max(0.0, float(self.rewards.max()))
+
+    @property
+    def return_bounds(self) -> tuple[float, float]:
+        """What an episode as long as the longest could earn. Rewards that come only at the end come once."""
+        once = np.count_nonzero(self.rewards) == np.count_nonzero(self.rewards[self.lasts])
+        steps = 1.0 if once else float(np.sum(self.discount ** np.arange(self.lengths.max())))
+        return self.reward_bounds[0] * steps, self.reward_bounds[1] * steps
+
+    @property
+    def gain_bounds(self) -> tuple[float, float]:
+        logged = float(self.returns.mean())
+        return self.return_bounds[0] - logged, self.return_bounds[1] - logged
 
     def weights(self, log_ratios: Array) -> Array:
         """[steps]: the product of the ratios so far in each episode. A log ratio may be -inf."""
@@ -78,23 +101,57 @@ def effective_sample_size(weights: Array) -> float:
     return float(scaled.sum() ** 2 / (np.square(scaled).sum() or 1))
 
 
+class Terms(NamedTuple):
+    """An estimate as sum(values) / sum(divisors), with the weights that say how much it rests on. All [episodes]."""
+
+    values: Array
+    weights: Array
+    divisors: Array | None = None
+
+
+def weighted_terms(episodes: Episodes, weights: Array, fitted: tuple[Array, Array] | None) -> dict[Estimator, Terms]:
+    """The doubly robust estimator needs `fitted`: Q of the logged action and the policy's mean of Q."""
+    last, mattering, plain = (
+        weights[episodes.lasts],
+        _weights_that_matter(episodes, weights),
+        ordinary(episodes, weights),
+    )
+    terms: dict[Estimator, Terms] = {
+        "is": Terms(plain, last),
+        "wis": Terms(plain, last, last),
+        "pdis": Terms(per_decision(episodes, weights), mattering),
+    }
+    if fitted is not None:
+        terms["dr"] = Terms(doubly_robust(episodes, weights, *fitted), mattering)
+    return terms
+
+
+def _weights_that_matter(episodes: Episodes, weights: Array) -> Array:
+    """[episodes]: at the last step, or at that after which the discount leaves little."""
+    if episodes.discount == 1:
+        return np.asarray(weights[episodes.lasts])
+    reach = math.ceil(math.log(_NEGLIGIBLE_DISCOUNT) / math.log(episodes.discount)) if episodes.discount else 0
+    return np.asarray(weights[np.minimum(episodes.lasts, episodes.firsts + reach)])
+
+
+def _ratio(sums: Array, divisors: Array, otherwise: float) -> Array:
+    """A sample in which no episode has any weight says nothing."""
+    return np.asarray(np.where(divisors > 0, sums / np.where(divisors > 0, divisors, 1), otherwise))
+
+
 def with_intervals(values: Array, returns: Array, weights: Array | None = None) -> tuple[Interval, Interval]:
     """sum(values) / sum(weights), and how far that is above the mean return. Episodes are resampled."""
-    rng, ones = np.random.default_rng(0), np.ones(len(values))
-    columns = np.stack([values, ones if weights is None else weights, returns, ones])
-    if len(values) > _MOST_GROUPS:
-        # Random groups of episodes resample as the episodes would, in bounded time.
-        groups = rng.permutation(len(values)) % _MOST_GROUPS
-        columns = np.stack([np.bincount(groups, column) for column in columns])
-    count = columns.shape[1]
-    draws = [np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES)]
-    sums = np.array([columns @ counts for counts in [np.ones(count), *draws]])
-    sums = sums[sums[:, 1] > 0]
-    estimates = sums[:, 0] / sums[:, 1]
-    return _interval(estimates), _interval(estimates - sums[:, 2] / sums[:, 3])
+    ones = np.ones(len(values))
+    divisors = ones if weights is None else weights
+
+    def value_and_gain(sums: Array) -> Array:
+        value = _ratio(sums[0], sums[1], values.sum() / divisors.sum())
+        return np.stack([value, value - sums[2] / sums[3]])
+
+    value, gain = bootstrap(np.stack([values, divisors, returns, ones]), value_and_gain)
+    return value, gain
 
 
-def _interval(estimates: Array) -> Interval:
-    """The first is that of the data as it is."""
-    low, high = np.quantile(estimates, [0.025, 0.975])
-    return Interval(value=estimates[0], low=low, high=high)
+def errors_of(values: Array, weights: Array | None = None) -> Errors:
+    members, divisors = halves(len(values)), np.ones(len(values)) if weights is None else weights
+    return Errors.from_halves(_ratio(members @ values, members @ divisors, values.sum() / (divisors.sum() or 1)))

@@ -1,7 +1,6 @@
 """Logged episodes as one module of a policy sees them."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,19 +10,22 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.connectors.actions import UnsquashActions
 from offline_rl.connectors.batch import Batch
+from offline_rl.connectors.window import Window
 from offline_rl.episodes.combining import widened
-from offline_rl.episodes.spaces import AgentSpaces, describe
+from offline_rl.episodes.spaces import AgentSpaces, describe, leaves, to_leaves
 from offline_rl.errors import InputError
+from offline_rl.estimation.overlap import Hashes, row_hashes
+from offline_rl.estimation.watch import Tick
 from offline_rl.formatting import listing
 from offline_rl.loading.offline_data import OfflineData
 from offline_rl.loading.selection import Selection
-from offline_rl.models.networks import Networks
 from offline_rl.models.settings import LSTMSettings
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.storage.dataset import Dataset
 
-_BATCH_SIZE = 256
 _LONGEST_BURN_IN = 1000
 
 
@@ -43,22 +45,22 @@ class Log:
         for agent in agents:
             check_covers(module.spaces, dataset.spaces[agent], dataset.reference)
         chosen = chosen & pc.is_in(dataset.index["agent"], pa.array(agents)).to_numpy()
-        self.trajectories = dataset.index.filter(chosen)
+        self.chosen, self.trajectories = chosen, dataset.index.filter(chosen)
         self.lengths = self.trajectories["length"].to_numpy()
         self.discount = discount
         self._firsts = torch.from_numpy(np.cumsum(self.lengths) - self.lengths)
         self._module, self._selection = module, Selection(chosen, module.spaces, numbered=True)
         self._dataset, self._agents, self._memory = dataset, agents, memory
-        self._shuffled = self._ordered = self._open(whole_history=False)
-        if isinstance(module.model.memory, LSTMSettings):
-            self._ordered = self._open(whole_history=True)
-        connectors = self._shuffled.connectors
-        self.networks = Networks(connectors.network_spaces.observation, connectors.layout, module.model)
+        self.terminated = pc.equal(self.trajectories["end"], "terminated").to_numpy()
+        self._data = self._open()
+        self.has_action_masks = self._data.has_action_masks
+        self.state_columns = [*leaves(module.spaces.observation, "obs"), *self._data.connectors.reads]
+        self.action_bounds = _action_bounds(module)
 
-    def _open(self, whole_history: bool) -> OfflineData:
+    def _open(self) -> OfflineData:
         module, memory = self._module, self._module.model.memory
         sequences = None if memory is None else memory.sequences
-        if sequences is not None and whole_history:
+        if sequences is not None and isinstance(memory, LSTMSettings):
             # A deployed LSTM remembers the whole episode, not only the burn-in that it was trained with.
             longest = min(int(self.lengths.max()), _LONGEST_BURN_IN)
             sequences = replace(sequences, length=longest, burn_in=longest if self.lengths.max() > longest else 0)
@@ -75,29 +77,80 @@ class Log:
             sequences=sequences,
             look_back=fitted.look_back,
             engine="local",
-            memory=self._memory // (1 + isinstance(memory, LSTMSettings)),
+            memory=self._memory,
             selection=self._selection,
         )
         data.fit(fitted, {})
         return data
 
-    def _placed(self, batch: Batch) -> Batch:
-        """`place` is each row's among the per-step results."""
-        return batch | {"place": (self._firsts[batch["trajectory"].long()] + batch["step"]) * batch["mask"]}
-
-    def batches(self) -> Generator[Batch]:
-        with closing(self._shuffled.batches(_BATCH_SIZE)) as batches:
-            yield from map(self._placed, batches)
-
     @torch.no_grad()
-    def per_step(self, compute: Callable[[Batch], dict[str, Tensor]]) -> dict[str, Tensor]:
+    def per_step(self, compute: Callable[[Batch], dict[str, Tensor]], tick: Tick) -> dict[str, Tensor]:
+        chunks = ((batch, batch["mask"], compute(batch)) for batch in self._data.in_order())
+        return self._in_place(chunks, tick)
+
+    def _recorded(self, window: Window) -> dict[str, Tensor]:
+        spaces, columns = self._module.spaces, window.columns
+        return to_leaves(spaces.observation, columns["obs"], "obs") | to_leaves(
+            spaces.action, columns["action"], "action"
+        )
+
+    def _per_raw_step(self, compute: Callable[[Window], dict[str, Tensor]]) -> dict[str, Tensor]:
+        chunks = ((window.columns, window["acted"], compute(window)) for window in self._data.every_step(raw=True))
+        return self._in_place(chunks, lambda share: None)
+
+    def raw_steps(self) -> dict[str, Tensor]:
+        """The state's columns, the action's leaves and any mask, as they were recorded."""
+        names = [*self._data.connectors.reads, *(["action_mask"] if self.has_action_masks else [])]
+        return self._per_raw_step(lambda window: self._recorded(window) | {name: window[name] for name in names})
+
+    def step_hashes(self) -> Hashes:
+        """Of each step's observation and action."""
+
+        def hashed(window: Window) -> dict[str, Tensor]:
+            values = torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in self._recorded(window).values()], dim=1)
+            return {"hash": torch.from_numpy(row_hashes(values.numpy()).view(np.int64))[:, None]}
+
+        return self._per_raw_step(hashed)["hash"].numpy().view(np.uint64)
+
+    def _in_place(self, chunks: Iterable[tuple[Batch, Tensor, dict[str, Tensor]]], tick: Tick) -> dict[str, Tensor]:
+        """From each chunk's bookkeeping, the rows of it that count, and its results."""
         results: dict[str, Tensor] = {}
-        for batch in map(self._placed, self._ordered.in_order()):
-            for name, rows in compute(batch).items():
+        steps, done = int(self.lengths.sum()), 0
+        for rows, counted, found in chunks:
+            places = self._firsts[rows["trajectory"][counted].long()] + rows["step"][counted]
+            for name, values in found.items():
                 if name not in results:
-                    results[name] = rows.new_zeros(int(self.lengths.sum()), *rows.shape[1:])
-                results[name][batch["place"][batch["mask"]]] = rows[batch["mask"]]
+                    results[name] = values.new_zeros(steps, *values.shape[counted.ndim :])
+                results[name][places] = values[counted]
+            tick((done := done + len(places)) / steps)
         return results
+
+    def environment_actions(self, actions: Tensor) -> dict[str, Tensor]:
+        """The network's packed actions [steps, ...] in the log's units, by leaf."""
+        return _to_environment(self._module, actions)
+
+
+def _scaling(module: ModulePolicy) -> list[UnsquashActions]:
+    return [piece for piece in module.connectors.module_to_env if isinstance(piece, UnsquashActions)]
+
+
+def _to_environment(module: ModulePolicy, actions: Tensor) -> dict[str, Tensor]:
+    window = Window({"mask": torch.ones(len(actions), 1), "action": module.connectors.layout.unpack(actions[:, None])})
+    for piece in _scaling(module):
+        piece.forward(window)
+    return to_leaves(module.connectors.layout.space, window["action"], "action")
+
+
+def _action_bounds(module: ModulePolicy) -> tuple[Tensor, Tensor]:
+    """Of packed actions. A number with only one bound is standardised, and its bound with it."""
+    layout, recorded = module.connectors.layout, ActionLayout(module.spaces.action)
+    if layout.within_unit_box or (layout.choices, layout.width) != (recorded.choices, recorded.width):
+        return layout.bounds()
+    window = Window({"mask": torch.ones(2, 1), "action": recorded.unpack(torch.stack(recorded.bounds())[:, None])})
+    for piece in _scaling(module):
+        piece.inverse(window)
+    low, high = layout.pack(window["action"])[:, 0]
+    return low, high
 
 
 def check_covers(policy: AgentSpaces, logged: AgentSpaces, dataset: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from offline_rl.settings import Settings
 
@@ -15,4 +15,6 @@ class EstimateSettings(Settings):
     behaviour: Literal["logged", "fitted"] = "logged"
     """Where the logged actions' probabilities come from: the data, or a model that is fitted to it."""
     fqe_updates: PositiveInt | None = None
-    """For fitting Q. By default 60 for each step of the horizon, from 1,000 to 6,000."""
+    """For fitting Q. By default 30 for each step of the horizon, from 600 to 3,000."""
+    max_seconds: PositiveFloat | None = None
+    """For all of a run's judging by logged episodes. By default 30, and as long again as the training took."""

@@ -8,55 +8,70 @@ from torch import Tensor
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.actions import ChooseAction
 from offline_rl.connectors.batch import Batch
+from offline_rl.connectors.features import is_image
+from offline_rl.episodes.spaces import leaves
 from offline_rl.estimation.log import Log
 from offline_rl.estimation.results import Fit
+from offline_rl.estimation.watch import Tick
 from offline_rl.models.distributions import ActionDistribution
+from offline_rl.policy.fallback import SwitchedDistribution
 from offline_rl.policy.module import ModulePolicy
 
 _SAMPLES = 4
 _CLOSE = 0.1
 """5% of the range from -1 to 1, in which networks work."""
+_AT_BOUND = 0.02
+_IMAGE_FEATURES = 128
 
 
 class Survey:
-    """Tensors are per step. The policy's actions are [steps, samples, ...], with one sample if it is greedy."""
+    """Tensors are per step. The policy's actions are [steps, samples, ...], with one sample if it is greedy.
 
-    def __init__(self, module: ModulePolicy, log: Log) -> None:
-        self._network, self._layout = module.network, module.connectors.layout
-        self.samples = any(isinstance(own, ChooseAction) and own.sample for own in module.connectors.module_to_env)
+    `features` are those of the policy's own encoder and memory, on which the estimators' models are fitted.
+    """
+
+    def __init__(self, module: ModulePolicy, log: Log, tick: Tick) -> None:
+        self._module, self.layout = module, module.connectors.layout
+        self.samples = any(
+            isinstance(piece, ChooseAction) and piece.sample for piece in module.connectors.module_to_env
+        )
         """Whether the deployed policy draws its actions."""
-        self.weights_sample = self.samples or self._layout.dimensions > 0
+        self.weights_sample = self.samples or self.layout.dimensions > 0
         """Whether the policy that importance weights judge does: a single real number has no density."""
-        self._noise = torch.Generator().manual_seed(0)
-        self.steps = log.per_step(self._visit)
+        self._noise, self._bounds = torch.Generator().manual_seed(0), log.action_bounds
+        self.number_bounds = self._bounds[0][len(self.layout.choices) :], self._bounds[1][len(self.layout.choices) :]
+        self._projection, size = None, module.network.trunk.size
+        if size > _IMAGE_FEATURES and any(map(is_image, leaves(module.spaces.observation, "obs").values())):
+            # A random projection keeps distances, at a small part of the time and memory.
+            self._projection = torch.randn(size, _IMAGE_FEATURES, generator=self._noise) / math.sqrt(size)
+        self.steps = log.per_step(self._visit, tick)
 
     def _visit(self, batch: Batch) -> dict[str, Tensor]:
-        here, logged = self._network(batch["obs"], batch.get("action_mask")), batch["action"]
-        greedy, log_probability = self._bounded(here.greedy()), here.log_prob(logged)
-        same = (greedy == logged).reshape(len(logged), -1).all(dim=1)
+        features, logged = self._module.network.trunk(batch["obs"]), batch["action"]
+        here = self._module.distribution(batch["obs"], features, batch.get("action_mask"))
+        greedy = self._bounded(here.greedy())
+        weighted = torch.where((greedy == logged).reshape(len(logged), -1).all(dim=1), 0, -math.inf)
         found = {
+            "features": features if self._projection is None else features @ self._projection,
             "logged": logged,
             "greedy": greedy,
-            "log_probability": log_probability,
-            "weighted_log_probability": log_probability if self.weights_sample else torch.where(same, 0, -math.inf),
+            "log_probability": here.log_prob(logged),
+            "weighted_log_probability": here.log_prob(logged, self.number_bounds) if self.weights_sample else weighted,
             "deployed": self._actions(here, self.samples),
             "weighted": self._actions(here, self.weights_sample),
         }
-        if "next_obs" in batch:
-            after = self._network(batch["next_obs"], batch.get("next_action_mask"))
-            found |= {"reward": batch["reward"], "next": self._actions(after, self.samples)}
-        return found | ({"logged_log_probability": batch["action_logp"]} if "action_logp" in batch else {})
+        return found | {name: batch[name] for name in ("reward", "action_logp", "action_mask") if name in batch}
 
-    def _actions(self, distribution: ActionDistribution, sample: bool) -> Tensor:
+    def _actions(self, distribution: ActionDistribution | SwitchedDistribution, sample: bool) -> Tensor:
         greedy = distribution.greedy()
         if not sample:
             return self._bounded(greedy)[:, None]
-        noise = torch.randn(_SAMPLES, len(greedy), self._layout.width, generator=self._noise)
-        return torch.stack([self._bounded(distribution.sample(own)[0]) for own in noise], dim=1)
+        noises = torch.randn(_SAMPLES, len(greedy), self.layout.width, generator=self._noise)
+        return torch.stack([self._bounded(distribution.sample(noise)[0]) for noise in noises], dim=1)
 
     def _bounded(self, actions: Tensor) -> Tensor:
         """As the environment receives them."""
-        return actions.clamp(*self._layout.bounds()) if self._layout.dimensions else actions
+        return actions.clamp(*self._bounds) if self.layout.dimensions else actions
 
     def fit(self) -> Fit:
         logged, greedy = self.steps["logged"], self.steps["greedy"]
@@ -64,8 +79,16 @@ class Survey:
             steps=len(logged),
             loss=float(-self.steps["log_probability"].double().mean()),
             agreement=float(((greedy - logged).abs() <= _CLOSE).reshape(len(logged), -1).all(dim=1).double().mean()),
-            outside_range=float(_outside(self._layout, greedy, logged).double().mean()),
+            outside_range=float(_outside(self.layout, greedy, logged).double().mean()),
+            at_bound=self._at_bound() if self.layout.dimensions else None,
         )
+
+    def _at_bound(self) -> float:
+        def shares(actions: Tensor) -> Tensor:
+            distances = self.layout.split(actions)[1][:, None] - torch.stack(self.number_bounds)
+            return (distances.abs() <= _AT_BOUND).double().mean(dim=0)
+
+        return float((shares(self.steps["greedy"]) * (shares(self.steps["logged"]) < 0.5)).max())
 
 
 def _outside(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:
@@ -74,6 +97,6 @@ def _outside(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:
     low, high = logged_numbers.amin(dim=0), logged_numbers.amax(dim=0)
     margin = (high - low) / 100
     outside = ((numbers < low - margin) | (numbers > high + margin)).any(dim=1)
-    for own, known in zip(choices.T, logged_choices.T, strict=True):
-        outside |= ~torch.isin(own, known.unique())
+    for chosen, known in zip(choices.T, logged_choices.T, strict=True):
+        outside |= ~torch.isin(chosen, known.unique())
     return outside

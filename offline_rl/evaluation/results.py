@@ -4,10 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
-_RESAMPLES = 2000
+from offline_rl.intervals import of_mean
 
 
 class Score(BaseModel):
@@ -51,9 +50,8 @@ class Evaluation(Score):
 
 
 def score(returns: Sequence[float]) -> dict[str, Any]:
-    values, rng = np.asarray(returns), np.random.default_rng(0)
-    low, high = np.quantile([rng.choice(values, len(values)).mean() for _ in range(_RESAMPLES)], [0.025, 0.975])
-    return {"episodes": len(values), "mean_return": float(values.mean()), "low": float(low), "high": float(high)}
+    mean = of_mean(returns)
+    return {"episodes": len(returns), "mean_return": mean.value, "low": mean.low, "high": mean.high}
 
 
 def scores_by_tag(tags: Sequence[dict[str, Any]], returns: Sequence[float]) -> dict[str, list[TagScore]]:

@@ -10,14 +10,17 @@ from offline_rl.connectors.connectors import Description, describe, make_connect
 from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.errors import InputError, warn
+from offline_rl.jobs.fitting import fit_fallback, fit_reward_scales
 from offline_rl.jobs.group import Hardware
 from offline_rl.jobs.rank import Trainee, Workload
 from offline_rl.jobs.warm_start import Origin, find_origin
 from offline_rl.learning.checkpoint import TrainingState
+from offline_rl.learning.supervised import seeded
 from offline_rl.loading.offline_data import OfflineData, memory_bytes
 from offline_rl.loading.selection import Selection
 from offline_rl.models.networks import Networks, PolicyNetwork
 from offline_rl.models.settings import ModelSettings
+from offline_rl.policy.fallback import vector_leaves
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.rehearsal import check_saved_form
 from offline_rl.policy.saving import Snapshot, load_fitted_state
@@ -26,6 +29,7 @@ from offline_rl.runs.holdout import divide
 from offline_rl.runs.job import Job, ModuleSettings
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.paths import AnyPath
+from offline_rl.storage.running import is_running_log
 
 
 class Assembly:
@@ -62,6 +66,8 @@ class Assembly:
                 self.modules[name] = find_origin(name, own, {}, allow).module
             else:
                 raise InputError(f"modules.{name} gets no agent. The dataset's agents are: {', '.join(agents)}.")
+        if job.fallback is True and all(self.modules[name].fallback is None for name in self.trainees):
+            raise InputError("fallback recognises states by their numbers and categories, but there are only images.")
         self._warn_of_unused_settings()
 
     def _warn_of_unused_settings(self) -> None:
@@ -125,11 +131,20 @@ class Assembly:
             )
         if origin is not None:
             origin.hand_over(objective, name_of(algorithm))
-        self.modules[name] = ModulePolicy(
-            data.connectors, objective.policy, model, spaces.naming, data.has_action_masks
-        )
+        # Making the fallback's clone must not change the first weights of the modules after it.
+        with seeded(job.training.seed):
+            falls_back = not own.frozen and self._falls_back(data)
+            self.modules[name] = ModulePolicy(
+                data.connectors, objective.policy, model, spaces.naming, data.has_action_masks, falls_back
+            )
         if not own.frozen:
             self.trainees[name], self._origins[name] = Trainee(data, objective, algorithm), origin
+
+    def _falls_back(self, data: OfflineData) -> bool:
+        possible = bool(vector_leaves(data.connectors.network_spaces.observation))
+        if self._job.fallback == "auto":
+            return possible and bool(self._job.algorithm.needs) and is_running_log(self._dataset)
+        return possible and self._job.fallback
 
     def workload(self, checkpoint: AnyPath | None, state: TrainingState | None) -> Workload:
         """Fits the pieces to the data, unless a checkpoint or an earlier run has their state."""
@@ -138,10 +153,14 @@ class Assembly:
             if checkpoint is not None and state is not None:
                 load_fitted_state(self.modules[name], name, checkpoint)
                 data.fit(data.connectors, state.part(name, "targets"))
-            elif origin is not None:
+                continue
+            if origin is not None:
                 data.fit(origin.module.connectors, origin.target_state(data.connectors))
             else:
                 data.fit()
+            fit_reward_scales(trainee)
+            if (fallback := self.modules[name].fallback) is not None:
+                fit_fallback(fallback, data, self._dataset.manifest.statistics.steps, self._job.training.seed)
         check_saved_form(self.modules, self.mapping)
         named = named_in(Snapshot.take(self.modules, self.mapping, 0).description)
         return Workload(self.trainees, self.modules, self.mapping, self._job.training, named)
@@ -157,6 +176,7 @@ class Assembly:
         resolved: dict[str, Any] = {
             "dataset": self._dataset.reference,
             "fingerprint": self._dataset.fingerprint,
+            "fallback": any(self.modules[name].fallback is not None for name in self.trainees),
             "algorithm": algorithms[0] if all(each == algorithms[0] for each in algorithms) else job.algorithm,
         }
         if isinstance(job.evaluation.holdout, str) and self.holdout is not None:

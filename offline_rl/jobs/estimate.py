@@ -1,7 +1,6 @@
 """The `estimate` verb."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -10,12 +9,15 @@ from offline_rl.errors import InputError
 from offline_rl.estimation.assessor import Assessor, Evidence
 from offline_rl.estimation.results import Assessment
 from offline_rl.estimation.settings import USUAL_DISCOUNT, EstimateSettings
+from offline_rl.estimation.watch import FREE_SECONDS, Watch
 from offline_rl.jobs.evaluate import adding_to
+from offline_rl.jobs.progress import stages
 from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.policy.saving import load_policy
 from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.runs.holdout import Holdout, divide, seen_in
+from offline_rl.runs.holdout import Holdout, divide
 from offline_rl.runs.job import EvaluationSettings
+from offline_rl.runs.lineage import training_sets, without_trained
 from offline_rl.runs.run import Run, open_run
 from offline_rl.runs.writer import RunWriter
 from offline_rl.storage.dataset import Dataset
@@ -29,8 +31,10 @@ def estimate(
     discount: float | None = None,
     behaviour: Literal["logged", "fitted"] | None = None,
     fqe_updates: int | None = None,
+    max_seconds: float | None = None,
     best: bool = False,
     allow: Collection[str] = (),
+    progress: bool = True,
 ) -> Assessment:
     """Judges a run's policy by logged episodes, with no environment, and adds the result to its report.
 
@@ -39,17 +43,17 @@ def estimate(
     run = open_run(run)
     job = run.record.job
     stored = EvaluationSettings(**job["evaluation"])
-    given = {"discount": discount, "behaviour": behaviour, "fqe_updates": fqe_updates}
+    given = {"discount": discount, "behaviour": behaviour, "fqe_updates": fqe_updates, "max_seconds": max_seconds}
     settings = EstimateSettings(**stored.estimates.model_dump() | {k: v for k, v in given.items() if v is not None})
     policy = load_policy(run.policy_folder(best), allow=allow)
-    assessor = Assessor(
-        policy,
-        _evidence(run, stored.holdout, dataset),
-        settings,
-        discount_for(settings, job["algorithm"].get("discount")),
-        memory_bytes(job["resources"]["memory"]),
-    )
-    assessment = assessor.assess(policy)
+    memory, record = memory_bytes(job["resources"]["memory"]), run.record
+    trained = record.updates / record.updates_per_second if record.updates_per_second else 0
+    with stages("judging", progress) as tell:
+        evidence = without_trained(_evidence(run, stored.holdout, dataset), policy, training_sets(record), memory)
+        assessor = Assessor(
+            policy, evidence, settings, discount_for(settings, job["algorithm"].get("discount")), memory
+        )
+        assessment = assessor.assess(policy, watch=Watch(tell, settings.max_seconds or FREE_SECONDS + trained))
     with adding_to(run):
         RunWriter(run.path).add_assessment(assessment)
     return assessment
@@ -74,9 +78,4 @@ def _evidence(run: Run, holdout: Holdout, named: Reference | None) -> Evidence:
         assert evidence is not None
         return evidence
     dataset = open_dataset(named)
-    trained_on = dataset.fingerprint == run.record.job["fingerprint"]
-    # The training data may be gone, or on another machine.
-    with suppress(InputError):
-        trained = _training_data(run)
-        trained_on |= seen_in(dataset, trained, divide(trained, holdout)[0])
-    return Evidence(dataset, np.ones(len(dataset.index), bool), trained_on=trained_on)
+    return Evidence(dataset, np.ones(len(dataset.index), bool))

@@ -1,6 +1,6 @@
 """Judges a run's weights as they come, by rollouts and by held-out episodes, and keeps the best."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from offline_rl.errors import InputError, warn
 from offline_rl.estimation.assessor import Assessor
@@ -8,8 +8,9 @@ from offline_rl.estimation.results import Assessment, Estimate, Unavailable
 from offline_rl.evaluation.evaluator import Evaluator
 from offline_rl.evaluation.results import Evaluation
 from offline_rl.formatting import number
+from offline_rl.jobs.judging_time import JudgingTime
 from offline_rl.policy.saving import Snapshot
-from offline_rl.runs.measures import Measure, measured
+from offline_rl.runs.measures import Measure, is_doubted, measured
 from offline_rl.runs.writer import RunWriter
 
 Rows = dict[int, dict[str, float]]
@@ -18,7 +19,9 @@ Rows = dict[int, dict[str, float]]
 
 def choose_measure(asked: str, evaluator: Evaluator | None, assessor: Assessor | None) -> Measure | None:
     if asked == "auto":
-        return "return" if evaluator else None if assessor is None else "loss" if assessor.obstacle else "fqe"
+        if evaluator is not None or assessor is None:
+            return "return" if evaluator else None
+        return "loss" if assessor.obstacle else "gain" if assessor.running else "fqe"
     if asked == "return" and evaluator is None:
         raise InputError("evaluation.rank_by is return, but there are no rollouts. Name an environment or an estimate.")
     if asked != "return" and (assessor is None or (asked != "loss" and assessor.obstacle_to(asked))):
@@ -29,14 +32,16 @@ def choose_measure(asked: str, evaluator: Evaluator | None, assessor: Assessor |
 
 
 class Judge:
-    def __init__(self, run: RunWriter, evaluator: Evaluator | None, assessor: Assessor | None) -> None:
-        self._run, self._evaluator, self._assessor = run, evaluator, assessor
+    def __init__(
+        self, run: RunWriter, evaluator: Evaluator | None, assessor: Assessor | None, time: JudgingTime
+    ) -> None:
+        self._run, self._evaluator, self._assessor, self.time = run, evaluator, assessor, time
         self.has_work = evaluator is not None or assessor is not None
         self._playing: dict[int, Snapshot] = {}
         self._rows: Rows = {}
         self.note = ""
 
-    def submit(self, snapshot: Snapshot, final: bool, again: bool = False) -> None:
+    def submit(self, snapshot: Snapshot, final: bool, tell: Callable[[str, float], None], again: bool = False) -> None:
         """With `again`, only what the run's folder lacks for these weights."""
         record = self._run.record
 
@@ -47,14 +52,22 @@ class Judge:
             self._playing[snapshot.updates] = snapshot
             self._evaluator.submit(snapshot)
         if self._assessor is not None and not (again and is_done(self._run.assessments())):
-            assessment = self._assessor.assess(snapshot.restore(), final or record.ranked_by in ("fqe", "dr"))
-            self._run.add_assessment(assessment.model_copy(update={"asked_by": record.judging}))
-            for name, own in assessment.estimates.items():
-                if final and name == record.ranked_by and isinstance(own, Unavailable):
-                    warn(message := f"The final weights could not be ranked by {name}. {own.unavailable}")
-                    self._run.update(warnings=[*record.warnings, message])
-            self._rows.setdefault(snapshot.updates, {}).update(_holdout_metrics(assessment))
-            self._rank(snapshot, None, assessment)
+            self._assess(self._assessor, snapshot, final, tell)
+
+    def _assess(self, assessor: Assessor, snapshot: Snapshot, final: bool, tell: Callable[[str, float], None]) -> None:
+        record = self._run.record
+        fit_models = final or (record.ranked_by in ("gain", "fqe", "dr") and self.time.allows(fit_models=True))
+        if not (fit_models or self.time.allows(fit_models=False)):
+            return
+        with self.time.watch(fit_models, tell) as watch:
+            assessment = assessor.assess(snapshot.restore(), fit_models, watch)
+        self._run.add_assessment(assessment.model_copy(update={"asked_by": record.judging}))
+        for name, estimate in assessment.estimates.items():
+            if final and name == record.ranked_by and isinstance(estimate, Unavailable):
+                warn(message := f"The final weights could not be ranked by {name}. {estimate.unavailable}")
+                self._run.update(warnings=[*record.warnings, message])
+        self._rows.setdefault(snapshot.updates, {}).update(_holdout_metrics(assessment))
+        self._rank(snapshot, None, assessment)
 
     def collect(self, wait: bool) -> Rows:
         for evaluation in [] if self._evaluator is None else self._evaluator.collect(wait):
@@ -69,7 +82,9 @@ class Judge:
         if measure is None or (score := measured(measure, evaluation, assessment)) is None:
             return
         self.note, sign = f"{measure} {number(score.value)}", -1 if measure == "loss" else 1
-        if best is None or sign * score.value >= sign * best.value:
+        if is_doubted(measure, assessment):
+            self.note += " (doubted)"
+        elif best is None or sign * score.value >= sign * best.value:
             self._run.save_best(snapshot, score)
 
 
@@ -88,8 +103,10 @@ def _holdout_metrics(assessment: Assessment) -> dict[str, float]:
     row = {
         f"holdout/{f'{name}/' * several}{key}": value
         for name, fit in assessment.modules.items()
-        for key, value in fit.model_dump(exclude={"steps"}).items()
+        for key, value in fit.model_dump(exclude={"steps", "at_bound"}).items()
     }
+    if assessment.verdict is not None and assessment.verdict.gain is not None:
+        row["holdout/gain"] = assessment.verdict.gain.value
     return row | {
         f"holdout/{name}": own.value for name, own in assessment.estimates.items() if isinstance(own, Estimate)
     }

@@ -13,6 +13,7 @@ from offline_rl.jobs.judging import Judge
 from offline_rl.jobs.progress import Advance
 from offline_rl.jobs.rank import Report, Workload
 from offline_rl.jobs.stopping import stop_requests
+from offline_rl.jobs.upgrades import upgraded_state
 from offline_rl.learning.checkpoint import ModuleProgress, Progress, TrainingState
 from offline_rl.policy.saving import Snapshot
 from offline_rl.runs.job import Job
@@ -23,6 +24,10 @@ ShowProgress = Callable[[int], AbstractContextManager[Advance]]
 """Takes the update from which training starts."""
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
+
+
+class _StopJudging(Exception):
+    pass
 
 
 class TrainingLoop:
@@ -59,7 +64,9 @@ class TrainingLoop:
                     raise KeyboardInterrupt from error
                 self._take_evaluations(wait=True)
                 checkpoint = self._run.newest_checkpoint()
-                state = None if checkpoint is None else TrainingState.load(checkpoint)
+                state = (
+                    None if checkpoint is None else upgraded_state(TrainingState.load(checkpoint), self._work.trainees)
+                )
                 kept = 0 if state is None else state.progress.updates
                 if (losses := 1 if kept > first else losses + 1) > self._job.resources.restarts:
                     error.add_note(f"No restart is left (resources.restarts). --resume goes on from update {kept:,}.")
@@ -83,13 +90,34 @@ class TrainingLoop:
                 self._run.save_policy(snapshot)
                 # The process may have been killed between this checkpoint and its evaluation.
                 if self._evaluation_is_due():
-                    self._judge.submit(snapshot, self.updates == self._job.training.updates, again=True)
+                    judged = self._submit(snapshot, advance, again=True)
                     self._take_evaluations(wait=False)
+                    if not judged:
+                        raise KeyboardInterrupt
             while self.updates < self._job.training.updates:
                 if not self._train_one_row(group, advance):
                     raise KeyboardInterrupt
             self._take_evaluations(wait=True)
             advance(self.updates, self._judge.note)
+
+    def _submit(self, snapshot: Snapshot, advance: Advance, again: bool = False) -> bool:
+        """Returns False if judging was given up because of a request to stop."""
+        shown = 0.0
+
+        def tell(stage: str, share: float) -> None:
+            nonlocal shown
+            if self._stop.is_set():
+                raise _StopJudging
+            if (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_PROGRESS:
+                advance(self.updates, f"judging: {stage}, {share:.0%}")
+                shown = now
+
+        self._judge.time.trained(self.updates, self.seconds)
+        try:
+            self._judge.submit(snapshot, self.updates == self._job.training.updates, tell, again)
+        except _StopJudging:
+            return False
+        return True
 
     def _evaluation_is_due(self) -> bool:
         every = self._job.evaluation.every
@@ -118,8 +146,9 @@ class TrainingLoop:
         self.seconds += (seconds := time.perf_counter() - started)
         row |= {"updates_per_second": (self.updates - first) / seconds, "data_wait_fraction": waited / seconds}
         row |= self._logged_by_callbacks()
-        if self._evaluation_is_due() and not stopping:
-            self._judge.submit(snapshot, last)
+        # Without a checkpoint here, the next row answers a request to stop.
+        if self._evaluation_is_due() and not stopping and not self._submit(snapshot, advance):
+            stopping = saving
         self._take_evaluations(wait=last, row=row)
         return not stopping
 
@@ -168,7 +197,7 @@ class TrainingLoop:
             raise TrainingDiverged(
                 f"{culprit} stopped being finite at update {min(update, self.updates):,}, so training stopped. "
                 f"The last good policy, from update {self.last_good.updates:,}, is in {self._run.path / 'policy'}. "
-                "Try a lower algorithm.learning_rate, algorithm.max_gradient_norm, or the reward_scaling piece."
+                "Try a lower algorithm.learning_rate or algorithm.max_gradient_norm."
             )
         return snapshot
 

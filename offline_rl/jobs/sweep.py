@@ -13,6 +13,7 @@ from offline_rl.estimation.settings import EstimateSettings
 from offline_rl.jobs.estimate import discount_for
 from offline_rl.jobs.stopping import interruptible
 from offline_rl.jobs.train import train
+from offline_rl.jobs.upgrades import as_format_1
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.registry.home import storage_folder
 from offline_rl.reports.comparison import comparison
@@ -70,15 +71,21 @@ def sweep(
     if job.sweep is None:
         raise InputError("This job has no `sweep`. Add one, or use train.")
     jobs = _comparable(job.trials())
-    digests = {name: _digest(own) for name, own in jobs.items()}
+    digests = {name: _digest(trial.model_dump(mode="json", fallback=repr)) for name, trial in jobs.items()}
     unswept = job.model_copy(update={"sweep": None, "dataset": next(iter(jobs.values())).dataset})
-    folder = (storage_folder() / "runs" / f"sweep-{_digest(unswept)[:10]}" if out is None else locate(out)).resolve()
+    folder = (
+        storage_folder() / "runs" / f"sweep-{_digest(as_format_1(unswept))[:10]}" if out is None else locate(out)
+    ).resolve()
     if not (folder / _RECORD).is_file() and (folder.is_file() or any(own.name != LOCK for own in entries(folder))):
         raise InputError(f"{folder} already exists, and is neither empty nor a sweep's. Choose another place.")
 
     with interruptible(), claimed(folder):
         finished, failed = _finished_in(folder), {}
-        skipped = [name for name in jobs if finished.get(name) == digests[name] and Run.is_at(folder / name)]
+        skipped = [
+            name
+            for name, trial in jobs.items()
+            if finished.get(name) in (digests[name], _digest(as_format_1(trial))) and Run.is_at(folder / name)
+        ]
         waiting = {name: own for name, own in jobs.items() if name not in skipped}
         _record(folder, finished)
         tell = on_progress or (lambda *_: None)
@@ -113,8 +120,8 @@ def _comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
     return pinned
 
 
-def _digest(job: Job) -> str:
-    return hashlib.sha256(json.dumps(job.model_dump(mode="json", fallback=repr), sort_keys=True).encode()).hexdigest()
+def _digest(job: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
 
 
 def _finished_in(folder: AnyPath) -> dict[str, str]:

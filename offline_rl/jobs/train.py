@@ -19,6 +19,7 @@ from offline_rl.episodes.environments import EnvironmentUnavailable
 from offline_rl.errors import InputError, NotAllowed, OfflineRLError, TrainingDiverged, warn
 from offline_rl.estimation.assessor import Assessor
 from offline_rl.estimation.settings import EstimateSettings
+from offline_rl.estimation.verdict import Terms
 from offline_rl.evaluation.animation import animation
 from offline_rl.evaluation.callbacks import Hooks
 from offline_rl.evaluation.evaluator import Evaluator, Rollouts, open_evaluator
@@ -26,10 +27,12 @@ from offline_rl.jobs.assembly import Assembly
 from offline_rl.jobs.estimate import discount_for
 from offline_rl.jobs.group import Hardware, is_remote
 from offline_rl.jobs.judging import Judge, choose_measure
+from offline_rl.jobs.judging_time import JudgingTime
 from offline_rl.jobs.loop import TrainingLoop
 from offline_rl.jobs.progress import progress_bar
 from offline_rl.jobs.rank import Workload
 from offline_rl.jobs.stopping import interruptible
+from offline_rl.jobs.upgrades import upgraded_state, with_stored_defaults
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.policy.rehearsal import rehearse
@@ -42,6 +45,7 @@ from offline_rl.reports.report import report
 from offline_rl.runs.claim import claimed
 from offline_rl.runs.job import Job
 from offline_rl.runs.job_file import load_job
+from offline_rl.runs.lineage import ancestors_of, training_sets, without_trained
 from offline_rl.runs.resuming import carried_on, check_resumable
 from offline_rl.runs.run import ANIMATION, Run, RunRecord
 from offline_rl.runs.tensorboard import check_tensorboard
@@ -91,6 +95,7 @@ def train(
         if resume and Run.is_at(folder):
             check_claim = stack.enter_context(claimed(folder))
             earlier = RunWriter(folder)
+            job, earlier.record.job = with_stored_defaults(job, earlier.record.job)
         else:
             RunWriter.check_free(folder, resume)
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -113,10 +118,12 @@ def train(
         state = None if checkpoint is None else TrainingState.load(checkpoint)
         if earlier is not None:
             check_resumable(earlier.record, record, 0 if state is None else state.progress.updates)
+        if state is not None:
+            state = upgraded_state(state, assembly.trainees)
         work = _prepared(assembly, hardware, stack, checkpoint, state)
         if assembly.holdout is not None:
             stack.enter_context(using(assembly.holdout.dataset.name, assembly.holdout.dataset.version))
-        assessor = _open_assessor(job, assembly)
+        assessor = _open_assessor(job, assembly, record)
         record.ranked_by = choose_measure(job.evaluation.rank_by, evaluator, assessor)
 
         if earlier is None:
@@ -126,7 +133,8 @@ def train(
             record = carried_on(earlier.record, record)
         run = RunWriter.create(folder, record)
         hooks = Hooks(job.callbacks) if evaluator is None else evaluator.hooks
-        loop = TrainingLoop(job, work, run, Judge(run, evaluator, assessor), hooks, check_claim)
+        time = JudgingTime(job.evaluation.estimates.max_seconds, job.training.updates)
+        loop = TrainingLoop(job, work, run, Judge(run, evaluator, assessor, time), hooks, check_claim)
         try:
             loop.train(
                 hardware,
@@ -158,7 +166,7 @@ def _prepared(
     return work
 
 
-def _open_assessor(job: Job, assembly: Assembly) -> Assessor | None:
+def _open_assessor(job: Job, assembly: Assembly, record: RunRecord) -> Assessor | None:
     settings = job.evaluation.estimates
     if assembly.holdout is None:
         if settings != EstimateSettings():
@@ -166,7 +174,9 @@ def _open_assessor(job: Job, assembly: Assembly) -> Assessor | None:
         return None
     policy = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
     discount = discount_for(settings, job.algorithm.model_dump().get("discount"))
-    return Assessor(policy, assembly.holdout, settings, discount, memory_bytes(job.resources.memory))
+    memory = memory_bytes(job.resources.memory)
+    evidence = without_trained(assembly.holdout, policy, training_sets(record), memory)
+    return Assessor(policy, evidence, settings, discount, memory)
 
 
 def _new_folder(dataset: Dataset, algorithm: str) -> AnyPath:
@@ -226,6 +236,8 @@ def _first_record(
         job=job,
         dataset=dataset.summary(),
         dataset_returns=returns.tolist(),
+        terms=Terms.of(dataset),
+        ancestors=ancestors_of(job),
         modules=modules,
         software=software | {"python": platform.python_version(), "device": str(hardware.device)},
         warnings=warnings,

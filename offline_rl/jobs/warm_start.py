@@ -44,7 +44,7 @@ class Origin:
                 raise InputError(f"The networks of init do not fit this algorithm's settings: {error}") from None
             return
         _copy_policy(self.module.network, objective.policy)
-        for target, source, _ in objective.followers:
+        for target, source, *_ in objective.followers:
             target.load_state_dict(source.state_dict())
 
 

@@ -14,7 +14,7 @@ from offline_rl.policy.saving import under
 from offline_rl.storage.manifest import versioned_json
 from offline_rl.storage.paths import AnyPath
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PROGRESS, _TENSORS = "training.json", "training.safetensors"
 
 

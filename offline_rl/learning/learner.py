@@ -42,12 +42,13 @@ class Learner:
         self._device = self._trained[0].device
         rates = [objective.learning_rates.get(own, algorithm.learning_rate) for own in self._trained]
         self._optimizer = Adam(self._trained, rates)
-        self._followers: list[tuple[list[Tensor], list[Tensor], float]] = [
-            (list(target.parameters()), list(source.parameters()), rate) for target, source, rate in objective.followers
+        self._followers: list[tuple[list[Tensor], list[Tensor], float, int]] = [
+            (list(target.parameters()), list(source.parameters()), rate, every)
+            for target, source, rate, every in objective.followers
         ]
         self._followed_buffers = [
             pair
-            for target, source, _ in objective.followers
+            for target, source, *_ in objective.followers
             for pair in zip(target.buffers(), source.buffers(), strict=True)
         ]
         self._generator = torch.Generator(self._device).manual_seed(seed)
@@ -69,8 +70,9 @@ class Learner:
             self._optimizer.step((1 + math.cos(math.pi * self.updates / self._planned_updates)) / 2 if cosine else 1)
             if self.updates % FORGET_EVERY == FORGET_EVERY - 1:
                 self._optimizer.forget_negligible()
-            for targets, sources, rate in self._followers:
-                torch._foreach_lerp_(targets, sources, rate)
+            for targets, sources, rate, every in self._followers:
+                if self.updates % every == 0:
+                    torch._foreach_lerp_(targets, sources, rate)
             for target, source in self._followed_buffers:
                 target.copy_(source)
 

@@ -163,11 +163,17 @@ class OfflineData:
         self.connectors.to(device)
         return seat.share_of(samples).start * length, samples * length
 
+    def every_step(self, raw: bool = False) -> Iterator[Window]:
+        """As all the pieces, which must be fitted, leave it; or if `raw`, as it was recorded."""
+        with session_for(self.engine):
+            yield from self._every_step(0 if raw else len(self._maker.stages))
+
     def _every_step(self, number: int) -> Iterator[Window]:
         stages = self._maker.stages
+        reader = stages[number] if number < len(stages) else None
         for portions in self._plan.windows(0):
             pool = self._read(portions, number)
-            yield from self._maker.steps(pool, torch.nonzero(pool.own).squeeze(1), stages[:number], stages[number])
+            yield from self._maker.steps(pool, torch.nonzero(pool.own).squeeze(1), stages[:number], reader)
             del pool
 
     def _read(self, portions: Sequence[Portion], stages: int) -> Pool:

@@ -51,12 +51,15 @@ class ActionDistribution:
         choices = None if self._logits is None else self._logits.argmax(dim=2)
         return self._layout.join(choices, None if self._gaussian is None else self._squash(self._gaussian[0]))
 
-    def log_prob(self, actions: Tensor) -> Tensor:
-        """[rows], for packed actions."""
+    def log_prob(self, actions: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """[rows], for packed actions.
+
+        Given the `bounds` [dimensions] to which numbers are clipped, one at a bound has the mass beyond it.
+        """
         choices, numbers = (None, actions) if self._logits is None else self._layout.split(actions)
         if self._squashed:
-            numbers = numbers.clamp(-0.999, 0.999).atanh()
-        return self._log_prob(choices, numbers)
+            return self._log_prob(choices, numbers.clamp(-0.999, 0.999).atanh())
+        return self._log_prob(choices, numbers, bounds)
 
     def sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions and their log-probabilities from standard normal noise, [rows, action width].
@@ -82,7 +85,9 @@ class ActionDistribution:
         mean, log_std = self._gaussian
         return (mean, log_std) if values.ndim == 2 else (mean[:, None], log_std[:, None])
 
-    def _log_prob(self, choices: Tensor | None, numbers: Tensor | None) -> Tensor:
+    def _log_prob(
+        self, choices: Tensor | None, numbers: Tensor | None, bounds: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
         """`numbers` are those before squashing."""
         terms = []
         if self._logits is not None and choices is not None:
@@ -93,5 +98,8 @@ class ActionDistribution:
             density = torch.addcmul(-_LOG_SQRT_TAU - log_std, deviations, deviations, value=-0.5)
             if self._squashed:
                 density = density - 2 * (math.log(2) - numbers - functional.softplus(-2 * numbers))
+            elif bounds is not None:
+                density = torch.where(numbers <= bounds[0], torch.special.log_ndtr(deviations), density)
+                density = torch.where(numbers >= bounds[1], torch.special.log_ndtr(-deviations), density)
             terms.append(density.sum(dim=-1))
         return terms[0] if len(terms) == 1 else terms[0] + terms[1]

@@ -11,6 +11,12 @@ class LSTMMemory(nn.Module):
         super().__init__()
         self.lstm = nn.LSTM(settings.size, settings.size, settings.layers, batch_first=True)
         self.state_shape = (2, settings.layers, settings.size)
+        # Chrono initialisation (Tallec and Ollivier 2018): the cells start out remembering over every span trained on.
+        with torch.no_grad():
+            for layer in range(settings.layers):
+                write, keep, _, _ = self.lstm.get_parameter(f"bias_ih_l{layer}").chunk(4)
+                keep.uniform_(1, settings.burn_in + settings.sequence_length).log_()
+                write.copy_(-keep)
 
     def forward(self, inputs: Tensor, mask: Tensor, at: Tensor) -> Tensor:
         """[sequences, time, size] to the outputs at the positions `at`: [sequences, rows, size]."""

@@ -18,6 +18,8 @@ from offline_rl.episodes.naming import Naming
 from offline_rl.episodes.spaces import (
     AgentSpaces,
     Array,
+    Leaf,
+    categories,
     category_counts,
     describe,
     from_leaves,
@@ -26,11 +28,13 @@ from offline_rl.episodes.spaces import (
     shape_of,
     to_leaves,
 )
-from offline_rl.episodes.validation import as_leaf_values, finite_numbers, stored_dtype, tensor_dtype
+from offline_rl.episodes.validation import as_leaf_values, finite_numbers, first_row, stored_dtype, tensor_dtype
 from offline_rl.errors import InputError, warn
+from offline_rl.models.distributions import ActionDistribution
 from offline_rl.models.networks import PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.acting import Decision, Situation
+from offline_rl.policy.fallback import Fallback, SwitchedDistribution
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,17 @@ class PolicyState:
 
 class ModulePolicy(nn.Module):
     def __init__(
-        self, connectors: Connectors, network: PolicyNetwork, model: ModelSettings, naming: Naming, masked: bool
+        self,
+        connectors: Connectors,
+        network: PolicyNetwork,
+        model: ModelSettings,
+        naming: Naming,
+        masked: bool,
+        falls_back: bool = False,
     ) -> None:
         super().__init__()
         self.connectors, self.network, self.model = connectors, network, model
+        self.fallback = Fallback(connectors.network_spaces.observation, connectors.layout) if falls_back else None
         self.masked = masked
         """Whether its training data had action masks."""
         setup = connectors.setup
@@ -115,13 +126,20 @@ class ModulePolicy(nn.Module):
         )
         features, memory = self.network.trunk.step(observations, memory)
         output = OutputWindow({name: column for name, column in seen.columns.items() if name != "action"}, self.agents)
-        output.distribution = self.network.distribution(features, action_mask)
+        output.distribution = self.distribution(observations, features, action_mask)
         output.noise, output.sample = noise, sample
         for piece in self.connectors.module_to_env:
             piece.forward(output)
         if "action" not in output:
             raise InputError("The module_to_env pipeline chooses no action. Add the choose_action piece.")
         return output, memory
+
+    def distribution(
+        self, observations: Any, features: Tensor, action_mask: Tensor | None
+    ) -> ActionDistribution | SwitchedDistribution:
+        """Of the deployed policy, from the network's input and its trunk's features."""
+        learned = self.network.distribution(features, action_mask)
+        return learned if self.fallback is None else self.fallback.forward(observations, action_mask, learned)
 
     def _state_of(self, situation: Situation) -> PolicyState:
         state = self.initial_state if situation.state is None else situation.state
@@ -144,28 +162,18 @@ class ModulePolicy(nn.Module):
                     columns[name][row, :-1] = past
                 if state.steps and situation.reward is not None:
                     columns["reward"][row, -2] = finite_numbers(situation.reward, (), "The reward")
-            agent = self.agents.index(situation.agent) if situation.agent in self.agents else -1
-            for name, value in (self._present(situation) | {"mask": True, "step": state.steps, "agent": agent}).items():
-                columns[name][row, -1] = value
-        return columns
-
-    def _present(self, situation: Situation) -> dict[str, Any]:
-        values = to_leaves(self.spaces.observation, situation.observation, "obs")
-        for name, leaf in self._observation_leaves.items():
-            array = as_leaf_values(name, leaf, [values[name]], lambda row: "this step")[0]
-            if array.shape != shape_of(leaf) and (array.size != 1 or np.prod(shape_of(leaf)) != 1):
-                hint = " For several observations, use act_batch." * (array.shape[1:] == shape_of(leaf))
-                raise InputError(
-                    f"{name} has shape {array.shape}, but the policy was trained on {describe(leaf)}.{hint}"
-                )
-            values[name] = array = array.reshape(shape_of(leaf))
-            if not np.isfinite(array).all() or not (isinstance(leaf, Box) or leaf.contains(array)):
-                raise InputError(f"{name} is {array}, which is NaN, infinite or outside {describe(leaf)}.")
-        if self._infos and situation.info:
-            for name, value in info_leaves(situation.info):
+            for name, value in info_leaves(situation.info) if self._infos and situation.info else ():
                 if name in self._infos:
-                    values[name] = finite_numbers(value, self._infos[name], name)
-        return values
+                    columns[name][row, -1] = finite_numbers(value, self._infos[name], name)
+        observations = [to_leaves(self.spaces.observation, each.observation, "obs") for each in situations]
+        for name, leaf in self._observation_leaves.items():
+            columns[name][:, -1] = _checked(name, leaf, [observation[name] for observation in observations])
+        columns["mask"][:, -1] = True
+        columns["step"][:, -1] = [state.steps for state in states]
+        columns["agent"][:, -1] = [
+            self.agents.index(each.agent) if each.agent in self.agents else -1 for each in situations
+        ]
+        return columns
 
     def _window(
         self, columns: dict[str, Array], situations: Sequence[Situation], states: Sequence[PolicyState]
@@ -211,3 +219,19 @@ class ModulePolicy(nn.Module):
             for name, leaf in self._action_leaves.items()
         }
         return from_leaves(self.spaces.action, values, "action")
+
+
+def _checked(name: str, leaf: Leaf, values: Sequence[Any]) -> Array:
+    """One leaf of each trajectory's observation, as [trajectories, *shape]."""
+    array, shape = as_leaf_values(name, leaf, values, lambda row: "this step"), shape_of(leaf)
+    if array.shape[1:] != shape and (array[0].size != 1 or np.prod(shape) != 1):
+        hint = " For several observations, use act_batch." if array.shape[2:] == shape else ""
+        raise InputError(f"{name} has shape {array.shape[1:]}, but the policy was trained on {describe(leaf)}.{hint}")
+    array = array.reshape(len(array), *shape)
+    wrong = ~np.isfinite(array)
+    if not isinstance(leaf, Box):
+        counts, starts = (part.reshape(shape) for part in categories(leaf))
+        wrong = (array < starts) | (array >= starts + counts)
+    if (row := first_row(wrong)) is not None:
+        raise InputError(f"{name} is {array[row]}, which is NaN, infinite or outside {describe(leaf)}.")
+    return array

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from offline_rl.connectors.actions import UnsquashActions
 from offline_rl.connectors.connectors import Connectors
 from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.connectors.piece import Setup
@@ -24,7 +25,7 @@ from offline_rl.storage.atomic import write_folder
 from offline_rl.storage.manifest import versioned_json
 from offline_rl.storage.paths import AnyPath, locate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"
 _PIPELINES = ("env_to_module", "module_to_env")
 _UNREADABLE = (OSError, RuntimeError, safetensors.SafetensorError)
@@ -68,7 +69,8 @@ class Snapshot:
             # Making a network draws random numbers, which must not disturb the caller's.
             with torch.random.fork_rng(devices=[]):
                 module = modules[described["name"]] = _rebuild(described)
-            module.load_state_dict(under(self.weights, f"{described['name']}/"))
+            weights = under(self.weights, f"{described['name']}/")
+            module.load_state_dict(_completed(weights, module, self.description["format_version"]))
         mapping = AgentToModule({described["name"]: described["serves"] for described in self.description["modules"]})
         return Policy(modules, mapping, self.updates)
 
@@ -76,6 +78,15 @@ class Snapshot:
 def under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """The tensors whose keys start with `prefix`, by the rest of their keys."""
     return {key.removeprefix(prefix): own for key, own in tensors.items() if key.startswith(prefix)}
+
+
+def _completed(weights: dict[str, Tensor], module: ModulePolicy, format_version: int) -> dict[str, Tensor]:
+    """Format 1 did not standardise unbounded actions. Moments that were never fitted leave them as they are."""
+    unfitted = {}
+    for name, piece in module.named_modules():
+        if format_version == 1 and isinstance(piece, UnsquashActions):
+            unfitted |= piece.moments.state_dict(prefix=f"{name}.moments.")
+    return unfitted | weights
 
 
 def _describe(module: ModulePolicy) -> dict[str, Any]:
@@ -90,6 +101,7 @@ def _describe(module: ModulePolicy) -> dict[str, Any]:
         "model": module.model.model_dump(),
         "squashed": module.network.squashed,
         "masked": module.masked,
+        "fallback": module.fallback is not None,
     }
 
 
@@ -100,9 +112,8 @@ def _rebuild(described: dict[str, Any]) -> ModulePolicy:
     setup = Setup(spaces.observation, spaces.action, described["agents"], described["discount"], columns)
     connectors.build(setup, described["look_back"])
     networks = Networks(connectors.network_spaces.observation, connectors.layout, model)
-    return ModulePolicy(
-        connectors, networks.policy(squashed=described["squashed"]), model, spaces.naming, described["masked"]
-    )
+    network, falls_back = networks.policy(squashed=described["squashed"]), described.get("fallback", False)
+    return ModulePolicy(connectors, network, model, spaces.naming, described["masked"], falls_back)
 
 
 def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
@@ -124,12 +135,17 @@ def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
 
 
 def load_fitted_state(module: ModulePolicy, name: str, folder: AnyPath) -> None:
-    """Gives a module's input and action pieces their state from a saved policy. No code that it names is imported."""
+    """Gives a module's pieces and its fallback their state from a saved policy. No code that it names is imported."""
     try:
-        weights = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+        with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
+            version = description["format_version"]
+        weights = _completed(
+            under(safetensors.torch.load((folder / WEIGHTS).read_bytes()), f"{name}/"), module, version
+        )
         for pipeline in _PIPELINES:
-            state = under(weights, f"{name}/connectors.{pipeline}.")
-            getattr(module.connectors, pipeline).load_state_dict(state)
+            getattr(module.connectors, pipeline).load_state_dict(under(weights, f"connectors.{pipeline}."))
+        if module.fallback is not None:
+            module.fallback.load_state_dict(under(weights, "fallback."))
     except _UNREADABLE as error:
         raise _damaged(folder, error) from None
 

@@ -201,9 +201,48 @@ def count_chart(counted: dict[str, Any]) -> Chart:
             axes.stairs(counts, counted["edges"], fill=True, color=COLOURS[0])
         else:
             axes.bar(range(len(counts)), counts, color=COLOURS[0])
-            every, room = math.ceil(len(counts) / 8), max(4, 30 // min(len(counts), 8))
-            labels = [own if len(own) <= room else own[: room - 1] + "…" for own in counted["labels"]]
-            axes.set_xticks(range(0, len(counts), every), labels[::every])
-            axes.set_xlim(min(-0.6, len(counts) / 2 - 2), max(len(counts) - 0.4, len(counts) / 2 + 1))
-            axes.grid(axis="x", visible=False)
+            _label_bars(axes, counted["labels"])
     return chart
+
+
+def _label_bars(axes: Axes, labels: Sequence[str]) -> None:
+    every, room = math.ceil(len(labels) / 8), max(4, 30 // min(len(labels), 8))
+    short = [label if len(label) <= room else label[: room - 1] + "…" for label in labels]
+    axes.set_xticks(range(0, len(labels), every), short[::every])
+    axes.set_xlim(min(-0.6, len(labels) / 2 - 2), max(len(labels) - 0.4, len(labels) / 2 + 1))
+    axes.grid(axis="x", visible=False)
+
+
+def action_chart(counts: dict[str, Any]) -> Chart:
+    """The policy's values of one action against the log's."""
+    chart = Chart(f"{counts['name']}: the policy against the log")
+    with _drawing(chart, (3.7, 2.3)) as axes:
+        for key, shade, shift in (("logged", _DATA_COLOUR, -0.2), ("policy", COLOURS[0], 0.2)):
+            shares = 100 * np.array(counts[key]) / max(sum(counts[key]), 1)
+            if counts["labels"] is None:
+                axes.stairs(shares, counts["edges"], fill=True, color=shade, alpha=0.6)
+            else:
+                axes.bar(np.arange(len(shares)) + shift, shares, 0.4, color=shade)
+        if counts["labels"] is not None:
+            _label_bars(axes, counts["labels"])
+        axes.set(ylabel="% of steps")
+    return chart
+
+
+def stretch_charts(stretches: Sequence[Sequence[dict[str, Any]]]) -> list[Chart]:
+    """One per stretch, with a panel for each of its columns, as logged and as replayed."""
+    charts = []
+    for number, columns in enumerate(stretches, 1):
+        charts.append(chart := Chart(f"Stretch {number}, logged and replayed"))
+        with _drawing(chart, (3.7, 0.7 + 1.1 * len(columns))) as whole:
+            whole.set_axis_off()
+            for row, series in enumerate(columns):
+                axes = whole.inset_axes((0, 1 - (row + 1) / len(columns), 1, 0.78 / len(columns)))
+                for key, shade in (("logged", _DATA_COLOUR), ("replayed", COLOURS[0])):
+                    axes.plot(series[key], color=shade, linewidth=1, marker="." if len(series[key]) < 30 else None)
+                axes.set_title(textwrap.shorten(series["name"], 40, placeholder="…"), loc="left", fontsize=9, pad=2)
+                axes.yaxis.set_major_locator(MaxNLocator(3))
+                axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+                axes.tick_params(labelbottom=row == len(columns) - 1)
+            axes.set(xlabel="step")
+    return charts

@@ -3,23 +3,17 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from itertools import combinations
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from offline_rl.episodes.spaces import Array
-from offline_rl.estimation.results import Estimate, Interval
-from offline_rl.runs.measures import MEASURE_TITLES, Measure, measured
+from offline_rl.estimation.results import Assessment
+from offline_rl.evaluation.results import Evaluation
+from offline_rl.intervals import Errors, over_seeds, paired_difference
+from offline_rl.runs.measures import MEASURE_TITLES, Measure, errors_of, is_doubted, measured
 from offline_rl.runs.run import Run
 
-_RESAMPLES = 2000
+_MOST_PAIRED = 5
 _NO_DIFFERENCE = ("training.seed", "fingerprint", "sweep")
-
-
-def interquartile_mean(values: Array) -> Array:
-    """Along the last axis: the mean without the lowest and the highest quarter, each rounded down."""
-    ordered, cut = np.sort(values), values.shape[-1] // 4
-    return np.asarray(ordered[..., cut : values.shape[-1] - cut].mean(axis=-1))
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -68,74 +62,94 @@ def labels(runs: Sequence[Run]) -> list[str]:
     return [f"{label} ({at})" if counts[label] > 1 else label for at, label in enumerate(found, 1)]
 
 
+class _Judged(NamedTuple):
+    """The results by which one run is compared."""
+
+    evaluation: Evaluation | None
+    assessment: Assessment | None
+
+
+def _results(runs: Sequence[Run]) -> list[_Judged]:
+    """Each run's own, unless those differ and all were also judged by some other, common episodes."""
+    assessments = [run.assessment for run in runs]
+    if len({assessment and assessment.conditions for assessment in assessments}) > 1:
+        finals = [
+            {each.conditions: each for each in run.assessments() if each.updates == run.record.updates} for run in runs
+        ]
+        if common := [conditions for conditions in finals[0] if all(conditions in other for other in finals)]:
+            chosen = min(reversed(common), key=lambda conditions: any(each[conditions].trained_on for each in finals))
+            assessments = [each[chosen] for each in finals]
+    return [_Judged(run.evaluation, assessment) for run, assessment in zip(runs, assessments, strict=True)]
+
+
 def comparison(runs: Sequence[Run]) -> dict[str, Any] | None:
-    """None for a single run. Groups are listed best first, and those that cannot be ranked last."""
+    """None for a single run. Groups are listed best first, then those that are doubted, then those with no score."""
     if len(runs) < 2:
         return None
-    places, measure = grouped(runs), _measure(runs)
-    firsts = [runs[own[0]] for own in places]
-    scores = [measure and measured(measure, run.evaluation, run.assessment) for run in runs]
+    places, results = grouped(runs), _results(runs)
+    measure, firsts = _measure(runs, results), [runs[group[0]] for group in places]
+    scores = [measure and measured(measure, *result) for result in results]
     groups: list[dict[str, Any]] = []
-    for number, (own, label, settings) in enumerate(
+    for number, (group, label, settings) in enumerate(
         zip(places, labels(firsts), differing_settings(firsts), strict=True)
     ):
-        known = [score for at in own if (score := scores[at]) is not None]
+        known = [score for at in group if (score := scores[at]) is not None]
         groups.append(
             {
                 "label": label,
                 "number": number,
-                "runs": [str(runs[at].path) for at in own],
-                "seeds": [runs[at].record.job["training"]["seed"] for at in own],
-                "scores": [None if (score := scores[at]) is None else score.value for at in own],
-                "score": _over_seeds(known).model_dump() if known else None,
-                "doubted": any(_is_doubted(runs[at], measure) for at in own),
+                "runs": [str(runs[at].path) for at in group],
+                "seeds": [runs[at].record.job["training"]["seed"] for at in group],
+                "scores": [None if (score := scores[at]) is None else score.value for at in group],
+                "score": over_seeds(known).model_dump() if known else None,
+                "doubted": measure is not None and any(is_doubted(measure, results[at].assessment) for at in group),
                 "settings": settings,
             }
         )
     sign = 1 if measure == "loss" else -1
-    groups.sort(key=lambda group: sign * group["score"]["value"] if group["score"] else np.inf)
-    conditions = {_conditions(run, measure) for run, score in zip(runs, scores, strict=True) if score}
-    judged = [run.assessment for run, score in zip(runs, scores, strict=True) if score and run.assessment]
-    logged = judged[0].logged if judged and len(conditions) == 1 and measure not in ("return", "loss") else None
+    groups.sort(key=lambda group: (group["doubted"], sign * group["score"]["value"]) if group["score"] else (2, 0))
+    scored = [result for result, score in zip(results, scores, strict=True) if score]
+    alike = len({_conditions(result, measure) for result in scored}) <= 1
+    logged = None
+    if scored and alike and measure not in ("return", "gain", "loss") and scored[0].assessment:
+        logged = scored[0].assessment.logged
     return {
         "logged": logged and logged.model_dump(),
         "measure": measure,
         "title": MEASURE_TITLES[measure] if measure else None,
-        "same_conditions": len(conditions) <= 1,
+        "same_conditions": alike,
+        "one_seed": any(len(group["seeds"]) == 1 for group in groups),
         "groups": groups,
+        "pairs": _pairs(groups, places, results, measure) if measure and alike else [],
     }
 
 
-def _measure(runs: Sequence[Run]) -> Measure | None:
+def _pairs(
+    groups: Sequence[dict[str, Any]], places: Sequence[list[int]], results: Sequence[_Judged], measure: Measure
+) -> list[dict[str, Any]]:
+    """How far each of the leading groups that can be trusted is above each of those after it."""
+    paired: dict[str, list[tuple[float, Errors]]] = {}
+    for group in groups:
+        found = [(measured(measure, *results[at]), errors_of(measure, *results[at])) for at in places[group["number"]]]
+        if not group["doubted"] and all(score and errors for score, errors in found):
+            paired[group["label"]] = [(score.value, errors) for score, errors in found if score and errors]
+    return [
+        {"first": first, "second": second, "difference": paired_difference(paired[first], paired[second]).model_dump()}
+        for first, second in combinations(list(paired)[:_MOST_PAIRED], 2)
+    ]
+
+
+def _measure(runs: Sequence[Run], results: Sequence[_Judged]) -> Measure | None:
     """What the jobs rank by, if they agree; else whatever most runs have."""
     asked = {run.record.ranked_by for run in runs}
-    candidates: list[Measure] = [*(own for own in asked if own and len(asked) == 1), "return", "fqe", "loss"]
-    counts = [sum(measured(own, run.evaluation, run.assessment) is not None for run in runs) for own in candidates]
+    running = any(result.assessment and result.assessment.terms.measure == "reward_per_step" for result in results)
+    candidates: list[Measure] = [measure for measure in asked if measure and len(asked) == 1]
+    candidates += ["return", "gain", "fqe", "loss"] if running else ["return", "fqe", "loss"]
+    counts = [sum(measured(measure, *result) is not None for result in results) for measure in candidates]
     return candidates[counts.index(max(counts))] if any(counts) else None
 
 
-def _over_seeds(scores: Sequence[Interval]) -> Interval:
-    """Seeds are resampled, and each is moved within its own interval, so that a few alike do not look certain.
-
-    They were judged by the same episodes, whose luck is common to all, so they are moved together.
-    """
-    if len(scores) == 1:
-        return scores[0]
-    rng, values = np.random.default_rng(0), np.array([own.value for own in scores])
-    errors = np.array([own.high - own.low for own in scores]) / (2 * 1.96)
-    drawn = rng.integers(len(scores), size=(_RESAMPLES, len(scores)))
-    moved = values[drawn] + errors[drawn] * rng.normal(size=(_RESAMPLES, 1))
-    low, high = np.quantile(interquartile_mean(moved), [0.025, 0.975])
-    return Interval(value=float(interquartile_mean(values)), low=low, high=high)
-
-
-def _is_doubted(run: Run, measure: Measure | None) -> bool:
-    if measure is None or measure in ("return", "loss") or run.assessment is None:
-        return False
-    return isinstance(own := run.assessment.estimates[measure], Estimate) and bool(own.doubts)
-
-
-def _conditions(run: Run, measure: Measure | None) -> str:
-    if measure == "return" and run.evaluation:
-        return repr(run.evaluation.conditions)
-    return repr(run.assessment and run.assessment.conditions)
+def _conditions(result: _Judged, measure: Measure | None) -> str:
+    if measure == "return" and result.evaluation:
+        return repr(result.evaluation.conditions)
+    return repr(result.assessment and result.assessment.conditions)

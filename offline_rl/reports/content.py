@@ -16,7 +16,12 @@ def report_content(runs: Sequence[Run], notes: Sequence[str]) -> dict[str, Any]:
         for at in places:
             seed = f", seed {runs[at].record.job['training']['seed']}" * (len(places) > 1)
             contents[at] = {"label": label + seed, "group": number, **_run_content(runs[at])}
-    return {"notes": list(notes), "comparison": comparison(runs), "runs": [contents[at] for at in range(len(runs))]}
+    return {
+        "verdict": contents[0]["verdict"] if len(runs) == 1 else None,
+        "notes": list(notes),
+        "comparison": comparison(runs),
+        "runs": [contents[at] for at in range(len(runs))],
+    }
 
 
 def _run_content(run: Run) -> dict[str, Any]:
@@ -28,7 +33,7 @@ def _run_content(run: Run) -> dict[str, Any]:
         "headline": assessment and assessment.headline(),
         "ranking": measure and {"title": MEASURE_TITLES[measure], "final": final and final.model_dump()},
         "evaluations": [own.model_dump(mode="json", exclude={"returns"}) for own in run.evaluations()],
-        "assessments": [own.model_dump(mode="json") for own in run.assessments()],
+        "assessments": [each.model_dump(mode="json") for each in run.assessments()],
         "curves": _curves(run.metrics()),
     }
 

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from offline_rl.errors import InputError
-from offline_rl.estimation.results import TITLES
+from offline_rl.estimation.results import GAIN_TITLES, TITLES
 from offline_rl.formatting import number, sentence
 from offline_rl.runs.job_file import dump_job
 from offline_rl.storage.atomic import write_atomically
@@ -54,5 +54,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     pages.filters |= {"number": number, "sentence": sentence, "colour": colour, "yaml": dump_job}
-    pages.globals["titles"] = TITLES
+    pages.globals |= {"titles": TITLES, "gain_titles": GAIN_TITLES}
     return pages

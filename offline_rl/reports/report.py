@@ -30,7 +30,10 @@ def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: 
 
 
 def _render(content: Mapping[str, Any], animation: str | None) -> str:
+    from offline_rl.reports import charts
+
     runs, (headlines, curves) = content["runs"], _charts(content)
+    drawn = runs[0]["assessment"] if len(runs) == 1 else None
     return fill(
         "report.html",
         **content,
@@ -38,6 +41,8 @@ def _render(content: Mapping[str, Any], animation: str | None) -> str:
         datasets=list({run["dataset"]["fingerprint"]: run["dataset"] for run in runs}.values()),
         headline_charts=headlines,
         metric_charts=curves,
+        action_charts=[charts.action_chart(counts) for counts in drawn["actions"]] if drawn else [],
+        stretch_charts=charts.stretch_charts(drawn["stretches"]) if drawn else [],
         animation=animation,
     )
 

@@ -50,7 +50,7 @@ def divide(dataset: Dataset, holdout: Holdout) -> tuple[Array, Evidence | None]:
         return everything, None
     if isinstance(holdout, str):
         other = open_dataset(holdout)
-        return everything, Evidence(other, np.ones(len(other.index), bool), True, seen_in(other, dataset, everything))
+        return everything, Evidence(other, np.ones(len(other.index), bool), held_out=True)
     held = _latest(dataset, holdout) if isinstance(holdout, LastPeriod) else _by_hash(dataset, holdout)
     if held.all() or not held.any():
         raise InputError(
@@ -60,15 +60,15 @@ def divide(dataset: Dataset, holdout: Holdout) -> tuple[Array, Evidence | None]:
     return ~held, Evidence(dataset, held, held_out=True)
 
 
-def seen_in(judged: Dataset, trained: Dataset, flags: Array) -> bool:
-    """Whether some of a dataset's trajectories were trained on. Short ones repeat by chance, even under one id."""
+def seen_in(judged: pa.Table, trained: pa.Table) -> bool:
+    """Whether some of an index's trajectories were trained on. Short ones repeat by chance, even under one id."""
 
     def keys(index: pa.Table, shift: int = 0) -> pa.ChunkedArray:
         ids = index["episode_id"].cast(pa.binary()).take(np.roll(np.arange(len(index)), shift))
         return pc.binary_join_element_wise(index["digest"].cast(pa.binary()), ids, b"")
 
-    known = keys(trained.index.filter(flags))
-    share, by_chance = (pc.is_in(keys(judged.index, shift), known).to_numpy().mean() for shift in (0, 1))
+    known = keys(trained)
+    share, by_chance = (pc.is_in(keys(judged, shift), known).to_numpy().mean() for shift in (0, 1))
     return bool(share > min(0.5, 2 * by_chance + _NEGLIGIBLE_SHARE))
 
 

@@ -128,8 +128,8 @@ class EvaluationSettings(Settings):
     """Puts the final policy's first episode in the report, as a GIF."""
     holdout: Annotated[Holdout, BeforeValidator(_as_holdout)] = None
     """Logged episodes to judge the policy by: a fraction of the dataset, `{last: 28d}` of it, or another dataset."""
-    rank_by: Literal["auto", "return", "fqe", "dr", "wis", "pdis", "is", "loss"] = "auto"
-    """What picks the best checkpoint and ranks a sweep. `auto` is `return`, else `fqe`, else the held-out `loss`."""
+    rank_by: Literal["auto", "return", "gain", "fqe", "dr", "wis", "pdis", "is", "loss"] = "auto"
+    """What picks `best/` and ranks a sweep. `auto` is `return`, else `fqe` (`gain` for a running log), else `loss`."""
     estimates: EstimateSettings = EstimateSettings()
 
     @model_validator(mode="after")
@@ -202,6 +202,8 @@ class Job(Settings):
     default_connectors: DefaultConnectors = DefaultConnectors()
     look_back: NonNegativeInt = 0
     """Lets every input and target piece view at least this many earlier steps."""
+    fallback: bool | Literal["auto"] = "auto"
+    """Outside the log's states, act as a clone of the log. `auto` is true for a running log, except with `bc`."""
     training: TrainingSettings = TrainingSettings()
     resources: ResourceSettings = ResourceSettings()
     evaluation: EvaluationSettings = EvaluationSettings()

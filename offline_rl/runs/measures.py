@@ -3,11 +3,17 @@
 from statistics import fmean
 from typing import Literal
 
-from offline_rl.estimation.results import TITLES, Assessment, Estimate, Interval
-from offline_rl.evaluation.results import Evaluation
+import numpy as np
 
-Measure = Literal["return", "fqe", "dr", "wis", "pdis", "is", "loss"]
-MEASURE_TITLES = dict([("return", "mean return"), ("loss", "held-out loss"), *TITLES.items()])
+from offline_rl.estimation import importance
+from offline_rl.estimation.results import TITLES, Assessment, Estimate, Gain
+from offline_rl.evaluation.results import Evaluation
+from offline_rl.intervals import Errors, Interval
+
+Measure = Literal["return", "gain", "fqe", "dr", "wis", "pdis", "is", "loss"]
+MEASURE_TITLES = dict(
+    [("return", "mean return"), ("gain", "gain over the log"), ("loss", "held-out loss"), *TITLES.items()]
+)
 
 
 def measured(measure: Measure, evaluation: Evaluation | None, assessment: Assessment | None) -> Interval | None:
@@ -21,5 +27,37 @@ def measured(measure: Measure, evaluation: Evaluation | None, assessment: Assess
     if measure == "loss":
         loss = fmean(own.loss for own in assessment.modules.values())
         return Interval(value=loss, low=loss, high=loss)
-    own = assessment.estimates[measure]
-    return Interval(value=own.value, low=own.low, high=own.high) if isinstance(own, Estimate) else None
+    if measure == "gain" and assessment.verdict is not None and assessment.verdict.gain is not None:
+        return assessment.verdict.gain
+    found = _gain(assessment) if measure == "gain" else assessment.estimates[measure]
+    return Interval(value=found.value, low=found.low, high=found.high) if isinstance(found, Interval) else None
+
+
+def _gain(assessment: Assessment) -> Gain | None:
+    """The one behind the verdict's, or else a doubted one."""
+    gains = [gain for gain in reversed(assessment.gains.values()) if isinstance(gain, Gain)]
+    value = assessment.verdict and assessment.verdict.gain and assessment.verdict.gain.value
+    return next((gain for gain in gains if gain.value == value), next(iter(gains), None))
+
+
+def is_doubted(measure: Measure, assessment: Assessment | None) -> bool:
+    if measure == "return" or assessment is None:
+        return False
+    if measure == "loss":
+        return assessment.trained_on
+    if measure == "gain":
+        return assessment.verdict is None or assessment.verdict.gain is None
+    return isinstance(estimate := assessment.estimates[measure], Estimate) and bool(estimate.doubts)
+
+
+def errors_of(measure: Measure, evaluation: Evaluation | None, assessment: Assessment | None) -> Errors | None:
+    """By which a score is paired with another from the same episodes."""
+    if measure == "return":
+        if evaluation is None or evaluation.episodes < 2:
+            return None
+        return importance.errors_of(np.array(evaluation.returns))
+    if assessment is None or measure == "loss":
+        return None
+    if measure == "gain":
+        return gain.errors if (gain := _gain(assessment)) else None
+    return assessment.errors.get(measure)

@@ -37,9 +37,8 @@ def carried_on(earlier: RunRecord, now: RunRecord) -> RunRecord:
     """The best weights stay the best only while they are judged in the same way."""
     best = earlier.best if earlier.judging == now.judging else None
     warnings = list(dict.fromkeys(earlier.warnings + now.warnings))
-    return now.model_copy(
-        update={"started": earlier.started, "updates": earlier.updates, "best": best, "warnings": warnings}
-    )
+    kept = {"started": earlier.started, "updates": earlier.updates, "ancestors": earlier.ancestors or now.ancestors}
+    return now.model_copy(update=kept | {"best": best, "warnings": warnings})
 
 
 def _changes(before: Any, after: Any, key: str) -> Iterator[str]:

@@ -8,14 +8,17 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from offline_rl.errors import InputError
-from offline_rl.estimation.results import Assessment, Interval
+from offline_rl.estimation.results import Assessment
+from offline_rl.estimation.verdict import Terms
 from offline_rl.evaluation.results import Evaluation
+from offline_rl.intervals import Interval
 from offline_rl.runs.journal import Journal
 from offline_rl.runs.measures import Measure
+from offline_rl.runs.verdicts import judged, unlike_the_log
 from offline_rl.storage.manifest import versioned_json
 from offline_rl.storage.paths import AnyPath, locate
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, _METRICS, _EVALUATIONS = "run.json", "metrics.jsonl", "evaluations.jsonl"
 _ASSESSMENTS = "assessments.jsonl"
 ANIMATION = "rollout.gif"
@@ -25,6 +28,14 @@ class Best(Interval):
     """The score of the weights in `best/`."""
 
     updates: int
+
+
+class TrainingSet(BaseModel):
+    """A dataset that was trained on, less its holdout."""
+
+    dataset: str
+    fingerprint: str
+    holdout: Any
 
 
 class RunRecord(BaseModel):
@@ -38,6 +49,9 @@ class RunRecord(BaseModel):
     dataset: dict[str, Any]
     dataset_returns: list[float]
     """Evenly spaced quantiles of the episodes' returns; all the returns, if there are few."""
+    terms: Terms = Terms()
+    ancestors: list[TrainingSet] | None = None
+    """What the runs that it started from were trained on. Format 1 did not note that."""
     modules: dict[str, dict[str, Any]]
     software: dict[str, str]
     warnings: list[str] = []
@@ -53,6 +67,7 @@ class RunRecord(BaseModel):
     def judging(self) -> str:
         """A digest of the settings that decide what a judgement of the weights comes to."""
         settings = self.job["evaluation"] | {"every": 0, "runners": 0, "animate": False, "rank_by": self.ranked_by}
+        settings["estimates"] = {key: value for key, value in settings["estimates"].items() if key != "max_seconds"}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -103,15 +118,18 @@ class Run:
 
     def policy_folder(self, best: bool = False) -> AnyPath:
         if best and self.record.best is None:
-            raise InputError(f"{self.path} has no best weights, since no rollouts or estimates ranked its checkpoints.")
+            raise InputError(
+                f"{self.path} has no best weights, since no rollouts or trusted estimates ranked its checkpoints."
+            )
         return self.path / ("best" if best else "policy")
 
     def summary(self) -> dict[str, Any]:
         """What `train --json` prints."""
-        evaluation, judged = self.evaluation, self.assessment
-        assessment = None if judged is None else judged.model_dump(mode="json")
+        evaluation, assessed = self.evaluation, self.assessment
+        assessment = None if assessed is None else assessed.model_dump(mode="json")
         return {
             "run": str(self.path),
+            **self.verdict_by(evaluation, assessed),
             **self.record.model_dump(
                 include={"status", "updates", "updates_per_second", "data_wait_fraction", "warnings", "best"}
             ),
@@ -122,8 +140,15 @@ class Run:
             "report": str(self.path / "report.html"),
         }
 
+    def verdict_by(self, evaluation: Evaluation | None, assessment: Assessment | None) -> dict[str, Any]:
+        """`verdict` and `verdict_text`, as in the summary, from these results. Rollouts decide if they can."""
+        return judged(self.record, evaluation, assessment)
+
     def _normalised(self, evaluation: Evaluation) -> dict[str, float] | None:
-        """0 is the reference's random play, and 100 its expert."""
+        """0 is the reference's random play, and 100 its expert. They hold for the log's environment and step limit."""
+        other_limit = evaluation.max_steps not in (None, self.record.dataset["lengths"]["max"])
+        if other_limit or unlike_the_log(self.record, evaluation):
+            return None
         if not (scores := self.record.dataset["reference_scores"]) or scores["expert"] <= scores["random"]:
             return None
         own = {"value": evaluation.mean_return, "low": evaluation.low, "high": evaluation.high}

@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from offline_rl.errors import InputError
-from offline_rl.estimation.results import Assessment, Interval
+from offline_rl.estimation.results import Assessment
 from offline_rl.evaluation.results import Evaluation
+from offline_rl.intervals import Interval
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import DESCRIPTION, Snapshot
 from offline_rl.runs.claim import LOCK

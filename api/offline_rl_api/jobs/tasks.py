@@ -17,10 +17,13 @@ def perform(job: StoredJob, modules: Sequence[str], on_progress: Callable[[int, 
         return _import(job.work, modules)
     folder, arguments = run_folder(job.work["folder"]), job.work["arguments"]
     if job.kind == "evaluate":
-        return {"evaluation": orl.evaluate(folder, allow=allow, **arguments).model_dump(mode="json")}
+        evaluation = orl.evaluate(folder, allow=allow, **arguments)
+        return {"evaluation": evaluation.model_dump(mode="json"), **orl.Run(folder).verdict_by(evaluation, None)}
     if job.kind == "estimate":
-        assessment = orl.estimate(folder, allow=allow, **arguments).model_dump(mode="json")
-        return {"estimates": assessment["estimates"], "assessment": assessment}
+        assessment = orl.estimate(folder, allow=allow, **arguments)
+        document = assessment.model_dump(mode="json")
+        verdict = orl.Run(folder).verdict_by(None, assessment)
+        return {"estimates": document["estimates"], "assessment": document, **verdict}
     if (wanted := orl.Job(**arguments)).sweep is None:
         return orl.train(wanted, out=folder, resume=True, allow=allow, on_progress=on_progress).summary()
     swept = orl.sweep(wanted, out=folder, allow=allow, on_progress=on_progress)

@@ -1,0 +1,54 @@
+"""The level and the unit in which values are learned, so that the units of the rewards do not matter."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+_ROUNDING = 1e-6
+
+
+class RewardScale(nn.Module):
+    """A value in the user's units is `level + unit * prediction`. Until it is fitted, it changes nothing.
+
+    For targets of the form `reward + discount * next value`, `level` is the constant value with a mean error of zero,
+    and `unit` is the standard deviation of that error. Subtracting a constant from Q, unlike subtracting one from the
+    rewards, leaves the best policy as it is where episodes terminate.
+    """
+
+    level: Tensor
+    unit: Tensor
+    span: Tensor
+    """What one standard deviation more reward at every step would add to a prediction. It is 0 until fitted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, value in (("level", 0.0), ("unit", 1.0), ("span", 0.0)):
+            self.register_buffer(name, torch.tensor(value))
+
+    def fit(self, targets: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """From chunks of rewards and discounts, both [rows]."""
+        count, mean, scatter = 0, torch.zeros(2, dtype=torch.float64), torch.zeros(2, 2, dtype=torch.float64)
+        for rewards, discounts in targets:
+            if rows := len(rewards):
+                chunk = torch.stack([rewards.cpu().double(), 1 - discounts.cpu().double()])
+                shift = chunk.mean(dim=1) - mean
+                scatter += chunk.cov(correction=0) * rows + shift.outer(shift) * count * rows / (count + rows)
+                count += rows
+                mean += shift * rows / count
+        reward, decay = mean.tolist()
+        # With a discount of 1 and no termination, no constant fits.
+        horizon = 1 / decay if decay > _ROUNDING else 0.0
+        error = torch.tensor([1.0, -reward * horizon], dtype=torch.float64)
+        deviation = float((error @ scatter @ error / max(count, 1)).clamp(min=0).sqrt())
+        self.level.fill_(reward * horizon)
+        self.unit.fill_(deviation if deviation > _ROUNDING * abs(reward) else abs(reward) or 1.0)
+        self.span.fill_(horizon * float((scatter[0, 0] / max(count, 1)).sqrt()) / float(self.unit))
+
+    def target(self, rewards: Tensor, discounts: Tensor, next_predictions: Tensor) -> Tensor:
+        """`reward + discount * next value`, as a prediction. All are [rows]; the discount is 0 after termination."""
+        return (rewards + (discounts - 1) * self.level) / self.unit + discounts * next_predictions
+
+    def value(self, predictions: Tensor) -> Tensor:
+        """In the user's units."""
+        return self.level + self.unit * predictions

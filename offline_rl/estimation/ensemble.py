@@ -1,0 +1,78 @@
+"""Several small networks in batched products, each of which is fitted to a random half of the episodes."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.episodes.spaces import Array
+from offline_rl.intervals import SPLITS, halves
+
+MEMBERS = 2 * SPLITS
+BATCH_SIZE = 128
+_HIDDEN = (64, 64)
+
+
+class Ensemble(nn.Module):
+    """[members, rows, inputs] to [members, rows, outputs], which start at zero.
+
+    A `bounded` one normalises its layers, which keeps its guesses about unseen inputs small. The other kind is smooth,
+    and has a linear term that carries trends on.
+    """
+
+    def __init__(self, inputs: int, outputs: int, *, bounded: bool) -> None:
+        super().__init__()
+        sizes = list(pairwise([inputs, *_HIDDEN, outputs]))
+        self.weights = nn.ParameterList(
+            torch.randn(MEMBERS, a, b) / math.sqrt(3 * a if bounded else a) for a, b in sizes
+        )
+        self.biases = nn.ParameterList(torch.randn(MEMBERS, 1, b) / math.sqrt(3 * a) for a, b in sizes)
+        self.linear = None if bounded else nn.Parameter(torch.zeros(MEMBERS, inputs, outputs))
+        nn.init.zeros_(self.weights[-1])
+        nn.init.zeros_(self.biases[-1])
+        self._layers = list(zip(self.weights, self.biases, strict=True))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values = inputs
+        for weight, bias in self._layers[:-1]:
+            values = torch.baddbmm(bias, values, weight)
+            if self.linear is None:
+                values = nn.functional.layer_norm(values, values.shape[2:]).relu()
+            else:
+                values = nn.functional.silu(values)
+        weight, bias = self._layers[-1]
+        values = torch.baddbmm(bias, values, weight)
+        return values if self.linear is None else torch.baddbmm(values, inputs, self.linear)
+
+
+class Folds:
+    """Which member trains on which steps."""
+
+    def __init__(self, lengths: Array, usable: Tensor | None = None) -> None:
+        self.episodes = halves(len(lengths))
+        """bool [members, episodes]"""
+        self.steps = torch.from_numpy(np.repeat(self.episodes, lengths, axis=1))
+        """bool [members, steps]"""
+        counted = self.steps if usable is None else self.steps & usable
+        self._counts = counted.sum(dim=1, keepdim=True)
+        self._rows = counted.byte().argsort(dim=1, descending=True, stable=True).int()
+
+    def draw(self, count: int = BATCH_SIZE, *, unseen: bool = False) -> Tensor:
+        """[members, count]: random steps of each member's half, or of its other half."""
+        rows = self._rows.gather(1, (torch.rand(MEMBERS, count, dtype=torch.float64) * self._counts).long()).long()
+        return rows.roll(SPLITS, dims=0) if unseen else rows
+
+
+def action_vectors(layout: ActionLayout, actions: Tensor) -> Tensor:
+    """Packed actions as a network's input, with choices one-hot."""
+    choices, numbers = layout.split(actions)
+    hot = [nn.functional.one_hot(choices[..., at], count) for at, count in enumerate(layout.choices)]
+    return torch.cat([*hot, numbers.float()], dim=-1)
+
+
+def standardized(values: Tensor) -> Tensor:
+    deviation, mean = torch.std_mean(values, dim=0, correction=0)
+    return (values - mean) / torch.where(deviation > 0, deviation, 1)

@@ -1,0 +1,83 @@
+"""The replay estimator for one set of logged episodes: when it can run, its test on the log, and its doubts."""
+
+from dataclasses import dataclass
+
+from offline_rl.connectors.features import is_image, vector_size
+from offline_rl.episodes.spaces import leaves
+from offline_rl.estimation import doubts
+from offline_rl.estimation.dynamics import Dynamics
+from offline_rl.estimation.importance import Episodes
+from offline_rl.estimation.log import Log
+from offline_rl.estimation.replay import PolicyActor, logging_actor
+from offline_rl.estimation.replay_estimator import ReplayEstimator
+from offline_rl.estimation.results import Gain, Series
+from offline_rl.estimation.states import Actions, States
+from offline_rl.estimation.watch import Watch
+from offline_rl.intervals import Errors, Interval, around, clipped
+from offline_rl.learning.supervised import seeded
+from offline_rl.policy.module import ModulePolicy
+
+_FEWEST_EPISODES, _WIDEST = 10, 512
+_SHARE_OF_GAIN = 0.15
+"""A smooth model flattens what it is fitted to, and all members alike. This much of the gain is allowed for it."""
+
+
+@dataclass(frozen=True)
+class ReplayOpinion:
+    gain: Gain
+    about_the_plant: list[str]
+    """Those of its doubts that are about where the policy would go, and so hold for any model."""
+    first_period: Interval | None
+    """For a running log, the gain that FQE also estimates."""
+    stretches: list[list[Series]]
+
+
+def obstacle_to_replay(module: ModulePolicy, log: Log) -> str | None:
+    parts = leaves(module.spaces.observation, "obs").values()
+    if any(map(is_image, parts)) or sum(map(vector_size, parts)) > _WIDEST:
+        return f"The log can be replayed only if its states have no images, and at most {_WIDEST} features."
+    if log.has_action_masks and log.lengths.max() > 1:
+        return "The log cannot be replayed, since it does not say which actions other states would allow."
+    if len(log.lengths) < _FEWEST_EPISODES:
+        return f"Replaying the log needs {_FEWEST_EPISODES - len(log.lengths)} more episodes at least."
+    return None
+
+
+class LogReplay:
+    """The model depends on the log alone, so one fit serves every policy of a run."""
+
+    def __init__(self, module: ModulePolicy, log: Log, episodes: Episodes, running: bool) -> None:
+        columns, self._episodes, self._running = log.raw_steps(), episodes, running
+        state = {name: column for name, column in columns.items() if name in log.state_columns}
+        self._masks, self._log = columns.get("action_mask"), log
+        with seeded(0):
+            states, self.actions = States(state, module.spaces), Actions(columns, module.spaces)
+            self._dynamics = Dynamics(states, self.actions, episodes, log.terminated)
+
+    def fit(self, watch: Watch) -> None:
+        with seeded(0):
+            self._dynamics.fit(watch.seconds(0.55), watch.stage("fitting a model of the log"))
+            self._estimator = ReplayEstimator(self._dynamics, self._log.trajectories, self._running)
+            actor = logging_actor(self._dynamics)
+            self._of_log = self._estimator.run(actor, watch, "replaying the log's own policy", extend=False)
+
+    def judge(self, module: ModulePolicy, watch: Watch) -> ReplayOpinion:
+        estimator, episodes = self._estimator, self._episodes.with_discount(1)
+        with seeded(0):
+            replayed = estimator.run(PolicyActor(module, self._dynamics, self._masks), watch, "replaying the policy")
+            (outside, rare), bias = estimator.reach(replayed), estimator.reward_bias(replayed)
+        value, on_log = float(replayed.gains.mean()), float(self._of_log.gains.mean())
+        allowance = _SHARE_OF_GAIN + outside
+        errors = Errors.from_halves(replayed.gains, abs(on_log) + abs(bias) + allowance * abs(value))
+        logged = episodes.returns / episodes.lengths if self._running else episodes.returns
+        bounds = episodes.reward_bounds if self._running else episodes.return_bounds
+        about_the_plant = doubts.about_replay(outside, rare, replayed.drifting, replayed.outlasting)
+        found = about_the_plant + doubts.about_model(self._dynamics.updates, self._dynamics.usual_updates)
+        found += doubts.about_test_on_log(on_log, Errors.from_halves(self._of_log.gains).margin, logged)
+        interval = clipped(around(value, errors.margin), *(bound - logged.mean() for bound in bounds))
+        first_period = None
+        if replayed.first_period is not None:
+            first = float(replayed.first_period.mean())
+            first_period = around(first, Errors.from_halves(replayed.first_period, allowance * abs(first)).margin)
+        gain = Gain(**interval.model_dump(), on_log=on_log, errors=errors, doubts=found)
+        return ReplayOpinion(gain, about_the_plant, first_period, replayed.stretches)

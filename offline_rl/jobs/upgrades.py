@@ -1,0 +1,67 @@
+"""Lets a run that an earlier release began go on with the settings and the scaling that it began with."""
+
+from dataclasses import replace
+from typing import Any
+
+from offline_rl.algorithms.cql import CQL
+from offline_rl.algorithms.marwil import MARWIL
+from offline_rl.algorithms.reward_scale import RewardScale
+from offline_rl.jobs.rank import Trainee
+from offline_rl.learning.checkpoint import TrainingState
+from offline_rl.runs.job import Job
+
+_ADDED_TO_ALGORITHMS = ("normalize_rewards", "normalize_advantages", "target_every")
+_FORMAT_1_DEFAULTS: dict[type, dict[str, Any]] = {CQL: {"normalize_rewards": False}}
+"""Of the settings that format 1 lacked or that had another default, where today's default would train otherwise."""
+
+
+def _format_1_defaults(job: Job) -> dict[str, Any]:
+    return next((values for kind, values in _FORMAT_1_DEFAULTS.items() if isinstance(job.algorithm, kind)), {})
+
+
+def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
+    """A job that resumes a run, and that run's stored job, each completed so that the two can be compared.
+
+    Where the job leaves out a setting whose default has changed, it takes the run's.
+    """
+    changed, algorithm = _format_1_defaults(job), job.algorithm
+    fields = type(algorithm).model_fields
+    added = {key: fields[key].default for key in _ADDED_TO_ALGORITHMS if key in fields}
+    stored = {"fallback": False} | stored | {"algorithm": added | changed | stored["algorithm"]}
+    inherited = {key: stored["algorithm"][key] for key in changed.keys() - algorithm.model_fields_set}
+    update: dict[str, Any] = {"algorithm": algorithm.model_copy(update=inherited)}
+    if job.fallback == "auto":
+        update["fallback"] = stored["fallback"]
+    return job.model_copy(update=update), stored
+
+
+def as_format_1(job: Job) -> dict[str, Any]:
+    """The job as format 1 wrote it, by which a sweep of that format recognises its finished trials."""
+    document = job.model_dump(mode="json", fallback=repr)
+    document["algorithm"] |= {
+        key: value for key, value in _format_1_defaults(job).items() if key not in job.algorithm.model_fields_set
+    }
+    for settings, section, added in (
+        (job, document, ["fallback"]),
+        (job.algorithm, document["algorithm"], _ADDED_TO_ALGORITHMS),
+        (job.evaluation.estimates, document["evaluation"]["estimates"], ["max_seconds"]),
+    ):
+        for key in set(added) - settings.model_fields_set:
+            section.pop(key, None)
+    return document
+
+
+def upgraded_state(state: TrainingState, trainees: dict[str, Trainee]) -> TrainingState:
+    """Format 1 had no level. Its unit was `unit.size`, or 1 for CQL, and MARWIL kept its advantages unscaled."""
+    if state.progress.format_version > 1:
+        return state
+    tensors = dict(state.tensors)
+    for name, trainee in trainees.items():
+        if not isinstance(getattr(trainee.objective, "reward_scale", None), RewardScale):
+            continue
+        objective, scale = f"{name}/objective/", RewardScale().state_dict()
+        scale["unit"] = tensors.pop(f"{objective}unit.size", scale["unit"])
+        tensors |= {f"{objective}reward_scale.{key}": value for key, value in scale.items()}
+        if isinstance(trainee.algorithm, MARWIL):
+            tensors[f"{objective}mean_square"] = tensors[f"{objective}mean_square"] / scale["unit"].square()
+    return replace(state, tensors=tensors)

@@ -29,7 +29,7 @@ PUBLIC = {
     "Training": {
         "Job": "trials",
         **dict.fromkeys(["load_job", "train", "sweep", "BC", "MARWIL", "CQL", "IQL", "TD3BC", "ReBRAC"], ""),
-        "Run": "path is_at summary metrics evaluation evaluations assessment assessments",
+        "Run": "path is_at summary verdict_by metrics evaluation evaluations assessment assessments",
         "Sweep": "path runs skipped failed summary",
         "OfflineData": "batches connectors",
         "Sequences": "",
@@ -38,7 +38,8 @@ PUBLIC = {
         **dict.fromkeys(["evaluate", "estimate", "report", "load_policy", "export_policy"], ""),
         "Policy": "act act_batch updates",
         "Evaluation": "mean_return low high episodes returns mean_length updates env modules tags metrics",
-        "Assessment": "estimates logged modules dataset episodes discount updates",
+        "Assessment": "verdict estimates logged modules dataset episodes left_out discount updates",
+        "Verdict": "decision measure gain reasons",
         "Estimate": "value low high gain doubts effective_sample_size policy",
         "EnvRunner": "evaluate",
         "Callback": " ".join(name for name in vars(orl.Callback) if name.startswith("on_")),
@@ -61,6 +62,7 @@ PUBLIC = {
         "Objective": "policy losses target_of set_learning_rate phase",
         "Networks": "actions policy deterministic_policy value critics",
         "Step": "update normal uniform mean log",
+        "RewardScale": "target value",
         "Loss": "",
         "History": "values mask at",
         "frozen": "",
@@ -70,7 +72,18 @@ PUBLIC = {
     ),
     "For servers: `from offline_rl import hosting`": dict.fromkeys(hosting.__all__, "") | {"Tables": "reading writing"},
 }
-GIVEN_OUT = {"Dataset", "Sweep", "Policy", "Evaluation", "Assessment", "Estimate", "Context", "Setup", "Window"}
+GIVEN_OUT = {
+    "Dataset",
+    "Sweep",
+    "Policy",
+    "Evaluation",
+    "Assessment",
+    "Verdict",
+    "Estimate",
+    "Context",
+    "Setup",
+    "Window",
+}
 GIVEN_OUT |= {"Networks", "Step", "History"}
 """The library makes these, so their constructors are not public."""
 _INTERNAL_ARGUMENTS = {"self", "args", "kwargs", "selection"}

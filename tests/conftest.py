@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import uuid
+from collections import defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -48,7 +49,7 @@ def home(tmp_path, monkeypatch):
 def _charts_only_where_they_are_looked_at(request, monkeypatch):
     """Drawing them takes longer than most of these runs train."""
     if "browser" not in request.fixturenames and request.path.name not in ("test_samples.py", "test_commands.py"):
-        monkeypatch.setattr("offline_rl.reports.report._charts", lambda content: ([], []))
+        monkeypatch.setattr("offline_rl.reports.report._charts", lambda content: defaultdict(list))
 
 
 @pytest.fixture(params=KINDS)

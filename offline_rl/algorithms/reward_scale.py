@@ -19,7 +19,7 @@ class RewardScale(nn.Module):
     level: Tensor
     unit: Tensor
     span: Tensor
-    """What one standard deviation more reward at every step would add to a prediction. It is 0 until fitted."""
+    """The size that values have beside their spread around the level, in the unit. It is 0 until fitted."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,12 +29,13 @@ class RewardScale(nn.Module):
     def fit(self, targets: Iterable[tuple[Tensor, Tensor]]) -> None:
         """From chunks of rewards and discounts, both [rows]."""
         count, mean, scatter = 0, torch.zeros(2, dtype=torch.float64), torch.zeros(2, 2, dtype=torch.float64)
+        terminals = 0
         for rewards, discounts in targets:
             if rows := len(rewards):
                 chunk = torch.stack([rewards.cpu().double(), 1 - discounts.cpu().double()])
                 shift = chunk.mean(dim=1) - mean
                 scatter += chunk.cov(correction=0) * rows + shift.outer(shift) * count * rows / (count + rows)
-                count += rows
+                count, terminals = count + rows, terminals + int((discounts == 0).sum())
                 mean += shift * rows / count
         reward, decay = mean.tolist()
         # With a discount of 1 and no termination, no constant fits.
@@ -43,7 +44,11 @@ class RewardScale(nn.Module):
         deviation = float((error @ scatter @ error / max(count, 1)).clamp(min=0).sqrt())
         self.level.fill_(reward * horizon)
         self.unit.fill_(deviation if deviation > _ROUNDING * abs(reward) else abs(reward) or 1.0)
-        self.span.fill_(horizon * float((scatter[0, 0] / max(count, 1)).sqrt()) / float(self.unit))
+        # Where only some steps terminate, the level is what lasting is worth. Elsewhere it must have no effect.
+        if 0 < terminals < count:
+            self.span.fill_(horizon * max(float((scatter[0, 0] / count).sqrt()), abs(reward)) / float(self.unit))
+        else:
+            self.span.fill_(horizon)
 
     def target(self, rewards: Tensor, discounts: Tensor, next_predictions: Tensor) -> Tensor:
         """`reward + discount * next value`, as a prediction. All are [rows]; the discount is 0 after termination."""

@@ -17,7 +17,8 @@ def action_counts(module: ModulePolicy, log: Log, survey: Survey) -> list[Action
     """For the first few elements of the action, in the log's units and words."""
     both = [log.environment_actions(actions) for actions in (survey.steps["logged"], survey.steps["deployed"][:, 0])]
     sizes = {name: actions[0].numel() for name, actions in both[0].items()}
-    names, found = iter(element_names(sizes, module.spaces.naming.columns.get("action"), "action")), []
+    names = iter(element_names(sizes, module.spaces.naming.columns.get("action"), "action"))
+    found: list[ActionCounts] = []
     for name, leaf in leaves(module.spaces.action, "action").items():
         logged, policy = (actions[name].reshape(-1, sizes[name]).numpy() for actions in both)
         for at in range(sizes[name]):

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow.compute as pc
 
@@ -21,7 +20,7 @@ from offline_rl.estimation.settings import EstimateSettings
 from offline_rl.estimation.survey import Survey
 from offline_rl.estimation.verdict import Terms, unclear
 from offline_rl.estimation.watch import Watch
-from offline_rl.intervals import Errors, around, clipped, of_mean
+from offline_rl.intervals import around, clipped, of_mean
 from offline_rl.learning.supervised import seeded
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.policy import Policy
@@ -100,14 +99,7 @@ class Assessor:
             name: Survey(policy.modules[name], log, watch.stage("acting on the log"))
             for name, log in self._logs.items()
         }
-        found: dict[str, Any] = {"logged": None, "estimates": _unavailable(self.obstacle or "", *TITLES)}
-        if self.obstacle is None:
-            ((name, log),), (survey,) = self._logs.items(), surveys.values()
-            episodes = Episodes(log.lengths, survey.steps["reward"].double().numpy(), self._discount)
-            found = self._judge(_Case(policy.modules[name], log, survey, episodes, watch), fit_models)
-        elif self._rewarded:
-            found["verdict"] = unclear(self.terms.measure, self.obstacle)
-        return Assessment(
+        assessment = Assessment(
             dataset=evidence.dataset.reference,
             fingerprint=evidence.dataset.fingerprint,
             held_out=evidence.held_out,
@@ -117,44 +109,46 @@ class Assessor:
             updates=policy.updates,
             discount=self._discount,
             behaviour=self._settings.behaviour,
+            logged=None,
             modules={name: survey.fit() for name, survey in surveys.items()},
+            estimates=_unavailable(self.obstacle or _NO_PROBABILITIES, *TITLES),
             terms=self.terms,
-            **found,
         )
+        if self.obstacle is None:
+            ((name, log),), (survey,) = self._logs.items(), surveys.values()
+            episodes = Episodes(log.lengths, survey.steps["reward"].double().numpy(), self._discount)
+            self._add_estimates(assessment, _Case(policy.modules[name], log, survey, episodes, watch), fit_models)
+        elif self._rewarded:
+            assessment.verdict = unclear(self.terms.measure, self.obstacle)
+        return assessment
 
-    def _judge(self, case: _Case, fit_models: bool) -> dict[str, Any]:
-        """The fields of an assessment that come from the estimators."""
-        survey, episodes = case.survey, case.episodes
+    def _add_estimates(self, assessment: Assessment, case: _Case, fit_models: bool) -> None:
+        survey, episodes, estimates = case.survey, case.episodes, assessment.estimates
         if not survey.steps["log_probability"].isfinite().all():
             raise InputError("The policy's outputs are not finite on this data, so it cannot be judged.")
-        estimates, errors = _unavailable(_NO_PROBABILITIES, *_WEIGHTED) | _unavailable(_NOT_FITTED, "fqe"), {}
-        found: dict[str, Any] = {"logged": of_mean(episodes.returns), "estimates": estimates, "errors": errors}
+        assessment.logged, estimates["fqe"] = of_mean(episodes.returns), Unavailable(unavailable=_NOT_FITTED)
         if self._settings.behaviour == "fitted" or fit_models:
             self._fit_behaviour(case)
-        fitted, gains = None, None
-        if fit_models:
-            fitted, gains = self._fit_models(case, found)
+        fitted = self._add_models(assessment, case) if fit_models else None
         if (weights := self._weights(case, self._settings.behaviour == "fitted")) is not None:
             estimates["dr"] = Unavailable(unavailable=_NOT_FITTED)
-            for name, terms in importance.weighted_terms(
-                episodes, weights, fitted and (fitted.q, fitted.weighted)
-            ).items():
-                estimates[name], errors[name] = self._weighted(episodes, terms, survey.weights_sample)
+            values = None if fitted is None else (fitted.q, fitted.weighted)
+            for name, terms in importance.weighted_terms(episodes, weights, values).items():
+                estimates[name] = self._weighted(episodes, terms, survey.weights_sample)
+                assessment.errors[name] = importance.errors_of(terms.values, terms.divisors)
         if isinstance(fqe := estimates["fqe"], Estimate):
             fqe.doubts += doubts.about_agreement(estimates)
-        if gains is not None:
-            verdict = verdict_from(gains, self.terms.measure, self._count, one_step=episodes.lengths.max() == 1)
-            verdict.reasons[:0] = doubts.about_bounds(survey.fit().at_bound)
-            for estimate in estimates.values():
-                if (
-                    self.running
-                    and isinstance(estimate, Estimate)
-                    and estimate.gain.low > 0
-                    and verdict.decision != "better"
-                ):
+            self._add_verdict(assessment, case)
+
+    def _add_verdict(self, assessment: Assessment, case: _Case) -> None:
+        one_step = case.episodes.lengths.max() == 1
+        assessment.verdict = verdict = verdict_from(assessment.gains, self.terms.measure, self._count, one_step)
+        verdict.reasons[:0] = doubts.about_bounds(case.survey.fit().at_bound)
+        assessment.actions = action_counts(case.module, case.log, case.survey)
+        if self.running and verdict.decision != "better":
+            for estimate in assessment.estimates.values():
+                if isinstance(estimate, Estimate) and estimate.gain.low > 0:
                     estimate.doubts.append(f"{_ONE_PERIOD} There the gain has not been shown to last.")
-            found |= {"gains": gains, "verdict": verdict, "actions": action_counts(case.module, case.log, survey)}
-        return found
 
     def _fit_behaviour(self, case: _Case) -> None:
         """Once for all weights, unless they change the features."""
@@ -169,31 +163,29 @@ class Assessor:
         if fitted:
             assert self._behaviour is not None
             logged = self._behaviour.log_probabilities(steps["logged"], clipped=True)
-        elif (logged := steps.get("action_logp")) is None or logged.isnan().any():  # type: ignore[assignment]
+        elif "action_logp" in steps and not steps["action_logp"].isnan().any():
+            logged = steps["action_logp"]
+        else:
             return None
         return case.episodes.weights((steps["weighted_log_probability"].double() - logged).numpy())
 
-    def _weighted(
-        self, episodes: Episodes, terms: importance.Terms, samples: bool
-    ) -> tuple[Estimate | Unavailable, Errors]:
-        errors = importance.errors_of(terms.values, terms.divisors)
+    def _weighted(self, episodes: Episodes, terms: importance.Terms, samples: bool) -> Estimate | Unavailable:
         if not terms.weights.any():
-            return Unavailable(unavailable="No logged episode did what the policy does for long enough."), errors
+            return Unavailable(unavailable="No logged episode did what the policy does for long enough.")
         value, gain = importance.with_intervals(terms.values, episodes.returns, terms.divisors)
-        estimate = Estimate(
+        return Estimate(
             **clipped(value, *episodes.return_bounds).model_dump(),
             gain=clipped(gain, *episodes.gain_bounds),
             policy="stochastic" if samples else "greedy",
             effective_sample_size=importance.effective_sample_size(terms.weights),
             doubts=self._seen() + doubts.about_weights(episodes, terms.weights),
         )
-        return estimate, errors
 
     def _seen(self) -> list[str]:
         return [doubts.TRAINED_ON] if self._evidence.trained_on else []
 
-    def _fit_models(self, case: _Case, found: dict[str, Any]) -> tuple[FittedValue, Gains]:
-        """Adds FQE's estimate and the replayed stretches to what is `found`."""
+    def _add_models(self, assessment: Assessment, case: _Case) -> FittedValue:
+        """Adds FQE's estimate, the gains and the replayed stretches. Returns Q at the estimates' discount."""
         survey, episodes, watch = case.survey, case.episodes, case.watch
         one_step, obstacle = episodes.lengths.max() == 1, obstacle_to_replay(case.module, case.log)
         discounts = [self._discount] if self.running or one_step or self._discount == 1 else [self._discount, 1.0]
@@ -212,8 +204,8 @@ class Assessor:
             return of_models + about_fit + doubts.about_test_on_log(fitted.on_log, fitted.on_log_margin, returns)
 
         fitted, logged = values[0], episodes.returns.mean()
-        found["errors"]["fqe"] = fitted.errors
-        found["estimates"]["fqe"] = estimate = Estimate(
+        assessment.errors["fqe"] = fitted.errors
+        assessment.estimates["fqe"] = estimate = Estimate(
             **clipped(around(fitted.value, fitted.errors.margin), *episodes.return_bounds).model_dump(),
             gain=clipped(around(fitted.value - logged, fitted.gain_errors.margin), *episodes.gain_bounds),
             policy="stochastic" if survey.samples else "greedy",
@@ -229,13 +221,15 @@ class Assessor:
             gains["dr"] = self._doubly_robust_gain(case, last)
         gains["replay"] = Unavailable(unavailable=obstacle or "") if replay is None else replay.gain
         if replay is not None:
-            found["stretches"], replay.gain.doubts[:0] = replay.stretches, general
+            assessment.stretches = replay.stretches
+            replay.gain.doubts[:0] = general
             if replay.first_period and not estimate.doubts and not replay.first_period.overlaps(estimate.gain):
                 replay.gain.doubts.append(
                     f"The estimates disagree about the first period: model replay finds {span(replay.first_period)}, "
                     f"and fitted Q evaluation {span(estimate.gain)}."
                 )
-        return fitted, gains
+        assessment.gains = gains
+        return fitted
 
     def _replayed(self, case: _Case) -> ReplayOpinion:
         if self._replay is None:
@@ -261,10 +255,10 @@ class Assessor:
         weights = self._weights(case, fitted=True) if weights is None else weights
         assert weights is not None
         terms = importance.weighted_terms(episodes, weights, (fitted.q, fitted.weighted))["dr"]
-        estimate, _ = self._weighted(episodes, terms, case.survey.samples)
+        estimate = self._weighted(episodes, terms, case.survey.samples)
         if isinstance(estimate, Unavailable):
             return estimate
-        # With the log's own policy every weight is 1, and what is left is Q's error on the log, which cancels.
+        # For the log's own policy every weight is 1 and Q cancels, so it has no error on the log.
         errors = importance.errors_of(terms.values - episodes.returns)
         return Gain(**estimate.gain.model_dump(), on_log=0, errors=errors, doubts=estimate.doubts)
 

@@ -20,7 +20,8 @@ _EPOCHS, _USUAL_UPDATES = 40, (200, 2000)
 _ONE_STEP_UPDATES = 600
 _FIRST_FIT = 0.3
 """The length of the fit that only finds the moved columns, as a share of the main one's."""
-_PROBE_ROWS, _PROBE_STEPS, _SMALLEST_EFFECT = 256, 16, 0.05
+_PROBE_ROWS, _PROBE_STEPS = 512, 16
+_SMALLEST_EFFECT, _SMALLEST_LOSS, _CLEARLY = 0.05, 0.01, 3
 
 
 @dataclass(frozen=True)
@@ -117,33 +118,44 @@ class Dynamics:
         noise = self._action_noise[torch.randint(len(self._action_noise), (len(state_vectors),))]
         return self.actions.join(choices, (layout.split(distribution.greedy())[1] + noise).clamp(*self._action_range))
 
-    @torch.no_grad()
     def _find_moved_columns(self) -> None:
-        """A column is moved if members of different halves agree on what other draws of the log's policy do to it."""
+        """A category that is found to be moved may move others, so the probe is repeated with it set free."""
+        free = torch.zeros_like(self.moved_levels)
+        numbers, levels = self._probe(free)
+        while (levels & ~free).any():
+            free = free | levels
+            numbers, levels = self._probe(free)
+        self.moved_numbers, self.moved_levels = numbers, free
+
+    @torch.no_grad()
+    def _probe(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        """Follows logged stretches under other draws of the log's own policy, and flags the columns that they move.
+
+        For a number, members of different halves must agree on the shift. A category's logged value must be predicted
+        clearly worse from the other draws. Only the `free` categories may leave their logged values.
+        """
         states, rows = self.states, self.goes_on.nonzero()[:, 0]
         rows = first = rows[torch.randint(len(rows), (_PROBE_ROWS,))]
         offsets = torch.zeros(MEMBERS, _PROBE_ROWS, states.numbers.shape[1])
-        levels, level_effects = states.levels[rows].repeat(MEMBERS, 1, 1), torch.zeros(len(self.level_columns))
-        for _ in range(steps := min(_PROBE_STEPS, int(self.episodes.lengths.max()) - 1)):
+        levels, losses = states.levels[rows].repeat(MEMBERS, 1, 1), torch.zeros(states.levels.shape)
+        for _ in range(min(_PROBE_STEPS, int(self.episodes.lengths.max()) - 1)):
             drawn = self.actions.vectors(self.logging_actions(self.state_vectors[rows])).expand(MEMBERS, -1, -1)
             other = self.predict(torch.cat([states.vectors(states.numbers[rows] + offsets, levels), drawn], dim=2))
-            logged, going = self.predict(self.inputs[rows].expand(MEMBERS, -1, -1)), self.goes_on[rows, None]
-            offsets[..., self.moved_numbers] += (other.change - logged.change) * going
+            logged, going = self.predict(self.inputs[rows].expand(MEMBERS, -1, -1)), self.goes_on[rows]
+            offsets[..., self.moved_numbers] += (other.change - logged.change) * going[:, None]
             for number, at in enumerate(self.level_columns):
                 chances, logged_chances = other.logits[number].softmax(dim=2), logged.logits[number].softmax(dim=2)
-                level_effects[number] += _agreed((chances - logged_chances) * going).sum() / steps
-                outcome = counterfactual(self.next_levels(rows, at).expand(MEMBERS, -1), logged_chances, chances)
-                levels[..., at] = torch.where(going[:, 0], outcome, levels[..., at])
+                outcome = self.next_levels(rows, at).expand(MEMBERS, -1)
+                lost = (logged_chances - chances).gather(2, outcome[..., None])[..., 0]
+                losses[rows[going], at] = ((lost * ~self.folds.steps[:, rows]).sum(dim=0) / SPLITS)[going]
+                drawn = counterfactual(outcome, logged_chances, chances) if free[at] else outcome
+                levels[..., at] = torch.where(going, drawn, levels[..., at])
             rows = self.following[rows]
+        agreed = (offsets[:SPLITS] * offsets[SPLITS:]).mean(dim=(0, 1))
         travelled = (states.numbers[rows] - states.numbers[first]).square().mean(dim=0)
-        self.moved_numbers = self.moved_numbers & (_agreed(offsets) > _SMALLEST_EFFECT**2 * travelled)
-        switches = (states.levels[self.following] != states.levels).float().mean(dim=0)[self.moved_levels]
-        self.moved_levels[self.level_columns] = level_effects > _SMALLEST_EFFECT**2 * 2 * switches
-
-
-def _agreed(effects: Tensor) -> Tensor:
-    """The mean square of the part of effects [members, rows, columns] that both halves of a split find."""
-    return (effects[:SPLITS] * effects[SPLITS:]).mean(dim=(0, 1))
+        switches = ((states.levels[self.following] != states.levels) & (losses != 0)).sum(dim=0)
+        least = (_CLEARLY * losses.square().sum(dim=0).sqrt()).maximum(_SMALLEST_LOSS * switches)
+        return agreed > _SMALLEST_EFFECT**2 * travelled, losses.sum(dim=0) > least
 
 
 def counterfactual(logged: Tensor, logged_chances: Tensor, chances: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ class FittedQ:
     def fit(self, updates: int, seconds: float, tick: Tick) -> None:
         target, steps = copy.deepcopy(self._network), self._survey.steps
         loss = partial(self._loss, target, torch.cat([steps["logged"][:, None], steps["deployed"]], dim=1))
-        followers, sources = list(target.parameters()), list(self._network.parameters())
+        followers, sources = tuple(target.parameters()), tuple(self._network.parameters())
         for done in descend(self._network, loss, updates, _LEARNING_RATE, seconds=seconds):
             self.updates = done
             with torch.no_grad():
@@ -128,7 +128,6 @@ class FittedQ:
         """[members, rows, 2, discounts] in the log's units, for the mean of actions [steps, samples, ...]."""
         chunks = (chunk.expand(MEMBERS, -1) for chunk in rows.split(_ROWS_AT_ONCE))
         values = torch.cat([self._q(self._network, chunk, actions[chunk]).mean(dim=2) for chunk in chunks], dim=1)
-        values = values.clamp(self._low[rows, None], self._high[rows, None])
         return self._baseline[rows, None] + self._scale * values
 
     def results(self) -> list[FittedValue]:

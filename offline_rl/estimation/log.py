@@ -46,7 +46,7 @@ class Log:
             check_covers(module.spaces, dataset.spaces[agent], dataset.reference)
         chosen = chosen & pc.is_in(dataset.index["agent"], pa.array(agents)).to_numpy()
         self.chosen, self.trajectories = chosen, dataset.index.filter(chosen)
-        self.lengths = self.trajectories["length"].to_numpy()
+        self.lengths = self.trajectories["length"].to_numpy().copy()
         self.discount = discount
         self._firsts = torch.from_numpy(np.cumsum(self.lengths) - self.lengths)
         self._module, self._selection = module, Selection(chosen, module.spaces, numbered=True)

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Hashes, Flags = NDArray[np.uint64], NDArray[np.bool_]
+Hashes = NDArray[np.uint64]
+Flags = NDArray[np.bool_]
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _MOST_CHANCE, _ABOVE_CHANCE, _LONGEST_RUN = 0.002, 5, 64

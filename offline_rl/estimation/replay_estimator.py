@@ -20,7 +20,7 @@ from offline_rl.storage.running import in_time_order, plants
 _CHAINS, _SETTLING_PERIODS, _SETTLING_STEPS, _MOST_DOUBLINGS = 32, 2, (240, 1500), 3
 _REPLAYED_STEPS, _EPISODES = 12_000, (32, 4096)
 """Per member."""
-_SAMPLED_STEPS, _SAMPLED_TRAJECTORIES = 48, 16
+_SAMPLED_STEPS = 4096
 _RARE_STATES, _RARE_ACTIONS = 0.002, 0.01
 _DRIFT_ERRORS, _SMALLEST_DRIFT = 4, 0.005
 _MATCHED_ROWS, _MATCHES = 8192, 4
@@ -44,6 +44,10 @@ class Replayed:
     drifting: list[str] = field(default_factory=list)
     """The columns that had not settled."""
     stretches: list[list[Series]] = field(default_factory=list)
+
+    def sample(self, step: ReplayedStep, counted: Tensor, expected_steps: float) -> None:
+        kept = counted & (torch.rand(counted.shape) * expected_steps < _SAMPLED_STEPS)
+        self.visited.append((step.inputs[kept], step.actions[kept]))
 
 
 class ReplayEstimator:
@@ -93,12 +97,7 @@ class ReplayEstimator:
             position.restarted.fill_(False)
             totals += position.last_reward * alive
             result.steps += float(alive.float().mean())
-            if step % math.ceil(longest / _SAMPLED_STEPS) == 0:
-                kept = alive & (
-                    torch.rand(alive.shape) * longest * alive.shape[1]
-                    < _SAMPLED_STEPS * _SAMPLED_TRAJECTORIES * math.ceil(longest / _SAMPLED_STEPS)
-                )
-                result.visited.append((replayed.inputs[kept], replayed.actions[kept]))
+            result.sample(replayed, alive, chosen.numel() * float(episodes.lengths.mean()))
             if step < _STRETCH_STEPS:
                 trace.append(self._traced(replayed, alive))
             if dynamics.ends.any():
@@ -125,25 +124,24 @@ class ReplayEstimator:
         if period > half:
             starts = starts + (torch.rand(chosen.shape) * torch.from_numpy(episodes.lengths)[chosen]).long()
         position, never = start_at(dynamics, starts), torch.zeros_like(chosen).bool()
-        extras, trace, logs, step = [], [], [], 0
+        extras: list[Tensor] = []
+        trace, logs = [], []
         first_length = torch.from_numpy(episodes.lengths)[chosen]
         for doubling in range(_MOST_DOUBLINGS + 1):
             result, began, stop = Replayed(np.zeros(MEMBERS)), watch.seconds(), 2 * half * 2**doubling
-            midway, before = position, step
+            midway, before = position, len(extras)
             for step in range(before, stop):
                 midway = position if step == stop // 2 else midway
                 later = self._firsts[self._next_period.gather(1, self._episode_of[position.rows])]
                 rows = torch.where(dynamics.goes_on[position.rows], position.rows + 1, later)
                 replayed, position = replay_step(dynamics, actor, position, rows, never)
                 extras.append(replayed.extra_reward)
-                if step >= stop // 2 and torch.rand(()) * stop / 2 < _SAMPLED_STEPS:
-                    kept = torch.rand(chosen.shape) * _CHAINS < _SAMPLED_TRAJECTORIES
-                    result.visited.append((replayed.inputs[kept], replayed.actions[kept]))
+                if step >= stop // 2:
+                    result.sample(replayed, ~never, chosen.numel() * stop / 2)
                 if step < _STRETCH_STEPS:
                     trace.append(self._traced(replayed, ~never))
                     logs.append(replayed.position.rows[:_STRETCHES, 0])
                 tick((step + 1) / stop)
-            step = stop
             result.drifting = self._drifting(position.numbers - midway.numbers, position.rows, midway.rows, stop // 2)
             cost_of_doubling = (began - watch.seconds()) * stop / (stop - before)
             if not (extend and result.drifting) or cost_of_doubling > watch.seconds():

@@ -41,7 +41,7 @@ def descend(
     """
     parameters = list(model.parameters())
     optimizer, started = Adam(parameters, [rate] * len(parameters)), time.monotonic()
-    decayed = [] if decay is None else list(decay[0].parameters())
+    decayed = () if decay is None else tuple(decay[0].parameters())
     for update in range(updates):
         late = 2 * (time.monotonic() - started) / seconds - 1 if update else 0
         if (progress := max(update / updates, late)) >= 1:

@@ -82,7 +82,7 @@ def under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 def _completed(weights: dict[str, Tensor], module: ModulePolicy, format_version: int) -> dict[str, Tensor]:
     """Format 1 did not standardise unbounded actions. Moments that were never fitted leave them as they are."""
-    unfitted = {}
+    unfitted: dict[str, Tensor] = {}
     for name, piece in module.named_modules():
         if format_version == 1 and isinstance(piece, UnsquashActions):
             unfitted |= piece.moments.state_dict(prefix=f"{name}.moments.")

@@ -30,25 +30,19 @@ def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: 
 
 
 def _render(content: Mapping[str, Any], animation: str | None) -> str:
-    from offline_rl.reports import charts
-
-    runs, (headlines, curves) = content["runs"], _charts(content)
-    drawn = runs[0]["assessment"] if len(runs) == 1 else None
+    runs = content["runs"]
     return fill(
         "report.html",
         **content,
         many=len(runs) > _MOST_RUNS_IN_FULL,
         datasets=list({run["dataset"]["fingerprint"]: run["dataset"] for run in runs}.values()),
-        headline_charts=headlines,
-        metric_charts=curves,
-        action_charts=[charts.action_chart(counts) for counts in drawn["actions"]] if drawn else [],
-        stretch_charts=charts.stretch_charts(drawn["stretches"]) if drawn else [],
+        charts=_charts(content),
         animation=animation,
     )
 
 
-def _charts(content: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
-    """Those beside the verdict, and the learning curves."""
+def _charts(content: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """By the part of the page that shows them."""
     from offline_rl.reports import charts
 
     runs = content["runs"]
@@ -58,4 +52,10 @@ def _charts(content: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
         charts.estimates_chart(runs[0]) if len(runs) == 1 else None,
         charts.evaluation_chart(runs),
     ]
-    return [chart for chart in headlines if chart], charts.value_charts(runs) + charts.metric_charts(runs)
+    assessment = runs[0]["assessment"] if len(runs) == 1 else None
+    return {
+        "headlines": [chart for chart in headlines if chart],
+        "actions": [charts.action_chart(counts) for counts in assessment["actions"]] if assessment else [],
+        "stretches": charts.stretch_charts(assessment["stretches"]) if assessment else [],
+        "curves": charts.value_charts(runs) + charts.metric_charts(runs),
+    }

@@ -47,6 +47,7 @@ def test_iqls_dropout_changes_the_policys_loss_alone(dataset):
 
 def test_iql_fits_v_to_the_lower_target_and_q_to_the_next_v(dataset):
     learner, batch = learner_for(dataset, orl.IQL(expectile=0.7, discount=0.5, beta=1))
+    learner.objective.reward_scale.unit.fill_(2)
     fix(learner.objective.critics, 0.0, 0.0), fix(learner.objective.targets, 7.0, 5.0)
     put_out(learner.objective.value.head, [4.0])
     found = update(learner, batch)
@@ -65,6 +66,7 @@ def test_iql_fits_v_to_the_lower_target_and_q_to_the_next_v(dataset):
 def test_a_policy_that_does_0_is_held_to_the_data(dataset, algorithm, targets, actor, cloning):
     learner, batch = learner_for(dataset, algorithm)
     objective = learner.objective
+    objective.reward_scale.unit.fill_(2)
     fix(objective.critics, 10.0, -10.0), fix(objective.targets, 4.0, 9.0)
     put_out(objective.policy.head, [0.0, 0.0]), put_out(objective.target_policy.head, [0.0, 0.0])
     found = update(learner, batch)
@@ -73,6 +75,24 @@ def test_a_policy_that_does_0_is_held_to_the_data(dataset, algorithm, targets, a
     before = objective.policy.head.output.bias.clone()
     assert "loss/actor" not in update(learner, batch)
     assert torch.equal(before, objective.policy.head.output.bias)
+
+
+def test_the_papers_iql_weighs_by_the_advantage_as_it_is(dataset):
+    learner, batch = learner_for(dataset, orl.IQL(beta=0.5, normalize_advantages=False))
+    fix(learner.objective.targets, 7.0, 7.0), put_out(learner.objective.value.head, [3.0])
+    assert update(learner, batch)["weight"] == pytest.approx(torch.e**2)
+
+
+def test_the_papers_td3_moves_its_targets_only_with_the_policy(dataset):
+    learner, batch = learner_for(dataset, orl.TD3BC(target_every=2))
+    moved = []
+    for _ in range(4):
+        before = torch.nn.utils.parameters_to_vector(learner.objective.targets.parameters())
+        update(learner, batch)
+        moved.append(
+            not torch.equal(before, torch.nn.utils.parameters_to_vector(learner.objective.targets.parameters()))
+        )
+    assert moved == [True, False, True, False]
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, [-0.5, 1, None]), (2, [1, None, None])])
@@ -97,5 +117,5 @@ def test_iql_pieces_together_choices_that_no_episode_made_together():
     logged = [replace(episode(*own), observations=np.array(own[0])) for own in paths]
     dataset = dataset_of(*logged * 8, spaces=orl.AgentSpaces(Discrete(5), Discrete(2)))
     quick = orl.IQL(target_rate=0.1, learning_rate=0.01, actor_learning_rate=0.01)
-    policy = orl.load_policy(orl.train(small_job(dataset, quick, 400)).path)
+    policy = orl.load_policy(orl.train(small_job(dataset, quick, 400, model={"hidden": [32, 32]})).path)
     assert [policy.act(state)[0] for state in (0, 1)] == [0, 1]

@@ -47,16 +47,16 @@ def test_cloning_minimises_the_negative_log_probability_among_the_allowed_action
     assert update(learner, batch)["loss/policy"] == pytest.approx(2.3133 - 2, abs=1e-4)
 
 
-def test_discrete_cql_masks_its_target_and_its_penalty():
+@pytest.mark.parametrize(("normalized", "td_loss"), [(True, 0.25), (False, 0.125)], ids=["squared", "huber"])
+def test_discrete_cql_masks_its_target_and_its_penalty(normalized, td_loss):
     masks = [[0, 1, 1], [0, 1, 1]]
     recorded = episode([0, 1], [1], [0.5], "truncated", action_masks=masks)
-    learner, batch = learner_for(
-        dataset_of(recorded, spaces=orl.AgentSpaces(NUMBER, Discrete(3))), orl.CQL(discount=0.5)
-    )
+    algorithm = orl.CQL(discount=0.5, conservative_weight=1, normalize_rewards=normalized)
+    learner, batch = learner_for(dataset_of(recorded, spaces=orl.AgentSpaces(NUMBER, Discrete(3))), algorithm)
     for network in (learner.objective.policy, learner.objective.target):
         put_out(network.head, [9.0, 1, 2])
     metrics = update(learner, batch)
-    assert metrics["loss/td"] == pytest.approx(0.5 * (0.5 + 0.5 * 2 - 1) ** 2)
+    assert metrics["loss/td"] == pytest.approx(td_loss)
     assert metrics["loss/conservative"] == pytest.approx(2.3133 - 1, abs=1e-4)
 
 
@@ -76,7 +76,7 @@ class TestMARWIL:
     def test_a_truncated_episode_bootstraps_from_the_value_network_as_it_is_now(self, dataset):
         learner, batch = learner_for(dataset, orl.MARWIL(discount=0.5, advantage_rate=1))
         update(learner, batch)
-        put_out(learner.objective.value.head, [8 / learner.objective.unit.size.item()])
+        put_out(learner.objective.value.head, [8.0])
         advantages = tensor([3.75, 5.5, 7]) - 8
         assert update(learner, batch)["advantage_rms"] == pytest.approx(advantages.square().mean().sqrt().item())
 

@@ -45,24 +45,13 @@ def test_a_fit_that_was_cut_short():
     assert "does not meet that of" in found
 
 
-def test_a_log_that_has_grown_since_training_and_the_verdict_prefers_unseen_episodes():
-    def rows(name, count, seed=0):
-        numbers = np.random.default_rng(seed).normal(size=count)
-        return bandit(name, numbers, numbers > 0, 1.0, 0.5)
-
-    run = orl.train(small_job(rows("early", 100)))
-    assert "trained on these episodes" in doubts(orl.estimate(run, rows("grown", 400), **QUICK), "is")
-    assert not orl.estimate(run, rows("fresh", 400, seed=1), **QUICK).trained_on
-    assert run.assessment.dataset == "fresh@1"
-
-
 def test_a_finished_run_is_judged_again_when_it_is_resumed_with_other_settings():
-    dataset = tabular.log(60, 0)
+    dataset = tabular.log(1500, 0)
     for discount in (0.9, 0.5, 0.5):
-        evaluation = {"holdout": 0.5, "estimates": QUICK | {"discount": discount}}
+        evaluation = {"holdout": 0.5, "rank_by": "wis", "estimates": QUICK | {"discount": discount}}
         run = orl.train(small_job(dataset, evaluation=evaluation), out="run", resume=True)
     assert [own.discount for own in run.assessments()] == [0.9, 0.5]
-    assert (run.assessment.discount, run.record.best.value) == (0.5, run.assessment.estimates["fqe"].value)
+    assert (run.assessment.discount, run.record.best.value) == (0.5, run.assessment.estimates["wis"].value)
 
 
 def test_a_sweep_over_the_discount_judges_all_trials_at_one_and_by_one_version():

@@ -60,8 +60,7 @@ def test_without_estimates_there_is_still_the_fit(make, reason):
     ],
     ids=["choices", "mixed", "lstm", "attention"],
 )
-def test_the_policy_is_judged_as_it_acts_step_by_step(action, memory, monkeypatch):
-    monkeypatch.setattr("offline_rl.estimation.assessor._BEHAVIOUR_UPDATES", 20)
+def test_the_policy_is_judged_as_it_acts_step_by_step(action, memory):
     dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
     pieces = [orl.FrameStacking(2), orl.PreviousActionsAndRewards(actions=0)]
     run = orl.train(small_job(dataset, connectors=pieces, model={"hidden": [8], "memory": memory}))
@@ -126,7 +125,7 @@ class TestHoldout:
 
     def test_it_is_judged_during_training_and_picks_the_best_weights(self, cli):
         evaluation = {"holdout": 0.5, "every": 4, "rank_by": "wis", "estimates": QUICK}
-        run = orl.train(small_job(tabular.log(200, 0), "cql", 12, evaluation=evaluation))
+        run = orl.train(small_job(tabular.log(1500, 0), "cql", 12, evaluation=evaluation))
         rows = run.metrics()
         assert [("holdout/loss" in row, "holdout/fqe" in row) for row in rows] == [(True, False)] * 2 + [(True, True)]
         best = max(reversed(rows), key=lambda row: row["holdout/wis"])

@@ -87,3 +87,26 @@ def test_burn_in_carries_what_came_before_a_sequence(memory):
     data, _, network = with_memory(dataset, {"type": memory, "size": 8, "sequence_length": 2})
     logits = network(in_order(data)["obs"]).logits
     assert not torch.allclose(logits[3], logits[7])
+
+
+@pytest.mark.slow
+def test_an_lstm_recalls_a_cue_from_16_to_20_steps_before():
+    def asked(cue, delay):
+        """The cue is shown at the first step, and 5 asks for it."""
+        seen = np.array([1 + cue, *(5 * (step == delay) for step in range(1, 21))])
+        return orl.Episode(observations=seen, actions=cue * (seen == 5), end="terminated")
+
+    logged = [asked(cue, delay) for cue in range(4) for delay in range(16, 21)]
+    dataset = dataset_of(*logged * 10, spaces=orl.AgentSpaces(Discrete(6), Discrete(4)))
+    policy = orl.load_policy(
+        orl.train(orl.Job(dataset=dataset, algorithm="bc", model={"memory": "lstm"}, training={"updates": 1500})).path
+    )
+    states, right = None, 0
+    for step in range(21):
+        actions, states = policy.act_batch([each.observations[step] for each in logged], states)
+        right += sum(
+            action == each.actions[step]
+            for action, each in zip(actions, logged, strict=True)
+            if each.observations[step] == 5
+        )
+    assert right >= 0.95 * len(logged)

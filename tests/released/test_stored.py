@@ -11,6 +11,7 @@ from released.reading import content_of, decisions_of
 from torch.utils._pytree import tree_leaves
 
 import offline_rl as orl
+from support.runs import final_state
 from support.service import Server, job_of
 
 
@@ -49,6 +50,27 @@ def test_runs_are_reported_and_go_on_from_their_checkpoints():
         before = orl.Run(folder).metrics()
         run = orl.train(orl.load_job(folder / "job.yaml", {"training.updates": 6}), out=folder, resume=True)
         assert (run.metrics()[:-1], [row["update"] for row in run.metrics()]) == (before, [4, 6])
+
+
+def test_runs_go_on_with_the_scaling_that_they_began_with_from_the_job_as_a_user_wrote_it():
+    resumed = []
+    for folder in Path("runs").iterdir():
+        stored, before = orl.Run(folder).record.job, final_state(folder)
+        if (name := stored["algorithm"]["name"]) == "bc":
+            continue
+        job = {**stored, "algorithm": name, "training": stored["training"] | {"updates": 6}}
+        run = orl.train(orl.Job(**job), out=folder, resume=True)
+        assert run.record.job["algorithm"].items() >= stored["algorithm"].items()
+        assert (run.record.job["fallback"], run.record.job["algorithm"]["normalize_rewards"]) == (False, name != "cql")
+        for key, value in final_state(folder).items():
+            if key.endswith("reward_scale.unit"):
+                assert value == before.get(key.replace("reward_scale.unit", "unit.size"), 1)
+            elif "reward_scale" in key:
+                assert value == 0
+        job["training"]["updates"] = 7
+        assert orl.train(orl.Job(**job), out=folder, resume=True).record.updates == 7
+        resumed.append(name)
+    assert set(resumed) == {"marwil", "cql", "iql", "td3_bc", "rebrac"}
 
 
 def test_a_sweep_knows_its_finished_trials(expected):

@@ -39,10 +39,12 @@ def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(
     page = visit(orl.report(countdown_run(9), countdown_run(1, "marwil"), countdown_run(3, "cql")))
     verdicts = [" ".join(text.split()) for text in page.locator(".verdict").all_inner_texts()]
     assert verdicts == [
-        f"bc scores 9 (9 to 9) in {COUNTDOWN}, length=9, above the data's 3.",
-        f"marwil scores 1 (1 to 1) in {COUNTDOWN}, length=1, below the data's 3.",
-        f"cql scores 3 (3 to 3) in {COUNTDOWN}, length=3, not clearly different from the data's 3.",
+        "bc Better than the log: it gains 6 per episode, 6 to 6.",
+        "marwil Worse than the log: it loses 2 per episode, 2 to 2.",
+        "cql Unclear whether it is better than the log: it gains 0 per episode, 0 to 0; any difference is so small "
+        "that even 100 times as many rollouts would hardly show it.",
     ]
+    assert f"scores 9 (9 to 9) in {COUNTDOWN}, length=9. The data has 3." in page.locator(".basis").first.inner_text()
     titles = set(page.locator("figcaption").all_inner_texts())
     assert titles >= {"Returns of the policy against the data's", "Return during training", "loss/policy", "loss/td"}
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
@@ -103,7 +105,7 @@ def test_an_evaluation_under_other_conditions_is_listed_but_is_not_the_verdict(v
     run = countdown_run(9)
     orl.evaluate(run, max_steps=1, callbacks=[{"type": "support.own:Sweep", "lengths": [2]}], allow=["support"])
     page = visit(run.path / "report.html")
-    assert "scores 9 (9 to 9) in" in " ".join(page.locator(".verdict").inner_text().split())
+    assert "scores 9 (9 to 9) in" in " ".join(page.locator(".basis").inner_text().split())
     assert "cut off at 1 steps, with Sweep" in page.locator("table.evaluations").inner_text()
     assert page.locator("table.tags td").all_inner_texts()[:2] == ["2", "1"]
 
@@ -114,11 +116,17 @@ def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_t
     orl.estimate(doubted, tabular.log(12, 0, probabilities=False), fqe_updates=5)
     page = visit(trusted.path / "report.html")
     verdict = " ".join(page.locator(".verdict").inner_text().split())
-    assert re.match(r"bc is estimated at \S+ \(.*\) by the doubly robust estimator, above the logged policy's", verdict)
+    assert re.match(r"bc Better than the log: it gains \S+ per episode, \S+ to \S+$", verdict)
     assert page.locator("table.estimates tr").count() == 7
+    assert page.locator("table.gains tr").count() == 4
+    titles = page.locator("#behaviour figcaption").all_inner_texts()
+    assert titles == ["action: the policy against the log", *(f"Stretch {n}, logged and replayed" for n in (1, 2, 3))]
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert_fits(page)
     page = visit(doubted.path / "report.html")
-    assert "No estimate here should be trusted" in page.locator(".verdict").inner_text()
+    assert (
+        "Unclear whether it is better than the log: there are only 12 episodes" in page.locator(".verdict").inner_text()
+    )
     assert page.locator("table.estimates tr").count() == 3
     assert re.match(r"Unavailable: importance .* robust estimator\. The log lacks", page.inner_text(".unavailable"))
 
@@ -166,9 +174,11 @@ def test_a_rollout_is_animated_and_its_score_normalised(visit, monkeypatch):
     run = orl.train(small_job(dataset, evaluation={"episodes": 2, "animate": True}))
     assert run.summary()["normalised_score"]["value"] == pytest.approx((run.evaluation.mean_return - 20) / 2)
     page = visit(run.path / "report.html")
-    assert "Its normalised score is" in page.locator(".verdict").inner_text()
+    assert "Its normalised score is" in page.locator(".basis").inner_text()
     assert page.evaluate("document.querySelector('img.rollout').naturalWidth") == 360
     assert Image.open(run.path / "rollout.gif").n_frames > 5
+    for other in ({"max_steps": 400}, {"env": "CartPole-v0"}, {"env_args": {"sutton_barto_reward": True}}):
+        assert orl.train(small_job(dataset, evaluation={"episodes": 2, **other})).summary()["normalised_score"] is None
 
 
 def test_tensorboard_gets_the_metrics_once_also_after_a_resume():
@@ -192,4 +202,7 @@ def test_the_best_weights_judged_afresh_are_listed(visit):
 
 def test_rollouts_that_were_cut_short_are_not_compared_with_whole_episodes(visit):
     run = orl.train(small_job(dataset_of(episode(range(4))), evaluation={"env": COUNTDOWN, "max_steps": 2}))
-    assert "does not compare" in visit(run.path / "report.html").locator(".verdict").inner_text()
+    assert (
+        "cut off at 2 steps, unlike the log's episodes"
+        in visit(run.path / "report.html").locator(".verdict").inner_text()
+    )

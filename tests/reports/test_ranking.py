@@ -1,0 +1,46 @@
+"""Which of several runs is called the best, and how surely."""
+
+import numpy as np
+import pytest
+
+import offline_rl as orl
+from offline_rl.intervals import around, over_seeds
+from offline_rl.reports.comparison import comparison
+from support import tabular
+from support.data import small_job
+
+QUICK = {"fqe_updates": 1}
+
+
+def clone(shown, **evaluation):
+    settings = {"rank_by": "wis", "estimates": QUICK, **evaluation}
+    return orl.train(small_job(shown, {"name": "bc", "learning_rate": 0.05}, 60, evaluation=settings))
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_the_interval_over_seeds_covers_the_jobs_true_score(seeds):
+    scores = np.random.default_rng(0).normal(size=(1000, seeds))
+    intervals = [over_seeds([around(score, 0.01) for score in job]) for job in scores]
+    assert 0.93 <= np.mean([interval.low <= 0 <= interval.high for interval in intervals]) <= 0.98
+
+
+def test_a_doubted_score_does_not_outrank_a_trusted_one():
+    held = tabular.log(2000, 0, name="held")
+    good, poor = clone(held, holdout=held), clone(tabular.log(100, 1, np.eye(2)[[1, 0, 0, 0]], "poor"), holdout=held)
+    first, second = comparison([good, poor])["groups"]
+    assert (first["runs"], first["doubted"], second["doubted"]) == ([str(poor.path)], False, True)
+    assert first["score"]["value"] < second["score"]["value"]
+    assert good.record.best is None
+
+
+def test_runs_with_their_own_holdouts_are_paired_on_a_dataset_that_both_were_judged_by():
+    tables = {"good": tabular.GOOD, "poor": 1 - tabular.GOOD}
+    runs = [clone(tabular.log(100, 1, table, name), holdout=0.2) for name, table in tables.items()]
+    assert not comparison(runs)["same_conditions"]
+    tabular.log(1500, 0, name="new")
+    good, poor = (orl.estimate(run, "new").estimates["wis"].value for run in runs)
+    found = comparison(runs)
+    (pair,) = found["pairs"]
+    assert (found["same_conditions"], found["one_seed"], pair["first"]) == (True, True, found["groups"][0]["label"])
+    assert 0 < pair["difference"]["low"] < pair["difference"]["value"] == pytest.approx(good - poor)
+    assert "ranks policies and not algorithms" in orl.report(*runs).read_text()

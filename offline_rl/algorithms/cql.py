@@ -19,6 +19,7 @@ from offline_rl.models.networks import Networks
 
 _CONTINUOUS_ONLY = ("actor_learning_rate", "temperature_learning_rate", "samples", "lagrange_threshold", "bc_warmup")
 _MAX_LOG_MULTIPLIER = math.log(1e6)
+_DISCRETE_WEIGHT, _CONTINUOUS_WEIGHT = 0.2, 0.5
 
 
 class CQL(RewardAlgorithm):
@@ -31,7 +32,7 @@ class CQL(RewardAlgorithm):
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
     conservative_weight: NonNegativeFloat | None = None
-    """The penalty's weight w: by default 0.1 for discrete actions and 0.5 for continuous ones, in the fitted unit."""
+    """The penalty's weight w: by default 0.2 for discrete actions and 0.5 for continuous ones, in the fitted unit."""
     target_rate: float = Field(default=0.005, gt=0, le=1)
     """The share of the way that the target networks move at every update."""
     actor_learning_rate: PositiveFloat = 3e-4
@@ -61,7 +62,7 @@ class CQL(RewardAlgorithm):
         if self.conservative_weight is not None:
             return self.conservative_weight
         if self.normalize_rewards:
-            return 0.1 if actions.choices else 0.5
+            return _DISCRETE_WEIGHT if actions.choices else _CONTINUOUS_WEIGHT
         return 1.0 if actions.choices else 5.0
 
     def build(self, networks: Networks) -> Objective:
@@ -89,12 +90,16 @@ def temperature_loss(log_temperature: Tensor, log_probabilities: Tensor, target_
 
 
 class DiscreteCQL(Objective):
+    """The policy's logits are Q. The loss is squared, since the paper's, Huber's, ignores rare and large rewards.
+
+    Where every step pays the same, all safe actions are worth nearly the same, and a close fit leaves the choice among
+    them to noise. The paper's loss and stronger penalty keep such a policy away from failure, so they are used there.
+    """
+
     def __init__(self, settings: CQL, networks: Networks) -> None:
         super().__init__()
-        self.weight = settings.weight_for(networks.actions)
-        # Huber's loss tames rewards of unknown size, but fits their median, and so ignores rare, large ones.
-        self.td_loss = nn.functional.mse_loss if settings.normalize_rewards else nn.functional.huber_loss
-        self.reward_scale = RewardScale()
+        self.weight, self.normalized = settings.weight_for(networks.actions), settings.normalize_rewards
+        self.reward_scale = RewardScale(counts_steps=True)
         self.policy = networks.policy()
         self.target = self.target_of(self.policy, settings.target_rate)
 
@@ -106,8 +111,13 @@ class DiscreteCQL(Objective):
             targets = self.reward_scale.target(batch["reward"], batch["discount"], next_values)
         taken = chosen(q_values, batch["action"])
         step.log("q", self.reward_scale.value(taken))
+        td_loss = nn.functional.huber_loss(taken, targets, reduction="none")
+        if self.normalized:
+            td_loss = torch.where(
+                self.reward_scale.counting > 0, _DISCRETE_WEIGHT * td_loss, (taken - targets).square()
+            )
         return {
-            "td": Loss(self.td_loss(taken, targets, reduction="none"), batch["has_target"]),
+            "td": Loss(td_loss, batch["has_target"]),
             "conservative": Loss(self.weight * discrete_penalty(q_values, batch["action"])),
         }
 

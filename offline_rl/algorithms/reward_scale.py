@@ -1,11 +1,12 @@
 """The level and the unit in which values are learned, so that the units of the rewards do not matter."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-_ROUNDING = 1e-6
+_ROUNDING, _SAME_REWARD = 1e-6, 0.01
 
 
 class RewardScale(nn.Module):
@@ -18,12 +19,16 @@ class RewardScale(nn.Module):
 
     level: Tensor
     unit: Tensor
+    counting: Tensor
+    """1 if predictions count steps, and else 0."""
     span: Tensor
     """The size that values have beside their spread around the level, in the unit. It is 0 until fitted."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, counts_steps: bool = False) -> None:
+        """With `counts_steps`, a reward that every step pays until termination is the unit, and the level is 0."""
         super().__init__()
-        for name, value in (("level", 0.0), ("unit", 1.0), ("span", 0.0)):
+        self._counts_steps = counts_steps
+        for name, value in (("level", 0.0), ("unit", 1.0), ("counting", 0.0), ("span", 0.0)):
             self.register_buffer(name, torch.tensor(value))
 
     def fit(self, targets: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -42,13 +47,14 @@ class RewardScale(nn.Module):
         horizon = 1 / decay if decay > _ROUNDING else 0.0
         error = torch.tensor([1.0, -reward * horizon], dtype=torch.float64)
         deviation = float((error @ scatter @ error / max(count, 1)).clamp(min=0).sqrt())
-        self.level.fill_(reward * horizon)
-        self.unit.fill_(deviation if deviation > _ROUNDING * abs(reward) else abs(reward) or 1.0)
-        # Where only some steps terminate, the level is what lasting is worth. Elsewhere it must have no effect.
-        if 0 < terminals < count:
-            self.span.fill_(horizon * max(float((scatter[0, 0] / count).sqrt()), abs(reward)) / float(self.unit))
-        else:
-            self.span.fill_(horizon)
+        unit = deviation if deviation > _ROUNDING * abs(reward) else abs(reward) or 1.0
+        spread, some_terminate = math.sqrt(scatter[0, 0] / max(count, 1)), 0 < terminals < count
+        counting = self._counts_steps and some_terminate and spread < _SAME_REWARD * abs(reward)
+        self.counting.fill_(float(counting))
+        self.level.fill_(0 if counting else reward * horizon)
+        self.unit.fill_(unit := abs(reward) if counting else unit)
+        # Where some steps terminate, the mean reward is what lasting is worth. Elsewhere it must have no effect.
+        self.span.fill_(horizon * max(spread, abs(reward)) / unit if some_terminate else horizon)
 
     def target(self, rewards: Tensor, discounts: Tensor, next_predictions: Tensor) -> Tensor:
         """`reward + discount * next value`, as a prediction. All are [rows]; the discount is 0 after termination."""

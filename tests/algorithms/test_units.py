@@ -59,6 +59,12 @@ def test_a_constant_still_counts_where_episodes_terminate():
         assert orl.load_policy(run.path).act([0])[0] == best
 
 
+def test_where_every_step_pays_the_same_discrete_cql_is_the_papers_in_the_unit_of_that_reward():
+    papers, _ = learned(walks(Discrete(3), "terminated", np.ones_like), {"name": "cql", "normalize_rewards": False})
+    weights, _ = learned(walks(Discrete(3), "terminated", lambda rewards: np.full_like(rewards, 1000)), "cql")
+    torch.testing.assert_close(weights, papers, rtol=0, atol=1e-4)
+
+
 def rare_rewards(size):
     """Action 1 pays `size` once in 250 steps. Action 0 always pays a quarter of what that is worth."""
     made = (

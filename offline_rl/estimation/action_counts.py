@@ -3,6 +3,7 @@
 import numpy as np
 from gymnasium.spaces import Box
 
+from offline_rl.connectors.actions import ChooseAction, ClipActions, UnsquashActions
 from offline_rl.episodes.spaces import categories, leaves
 from offline_rl.estimation.log import Log
 from offline_rl.estimation.results import ActionCounts
@@ -14,7 +15,11 @@ _MOST_ACTIONS, _BINS = 4, 30
 
 
 def action_counts(module: ModulePolicy, log: Log, survey: Survey) -> list[ActionCounts]:
-    """For the first few elements of the action, in the log's units and words."""
+    """For the action's first few elements, in the log's units and words. A user's action piece may hide those."""
+    if not all(
+        type(piece) in (ChooseAction, UnsquashActions, ClipActions) for piece in module.connectors.module_to_env
+    ):
+        return []
     both = [log.environment_actions(actions) for actions in (survey.steps["logged"], survey.steps["deployed"][:, 0])]
     sizes = {name: actions[0].numel() for name, actions in both[0].items()}
     names = iter(element_names(sizes, module.spaces.naming.columns.get("action"), "action"))

@@ -11,7 +11,7 @@ from offline_rl.estimation import doubts, importance
 from offline_rl.estimation.action_counts import action_counts
 from offline_rl.estimation.behaviour import BehaviourModel
 from offline_rl.estimation.fqe import FittedQ, FittedValue
-from offline_rl.estimation.gains import Gains, span, verdict_from
+from offline_rl.estimation.gains import Gains, disagreement, span, verdict_from
 from offline_rl.estimation.importance import Episodes
 from offline_rl.estimation.log import Log
 from offline_rl.estimation.log_replay import LogReplay, ReplayOpinion, obstacle_to_replay
@@ -43,6 +43,8 @@ class Evidence:
     held_out: bool = False
     trained_on: bool = False
     left_out: int = 0
+    running: bool = False
+    """Whether the policy was trained on a running log, so that these are periods too unless they terminate."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Assessor:
     def __init__(
         self, policy: Policy, evidence: Evidence, settings: EstimateSettings, discount: float, memory: int
     ) -> None:
-        self._evidence, self._settings, self._discount = evidence, settings, discount
+        self._evidence, self._settings, self._discount, self._memory = evidence, settings, discount, memory
         dataset = evidence.dataset
         rewarded = evidence.chosen & dataset.index["return"].is_valid().to_numpy()
         chosen = rewarded if rewarded.any() else evidence.chosen
@@ -75,7 +77,7 @@ class Assessor:
             )
             for name, places in by_module.items()
         }
-        self.terms, self._rewarded = Terms.of(dataset), bool(rewarded.any())
+        self.terms, self._rewarded = Terms.of(dataset, evidence.running), bool(rewarded.any())
         self.running = self.terms.measure == "reward_per_step"
         self._behaviour: BehaviourModel | None = None
         self._replay: LogReplay | None = None
@@ -145,6 +147,8 @@ class Assessor:
         assessment.verdict = verdict = verdict_from(assessment.gains, self.terms.measure, self._count, one_step)
         verdict.reasons[:0] = doubts.about_bounds(case.survey.fit().at_bound)
         assessment.actions = action_counts(case.module, case.log, case.survey)
+        if (conflict := disagreement(assessment.gains)) and isinstance(fqe := assessment.estimates["fqe"], Estimate):
+            fqe.doubts.append(conflict)
         if self.running and verdict.decision != "better":
             for estimate in assessment.estimates.values():
                 if isinstance(estimate, Estimate) and estimate.gain.low > 0:
@@ -187,7 +191,10 @@ class Assessor:
     def _add_models(self, assessment: Assessment, case: _Case) -> FittedValue:
         """Adds FQE's estimate, the gains and the replayed stretches. Returns Q at the estimates' discount."""
         survey, episodes, watch = case.survey, case.episodes, case.watch
-        one_step, obstacle = episodes.lengths.max() == 1, obstacle_to_replay(case.module, case.log)
+        one_step, obstacle = (
+            episodes.lengths.max() == 1,
+            obstacle_to_replay(case.module, case.log, self.running, self._memory),
+        )
         discounts = [self._discount] if self.running or one_step or self._discount == 1 else [self._discount, 1.0]
         with seeded(0):
             fqe, asked = FittedQ(survey, episodes, case.log.terminated, discounts), self._settings.fqe_updates
@@ -232,11 +239,12 @@ class Assessor:
         return fitted
 
     def _replayed(self, case: _Case) -> ReplayOpinion:
-        if self._replay is None:
+        if (replay := self._replay) is None:
             replay = LogReplay(case.module, case.log, case.episodes, self.running)
             replay.fit(case.watch)
-            self._replay = replay
-        return self._replay.judge(case.module, case.watch)
+            # Later weights may have the time for a whole fit.
+            self._replay = None if replay.was_cut_short else replay
+        return replay.judge(case.module, case.watch)
 
     def _about_support(self, case: _Case) -> list[str]:
         assert self._behaviour is not None

@@ -22,7 +22,17 @@ def leading(gains: Gains, one_step: bool) -> GainEstimator | None:
     known = trusted(gains)
     if one_step and "dr" in known:
         return "dr"
-    return min(known, key=lambda name: known[name].margin, default=None)
+    # An interval that was clipped to what the rewards allow is not precise for that.
+    return min(known, key=lambda name: max(known[name].margin, known[name].errors.margin), default=None)
+
+
+def disagreement(gains: Gains) -> str | None:
+    known = trusted(gains)
+    for first, second in combinations(known, 2):
+        if not known[first].overlaps(known[second]):
+            said = [f"{GAIN_TITLES[name]} finds {span(known[name])}" for name in (first, second)]
+            return f"The estimates disagree: {said[0]}, and {said[1]}."
+    return None
 
 
 def verdict_from(gains: Gains, measure: VerdictMeasure, episodes: int, one_step: bool) -> Verdict:
@@ -35,10 +45,8 @@ def verdict_from(gains: Gains, measure: VerdictMeasure, episodes: int, one_step:
                 measure, *doubted[0], "More episodes like the policy's own, as from a small trial, would settle it."
             )
         return unclear(measure, next(gain.unavailable for gain in ranked if isinstance(gain, Unavailable)), _TRIAL)
-    for first, second in combinations(known, 2):
-        if not known[first].overlaps(known[second]):
-            said = [f"{GAIN_TITLES[estimator]} finds {span(known[estimator])}" for estimator in (first, second)]
-            return unclear(measure, f"The estimates disagree: {said[0]}, and {said[1]}.", _TRIAL)
+    if conflict := disagreement(gains):
+        return unclear(measure, conflict, _TRIAL)
     gain = known[name]
     # Two kinds of model differ by what the members of either one cannot see.
     values = [] if name == "dr" else [other.value for estimator, other in known.items() if estimator != "dr"]

@@ -15,7 +15,7 @@ from offline_rl.connectors.actions import UnsquashActions
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.combining import widened
-from offline_rl.episodes.spaces import AgentSpaces, describe, leaves, to_leaves
+from offline_rl.episodes.spaces import AgentSpaces, Space, describe, leaves, shape_of, to_leaves
 from offline_rl.errors import InputError
 from offline_rl.estimation.overlap import Hashes, row_hashes
 from offline_rl.estimation.watch import Tick
@@ -143,8 +143,12 @@ def _to_environment(module: ModulePolicy, actions: Tensor) -> dict[str, Tensor]:
 
 def _action_bounds(module: ModulePolicy) -> tuple[Tensor, Tensor]:
     """Of packed actions. A number with only one bound is standardised, and its bound with it."""
+
+    def shapes(space: Space) -> dict[str, tuple[int, ...]]:
+        return {name: shape_of(leaf) for name, leaf in leaves(space, "action").items()}
+
     layout, recorded = module.connectors.layout, ActionLayout(module.spaces.action)
-    if layout.within_unit_box or (layout.choices, layout.width) != (recorded.choices, recorded.width):
+    if layout.within_unit_box or shapes(layout.space) != shapes(recorded.space):
         return layout.bounds()
     window = Window({"mask": torch.ones(2, 1), "action": recorded.unpack(torch.stack(recorded.bounds())[:, None])})
     for piece in _scaling(module):

@@ -17,7 +17,7 @@ from offline_rl.intervals import Errors, Interval, around, clipped
 from offline_rl.learning.supervised import seeded
 from offline_rl.policy.module import ModulePolicy
 
-_FEWEST_EPISODES, _WIDEST = 10, 512
+_FEWEST_EPISODES, _WIDEST, _LONGEST_EPISODE, _BYTES_PER_VALUE = 10, 512, 3000, 48
 _SHARE_OF_GAIN = 0.15
 """A smooth model flattens what it is fitted to, and all members alike. This much of the gain is allowed for it."""
 
@@ -32,7 +32,7 @@ class ReplayOpinion:
     stretches: list[list[Series]]
 
 
-def obstacle_to_replay(module: ModulePolicy, log: Log) -> str | None:
+def obstacle_to_replay(module: ModulePolicy, log: Log, running: bool, memory: int) -> str | None:
     parts = leaves(module.spaces.observation, "obs").values()
     if any(map(is_image, parts)) or sum(map(vector_size, parts)) > _WIDEST:
         return f"The log can be replayed only if its states have no images, and at most {_WIDEST} features."
@@ -40,6 +40,10 @@ def obstacle_to_replay(module: ModulePolicy, log: Log) -> str | None:
         return "The log cannot be replayed, since it does not say which actions other states would allow."
     if len(log.lengths) < _FEWEST_EPISODES:
         return f"Replaying the log needs {_FEWEST_EPISODES - len(log.lengths)} more episodes at least."
+    if not running and log.lengths.max() > _LONGEST_EPISODE:
+        return f"Episodes of over {_LONGEST_EPISODE:,} steps are too long to be replayed."
+    if (needed := _BYTES_PER_VALUE * sum(map(vector_size, parts)) * int(log.lengths.sum())) > memory:
+        return f"Replaying these episodes needs about {needed / 1e6:,.0f} MB. Raise resources.memory, or use fewer."
     return None
 
 
@@ -60,6 +64,10 @@ class LogReplay:
             self._estimator = ReplayEstimator(self._dynamics, self._log.trajectories, self._running)
             actor = logging_actor(self._dynamics)
             self._of_log = self._estimator.run(actor, watch, "replaying the log's own policy", extend=False)
+
+    @property
+    def was_cut_short(self) -> bool:
+        return bool(doubts.about_model(self._dynamics.updates, self._dynamics.usual_updates))
 
     def judge(self, module: ModulePolicy, watch: Watch) -> ReplayOpinion:
         estimator, episodes = self._estimator, self._episodes.with_discount(1)

@@ -102,7 +102,11 @@ class ReplayEstimator:
                 trace.append(self._traced(replayed, alive))
             if dynamics.ends.any():
                 alive = alive & ~replayed.ends
-            if step + 1 == longest > 1 and (lengths == longest).float().mean() < 0.01:
+            if (
+                step + 1 == longest > 1
+                and terminated.any()
+                and (lengths == longest).sum() <= max(1, 0.01 * len(lengths))
+            ):
                 result.outlasting = float(alive.float().mean())
             if not (alive := alive & (step + 1 < limits)).any():
                 break

@@ -45,10 +45,10 @@ class Terms(BaseModel):
     period_steps: int = 1
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Terms":
+    def of(cls, dataset: Dataset, presumed_running: bool = False) -> "Terms":
         highest = pc.max(dataset.index["return"]).as_py()
         costs = highest is not None and highest <= 0
-        if not is_running_log(dataset):
+        if not is_running_log(dataset, presumed_running):
             return cls(costs=costs)
         options, lengths = dataset.manifest.origin.get("options") or {}, dataset.index["length"].to_numpy()
         # Outages and the log's two ends leave some periods short.

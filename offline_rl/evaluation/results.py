@@ -34,6 +34,8 @@ class Evaluation(Score):
     seed: int
     returns: list[float]
     mean_length: float
+    max_length: int | None = None
+    """Format 1 did not note it."""
     modules: dict[str, Score]
     """For each module, the summed return of its agents."""
     discounted_returns: dict[str, float]

@@ -50,6 +50,7 @@ def conclude(hooks: Hooks, updates: int, rounds: Sequence[Round], conditions: Ma
         callbacks=hooks.names,
         returns=returns,
         mean_length=sum(episode.steps for episode in played) / len(played),
+        max_length=max(episode.steps for episode in played),
         modules={name: Score(**score([own.by_module[name] for own in played])) for name in played[0].by_module},
         discounted_returns={name: fmean(values) for name, values in discounted.items() if values},
         tags=scores_by_tag([episode.tags for episode in played], returns),

@@ -13,6 +13,7 @@ from offline_rl.errors import InputError, warn
 from offline_rl.jobs.fitting import fit_fallback, fit_reward_scales
 from offline_rl.jobs.group import Hardware
 from offline_rl.jobs.rank import Trainee, Workload
+from offline_rl.jobs.upgrades import rescale_format_1_critics
 from offline_rl.jobs.warm_start import Origin, find_origin
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.learning.supervised import seeded
@@ -159,6 +160,8 @@ class Assembly:
             else:
                 data.fit()
             fit_reward_scales(trainee)
+            if origin is not None and origin.state is not None:
+                rescale_format_1_critics(trainee, origin.state, origin.name)
             if (fallback := self.modules[name].fallback) is not None:
                 fit_fallback(fallback, data, self._dataset.manifest.statistics.steps, self._job.training.seed)
         check_saved_form(self.modules, self.mapping)

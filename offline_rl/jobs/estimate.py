@@ -1,6 +1,7 @@
 """The `estimate` verb."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -50,6 +51,7 @@ def estimate(
     trained = record.updates / record.updates_per_second if record.updates_per_second else 0
     with stages("judging", progress) as tell:
         evidence = without_trained(_evidence(run, stored.holdout, dataset), policy, training_sets(record), memory)
+        evidence = replace(evidence, running=record.terms.measure == "reward_per_step")
         assessor = Assessor(
             policy, evidence, settings, discount_for(settings, job["algorithm"].get("discount")), memory
         )

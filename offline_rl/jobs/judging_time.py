@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from offline_rl.estimation.watch import FREE_SECONDS, Watch
 
-_FINAL_RESERVE = 1.5
+_FINAL_RESERVE, _EARLY_SHARE = 1.5, 0.5
 
 
 class JudgingTime:
@@ -31,7 +31,7 @@ class JudgingTime:
     def watch(self, fit_models: bool, tell: Callable[[str, float], None]) -> Iterator[Watch]:
         started = time.monotonic()
         try:
-            yield Watch(tell, self._total - self._spent)
+            yield Watch(tell, (self._total - self._spent) * (1 if self._progress == 1 else _EARLY_SHARE))
         finally:
             self._costs[fit_models] = time.monotonic() - started
             self._spent += self._costs[fit_models]

@@ -5,6 +5,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -176,6 +177,7 @@ def _open_assessor(job: Job, assembly: Assembly, record: RunRecord) -> Assessor 
     discount = discount_for(settings, job.algorithm.model_dump().get("discount"))
     memory = memory_bytes(job.resources.memory)
     evidence = without_trained(assembly.holdout, policy, training_sets(record), memory)
+    evidence = replace(evidence, running=record.terms.measure == "reward_per_step")
     return Assessor(policy, evidence, settings, discount, memory)
 
 

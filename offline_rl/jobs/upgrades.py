@@ -3,11 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from offline_rl.algorithms.cql import CQL
+import torch
+from torch import nn
+
+from offline_rl.algorithms.catalogue import name_of
+from offline_rl.algorithms.cql import CQL, DiscreteCQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.jobs.rank import Trainee
 from offline_rl.learning.checkpoint import TrainingState
+from offline_rl.models.networks import Critics, ValueNetwork
 from offline_rl.runs.job import Job
 
 _ADDED_TO_ALGORITHMS = ("normalize_rewards", "normalize_advantages", "target_every")
@@ -38,9 +43,6 @@ def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[st
 def as_format_1(job: Job) -> dict[str, Any]:
     """The job as format 1 wrote it, by which a sweep of that format recognises its finished trials."""
     document = job.model_dump(mode="json", fallback=repr)
-    document["algorithm"] |= {
-        key: value for key, value in _format_1_defaults(job).items() if key not in job.algorithm.model_fields_set
-    }
     for settings, section, added in (
         (job, document, ["fallback"]),
         (job.algorithm, document["algorithm"], _ADDED_TO_ALGORITHMS),
@@ -65,3 +67,22 @@ def upgraded_state(state: TrainingState, trainees: dict[str, Trainee]) -> Traini
         if isinstance(trainee.algorithm, MARWIL):
             tensors[f"{objective}mean_square"] = tensors[f"{objective}mean_square"] / scale["unit"].square()
     return replace(state, tensors=tensors)
+
+
+@torch.no_grad()
+def rescale_format_1_critics(trainee: Trainee, origin: TrainingState, module: str) -> None:
+    """After a warm start from a format-1 run, makes its networks predict the same values in the fitted scale."""
+    objective, scale = trainee.objective, getattr(trainee.objective, "reward_scale", None)
+    taken_over = origin.progress.modules[module].algorithm == name_of(trainee.algorithm)
+    if origin.progress.format_version > 1 or not taken_over or not isinstance(scale, RewardScale):
+        return
+    unit = float(origin.part(module, "objective").get("unit.size", 1))
+    heads: list[nn.Module] = [part.head for part in objective.modules() if isinstance(part, ValueNetwork)]
+    heads += [head for part in objective.modules() if isinstance(part, Critics) for head in part.heads]
+    level = float(scale.level)
+    if isinstance(objective, DiscreteCQL):
+        # Q is a sum of one output for each choice.
+        heads, level = [objective.policy.head, objective.target.head], level / len(objective.policy.layout.choices)
+    for head in heads:
+        head.get_parameter("output.weight").mul_(unit / float(scale.unit))
+        head.get_parameter("output.bias").mul_(unit).sub_(level).div_(float(scale.unit))

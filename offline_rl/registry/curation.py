@@ -24,6 +24,7 @@ from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
 from offline_rl.storage.index import codes, episode_table
 from offline_rl.storage.reader import ReadUnit, read_together
+from offline_rl.storage.running import is_running_log
 from offline_rl.storage.source import Content, Part, Source
 from offline_rl.times import as_moment
 
@@ -153,7 +154,7 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
     source = Source(
         parts,
         sum(own.decoded_bytes for own in parents),
-        {"format": "merge", "parents": [parent_record(own) for own in parents]},
+        {"format": "merge", "parents": [parent_record(own) for own in parents]} | _running(parents),
         environments[0] if environments and agree else None,
         [] if agree else ["The datasets name different environments or reference scores, so the merged one has none."],
         scores[0] if scores and agree else None,
@@ -187,10 +188,15 @@ def _listed(episodes: pa.Table, ids: list[str], dataset: Dataset) -> Array:
     return listed
 
 
+def _running(parents: Sequence[Dataset]) -> dict[str, bool]:
+    return {"running": True} if all(map(is_running_log, parents)) else {}
+
+
 def _subset(parent: Dataset, keep: Array, name: str, how: Mapping[str, Any], engine: str) -> Dataset:
     manifest = parent.manifest
     origin = {key: manifest.origin[key] for key in _NEEDED_TO_APPEND if key in manifest.origin}
     origin |= {"format": next(iter(how)), "parents": [parent_record(parent)], **to_jsonable_python(how)}
+    origin |= _running([parent])
     source = Source(_parts(parent, keep), parent.decoded_bytes, origin, manifest.environment)
     with Draft(name, engine) as draft:
         draft.runner.paths.append(parent.path)

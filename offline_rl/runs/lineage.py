@@ -11,7 +11,7 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError, warn
 from offline_rl.estimation.assessor import Evidence
 from offline_rl.estimation.log import Log
-from offline_rl.estimation.overlap import repeated_steps
+from offline_rl.estimation.overlap import copied_episodes, repeated_steps
 from offline_rl.policy.policy import Policy
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.runs.holdout import as_holdout, divide, seen_in
@@ -48,7 +48,10 @@ def without_trained(evidence: Evidence, policy: Policy, sets: Sequence[TrainingS
     judged, seen = evidence.dataset, np.zeros(len(evidence.chosen), bool)
     opened = list(_opened(sets, judged))
     for dataset, trained in opened:
-        seen |= trained if dataset.path == judged.path else _by_content(judged, dataset, trained, policy, memory)
+        if dataset.path == judged.path:
+            seen |= trained | copied_episodes(codes(judged.index["digest"]), judged.index["length"].to_numpy(), trained)
+        else:
+            seen |= _by_content(judged, dataset, trained, policy, memory)
     episodes = codes(judged.index["episode_id"])
     seen = (np.bincount(episodes, seen) > 0)[episodes] & evidence.chosen
     rest = evidence.chosen & ~seen

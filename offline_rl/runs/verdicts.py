@@ -13,7 +13,7 @@ from offline_rl.intervals import around, margin_of_mean, rescaled
 if TYPE_CHECKING:
     from offline_rl.runs.run import RunRecord
 
-_FEWEST_ROLLOUTS = 5
+_FEWEST_ROLLOUTS, _FEW_CUT_OFF = 5, 0.01
 
 
 def unlike_the_log(record: "RunRecord", evaluation: Evaluation) -> str | None:
@@ -21,9 +21,18 @@ def unlike_the_log(record: "RunRecord", evaluation: Evaluation) -> str | None:
     known = record.dataset["environment"]
     if known and (known["id"], known["args"]) != (evaluation.env, evaluation.env_args):
         return f"The rollouts were not in the log's own environment. Evaluate it in {known['id']}, as it was recorded."
-    longest = record.dataset["lengths"]["max"]
-    if evaluation.max_steps and evaluation.max_steps < longest and record.terms.measure == "return":
+    if record.terms.measure == "reward_per_step":
+        return None
+    longest, ends = record.dataset["lengths"]["max"], record.dataset["ends"]
+    if evaluation.max_steps and evaluation.max_steps < longest:
         return f"The rollouts were cut off at {evaluation.max_steps} steps, unlike the log's episodes. Lift the limit."
+    # A last episode that the recording broke off says nothing of a limit.
+    cut_off = sum(count for end, count in ends.items() if end != "terminated")
+    if (
+        cut_off > max(1, _FEW_CUT_OFF * sum(ends.values()))
+        and (evaluation.max_length or evaluation.mean_length) > longest
+    ):
+        return f"The log's episodes were cut off at {longest:,.0f} steps, unlike the rollouts. Set max_steps to that."
     return None
 
 

@@ -12,11 +12,14 @@ _MOST_TERMINATED = 0.1
 _SLACK_IN_STEPS = 1.5
 
 
-def is_running_log(dataset: Dataset) -> bool:
-    """Few episodes terminate, and either the import cut them by time or most begin when the one before ends."""
+def is_running_log(dataset: Dataset, presumed: bool = False) -> bool:
+    """Few episodes terminate, and it is `presumed`, or the import cut them by time, or most begin as another ends."""
     index, options = dataset.index, dataset.manifest.origin.get("options") or {}
     if pc.equal(index["end"], "terminated").to_numpy().mean() > _MOST_TERMINATED:
         return False
+    # A part or a merger of running logs may have lost the signs of one.
+    if presumed or dataset.manifest.origin.get("running"):
+        return True
     if options.get("episode_every") not in (None, "row") or options.get("max_gap") is not None:
         return True
     if index["start_time"].null_count or index["end_time"].null_count:

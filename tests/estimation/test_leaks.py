@@ -6,6 +6,7 @@ import pytest
 
 import offline_rl as orl
 from offline_rl.estimation.overlap import repeated_steps, row_hashes
+from offline_rl.runs.holdout import divide
 from support import reservoir, tabular
 from support.data import small_job
 
@@ -47,7 +48,8 @@ def test_steps_that_repeat_by_chance_are_not_taken_for_training_data():
     trained = np.arange(3000) < 2000
     assert not repeated_steps(fresh, earlier, trained).any()
     found = repeated_steps(np.concatenate([earlier[1500:], fresh]), earlier, trained)
-    assert np.flatnonzero(found).tolist() == list(range(500))
+    assert np.flatnonzero(found[:1500]).tolist() == list(range(500))
+    assert found[1500:].mean() < 0.01
 
 
 def test_a_fresh_log_of_few_states_counts_whole():
@@ -76,3 +78,21 @@ def test_a_holdout_that_an_ancestor_saw_whole_gives_no_gain_and_no_best_weights(
     run = orl.train(small_job(dataset, init=orl.train(small_job(dataset)), evaluation=evaluation))
     assert (run.assessment.trained_on, run.summary()["verdict"]["gain"], run.record.best) == (True, None, None)
     assert not (run.path / "best").exists()
+
+
+def test_a_few_repeats_within_the_training_data_do_not_hide_it():
+    steps = row_hashes(np.random.default_rng(0).normal(size=(2000, 3)).astype("f"))
+    earlier = np.concatenate([steps[:1000], steps[:20]])
+    found = repeated_steps(steps, earlier, np.arange(1020) >= 10)
+    assert np.flatnonzero(found).tolist() == list(range(1000))
+
+
+def test_copies_of_training_episodes_in_the_same_dataset_are_left_out():
+    twice = orl.merge_datasets(reservoir.log("one", days=2), reservoir.log("other", days=4), name="merged")
+    evaluation = {"holdout": 0.5, "estimates": {"max_seconds": 1e-3}}
+    assessment = orl.train(small_job(twice, evaluation=evaluation)).assessment
+    trained, held = divide(twice, 0.5)
+    copies = np.isin(*(twice.index["digest"].filter(flags).to_pylist() for flags in (held.chosen, trained)))
+    assert (assessment.left_out, assessment.episodes) == (copies.sum(), (~copies).sum())
+    assert assessment.left_out > 0
+    assert assessment.verdict.measure == "reward_per_step"

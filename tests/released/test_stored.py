@@ -58,7 +58,8 @@ def test_runs_go_on_with_the_scaling_that_they_began_with_from_the_job_as_a_user
         stored, before = orl.Run(folder).record.job, final_state(folder)
         if (name := stored["algorithm"]["name"]) == "bc":
             continue
-        job = {**stored, "algorithm": name, "training": stored["training"] | {"updates": 6}}
+        written = {key: value for key, value in stored["algorithm"].items() if key != "conservative_weight"}
+        job = {**stored, "algorithm": written, "training": stored["training"] | {"updates": 6}}
         run = orl.train(orl.Job(**job), out=folder, resume=True)
         assert run.record.job["algorithm"].items() >= stored["algorithm"].items()
         assert (run.record.job["fallback"], run.record.job["algorithm"]["normalize_rewards"]) == (False, name != "cql")
@@ -71,6 +72,22 @@ def test_runs_go_on_with_the_scaling_that_they_began_with_from_the_job_as_a_user
         assert orl.train(orl.Job(**job), out=folder, resume=True).record.updates == 7
         resumed.append(name)
     assert set(resumed) == {"marwil", "cql", "iql", "td3_bc", "rebrac"}
+
+
+@pytest.mark.parametrize("name", ["cql", "discrete_cql"])
+def test_a_warm_start_takes_over_the_values_that_a_run_had_learned(name):
+    stored = orl.Run(f"runs/{name}").record.job
+    still = {"name": stored["algorithm"]["name"], "learning_rate": 1e-12}
+    job = {
+        "dataset": stored["dataset"],
+        "init": f"runs/{name}",
+        "training": {"updates": 1},
+        "evaluation": {"episodes": 0},
+    }
+    plain, fitted = (
+        orl.train(orl.Job(**job, algorithm=still | {"normalize_rewards": flag})).metrics()[0] for flag in (False, True)
+    )
+    assert fitted["q"] == pytest.approx(plain["q"], abs=1e-3)
 
 
 def test_a_sweep_knows_its_finished_trials(expected):

@@ -46,7 +46,7 @@ def evaluate(
     stored = opened.record.job["evaluation"]
     result: dict[str, Any] = {"run": str(opened.path)}
     plays = animate or any(own is not None for own in (env, env_args, episodes, seed, max_steps, runners, callbacks))
-    estimates = any(own is not None for own in (dataset, discount, behaviour, fqe_updates, max_seconds))
+    estimates = any(given is not None for given in (dataset, discount, behaviour, fqe_updates, max_seconds))
     if not plays and not estimates:
         plays, estimates = stored["holdout"] is None or bool(opened.evaluations()), stored["holdout"] is not None
     assessed = evaluated = None

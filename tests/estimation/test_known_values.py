@@ -49,6 +49,7 @@ def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good):
     assert min(covered.values()) >= 90, covered
 
 
+@pytest.mark.slow
 def test_a_policy_that_is_deployed_sampling_is_judged_so():
     run = tabular.run_of(0.6 * GOOD + 0.2, connectors=[orl.ChooseAction(sample=True)])
     policy, rng = orl.load_policy(run.path), np.random.default_rng(0)

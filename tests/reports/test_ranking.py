@@ -33,6 +33,7 @@ def test_a_doubted_score_does_not_outrank_a_trusted_one():
     assert good.record.best is None
 
 
+@pytest.mark.slow
 def test_runs_with_their_own_holdouts_are_paired_on_a_dataset_that_both_were_judged_by():
     tables = {"good": tabular.GOOD, "poor": 1 - tabular.GOOD}
     runs = [clone(tabular.log(100, 1, table, name), holdout=0.2) for name, table in tables.items()]

@@ -39,9 +39,9 @@ def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(
     page = visit(orl.report(countdown_run(9), countdown_run(1, "marwil"), countdown_run(3, "cql")))
     verdicts = [" ".join(text.split()) for text in page.locator(".verdict").all_inner_texts()]
     assert verdicts == [
-        "bc Better than the log: it gains 6 per episode, 6 to 6.",
-        "marwil Worse than the log: it loses 2 per episode, 2 to 2.",
-        "cql Unclear whether it is better than the log: it gains 0 per episode, 0 to 0; any difference is so small "
+        "bc: Better than the log: it gains 6 per episode, 6 to 6.",
+        "marwil: Worse than the log: it loses 2 per episode, 2 to 2.",
+        "cql: Unclear whether it is better than the log: it gains 0 per episode, 0 to 0; any difference is so small "
         "that even 100 times as many rollouts would hardly show it.",
     ]
     assert f"scores 9 (9 to 9) in {COUNTDOWN}, length=9. The data has 3." in page.locator(".basis").first.inner_text()
@@ -116,7 +116,7 @@ def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_t
     orl.estimate(doubted, tabular.log(12, 0, probabilities=False), fqe_updates=5)
     page = visit(trusted.path / "report.html")
     verdict = " ".join(page.locator(".verdict").inner_text().split())
-    assert re.match(r"bc Better than the log: it gains \S+ per episode, \S+ to \S+$", verdict)
+    assert re.match(r"bc: Better than the log: it gains \S+ per episode, \S+ to \S+$", verdict)
     assert page.locator("table.estimates tr").count() == 7
     assert page.locator("table.gains tr").count() == 4
     titles = page.locator("#behaviour figcaption").all_inner_texts()

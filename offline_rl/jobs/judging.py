@@ -82,10 +82,15 @@ class Judge:
         if measure is None or (score := measured(measure, evaluation, assessment)) is None:
             return
         self.note, sign = f"{measure} {number(score.value)}", -1 if measure == "loss" else 1
-        if is_doubted(measure, assessment):
-            self.note += " (doubted)"
-        elif best is None or sign * score.value >= sign * best.value:
-            self._run.save_best(snapshot, score)
+        trusted_best = best is not None and not best.doubted
+        if not is_doubted(measure, assessment):
+            if best is None or best.doubted or sign * score.value >= sign * best.value:
+                self._run.save_best(snapshot, score, doubted=False)
+            return
+        self.note += " (doubted)"
+        # Doubted scores rank nothing, so without any others the final weights stand in.
+        if not trusted_best and snapshot.updates == self._run.record.job["training"]["updates"]:
+            self._run.save_best(snapshot, score, doubted=True)
 
 
 def _rollout_metrics(evaluation: Evaluation) -> dict[str, float]:

@@ -28,6 +28,8 @@ class Best(Interval):
     """The score of the weights in `best/`."""
 
     updates: int
+    doubted: bool = False
+    """If every score was doubted, none picked these weights: they are the final ones."""
 
 
 class TrainingSet(BaseModel):
@@ -118,9 +120,7 @@ class Run:
 
     def policy_folder(self, best: bool = False) -> AnyPath:
         if best and self.record.best is None:
-            raise InputError(
-                f"{self.path} has no best weights, since no rollouts or trusted estimates ranked its checkpoints."
-            )
+            raise InputError(f"{self.path} has no best weights, since no rollouts or estimates ranked its checkpoints.")
         return self.path / ("best" if best else "policy")
 
     def summary(self) -> dict[str, Any]:

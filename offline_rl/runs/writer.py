@@ -77,9 +77,9 @@ class RunWriter(Run):
         self._assessments.append(assessment.model_dump_json())
         self._assessments.flush()
 
-    def save_best(self, snapshot: Snapshot, score: Interval) -> None:
+    def save_best(self, snapshot: Snapshot, score: Interval, doubted: bool) -> None:
         snapshot.save(self.path / "best")
-        self.update(best=Best(**score.model_dump(), updates=snapshot.updates))
+        self.update(best=Best(**score.model_dump(), updates=snapshot.updates, doubted=doubted))
 
     def save_policy(self, snapshot: Snapshot) -> None:
         snapshot.save(self.path / "policy")

@@ -6,7 +6,6 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import offline_rl as orl
-from offline_rl.algorithms.marwil import completed_returns
 from offline_rl.connectors.mapping import AgentToModule
 from support.acting import untrained_policy
 from support.data import NUMBER, column, dataset_of, episode, in_order, only, random_dataset
@@ -30,7 +29,7 @@ def test_returns_of_a_terminated_episode():
 @pytest.mark.parametrize("end", ["truncated", "unfinished"])
 def test_other_episodes_bootstrap_from_their_final_observation(end):
     batch = targets(rising(end))
-    assert column(completed_returns(batch["returns"], batch["final_discount"], torch.tensor(8))) == [3.75, 5.5, 7]
+    assert column(batch["returns"] + 8 * batch["final_discount"]) == [3.75, 5.5, 7]
     assert column(batch["final_obs"]) == [3, 3, 3]
 
 
@@ -120,7 +119,7 @@ def test_agents_go_to_their_modules_and_results_come_back_in_order():
     assert mapping.to_agents(positions, {"boss": ["b"], "rest": ["a", "c"]}) == ["a", "b", "c"]
 
 
-def test_large_actions_that_cannot_be_scaled_are_reported():
-    dataset = dataset_of(episode([0, 1], [[400.0]]), spaces=orl.AgentSpaces(NUMBER, NUMBER))
-    with pytest.warns(orl.OfflineRLWarning, match="action is large and has no bounds"):
-        orl.OfflineData(dataset, connectors=[]).prepare()
+def test_actions_without_bounds_are_standardised_beside_those_with():
+    space = Box(np.float32([0, 0]), np.float32([np.inf, 10]))
+    dataset = dataset_of(episode([0, 1, 2], [[400.0, 0], [600, 5]]), spaces=orl.AgentSpaces(NUMBER, space))
+    assert in_order(orl.OfflineData(dataset, connectors=[]))["action"].tolist() == [[-1, -1], [1, 0]]

@@ -72,12 +72,11 @@ def test_what_any_ancestor_trained_on_is_left_out(part):
     assert third.assessment.left_out > 50
 
 
-def test_a_holdout_that_an_ancestor_saw_whole_gives_no_gain_and_no_best_weights():
+def test_a_holdout_that_an_ancestor_saw_whole_gives_no_gain_and_ranks_nothing():
     dataset = orl.import_dataset(rows(400), name="data")
     evaluation = {"holdout": 0.5, "rank_by": "is", "estimates": QUICK}
     run = orl.train(small_job(dataset, init=orl.train(small_job(dataset)), evaluation=evaluation))
-    assert (run.assessment.trained_on, run.summary()["verdict"]["gain"], run.record.best) == (True, None, None)
-    assert not (run.path / "best").exists()
+    assert (run.assessment.trained_on, run.summary()["verdict"]["gain"], run.record.best.doubted) == (True, None, True)
 
 
 def test_a_few_repeats_within_the_training_data_do_not_hide_it():

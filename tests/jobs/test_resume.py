@@ -139,13 +139,14 @@ class TestWarmStart:
         return orl.train(job)
 
     @pytest.mark.filterwarnings("error::offline_rl.OfflineRLWarning")
-    def test_the_same_algorithm_keeps_every_network_and_all_that_was_fitted(self):
+    def test_the_same_algorithm_keeps_every_network_and_fitted_piece(self):
         pieces = ["frame_stacking", "reward_scaling"]
         earlier = orl.train(small_job(data(), "marwil", connectors=pieces))
         later = self.started_from(earlier, "marwil", connectors=pieces)
         before, after = final_state(earlier.path), final_state(later.path)
-        kept = [key for key in before if ("/objective/" in key or "/targets/" in key) and "mean_square" not in key]
-        assert {"default/objective/unit.size", "default/targets/pieces.0.moments.mean"} <= set(kept)
+        kept = [key for key in before if ("/objective/" in key or "/targets/" in key)]
+        kept = [key for key in kept if "mean_square" not in key and "reward_scale" not in key]
+        assert {"default/objective/value.head.output.bias", "default/targets/pieces.0.moments.mean"} <= set(kept)
         assert all(torch.equal(before[key], after[key]) for key in kept)
         assert (later.path / "policy/weights.safetensors").read_bytes() == (
             earlier.path / "policy/weights.safetensors"

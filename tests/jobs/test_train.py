@@ -27,7 +27,7 @@ def test_a_run_folder_holds_the_job_metrics_checkpoints_policy_and_report(datase
     assert [row["update"] for row in run.metrics()] == [2, 3, 4, 6, 7]
     saved = yaml.safe_load((run.path / "job.yaml").read_text())
     assert (saved["dataset"], saved["fingerprint"]) == ("data@1", dataset.fingerprint)
-    assert saved["algorithm"]["conservative_weight"] == 1
+    assert saved["algorithm"]["conservative_weight"] == 0.2
     assert saved.keys() == orl.Job.model_fields.keys()
 
 

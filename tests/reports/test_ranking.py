@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import offline_rl as orl
+from offline_rl.estimation.assessor import Assessor
 from offline_rl.intervals import around, over_seeds
 from offline_rl.reports.comparison import comparison
 from support import tabular
@@ -24,13 +25,28 @@ def test_the_interval_over_seeds_covers_the_jobs_true_score(seeds):
     assert 0.93 <= np.mean([interval.low <= 0 <= interval.high for interval in intervals]) <= 0.98
 
 
+@pytest.mark.slow
 def test_a_doubted_score_does_not_outrank_a_trusted_one():
     held = tabular.log(2000, 0, name="held")
     good, poor = clone(held, holdout=held), clone(tabular.log(100, 1, np.eye(2)[[1, 0, 0, 0]], "poor"), holdout=held)
     first, second = comparison([good, poor])["groups"]
     assert (first["runs"], first["doubted"], second["doubted"]) == ([str(poor.path)], False, True)
     assert first["score"]["value"] < second["score"]["value"]
-    assert good.record.best is None
+    assert (good.record.best.doubted, poor.record.best.doubted) == (True, False)
+
+
+def test_a_doubted_checkpoint_does_not_become_the_best(monkeypatch):
+    scores, assess = iter([(1, []), (9, ["Too few."]), (0, [])]), Assessor.assess
+
+    def scripted(self, *arguments):
+        assessment = assess(self, *arguments)
+        estimate = assessment.estimates["wis"]
+        estimate.value, estimate.doubts = next(scores)
+        return assessment
+
+    monkeypatch.setattr(Assessor, "assess", scripted)
+    run = clone(tabular.log(60, 0), holdout=0.5, every=20)
+    assert (run.record.best.value, orl.load_policy(run.path / "best").updates) == (1, 20)
 
 
 @pytest.mark.slow

@@ -41,8 +41,8 @@ def test_a_comparison_needs_no_other_file_draws_every_chart_and_fits_the_window(
     assert verdicts == [
         "bc: Better than the log: it gains 6 per episode, 6 to 6.",
         "marwil: Worse than the log: it loses 2 per episode, 2 to 2.",
-        "cql: Unclear whether it is better than the log: it gains 0 per episode, 0 to 0; any difference is so small "
-        "that even 100 times as many rollouts would hardly show it.",
+        "cql: Unclear whether it is better than the log: it gains 0.0 per episode, 0.0 to 0.0; any difference is "
+        "so small that even 100 times as many rollouts would hardly show it.",
     ]
     assert f"scores 9 (9 to 9) in {COUNTDOWN}, length=9. The data has 3." in page.locator(".basis").first.inner_text()
     titles = set(page.locator("figcaption").all_inner_texts())

@@ -46,6 +46,7 @@ def test_from_an_upload_to_a_policy_that_acts(server, cli):
     estimated, played = (server.ended(own)["result"] for own in judging)
     assert (estimated["assessment"]["discount"], played["evaluation"]["mean_return"]) == (0.5, 3)
     assert server.read(f"/v1/runs/{run}/report.json")["runs"][0]["evaluation"]["mean_return"] == 3
+    assert [result["verdict"]["decision"] for result in (trained["result"], estimated, played)] == ["unclear"] * 3
     assert "<h2>Result</h2>" in server.get(f"/v1/runs/{run}/report.html").text
 
     ours, theirs = orl.load_policy(server.unpacked(f"/v1/runs/{run}/policy")), orl.load_policy(trained["result"]["run"])

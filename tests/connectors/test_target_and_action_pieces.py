@@ -87,16 +87,17 @@ class TestLopsidedBounds:
         assert [action.tolist() for action in actions] == [[300], [400], [500], [500]]
 
 
-def test_only_the_bounded_box_parts_of_a_nested_action_are_scaled():
+def test_only_the_box_parts_of_a_nested_action_are_scaled():
     action = Dict(gear=Discrete(3, start=-1), keys=MultiDiscrete([2, 2]), pedal=Box(0, 10, (1,)), wheel=NUMBER)
-    data = orl.OfflineData(random_dataset(orl.AgentSpaces(NUMBER, action)), connectors=[])
+    data = orl.OfflineData(dataset := random_dataset(orl.AgentSpaces(NUMBER, action)), connectors=[])
+    wheel = np.concatenate([logged.actions["wheel"] for logged in dataset.episodes()])
     chosen, _ = acting(data, [5.0, 0, 0, 0, 5, 5, 0, 0.5, 7]).act([0.0])
     assert action.contains(chosen)
     assert {key: np.asarray(part).tolist() for key, part in chosen.items()} == {
         "gear": -1,
         "keys": [1, 0],
         "pedal": [7.5],
-        "wheel": [7],
+        "wheel": [pytest.approx(wheel.mean() + 7 * wheel.std())],
     }
 
 

@@ -13,6 +13,8 @@ from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
 
 _ADVANTAGE_RATE = 0.01
+_RETURN_SHARE = 0.3
+"""Over a long horizon Q can end up a hundred TD errors above the level, too far for critics that learn slowly."""
 
 
 class IQL(RewardAlgorithm):
@@ -60,7 +62,7 @@ class ImplicitQ(Objective):
 
     def __init__(self, settings: IQL, networks: Networks) -> None:
         super().__init__()
-        self.settings, self.reward_scale = settings, RewardScale()
+        self.settings, self.reward_scale = settings, RewardScale(return_share=_RETURN_SHARE)
         self.policy, self.value, self.critics = networks.policy(), networks.value(), networks.critics(2)
         self.widths = networks.settings.hidden if settings.dropout else []
         self.targets = self.target_of(self.critics, settings.target_rate)

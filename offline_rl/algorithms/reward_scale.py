@@ -24,10 +24,13 @@ class RewardScale(nn.Module):
     span: Tensor
     """The size that values have beside their spread around the level, in the unit. It is 0 until fitted."""
 
-    def __init__(self, *, counts_steps: bool = False) -> None:
-        """With `counts_steps`, a reward that every step pays until termination is the unit, and the level is 0."""
+    def __init__(self, *, counts_steps: bool = False, return_share: float = 0.0) -> None:
+        """With `counts_steps`, a reward that every step pays until termination is the unit, and the level is 0.
+
+        The unit is at least `return_share` of the deviation that a sum of independent rewards has over the horizon.
+        """
         super().__init__()
-        self._counts_steps = counts_steps
+        self._counts_steps, self._return_share = counts_steps, return_share
         for name, value in (("level", 0.0), ("unit", 1.0), ("counting", 0.0), ("span", 0.0)):
             self.register_buffer(name, torch.tensor(value))
 
@@ -49,6 +52,7 @@ class RewardScale(nn.Module):
         deviation = float((error @ scatter @ error / max(count, 1)).clamp(min=0).sqrt())
         unit = deviation if deviation > _ROUNDING * abs(reward) else abs(reward) or 1.0
         spread, some_terminate = math.sqrt(scatter[0, 0] / max(count, 1)), 0 < terminals < count
+        unit = max(unit, self._return_share * math.sqrt(horizon) * spread)
         counting = self._counts_steps and some_terminate and spread < _SAME_REWARD * abs(reward)
         self.counting.fill_(float(counting))
         self.level.fill_(0 if counting else reward * horizon)

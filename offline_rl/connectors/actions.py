@@ -1,6 +1,6 @@
 """Action pieces: from the network's output to the environment's action, and back."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Protocol, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ from offline_rl.connectors.features import map_leaves
 from offline_rl.connectors.moments import Moments, fit_moments
 from offline_rl.connectors.piece import ActionPiece, Setup
 from offline_rl.connectors.window import Window
-from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space, to_leaves
+from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space
 from offline_rl.references import checked
 
 
@@ -121,13 +121,7 @@ class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
         return map_space(unit, space)
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
-        def chunks() -> Iterator[dict[str, Tensor]]:
-            for window in windows():
-                tensors = list(to_leaves(self._space, window["action"], "action").values())
-                yield {number: tensors[int(number)][window["acted"]] for number in self.moments}
-
-        if self.moments:
-            fit_moments(cast(Mapping[str, Moments], self.moments), chunks)
+        fit_moments(self.moments, windows, self._space, "action", "acted")
 
     def _centre_and_radius(self, number: str) -> tuple[Tensor, Tensor]:
         bounds = cast(_Bounds, self.bounds[number])

@@ -1,11 +1,14 @@
 """Means and deviations of the training data, for the pieces that standardise."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from offline_rl.connectors.window import Window
 from offline_rl.episodes.placeholders import Tally, placeholder_mask
+from offline_rl.episodes.spaces import Space, to_leaves
 
 
 class Moments(nn.Module):
@@ -34,8 +37,21 @@ class Moments(nn.Module):
         return (self.squares / self.count.clamp(min=1)).sqrt()
 
 
-def fit_moments(moments: Mapping[str, Moments], chunks: Callable[[], Iterable[Mapping[str, Tensor]]]) -> None:
-    """Adds each chunk's rows to the moments of the same name. Placeholders such as -9999 are left out."""
+def fit_moments(
+    by_leaf: nn.ModuleDict, windows: Callable[[], Iterable[Window]], space: Space, column: str, counted: str
+) -> None:
+    """Fits the moments of a column's leaves, which are keyed by their number, to the steps flagged as `counted`.
+
+    Placeholders such as -9999 are left out.
+    """
+    if not (moments := cast(Mapping[str, Moments], by_leaf)):
+        return
+
+    def chunks() -> Iterator[dict[str, Tensor]]:
+        for window in windows():
+            tensors = list(to_leaves(space, window[column], column).values())
+            yield {number: tensors[int(number)][window[counted]] for number in moments}
+
     tallies = {name: Tally() for name in moments}
     for chunk in chunks():
         for name, rows in chunk.items():

@@ -1,8 +1,8 @@
 """Input pieces that reshape the present observation."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,13 +46,7 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
         return isinstance(leaf, Box) and not is_image(leaf)
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
-        def chunks() -> Iterator[dict[str, Tensor]]:
-            for window in windows():
-                tensors = list(to_leaves(self._space, window["obs"], "obs").values())
-                yield {number: tensors[int(number)][window["mask"]] for number in self.moments}
-
-        if self.moments:
-            fit_moments(cast(Mapping[str, Moments], self.moments), chunks)
+        fit_moments(self.moments, windows, self._space, "obs", "mask")
 
     def forward(self, window: Window) -> None:
         window["obs"] = map_leaves(self._normalise, self._space, window["obs"])

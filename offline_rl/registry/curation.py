@@ -154,7 +154,7 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
     source = Source(
         parts,
         sum(own.decoded_bytes for own in parents),
-        {"format": "merge", "parents": [parent_record(own) for own in parents]} | _running(parents),
+        {"format": "merge", "parents": [parent_record(parent) for parent in parents]} | _running(parents),
         environments[0] if environments and agree else None,
         [] if agree else ["The datasets name different environments or reference scores, so the merged one has none."],
         scores[0] if scores and agree else None,

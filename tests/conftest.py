@@ -12,7 +12,6 @@ import pyarrow as pa
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from playwright.sync_api import sync_playwright
 
 from offline_rl.cli.main import main
 from offline_rl.storage.paths import locate
@@ -32,6 +31,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 def pytest_collection_finish():
     # The libraries are loaded by now, and need not be searched for cycles again and again.
     gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +68,8 @@ def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if program is None:
         pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -47,15 +48,19 @@ def tensors_in(batch: Batch) -> list[Tensor]:
     return found
 
 
-def split_batch(batch: Batch, parts: int) -> list[Batch]:
-    """Equal parts that share the batch's memory."""
+def stack_batches(batch: Batch, count: int) -> Batch:
+    """Views its rows as `count` equal batches along a new first axis."""
+    return map_tensors(lambda tensor: tensor.unflatten(0, (count, -1)), batch)
 
-    def split(value: Any) -> Any:
+
+def unstack_batch(stacked: Batch) -> list[Batch]:
+    """The batches share its memory."""
+
+    def unstack(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.chunk(parts)
+            return value.unbind()
         if isinstance(value, History):
-            return [History(*own) for own in zip(*map(split, (value.values, value.mask, value.at)), strict=True)]
-        chunks = map_values(lambda leaf: list(leaf.chunk(parts)), value)
-        return [map_values(lambda own, part=part: own[part], chunks) for part in range(parts)]
+            return [History(*parts) for parts in zip(*map(unstack, (value.values, value.mask, value.at)), strict=True)]
+        return [map_values(itemgetter(number), value) for number in range(len(stacked["mask"]))]
 
-    return [dict(zip(batch, values, strict=True)) for values in zip(*map(split, batch.values()), strict=True)]
+    return [dict(zip(stacked, values, strict=True)) for values in zip(*map(unstack, stacked.values()), strict=True)]

@@ -12,6 +12,7 @@ from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.errors import InputError, warn
 from offline_rl.jobs.fitting import fit_fallback, fit_reward_scales
 from offline_rl.jobs.group import Hardware
+from offline_rl.jobs.lockstep import UpdateMode
 from offline_rl.jobs.rank import Trainee, Workload
 from offline_rl.jobs.upgrades import rescale_format_1_critics
 from offline_rl.jobs.warm_start import Origin, find_origin
@@ -28,6 +29,7 @@ from offline_rl.policy.saving import Snapshot, load_fitted_state
 from offline_rl.references import named_in
 from offline_rl.runs.holdout import divide
 from offline_rl.runs.job import Job, ModuleSettings
+from offline_rl.runs.periods import Periods
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.running import is_running_log
@@ -37,11 +39,7 @@ class Assembly:
     """Checks everything that can be checked without reading the data."""
 
     def __init__(self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware) -> None:
-        if job.training.cuda_graphs and (hardware.device.type != "cuda" or job.resources.learners > 1):
-            raise InputError(
-                f"training.cuda_graphs needs one learner on a GPU, but this job has {job.resources.learners} on "
-                f"{hardware.device.type}. Turn it off."
-            )
+        UpdateMode.choose(job.training, hardware.device, job.resources.learners)
         self._job, self._dataset, self._allow = job, dataset, allow
         self._device = torch.device("cpu") if hardware.remote else hardware.device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
@@ -182,8 +180,12 @@ class Assembly:
             "fallback": any(self.modules[name].fallback is not None for name in self.trainees),
             "algorithm": algorithms[0] if all(each == algorithms[0] for each in algorithms) else job.algorithm,
         }
+        periods = Periods.of(job)
+        filled_in = {"log_every": periods.log, "checkpoint_every": periods.checkpoint}
+        resolved["training"] = job.training.model_copy(update=filled_in)
+        resolved["evaluation"] = evaluation = job.evaluation.model_copy(update={"every": periods.evaluation})
         if isinstance(job.evaluation.holdout, str) and self.holdout is not None:
-            resolved["evaluation"] = job.evaluation.model_copy(update={"holdout": self.holdout.dataset.reference})
+            resolved["evaluation"] = evaluation.model_copy(update={"holdout": self.holdout.dataset.reference})
         # A module that starts from another run still takes its target pieces from the job.
         resolved["connectors"] = job.connectors if any(own.init and not own.frozen for own in modules.values()) else []
         if job.modules or len(modules) > 1:

@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
 from offline_rl.errors import InputError
+from offline_rl.jobs.lockstep import Lockstep
 from offline_rl.jobs.rank import Rank, Report, Workload
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.loading.plan import Seat
@@ -66,18 +67,6 @@ class Group(Protocol):
         """By rank."""
 
 
-@dataclass(frozen=True)
-class _InProcess:
-    rank: Rank
-
-    def update(self, most: int) -> int:
-        self.rank.update(1)
-        return 1
-
-    def reports(self, checkpoint: bool) -> list[Report]:
-        return [self.rank.report(checkpoint)]
-
-
 class OnWorkers:
     def __init__(self, workers: "Workers", work: Workload, resumed: TrainingState | None) -> None:
         self._workers, self._stride = workers, 1
@@ -88,21 +77,27 @@ class OnWorkers:
     def update(self, most: int) -> int:
         """Every order costs a round trip, but progress and signals are attended to only between two."""
         count, started = min(most, self._stride), time.perf_counter()
-        self._workers.call(_call_rank, "update", count)
+        self._workers.call(_update, count)
         self._stride = max(1, min(4 * self._stride, int(count * _SECONDS_PER_ORDER / (time.perf_counter() - started))))
         return count
 
     def reports(self, checkpoint: bool) -> list[Report]:
-        return self._workers.call(_call_rank, "report", checkpoint)
+        return self._workers.call(_report, checkpoint)
 
 
 def _seat_rank(desk: "Desk", work: Workload, resumed: TrainingState | None) -> None:
     desk.close()
-    desk.kept = desk.enter_context(Rank(work, Seat(desk.rank, desk.workers), desk.device, resumed))
+    desk.kept = Lockstep([desk.enter_context(Rank(work, Seat(desk.rank, desk.workers), desk.device, resumed))])
 
 
-def _call_rank(desk: "Desk", method: str, *arguments: Any) -> Any:
-    return getattr(desk.kept, method)(*arguments)
+def _update(desk: "Desk", count: int) -> None:
+    while count:
+        count -= desk.kept.update(count)
+
+
+def _report(desk: "Desk", checkpoint: bool) -> Report:
+    report: Report = desk.kept.reports(checkpoint)[0]
+    return report
 
 
 @contextmanager
@@ -114,4 +109,4 @@ def started_group(hardware: Hardware, work: Workload, resumed: TrainingState | N
             yield OnWorkers(workers, work, resumed)
     else:
         with Rank(work, Seat(), hardware.device, resumed) as rank:
-            yield _InProcess(rank)
+            yield Lockstep([rank])

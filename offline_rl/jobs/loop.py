@@ -1,9 +1,10 @@
 """The training loop: updates, with metrics, checkpoints and evaluations between them."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from threading import Event
+from typing import NamedTuple
 
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.errors import LearnerLost, TrainingDiverged, warn
@@ -17,6 +18,7 @@ from offline_rl.jobs.upgrades import upgraded_state
 from offline_rl.learning.checkpoint import ModuleProgress, Progress, TrainingState
 from offline_rl.policy.saving import Snapshot
 from offline_rl.runs.job import Job
+from offline_rl.runs.periods import Periods
 from offline_rl.runs.tensorboard import tensorboard_events
 from offline_rl.runs.writer import RunWriter
 
@@ -24,6 +26,12 @@ ShowProgress = Callable[[int], AbstractContextManager[Advance]]
 """Takes the update from which training starts."""
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
+
+
+class Row(NamedTuple):
+    metrics: dict[str, float]
+    saved: bool
+    stopping: bool
 
 
 class _StopJudging(Exception):
@@ -36,36 +44,33 @@ class TrainingLoop:
     def __init__(
         self, job: Job, work: Workload, run: RunWriter, judge: Judge, hooks: Hooks, check_claim: Callable[[], None]
     ) -> None:
-        self._job, self._work, self._run, self._judge, self._hooks = job, work, run, judge, hooks
-        self._check_claim = check_claim
+        self._job, self.work, self._run, self._judge, self._hooks = job, work, run, judge, hooks
+        self._check_claim, self._periods = check_claim, Periods.of(job)
         self._mirrors: list[Callable[[dict[str, float]], None]] = []
         self.updates, self.seconds, self.waited = 0, 0.0, 0.0
         self.newest: Snapshot | None = None
         self.last_good: Snapshot | None = None
         """The newest weights with which a loss was computed and came out finite."""
-        self._stop = Event()
+        self.stop = Event()
 
     def train(self, hardware: Hardware, state: TrainingState | None, show: ShowProgress) -> None:
         """Raises KeyboardInterrupt, after a checkpoint, if a signal asks it to stop."""
         losses = 0
         while True:
-            self._go_back_to(state)
+            self.go_back_to(state)
             first = self.updates
             try:
-                with started_group(hardware, self._work, state) as group, ExitStack() as stack:
-                    stack.callback(self._mirrors.clear)
-                    if self._job.training.tensorboard:
-                        self._mirrors.append(stack.enter_context(tensorboard_events(self._run)))
+                with started_group(hardware, self.work, state) as group, self.mirrored():
                     self._train(group, show)
                 break
             except LearnerLost as error:
                 # The signal may have been sent to the learners too.
-                if self._stop.is_set():
+                if self.stop.is_set():
                     raise KeyboardInterrupt from error
                 self._take_evaluations(wait=True)
                 checkpoint = self._run.newest_checkpoint()
                 state = (
-                    None if checkpoint is None else upgraded_state(TrainingState.load(checkpoint), self._work.trainees)
+                    None if checkpoint is None else upgraded_state(TrainingState.load(checkpoint), self.work.trainees)
                 )
                 kept = 0 if state is None else state.progress.updates
                 if (losses := 1 if kept > first else losses + 1) > self._job.resources.restarts:
@@ -75,7 +80,7 @@ class TrainingLoop:
                 note = f"A learner died after update {self.updates:,}, and training went back to update {kept:,}."
                 self._run.update(warnings=[*self._run.record.warnings, note])
 
-    def _go_back_to(self, state: TrainingState | None) -> None:
+    def go_back_to(self, state: TrainingState | None) -> None:
         self.updates, self.seconds, self.waited = (
             (0, 0.0, 0.0) if state is None else (state.progress.updates, state.progress.seconds, state.progress.waited)
         )
@@ -83,22 +88,39 @@ class TrainingLoop:
         self._run.rewind(self.updates)
         self._hooks.updates, self._hooks.last_evaluation = self.updates, next(reversed(self._run.evaluations()), None)
 
+    @contextmanager
+    def mirrored(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self._mirrors.clear)
+            if self._job.training.tensorboard:
+                self._mirrors.append(stack.enter_context(tensorboard_events(self._run)))
+            yield
+
     def _train(self, group: Group, show: ShowProgress) -> None:
-        self.newest = self.last_good = snapshot = _snapshot_in(group.reports(checkpoint=False))
-        with show(self.updates) as advance, stop_requests(self._stop):
-            if self.updates:
-                self._run.save_policy(snapshot)
-                # The process may have been killed between this checkpoint and its evaluation.
-                if self._evaluation_is_due():
-                    judged = self._submit(snapshot, advance, again=True)
-                    self._take_evaluations(wait=False)
-                    if not judged:
-                        raise KeyboardInterrupt
-            while self.updates < self._job.training.updates:
-                if not self._train_one_row(group, advance):
+        reports = group.reports(checkpoint=False)
+        with show(self.updates) as advance, stop_requests(self.stop):
+            self.begin(reports, advance)
+            while not self.is_finished:
+                started = time.perf_counter()
+                self._update_until(self.next_row(), group, advance)
+                if not self.judge_row(self.close_row(group.reports, started), advance):
                     raise KeyboardInterrupt
-            self._take_evaluations(wait=True)
             advance(self.updates, self._judge.note)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.updates == self._job.training.updates
+
+    def begin(self, reports: list[Report], advance: Advance) -> None:
+        self.newest = self.last_good = snapshot = _snapshot_in(reports)
+        if self.updates:
+            self._run.save_policy(snapshot)
+            # The process may have been killed between this checkpoint and its evaluation.
+            if self._evaluation_is_due():
+                judged = self._submit(snapshot, advance, again=True)
+                self._take_evaluations(wait=judged and self.is_finished)
+                if not judged:
+                    raise KeyboardInterrupt
 
     def _submit(self, snapshot: Snapshot, advance: Advance, again: bool = False) -> bool:
         """Returns False if judging was given up because of a request to stop."""
@@ -106,7 +128,7 @@ class TrainingLoop:
 
         def tell(stage: str, share: float) -> None:
             nonlocal shown
-            if self._stop.is_set():
+            if self.stop.is_set():
                 raise _StopJudging
             if (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_PROGRESS:
                 advance(self.updates, f"judging: {stage}, {share:.0%}")
@@ -120,43 +142,47 @@ class TrainingLoop:
         return True
 
     def _evaluation_is_due(self) -> bool:
-        every = self._job.evaluation.every
+        every = self._periods.evaluation
         return self.updates == self._job.training.updates or (every > 0 and self.updates % every == 0)
 
-    def _train_one_row(self, group: Group, advance: Advance) -> bool:
-        """Up to the next row of metrics, checkpoint or evaluation. Returns whether to go on."""
-        training, every = self._job.training, self._job.evaluation.every if self._judge.has_work else 0
-        periods = [period for period in (training.log_every, training.checkpoint_every, every) if period]
-        first, started = self.updates, time.perf_counter()
-        self._update_until(
-            min(training.updates, *((first // period + 1) * period for period in periods)), group, advance
-        )
-        last = self.updates == training.updates
-        stopping = self._stop.is_set() and not last
-        saving = last or stopping or self.updates % training.checkpoint_every == 0
-        reports = group.reports(saving)
+    def next_row(self) -> int:
+        """The update of the next row of metrics, checkpoint or evaluation."""
+        periods = self._periods if self._judge.has_work else self._periods._replace(evaluation=0)
+        return min(self._job.training.updates, *((self.updates // period + 1) * period for period in periods if period))
+
+    def close_row(self, ask: Callable[[bool], list[Report]], started: float) -> Row:
+        """Takes the metrics of the updates since `started`, and saves a checkpoint if one is due."""
+        assert self.newest is not None
+        first, stopping = self.newest.updates, self.stop.is_set() and not self.is_finished
+        saving = self.is_finished or stopping or self.updates % self._periods.checkpoint == 0
+        reports = ask(saving)
         self._check_claim()
-        row = {"update": self.updates, **reports[0].metrics}
-        self.newest = snapshot = self._checked_snapshot(reports)
+        metrics = {"update": self.updates, **reports[0].metrics}
+        self.newest = self._checked_snapshot(reports)
         # Learners move in step, so the one that waited longest held up all.
         self.waited += (waited := max(report.waited for report in reports))
         self._hooks.updates = self.updates
         if saving:
             self._save_checkpoint(reports, self.seconds + time.perf_counter() - started)
         self.seconds += (seconds := time.perf_counter() - started)
-        row |= {"updates_per_second": (self.updates - first) / seconds, "data_wait_fraction": waited / seconds}
-        row |= self._logged_by_callbacks()
+        metrics |= {"updates_per_second": (self.updates - first) / seconds, "data_wait_fraction": waited / seconds}
+        return Row(metrics | self._logged_by_callbacks(), saving, stopping)
+
+    def judge_row(self, row: Row, advance: Advance) -> bool:
+        """Evaluates if that is due, and writes the row. Returns whether to go on."""
+        assert self.newest is not None
+        stopping = row.stopping
         # Without a checkpoint here, the next row answers a request to stop.
-        if self._evaluation_is_due() and not stopping and not self._submit(snapshot, advance):
-            stopping = saving
-        self._take_evaluations(wait=last, row=row)
+        if self._evaluation_is_due() and not stopping and not self._submit(self.newest, advance):
+            stopping = row.saved
+        self._take_evaluations(wait=self.is_finished, row=row.metrics)
         return not stopping
 
     def _update_until(self, target: int, group: Group, advance: Advance) -> None:
         shown = 0.0
         while self.updates < target:
             self.updates += group.update(target - self.updates)
-            if self._stop.is_set():
+            if self.stop.is_set():
                 return
             if (
                 self.updates < self._job.training.updates
@@ -172,7 +198,7 @@ class TrainingLoop:
                 target_pieces=[piece.spec() for piece in trainee.data.connectors.learner],
                 positions=[report.positions[name] for report in reports],
             )
-            for name, trainee in self._work.trainees.items()
+            for name, trainee in self.work.trainees.items()
         }
         state = TrainingState(
             Progress(updates=self.updates, seconds=seconds, waited=self.waited, modules=modules),

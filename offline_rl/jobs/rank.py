@@ -1,7 +1,5 @@
 """One learner's side of a job: its share of the data, and its copy of every module."""
 
-import time
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +9,11 @@ import torch
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective
-from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.learning.checkpoint import TrainingState, prefixed
 from offline_rl.learning.learner import Learner
 from offline_rl.learning.peers import Peers
+from offline_rl.loading.feed import Feed
 from offline_rl.loading.offline_data import OfflineData
 from offline_rl.loading.plan import Position, Seat
 from offline_rl.policy.module import ModulePolicy
@@ -66,12 +64,10 @@ def _seed(*entropy: int) -> int:
 class Rank(ExitStack):
     def __init__(self, work: Workload, seat: Seat, device: torch.device, resumed: TrainingState | None) -> None:
         super().__init__()
-        self._work, self._seat, self._device = work, seat, device
-        self._updates, self._waited = 0 if resumed is None else resumed.progress.updates, 0.0
+        self._work, self.seat, self.device, self.waited = work, seat, device, 0.0
         self.learners: dict[str, Learner] = {}
-        self._positions = dict.fromkeys(work.trainees, Position())
-        self._streams: dict[str, Iterator[tuple[Batch, Position]]] = {}
-        training = work.training
+        self.feeds: dict[str, Feed] = {}
+        self.training = training = work.training
         remember(work.named)
         for number, (name, trainee) in enumerate(work.trainees.items()):
             rows = trainee.data.take_seat(seat, device, training.batch_size)
@@ -83,13 +79,13 @@ class Rank(ExitStack):
                 seed=_seed(training.seed, number),
                 precision="bfloat16" if training.precision == "bfloat16" else "float32",
                 peers=Peers(seat, *rows),
-                cuda_graphs=training.cuda_graphs,
             )
+            position = Position()
             if resumed is not None:
-                self.learners[name].restore(resumed.part(name), self._updates)
-                self._positions[name] = resumed.progress.modules[name].positions[seat.rank]
-            stream = trainee.data.stream(training.batch_size, training.seed, self._positions[name])
-            self._streams[name] = self.enter_context(closing(stream))
+                self.learners[name].restore(resumed.part(name), resumed.progress.updates)
+                position = resumed.progress.modules[name].positions[seat.rank]
+            chunks = self.enter_context(closing(trainee.data.chunks(training.batch_size, training.seed, position)))
+            self.feeds[name] = Feed(chunks, position)
         # For users' networks that draw their own numbers, as dropout does.
         self._generator = torch.default_generator
         if device.type == "cuda":
@@ -99,20 +95,11 @@ class Rank(ExitStack):
         if resumed is not None:
             self._generator.set_state(resumed.tensors[f"random.{seat.rank}"])
 
-    def update(self, count: int) -> None:
-        for _ in range(count):
-            for name, learner in self.learners.items():
-                asked = time.perf_counter()
-                batch, self._positions[name] = next(self._streams[name])
-                self._waited += time.perf_counter() - asked
-                learner.update(batch)
-            self._updates += 1
-
     def report(self, checkpoint: bool) -> Report:
-        work, leads = self._work, self._seat.rank == 0
+        work, leads = self._work, self.seat.rank == 0
         metrics: dict[str, float] = {}
         failures = []
-        tensors = {f"random.{self._seat.rank}": self._generator.get_state()} if checkpoint else {}
+        tensors = {f"random.{self.seat.rank}": self._generator.get_state()} if checkpoint else {}
         for name, learner in self.learners.items():
             prefix = f"{name}/" if len(work.modules) > 1 else ""
             means, failure = learner.drain()
@@ -123,6 +110,8 @@ class Rank(ExitStack):
                 state = prefixed(name, learner.state() | prefixed("targets", targets))
                 # Copies, since tied weights share their memory, which safetensors refuses.
                 tensors |= {key: own.detach().to("cpu", copy=True).contiguous() for key, own in state.items()}
-        waited, self._waited = self._waited, 0.0
-        snapshot = Snapshot.take(work.modules, work.mapping, self._updates) if leads else None
-        return Report(waited, metrics, failures, dict(self._positions), tensors, snapshot)
+        waited, self.waited = self.waited, 0.0
+        updates = next(iter(self.learners.values())).updates
+        snapshot = Snapshot.take(work.modules, work.mapping, updates) if leads else None
+        positions = {name: feed.position for name, feed in self.feeds.items()}
+        return Report(waited, metrics, failures, positions, tensors, snapshot)

@@ -24,9 +24,9 @@ _SECONDS_TO_CHECKPOINT = 60
 
 
 def side_by_side(
-    work: Mapping[str, Callable[[], None]], jobs: Mapping[str, Job], settings: SweepSettings, folder: AnyPath
-) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Each trial as it ends, with a function that raises whatever it raised. One whose process dies is resumed."""
+    work: Mapping[str, Callable[[], Any]], jobs: Mapping[str, Job], settings: SweepSettings, folder: AnyPath
+) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Each trial as it ends, with a function that returns or raises as it did. One whose process dies is resumed."""
     with ray_session():
         paths = [home_folder(), folder, *{open_dataset(job.dataset).path for job in jobs.values()}]
         nodes = {NODE: f"in({','.join(placement('ray', paths).nodes)})"}
@@ -73,7 +73,7 @@ def _needs(job: Job, settings: SweepSettings, nodes: Mapping[str, str]) -> tuple
     return {"num_cpus": 1, "num_gpus": on_gpu / settings.per_gpu}, 2**31
 
 
-def _packed(work: Callable[[], None], job: Job) -> bytes:
+def _packed(work: Callable[[], Any], job: Job) -> bytes:
     stored = open_dataset(job.dataset).manifest.environment
     env = job.evaluation.env or (stored.id if stored else None)
     return pack((work, Definitions.used_by(job.model_dump(mode="json", fallback=repr), env)), "The job")
@@ -85,13 +85,13 @@ def _run(surroundings: Surroundings, variables: Mapping[str, str], packed: bytes
     # This task is the trial's place on the cluster already.
     os.environ.pop("RAY_ADDRESS", None)
 
-    def trial() -> None:
+    def trial() -> Any:
         work, definitions = unpack(packed)
         definitions.install()
-        work()
+        return work()
 
     return Outcome.of(trial, "a trial")
 
 
-def _result(ended: "ray.ObjectRef[Outcome]") -> None:
-    ray.get(ended).result()
+def _result(ended: "ray.ObjectRef[Outcome]") -> Any:
+    return ray.get(ended).result()

@@ -11,7 +11,9 @@ from typing import Any
 from offline_rl.errors import InputError, OfflineRLError
 from offline_rl.estimation.settings import EstimateSettings
 from offline_rl.jobs.estimate import discount_for
+from offline_rl.jobs.seed_groups import needs_no_ray, seed_groups
 from offline_rl.jobs.stopping import interruptible
+from offline_rl.jobs.together import train_together
 from offline_rl.jobs.train import train
 from offline_rl.jobs.upgrades import as_format_1
 from offline_rl.registry.datasets import open_dataset
@@ -28,6 +30,9 @@ from offline_rl.storage.paths import AnyPath, entries, locate
 
 FORMAT_VERSION = 1
 _RECORD = "sweep.json"
+
+Problems = dict[str, str]
+"""What went wrong, by the names of trials."""
 
 
 @dataclass(frozen=True)
@@ -141,20 +146,28 @@ def _train_all(
 ) -> Iterator[tuple[str, str | None]]:
     """Each trial's name as it ends, and what went wrong."""
     assert job.sweep is not None
-    work = {name: partial(_trial, own, folder / name, allow) for name, own in waiting.items()}
-    ended: Iterator[tuple[str, Callable[[], None]]] = iter(work.items())
-    if job.sweep.at_once != 1 and work:
+    groups = seed_groups(waiting, job.sweep)
+    work = {name: partial(_train_group, group, folder, allow) for name, group in groups.items()}
+    ended: Iterator[tuple[str, Callable[[], Problems]]] = iter(work.items())
+    if job.sweep.at_once != 1 and work and not needs_no_ray(list(groups.values())):
         from offline_rl.jobs.side_by_side import side_by_side
 
         ended = side_by_side(work, waiting, job.sweep, folder)
     for name, result in ended:
         try:
-            result()
+            problems = result()
         except Exception as error:
-            yield name, f"failed: {error if isinstance(error, OfflineRLError) else repr(error)}"
-        else:
-            yield name, None
+            problems = dict.fromkeys(groups[name], _problem(error))
+        yield from ((trial, problems.get(trial)) for trial in groups[name])
 
 
-def _trial(job: Job, folder: AnyPath, allow: Collection[str]) -> None:
-    train(job, out=folder, resume=True, allow=allow, progress=False)
+def _train_group(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[str]) -> Problems:
+    if len(jobs) > 1:
+        return {name: _problem(error) for name, error in train_together(jobs, folder, allow).items()}
+    ((name, job),) = jobs.items()
+    train(job, out=folder / name, resume=True, allow=allow, progress=False)
+    return {}
+
+
+def _problem(error: Exception) -> str:
+    return f"failed: {error if isinstance(error, OfflineRLError) else repr(error)}"

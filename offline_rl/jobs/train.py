@@ -3,9 +3,9 @@
 import platform
 import traceback
 import uuid
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -79,18 +79,39 @@ def train(
     job = job if isinstance(job, Job) else load_job(job)
     if job.sweep is not None:
         raise InputError("This job has a `sweep`, so it is many runs. Use offline_rl.sweep.")
+    with interruptible(), opened_run(job, out, resume, allow) as opened:
+        show = partial(progress_bar, _title(job), job.training.updates, "updates", progress, tell=on_progress)
+        opened.loop.train(opened.hardware, opened.state, show)
+    return Run(opened.path)
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    path: AnyPath
+    loop: TrainingLoop
+    hardware: Hardware
+    state: TrainingState | None
+    """What it goes on from."""
+
+
+def _title(job: Job) -> str:
+    return name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
+
+
+@contextmanager
+def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collection[str]) -> Iterator[OpenRun]:
+    """A run that is ready to be trained in the block. Its record and report then say how the block ended."""
     dataset = open_dataset(job.dataset)
     if job.fingerprint not in (None, dataset.fingerprint):
         raise InputError(
             f"The job is pinned to the fingerprint {job.fingerprint}, but {dataset.reference} has "
             f"{dataset.fingerprint}. Name the version that it was made for, or remove `fingerprint`."
         )
-    title = name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
-    folder = _new_folder(dataset, title) if out is None else locate(out)
+    folder = _new_folder(dataset, _title(job)) if out is None else locate(out)
     if job.training.tensorboard:
         check_tensorboard(folder)
 
-    with interruptible(), ExitStack() as stack:
+    with ExitStack() as stack:
         stack.enter_context(using(dataset.name, dataset.version))
         earlier = None
         if resume and Run.is_at(folder):
@@ -137,11 +158,7 @@ def train(
         time = JudgingTime(job.evaluation.estimates.max_seconds, job.training.updates)
         loop = TrainingLoop(job, work, run, Judge(run, evaluator, assessor, time), hooks, check_claim)
         try:
-            loop.train(
-                hardware,
-                state,
-                partial(progress_bar, title, job.training.updates, "updates", progress, tell=on_progress),
-            )
+            yield OpenRun(run.path, loop, hardware, state)
             if job.evaluation.animate and evaluator is not None and loop.newest is not None:
                 write_atomically(run.path / ANIMATION, animation(loop.newest.restore(), evaluator.rollouts))
         except BaseException as error:
@@ -151,7 +168,6 @@ def train(
         rates = {"updates_per_second": loop.updates / loop.seconds, "data_wait_fraction": loop.waited / loop.seconds}
         run.update(status="finished", **rates)
         report(run)
-    return Run(run.path)
 
 
 def _prepared(

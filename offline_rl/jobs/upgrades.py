@@ -18,6 +18,12 @@ from offline_rl.runs.job import Job
 _ADDED_TO_ALGORITHMS = ("normalize_rewards", "normalize_advantages", "target_every")
 _FORMAT_1_DEFAULTS: dict[type, dict[str, Any]] = {CQL: {"normalize_rewards": False}}
 """Of the settings that format 1 lacked or that had another default, where today's default would train otherwise."""
+_BECAME_AUTO = (
+    ("training", "cuda_graphs", False),
+    ("training", "log_every", 100),
+    ("training", "checkpoint_every", 1000),
+    ("evaluation", "every", 1000),
+)
 
 
 def _format_1_defaults(job: Job) -> dict[str, Any]:
@@ -47,9 +53,13 @@ def as_format_1(job: Job) -> dict[str, Any]:
         (job, document, ["fallback"]),
         (job.algorithm, document["algorithm"], _ADDED_TO_ALGORITHMS),
         (job.evaluation.estimates, document["evaluation"]["estimates"], ["max_seconds"]),
+        (job.training, document["training"], ["compile"]),
     ):
         for key in set(added) - settings.model_fields_set:
             section.pop(key, None)
+    for section_name, key, default in _BECAME_AUTO:
+        if document[section_name][key] == "auto":
+            document[section_name][key] = default
     return document
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 _KEPT = ("step", "exp_avg", "exp_avg_sq")
-_CONSTANTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
-_NEGLIGIBLE = 1e-25
+BETAS, EPSILON, NEGLIGIBLE = (0.9, 0.999), 1e-8, 1e-25
+_CONSTANTS = dict(beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON, weight_decay=0.0, amsgrad=False, maximize=False)  # noqa: C408
 FORGET_EVERY = 100
 """In so many steps a moment shrinks by 3e-5 at most, so one that is not negligible stays a normal number."""
 
@@ -18,11 +18,11 @@ FORGET_EVERY = 100
 class Adam:
     def __init__(self, parameters: Sequence[nn.Parameter], rates: Sequence[float]) -> None:
         self._parameters = parameters
-        self._kept = [
+        self.moments = [
             (own.new_zeros((), dtype=torch.float32), torch.zeros_like(own), torch.zeros_like(own)) for own in parameters
         ]
         self._groups: dict[tuple[float, torch.dtype], list[tuple[Tensor, ...]]] = {}
-        for own, rate, kept in zip(parameters, rates, self._kept, strict=True):
+        for own, rate, kept in zip(parameters, rates, self.moments, strict=True):
             self._groups.setdefault((rate, own.dtype), []).append((own, *kept))
 
     def clear_gradients(self) -> None:
@@ -39,13 +39,13 @@ class Adam:
 
     def forget_negligible(self) -> None:
         """A dead unit's moments would decay to subnormal numbers and stay there, which Intel's CPUs are slow at."""
-        for _, *moments in self._kept:
+        for _, *moments in self.moments:
             for own in moments:
-                own.masked_fill_(own.abs() < _NEGLIGIBLE, 0)
+                own.masked_fill_(own.abs() < NEGLIGIBLE, 0)
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{at}/{name}": own for at, kept in enumerate(self._kept) for name, own in zip(_KEPT, kept, strict=True)
+            f"{at}/{name}": own for at, kept in enumerate(self.moments) for name, own in zip(_KEPT, kept, strict=True)
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:

@@ -1,81 +1,46 @@
-"""The forward and backward pass of an update, recorded as a CUDA graph and replayed in one launch."""
+"""Captures work as a CUDA graph, which then runs in one launch."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
 
-from offline_rl.connectors.batch import Batch, map_tensors, tensors_in
-from offline_rl.learning.step import Metrics
+from offline_rl.loading.upload import CAPTURE_LOCK
 
-_REHEARSALS = 3
-"""Libraries set themselves up on first use, which must not be recorded."""
+_MOST_QUEUED = 4
 
 
-class Recorder:
-    def __init__(self, generator: torch.Generator) -> None:
-        # Streams come from a pool for each priority, and uploads must not land in the one that is being recorded.
-        self._generator, self._stream = generator, torch.cuda.Stream(generator.device, priority=-1)
+class GraphCapturer:
+    """Its graphs share their scratch memory, so each must leave its results in tensors that existed before."""
 
-    def rehearse(self, work: Callable[[], Metrics]) -> Metrics:
+    def __init__(self, device: torch.device) -> None:
+        # Streams come from a pool for each priority, and uploads must not land in the one that is being captured.
+        self._stream, self._pool = torch.cuda.Stream(device, priority=-1), torch.cuda.graph_pool_handle()
+        self._queued: deque[torch.cuda.Event] = deque()
+
+    def warm_up(self, work: Callable[[], None]) -> None:
+        """Libraries set themselves up on first use, which must not be captured."""
         current = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            metrics = work()
+            work()
         current.wait_stream(self._stream)
-        return metrics
 
-    def record(self, work: Callable[[], Metrics]) -> tuple[Callable[[], Any], Metrics]:
-        """How to replay the work, and where each replay leaves its metrics. Recording computes nothing."""
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that does the work again, on the very same memory. Capturing computes nothing."""
         graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(self._generator)
-        # The prefetching thread goes on using the GPU meanwhile.
-        with (
-            torch.cuda.device(self._stream.device),
-            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
-        ):
-            metrics = work()
-        return graph.replay, metrics
+        with CAPTURE_LOCK, torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return lambda: self._replay(graph)
 
-
-@dataclass(frozen=True)
-class _Recording:
-    """A replay reads and writes the very memory that was recorded."""
-
-    inputs: list[Tensor]
-    replay: Callable[[], Any]
-    metrics: Metrics
-    gradients: list[Tensor | None]
-
-
-class Graphs:
-    """One recording for each phase of the objective and each shape of batch."""
-
-    def __init__(self, parameters: Sequence[nn.Parameter], generator: torch.Generator) -> None:
-        self._parameters, self._recorder = parameters, Recorder(generator)
-        self._seen: Counter[Hashable] = Counter()
-        self._recordings: dict[Hashable, _Recording] = {}
-
-    def differentiate(self, work: Callable[[Batch], Metrics], batch: Batch, phase: Hashable) -> Metrics:
-        """As `work(batch)`, which must give the parameters new gradients."""
-        tensors = tensors_in(batch)
-        key = phase, *(own.shape for own in tensors)
-        self._seen[key] += 1
-        if self._seen[key] <= _REHEARSALS:
-            return self._recorder.rehearse(lambda: work(batch))
-        if key not in self._recordings:
-            kept = map_tensors(torch.clone, batch)
-            replay, metrics = self._recorder.record(lambda: work(kept))
-            self._recordings[key] = _Recording(
-                tensors_in(kept), replay, metrics, [own.grad for own in self._parameters]
-            )
-        recording = self._recordings[key]
-        torch._foreach_copy_(recording.inputs, tensors)
-        recording.replay()
-        for own, gradient in zip(self._parameters, recording.gradients, strict=True):
-            own.grad = gradient
-        names, means = recording.metrics
-        return names, means.clone()
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """The host stays only a little ahead of the GPU, so that progress is true and a stop comes soon."""
+        with torch.cuda.device(self._stream.device):
+            graph.replay()
+            self._queued.append(torch.cuda.current_stream().record_event())
+        if len(self._queued) > _MOST_QUEUED:
+            self._queued.popleft().synchronize()

@@ -1,22 +1,28 @@
 """Noise and means for one update: the only code that knows over which rows, and whose, a mean is taken."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from offline_rl.algorithms.base import Loss
+from offline_rl.algorithms.base import Loss, Objective
+from offline_rl.connectors.batch import Batch
 from offline_rl.errors import InputError
+from offline_rl.learning.noise import NoiseRequest
 from offline_rl.learning.peers import Peers
 
+Precision = Literal["float32", "bfloat16"]
 Metrics = tuple[tuple[str, ...], Tensor]
 """Names, and a mean for each."""
 
 
 class UpdateStep:
-    def __init__(self, update: int, rows: Tensor, generator: torch.Generator, peers: Peers) -> None:
-        self._update, self._rows, self._generator, self._peers = update, rows, generator, peers
+    def __init__(self, update: int, rows: Tensor, draw: Callable[[NoiseRequest, int], Tensor], peers: Peers) -> None:
+        self._update, self._rows, self._draw, self._peers = update, rows, draw, peers
         self._logged: dict[str, Loss] = {}
+        self._requests = 0
         self.told_update = False
 
     @property
@@ -25,15 +31,16 @@ class UpdateStep:
         return self._update
 
     def normal(self, *shape: int) -> Tensor:
-        return self._noise(torch.randn, shape)
+        return self._noise("normal", shape)
 
     def uniform(self, *shape: int) -> Tensor:
-        return self._noise(torch.rand, shape) * 2 - 1
+        return self._noise("uniform", shape) * 2 - 1
 
-    def _noise(self, draw: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+    def _noise(self, kind: Literal["normal", "uniform"], shape: tuple[int, ...]) -> Tensor:
         """Each learner draws for the whole batch and keeps its rows, so a row's noise is the same with any number."""
         peers, rows = self._peers, len(self._rows)
-        noise = draw(peers.rows or rows, *shape, generator=self._generator, device=self._rows.device)
+        noise = self._draw(NoiseRequest(self._requests, kind, (peers.rows or rows, *shape)), self._update)
+        self._requests += 1
         return noise[peers.first_row : peers.first_row + rows]
 
     def _counted(self, values: Tensor, mask: Tensor | None) -> Tensor:
@@ -58,14 +65,19 @@ class UpdateStep:
         values = values.detach().to(self._rows.device, copy=True)
         self._logged[name] = Loss(values.expand(self._rows.shape) if values.ndim == 0 else values, mask)
 
-    def finish(self, losses: Mapping[str, Loss]) -> tuple[list[Tensor], Metrics]:
+    def run(self, objective: Objective, batch: Batch, precision: Precision) -> tuple[list[Tensor], Metrics]:
         """Terms whose gradients are this learner's part of the mean losses', and the metrics of the whole batch."""
+        lowered = precision == "bfloat16"
+        with torch.autocast(self._rows.device.type, torch.bfloat16, cache_enabled=False) if lowered else nullcontext():
+            losses = objective.losses(batch, self)
+        if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
+            raise InputError(f"{type(objective).__name__}.losses must return a dict of offline_rl.Loss by name.")
         named = {f"loss/{name}": loss for name, loss in losses.items()} | self._logged
         with torch.no_grad():
             counted = torch.stack([self._counted(*own) for own in named.values()])
             means, counts = self._means(torch.stack([own.values for own in named.values()]), counted)
             weights = counted / counts[:, None]
         terms = [
-            own.values.float().dot(weights[at]) for at, own in enumerate(losses.values()) if own.values.requires_grad
+            loss.values.float().dot(weights[at]) for at, loss in enumerate(losses.values()) if loss.values.requires_grad
         ]
         return terms, (tuple(named), means)

@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from offline_rl.connectors.batch import Batch, Sequences, split_batch
+from offline_rl.connectors.batch import Batch, Sequences, map_tensors, stack_batches, unstack_batch
 from offline_rl.connectors.connectors import Connectors, make_connectors
 from offline_rl.connectors.mapping import matches
 from offline_rl.connectors.piece import Setup
@@ -23,12 +24,14 @@ from offline_rl.connectors.window import Window
 from offline_rl.errors import InputError
 from offline_rl.loading.batching import CHUNK_BYTES, BatchMaker
 from offline_rl.loading.episode_columns import EpisodeColumns
+from offline_rl.loading.feed import Chunk
 from offline_rl.loading.plan import Portion, Position, ReadPlan, Seat
 from offline_rl.loading.pool import Pool
 from offline_rl.loading.prefetch import prefetched
 from offline_rl.loading.rows import row_format
 from offline_rl.loading.selection import Selection
 from offline_rl.loading.shelf import Shelf
+from offline_rl.loading.upload import CAPTURE_LOCK, upload
 from offline_rl.registry.datasets import Reference, open_dataset
 from offline_rl.storage.engine import Engine
 from offline_rl.storage.ray_session import session_for
@@ -198,20 +201,17 @@ class OfflineData:
         """Batches of `batch_size` rows, without end unless `epochs` is given. Each epoch covers every step."""
         if batch_size < 1 or seed < 0 or (epochs is not None and epochs < 1):
             raise InputError("batch_size and epochs must be at least 1, and seed at least 0.")
-        return (batch for batch, _ in self.stream(batch_size, seed, Position(), epochs))
+        chunks = self.chunks(batch_size, seed, Position(), epochs)
+        return (batch for chunk in chunks for batch in unstack_batch(chunk.batches))
 
-    def stream(
-        self, batch_size: int, seed: int, start: Position, epochs: int | None = None
-    ) -> Generator[tuple[Batch, Position]]:
-        """Each batch from `start` on, with the position that follows it."""
+    def chunks(self, batch_size: int, seed: int, start: Position, epochs: int | None = None) -> Generator[Chunk]:
+        """The batches from `start` on."""
         # Ray's processes die with the thread that started them, so it must be this one and not a prefetching one.
         with session_for("local" if self.resident else self.engine):
             self.prepare()
             plan = replace(self._plan, seed=seed)
             samples = len(plan.seat.share_of(math.ceil(batch_size / self._maker.length)))
-            with closing(prefetched(self._chunks(plan, samples, start, epochs), ahead=2)) as ready:
-                for chunk in ready:
-                    yield from chunk
+            yield from prefetched(self._chunks(plan, samples, start, epochs), ahead=2, device=self._device)
 
     def _pools(self, plan: ReadPlan, start: Position, epochs: int | None) -> Generator[tuple[int, int, Pool]]:
         lasting = plan.windows(0) if self.resident else None
@@ -220,26 +220,29 @@ class OfflineData:
                 if (epoch, window) >= start[:2]:
                     yield epoch, window, self._pool or self._read(portions, len(self._maker.stages))
 
-    def _chunks(
-        self, plan: ReadPlan, samples: int, start: Position, epochs: int | None
-    ) -> Generator[list[tuple[Batch, Position]]]:
-        """Many batches are gathered and run through the pieces at once, then split."""
+    def _chunks(self, plan: ReadPlan, samples: int, start: Position, epochs: int | None) -> Generator[Chunk]:
+        """Many batches are gathered and run through the pieces at once."""
         per_chunk = min(max(1, CHUNK_BYTES // (max(samples, 1) * self._maker.sample_bytes)), _MOST_BATCHES_PER_CHUNK)
-        pools = self._pools(plan, start, epochs)
-        with closing(pools if self.resident else prefetched(pools, ahead=1)) as ready:
+        pools, starts = self._pools(plan, start, epochs), None
+        with closing(pools if self.resident else prefetched(pools, ahead=1, device=self._device)) as ready:
             for epoch, window, pool in ready:
-                starts = pool.starts(self._maker.length)
+                # Finding them waits for a GPU to finish all its work.
+                starts = starts if self.resident and starts is not None else pool.starts(self._maker.length)
                 if not samples:
-                    yield from itertools.repeat([(self._maker.padding(pool, 1), start)])
+                    yield from itertools.repeat(Chunk(stack_batches(self._maker.padding(pool, 1), 1), [start]))
                 done = start.batch if (epoch, window) == start[:2] else 0
                 if len(starts):
-                    order = torch.from_numpy(plan.batches(epoch, window, len(starts), samples)).to(self._device)
+                    order = upload({"": plan.batches(epoch, window, len(starts), samples)}, self._device)[""]
                     # A resumed run gets the same chunks, since a batch's place in memory can change how sums round.
                     for first in range(done - done % per_chunk, len(order), per_chunk):
-                        chosen = order[first : first + per_chunk]
-                        batches = split_batch(self._maker.gather(pool, starts.take(chosen.flatten())), len(chosen))
-                        numbered = enumerate(batches, first + 1)
-                        yield [(batch, Position(epoch, window, at)) for at, batch in numbered if at > done]
+                        chosen, skipped = order[first : first + per_chunk], max(done - first, 0)
+                        if numbers := range(first + skipped + 1, first + len(chosen) + 1):
+                            batches = map_tensors(itemgetter(slice(skipped, None)), self._gather(pool, starts, chosen))
+                            yield Chunk(batches, [Position(epoch, window, number) for number in numbers])
                 elif plan.seat.learners > 1 and not done:
-                    yield [(self._maker.padding(pool, samples), Position(epoch, window, 1))]
+                    yield Chunk(stack_batches(self._maker.padding(pool, samples), 1), [Position(epoch, window, 1)])
                 del pool
+
+    def _gather(self, pool: Pool, starts: torch.Tensor, chosen: torch.Tensor) -> Batch:
+        with CAPTURE_LOCK if chosen.is_cuda else nullcontext():
+            return stack_batches(self._maker.gather(pool, starts.take(chosen.flatten())), len(chosen))

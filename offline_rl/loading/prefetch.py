@@ -24,14 +24,20 @@ def _compute_alone() -> None:
         ctypes.CDLL(None).omp_set_num_threads(1)
 
 
-def prefetched(items: Generator[Item], ahead: int) -> Generator[Item]:
+def prefetched(items: Generator[Item], ahead: int, device: torch.device | None = None) -> Generator[Item]:
     """At most `ahead` items exist beside the one last yielded. Closing this generator ends the thread."""
     ready: queue.SimpleQueue[tuple[Item] | BaseException | None] = queue.SimpleQueue()
     room, stopped = threading.Semaphore(ahead), threading.Event()
+    # A new thread would otherwise open a context on the first GPU.
+    gpu = None
+    if device is not None and device.type == "cuda":
+        gpu = torch.cuda.current_device() if device.index is None else device.index
 
     def produce() -> None:
         try:
             _compute_alone()
+            if gpu is not None:
+                torch.cuda.set_device(gpu)
             with closing(items):
                 while room.acquire() and not stopped.is_set():
                     ready.put((next(items),))

@@ -1,5 +1,6 @@
 """From arrays in the host's memory to tensors on a learner's device."""
 
+import threading
 from collections.abc import Mapping
 from functools import cache
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 _PIECE_BYTES = 32 * 2**20
+CAPTURE_LOCK = threading.Lock()
+"""While one thread captures a CUDA graph, torch lets no other draw random numbers on the GPU, as a piece might."""
 
 
 @cache

@@ -80,12 +80,14 @@ class TrainingSettings(Settings):
     """Decides the first weights, the order of the data and the noise."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` computes hidden layers in it, and keeps outputs, losses and weights in float32. `auto` is float32."""
-    cuda_graphs: bool = False
-    """Replays each update's kernels in one launch. It needs one learner, on a GPU, and has not been run on one."""
-    log_every: PositiveInt = 100
-    """Updates per row of `metrics.jsonl`."""
-    checkpoint_every: PositiveInt = 1000
-    """Updates between checkpoints in `checkpoints/`."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replays many updates in one launch. It needs one learner on a GPU, and `auto` is true there."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compiles the update, which takes up to a minute. `auto` is true with CUDA graphs, from 100,000 updates on."""
+    log_every: PositiveInt | Literal["auto"] = "auto"
+    """Updates per row of `metrics.jsonl`. `auto` is 100, or in a long run a round number that gives 100 to 250 rows."""
+    checkpoint_every: PositiveInt | Literal["auto"] = "auto"
+    """Updates between checkpoints in `checkpoints/`. `auto` is ten times the automatic `log_every`."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
     tensorboard: bool = False
@@ -114,8 +116,8 @@ class EvaluationSettings(Settings):
     """Arguments for making it, over those stored with the dataset."""
     episodes: NonNegativeInt = 20
     """Episodes per evaluation. 0 turns rollouts off."""
-    every: NonNegativeInt = 1000
-    """Updates between evaluations. There is always one at the end; 0 leaves only that."""
+    every: NonNegativeInt | Literal["auto"] = "auto"
+    """Updates between evaluations; `auto` is as for checkpoints. There is always one at the end; 0 leaves only that."""
     seed: Seed = EVALUATION_SEED
     """Episode i of every evaluation starts from `seed + i`."""
     envs: PositiveInt = 10
@@ -147,6 +149,8 @@ class SweepSettings(Settings):
     """The most trials at a time; by default as many as Ray has CPUs or GPUs for. With 1 they run from this process."""
     per_gpu: PositiveInt = 1
     """How many trials share a GPU."""
+    together: bool | Literal["auto"] = "auto"
+    """Trains trials that differ only in seed as one. `auto` does on local GPUs, without `at_once` and `per_gpu`."""
 
     @model_validator(mode="after")
     def _has_trials(self) -> Self:

@@ -8,7 +8,7 @@ from offline_rl.runs.run import RunRecord
 
 MAY_CHANGE = (
     *("training.updates", "training.log_every", "training.checkpoint_every", "training.keep_checkpoints"),
-    *("training.tensorboard", "training.cuda_graphs"),
+    *("training.tensorboard", "training.cuda_graphs", "training.compile"),
     *("resources.engine", "resources.device", "resources.wait", "resources.restarts", "evaluation", "callbacks"),
 )
 

@@ -39,7 +39,7 @@ def job_for_two(dataset, algorithm="bc", updates=5, training=None, resources=Non
 
 
 def next_batches(desk):
-    return {name: next(stream)[0] for name, stream in desk.kept._streams.items()}
+    return {name: feed.take_one() for name, feed in desk.kept.ranks[0].feeds.items()}
 
 
 def update_on(rank, batches):
@@ -53,11 +53,11 @@ def update_on(rank, batches):
 
 def one_update(desk):
     batches = next_batches(desk)
-    return batches, update_on(desk.kept, batches)
+    return batches, update_on(desk.kept.ranks[0], batches)
 
 
 def everything_learned(desk):
-    return {name: learner.state() for name, learner in desk.kept.learners.items()}
+    return {name: learner.state() for name, learner in desk.kept.ranks[0].learners.items()}
 
 
 def learned_after_more_updates(desk):
@@ -116,7 +116,7 @@ def test_each_learner_reads_its_own_share_through_ray(pair, resources):
     )
 
     def epoch(desk):
-        own = desk.kept._work.trainees["default"].data
+        own = desk.kept.ranks[0]._work.trainees["default"].data
         return os.getpid(), own.engine, own.resident, {float(each["obs"]) for each in own.batches(2, epochs=1)}
 
     (first, *how, left), (second, *_, right) = pair.call(epoch)

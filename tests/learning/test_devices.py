@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -11,8 +9,7 @@ from offline_rl.algorithms.catalogue import ALGORITHMS
 from offline_rl.connectors.batch import map_tensors
 from offline_rl.learning.learner import Learner
 from offline_rl.models.settings import ModelSettings
-from support import runs
-from support.data import NUMBER, in_order, random_dataset, small_job
+from support.data import NUMBER, in_order, random_dataset
 from support.learning import CONTINUOUS_ONLY
 
 ALGORITHMS_AND_ACTIONS = pytest.mark.parametrize(
@@ -36,9 +33,9 @@ def update_without_data(algorithm, action, memory=None):
     objective = algorithm.build(orl.Networks(connectors.network_spaces.observation, connectors.layout, model)).to(
         "meta"
     )
-    # The meta device has no generator of its own.
-    with mock.patch("torch.Generator", return_value=torch.Generator()):
-        learner = Learner(objective, algorithm, planned_updates=2, seed=0)
+    learner = Learner(objective, algorithm, planned_updates=2, seed=0)
+    # The meta device has no generator.
+    learner.noise.draw = lambda request, update: torch.empty(request.shape, device="meta")
     with FakeTensorMode(allow_non_fake_inputs=True):
         learner.update(map_tensors(on_meta, batch))
     return learner
@@ -67,29 +64,3 @@ def test_that_check_exposes_both_faults(fault, message, monkeypatch):
     monkeypatch.setattr(Cloning, "losses", lambda *given: {"policy": orl.Loss(fault(losses(*given)["policy"].values))})
     with pytest.raises(RuntimeError, match=message):
         update_without_data(orl.BC(), Discrete(2))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@ALGORITHMS_AND_ACTIONS
-@pytest.mark.parametrize("memory", [None, "lstm", "attention"])
-def test_a_run_on_a_gpu_resumes_and_its_policy_acts_on_the_cpu(name, action, memory):
-    dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
-    for updates in (3, 6):
-        job = small_job(dataset, name, updates, model={"hidden": [8], "memory": memory}, resources={"device": "cuda"})
-        run = orl.train(job, out="run", resume=True)
-    assert (run.record.software["device"], run.record.updates) == ("cuda", 6)
-    assert action.contains(orl.load_policy("run").act([0.5])[0])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("learners", [1, 2])
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_learners_on_ray_train_stream_to_their_gpus_and_resume(name, learners, monkeypatch):
-    if torch.cuda.device_count() < learners:
-        pytest.skip(f"it needs {learners} GPUs")
-    monkeypatch.setattr("offline_rl.jobs.group.cluster_address", lambda: "as if there were a cluster")
-    dataset, resources = runs.data(Box(0, 5, (2,))), runs.STREAMING | {"learners": learners, "device": "cuda"}
-    for updates in (10, 20):
-        run = orl.train(small_job(dataset, name, updates, resources=resources), out="run", resume=True)
-    assert (run.record.software["device"], run.record.status, run.record.updates) == ("cuda", "finished", 20)

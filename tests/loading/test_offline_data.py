@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import offline_rl as orl
+from offline_rl.connectors.batch import unstack_batch
+from offline_rl.loading.feed import Feed
 from offline_rl.loading.plan import Position, ReadPlan, Seat
 from offline_rl.loading.prefetch import prefetched
 from offline_rl.storage import writer
@@ -81,10 +83,18 @@ def test_the_seed_decides_the_order(dataset):
 
 @pytest.mark.parametrize("memory", ["2GB", STREAMING])
 def test_a_stream_goes_on_from_a_position_with_exactly_the_next_batch(dataset, memory):
-    whole = first(orl.OfflineData(dataset, memory=memory).stream(64, 0, Position()), 80)
-    resumed = first(orl.OfflineData(dataset, memory=memory).stream(64, 0, whole[44][1]), 35)
-    for (expected, _), (batch, _) in zip(whole[45:], resumed, strict=True):
-        assert_same(expected, batch)
+    def feed(start):
+        return Feed(orl.OfflineData(dataset, memory=memory).chunks(64, 0, start), start)
+
+    whole = feed(Position())
+    for _ in range(45):
+        whole.take_one()
+    resumed, taken = feed(whole.position), 0
+    while taken < 35:
+        for batch in unstack_batch(resumed.take(min(resumed.ready(), 6))):
+            assert_same(whole.take_one(), batch)
+            taken += 1
+        assert resumed.position == whole.position
 
 
 def test_streaming_fits_the_same_statistics(dataset):

@@ -3,13 +3,14 @@
 import os
 import uuid
 
-import psycopg
 import pytest
 
 KINDS = ["sqlite", "postgresql"]
 
 
 def administer(statement):
+    import psycopg
+
     with psycopg.connect(os.environ["OFFLINE_RL_TEST_POSTGRESQL"], autocommit=True) as connection:
         connection.execute(statement)
 

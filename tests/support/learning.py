@@ -10,7 +10,7 @@ from support.data import in_order
 CONTINUOUS_ONLY = ("td3_bc", "rebrac")
 
 
-def learner_for(dataset, algorithm, memory=None, precision="float32", planned_updates=100, **more):
+def learner_for(dataset, algorithm, memory=None, precision="float32", planned_updates=100, seed=0):
     """A learner, and every step of the dataset as one batch."""
     model = ModelSettings(hidden=[8, 8], memory=memory)
     sequences = None if memory is None else model.memory.sequences
@@ -21,9 +21,9 @@ def learner_for(dataset, algorithm, memory=None, precision="float32", planned_up
         sequences=sequences,
         next_actions="next_action" in algorithm.needs,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     objective = algorithm.build(orl.Networks(data.connectors.network_spaces.observation, data.connectors.layout, model))
-    learner = Learner(objective, algorithm, planned_updates=planned_updates, seed=0, precision=precision, **more)
+    learner = Learner(objective, algorithm, planned_updates=planned_updates, seed=seed, precision=precision)
     return learner, in_order(data)
 
 

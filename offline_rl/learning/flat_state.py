@@ -1,0 +1,124 @@
+"""The state of one or more learners in a few long tensors, so that one kernel can update all of it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from offline_rl.learning.learner import Learner
+
+BLOCK = 64
+"""Every tensor starts at a multiple of this many numbers, since matrix products are faster on aligned memory."""
+
+
+class Untraceable(Exception):
+    """Why an objective must be trained one operation at a time."""
+
+
+class Layout:
+    """Where named tensors lie in a vector of whole blocks."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.blocks: dict[str, range] = {}
+        self.size = 0
+        for name, tensor in tensors.items():
+            self.blocks[name] = range(self.size, self.size + math.ceil(tensor.numel() / BLOCK))
+            self.size = self.blocks[name].stop
+
+    def views(self, blocks: Tensor) -> dict[str, Tensor]:
+        """Of [blocks, BLOCK]."""
+        vector = blocks.view(-1)
+        return {
+            name: vector.narrow(0, self.blocks[name].start * BLOCK, shape.numel()).view(shape)
+            for name, shape in self.shapes.items()
+        }
+
+    def per_block(self, values: Mapping[str, float], like: Tensor, dtype: torch.dtype) -> Tensor:
+        """[blocks] from a value for each tensor."""
+        return like.new_tensor([values[name] for name, blocks in self.blocks.items() for _ in blocks], dtype=dtype)
+
+
+class OptimizedState(NamedTuple):
+    """Each is [learners, blocks, BLOCK], but `steps` is [learners, parameters]."""
+
+    weights: Tensor
+    means: Tensor
+    squares: Tensor
+    steps: Tensor
+    targets: Tensor
+
+
+class TargetLink(NamedTuple):
+    source: str
+    rate: float
+    every: int
+
+
+class FlatState:
+    """The learners' tensors become views of it, so that they can still update, save and restore themselves.
+
+    The learners must have the same networks and settings.
+    """
+
+    def __init__(self, learners: Sequence[Learner]) -> None:
+        first = learners[0]
+        parameters = dict(first.objective.named_parameters())
+        names = {tensor: name for name, tensor in _tensors_of(first).items()}
+        self.trained = [names[parameter] for parameter in first.trained]
+        self.links = {
+            names[follower]: TargetLink(names[followed], rate, every)
+            for target, source, rate, every in first.objective.followers
+            for follower, followed in zip(target.parameters(), source.parameters(), strict=True)
+        }
+        self.followed_buffers = {names[target]: names[source] for target, source in first.followed_buffers}
+        sources = [link.source for link in self.links.values()]
+        if self.links.keys() & {*sources, *self.trained}:
+            raise Untraceable("one of its target networks is trained or has a target of its own")
+        self.weights = Layout({name: parameters[name] for name in (*self.trained, *sources)})
+        self.targets = Layout({name: parameters[name] for name in self.links})
+        laid_out = self.weights.shapes | self.targets.shapes
+        if any(parameters[name].dtype != torch.float32 for name in laid_out):
+            raise Untraceable("not all of its parameters are float32")
+
+        def zeros(*shape: int) -> Tensor:
+            return first.trained[0].new_zeros(len(learners), *shape)
+
+        weights, means, squares = (zeros(self.weights.size, BLOCK) for _ in range(3))
+        steps, targets = zeros(len(self.weights.shapes)), zeros(self.targets.size, BLOCK)
+        self.optimized = OptimizedState(weights, means, squares, steps, targets)
+        self.buffers = {
+            name: tensor.new_zeros(len(learners), *tensor.shape)
+            for tensor, name in names.items()
+            if name not in laid_out
+        }
+        """And the parameters that never change."""
+        for row, learner in enumerate(learners):
+            self._adopt(learner, row)
+
+    def _adopt(self, learner: Learner, row: int) -> None:
+        state = OptimizedState(*(part[row] for part in self.optimized))
+        views = self.weights.views(state.weights) | self.targets.views(state.targets)
+        views |= {name: buffer[row] for name, buffer in self.buffers.items()}
+        pairs = [(tensor, views[name]) for name, tensor in _tensors_of(learner).items()]
+        means, squares = self.weights.views(state.means), self.weights.views(state.squares)
+        for number, (name, moments) in enumerate(zip(self.trained, learner.optimizer.moments, strict=True)):
+            pairs += zip(moments, (state.steps[number], means[name], squares[name]), strict=True)
+        for tensor, view in pairs:
+            tensor.data = view.copy_(tensor.data)
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.optimized, *self.buffers.values()]
+
+    def copy(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self.tensors()]
+
+    def restore(self, copies: Sequence[Tensor]) -> None:
+        for tensor, copy in zip(self.tensors(), copies, strict=True):
+            tensor.copy_(copy)
+
+
+def _tensors_of(learner: Learner) -> dict[str, Tensor]:
+    return dict(learner.objective.named_parameters()) | dict(learner.objective.named_buffers())

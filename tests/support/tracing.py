@@ -1,0 +1,53 @@
+"""Jobs that between them use every algorithm and every kind of network."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+
+import offline_rl as orl
+from support.data import NUMBER, random_dataset, small_job
+from support.environments import COME_AND_GO
+from support.runs import final_state
+
+REAL = orl.AgentSpaces(NUMBER, Box(0, 5, (2,)))
+CHOICE = orl.AgentSpaces(NUMBER, Discrete(3))
+IMAGES = orl.AgentSpaces(Dict(view=Box(0, 255, (8, 8, 3), np.uint8), speed=NUMBER), MultiDiscrete([2, 3]))
+CASES = {
+    "bc-images": (orl.BC(), IMAGES, None),
+    "bc-lstm": (orl.BC(), CHOICE, {"type": "lstm", "size": 8, "burn_in": 1, "sequence_length": 2}),
+    "marwil-attention": (orl.MARWIL(max_gradient_norm=0.1), REAL, {"type": "attention", "size": 8, "context": 2}),
+    "marwil-agents": (orl.MARWIL(schedule="constant"), None, None),
+    "iql": (orl.IQL(), REAL, None),
+    "cql-discrete": (orl.CQL(), CHOICE, None),
+    "cql-warm-up": (orl.CQL(bc_warmup=6, lagrange_threshold=1), REAL, None),
+    "td3_bc": (orl.TD3BC(target_every=2), REAL, None),
+    "rebrac": (orl.ReBRAC(actor_every=3), REAL, None),
+}
+EVERY_CASE = pytest.mark.parametrize("case", CASES)
+NO_FALLING_BACK = pytest.mark.filterwarnings("error:.*which is slower")
+
+
+def jobs_of(case, device, updates=25):
+    """A function from training settings to the job."""
+    algorithm, spaces, memory = CASES[case]
+    dataset = random_dataset(spaces, (90, 40, 120, 1)) if spaces else orl.record(COME_AND_GO, name="data", episodes=30)
+    usual = {"model": {"hidden": [8, 8], "memory": memory}, "resources": {"device": device}}
+
+    def job(training=None, **more):
+        return small_job(dataset, algorithm, updates, training, evaluation={"episodes": 0}, **usual | more)
+
+    return job
+
+
+def assert_close_runs(run, expected):
+    """Adam turns rounding in gradients near zero into whole steps, so weights are compared as a whole."""
+    ours, theirs = final_state(run.path), final_state(expected.path)
+    assert ours.keys() == theirs.keys()
+    for part, tolerance in (("/objective/", 2e-4), ("/exp_avg", 2e-3), ("/step", 0)):
+        names = [name for name in ours if part in name]
+        difference = sum((ours[name].double() - theirs[name].double()).square().sum() for name in names)
+        assert difference <= tolerance**2 * sum(theirs[name].double().square().sum() for name in names), part
+    for row, other in zip(run.metrics(), expected.metrics(), strict=True):
+        for timing in ("updates_per_second", "data_wait_fraction"):
+            del row[timing], other[timing]
+        assert row == pytest.approx(other, rel=2e-3, abs=2e-4)

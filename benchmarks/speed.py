@@ -17,7 +17,7 @@ from statistics import median
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from command import offline_rl, peer, run
+from command import COMMAND, offline_rl, peer, run
 from transitions import load_episodes, save_transitions
 
 import offline_rl as orl
@@ -25,7 +25,6 @@ import offline_rl as orl
 OBSERVATIONS, ACTIONS, EPISODE = 11, 3, 500
 # The same work as d3rlpy does, where our defaults differ from its.
 LIKE_D3RLPY = {"cql": {"samples": 10}, "iql": {"dropout": 0}}
-COMMAND = Path(sys.executable).with_name("offline-rl")
 # ours: (the peer's, the ratio to reach)
 TARGETS = [
     ("bc", "d3rlpy bc", 4),

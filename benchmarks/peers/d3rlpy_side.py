@@ -34,12 +34,13 @@ def buffer_of(path):
 
 def algorithm_of(name, bounds, settings):
     common = {"batch_size": BATCH, "observation_scaler": preprocessing.StandardObservationScaler()} | settings
+    device = "cuda:0" if settings.get("compile_graph") else "cpu:0"
     if not len(bounds):
         configs = {
             "bc": lambda: algos.DiscreteBCConfig(**common),
             "cql": lambda: algos.DiscreteCQLConfig(learning_rate=3e-4, target_update_interval=100, **common),
         }
-        return configs[name]().create()
+        return configs[name]().create(device)
     if (np.abs(bounds) != 1).any():
         common["action_scaler"] = preprocessing.MinMaxActionScaler(*bounds)
     configs = {
@@ -54,7 +55,7 @@ def algorithm_of(name, bounds, settings):
             **common,
         ),
     }
-    return configs[name]().create()
+    return configs[name]().create(device)
 
 
 def trained(path, name, updates, seed, **settings):
@@ -80,6 +81,10 @@ def rates(path, *wanted):
     return {name: trained(path, name, int(updates), 0)[1] for name, updates in (own.split(":") for own in wanted)}
 
 
+def gpu_rate(path, name, updates):
+    return trained(path, name, int(updates), 0, compile_graph=True)[1]
+
+
 def sample(path, batches):
     buffer = buffer_of(path)[0]
     started = time.perf_counter()
@@ -100,4 +105,6 @@ def learn(path, name, updates, seed, env_id, settings):
 
 
 if __name__ == "__main__":
-    print(json.dumps({"rates": rates, "sample": sample, "learn": learn}[sys.argv[1]](*sys.argv[2:])))
+    print(
+        json.dumps({"rates": rates, "gpu_rate": gpu_rate, "sample": sample, "learn": learn}[sys.argv[1]](*sys.argv[2:]))
+    )

@@ -23,7 +23,7 @@ def seed_groups(jobs: Mapping[str, Job], settings: SweepSettings) -> dict[str, G
     for name, job in jobs.items():
         document = job.model_dump(mode="json", fallback=repr, exclude={"training": {"seed"}})
         alike[json.dumps(document, sort_keys=True) if _joins(job, settings) else name][name] = job
-    groups = {}
+    groups: dict[str, Group] = {}
     for trials in alike.values():
         names = list(trials)
         # No GPU should stand idle.

@@ -125,7 +125,7 @@ class _Runner:
         """[updates, learners, *shape], with every update aligned alike, since alignment decides how sums round."""
         size = len(self._learners) * math.prod(shape)
         rows = self._like.new_zeros(self._capacity, math.ceil(size / BLOCK) * BLOCK, dtype=dtype)
-        return rows[:, :size].unflatten(1, (len(self._learners), *shape))
+        return rows[:, :size].view(self._capacity, len(self._learners), *shape)
 
     def _phases(self, count: int) -> list[Hashable]:
         first = self._learners[0]

@@ -5,9 +5,14 @@ import errno
 import warnings
 from collections.abc import Iterable
 
+from offline_rl.credentials import hide_in_text
+
 
 class OfflineRLError(Exception):
     """A failure whose message says all that there is to say; the command shows it without a traceback."""
+
+    def __str__(self) -> str:
+        return hide_in_text(super().__str__())
 
 
 class InputError(OfflineRLError, ValueError):
@@ -48,11 +53,13 @@ def describe_error(error: BaseException) -> str | None:
         return "\n".join([str(error), *getattr(error, "__notes__", ())])
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{error.strerror}. Free some room, then try again."
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
+        return f"Cannot use {error.filename or 'a file'}: {error.strerror}."
     return None
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, OfflineRLWarning, stacklevel=2)
+    warnings.warn(hide_in_text(message), OfflineRLWarning, stacklevel=2)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

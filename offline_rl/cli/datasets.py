@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli import curation
-from offline_rl.cli.options import DatasetArgument, EngineOption, Name
+from offline_rl.cli.options import DatasetArgument, EngineOption, Force, Name
 from offline_rl.cli.output import JsonFlag, print_dataset, print_result, table, working
 from offline_rl.errors import InputError
 from offline_rl.formatting import number
@@ -140,12 +140,13 @@ def check(dataset: DatasetArgument, engine: EngineOption = "auto", as_json: Json
 def report(
     dataset: DatasetArgument,
     out: Annotated[str | None, _text("FILE", "By default NAME-report.html, here.")] = None,
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Draw a dataset on one HTML page. It shows returns, lengths, ends and coverage."""
     from offline_rl.reports.dataset_report import report_dataset
 
-    page = report_dataset(dataset, out=out)
+    page = report_dataset(dataset, out=out, force=force)
     print_result({"report": str(page), "json": str(page.with_suffix(".json"))}, as_json, f"Report: {page}")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli.options import Allow, Callbacks, EnvArgs, MaxSteps
+from offline_rl.cli.options import Allow, Callbacks, EnvArgs, Force, MaxSteps
 from offline_rl.cli.output import JsonFlag, assessment_text, evaluation_rows, print_result, table, verdict_text, working
 from offline_rl.cli.startup import importing_torch
 
@@ -91,12 +91,13 @@ def report(
     out: Annotated[
         str | None, typer.Option(metavar="FILE", help="By default report.html in the run's folder, or here.")
     ] = None,
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write an HTML report on one run or several. The same numbers go beside it as JSON."""
     from offline_rl.reports.report import report as write_report
 
-    page = write_report(*runs, out=out)
+    page = write_report(*runs, out=out, force=force)
     print_result({"report": str(page), "json": str(page.with_suffix(".json"))}, as_json, f"Report: {page}")
 
 
@@ -106,6 +107,7 @@ def export(
     module: Annotated[str | None, typer.Option(metavar="NAME", help="Which one, if the policy has several.")] = None,
     best: Best = False,
     allow: Allow = None,
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a policy as ONNX, with its connectors inside."""
@@ -113,7 +115,9 @@ def export(
     from offline_rl.runs.run import Run
 
     with working():
-        written = export_policy(Run(run).policy_folder(best) if best else run, out, module=module, allow=allow or ())
+        written = export_policy(
+            Run(run).policy_folder(best) if best else run, out, module=module, allow=allow or (), force=force
+        )
     rows = [("Model", str(written.path))]
     for title, described in (("Input", written.inputs), ("Output", written.outputs)):
         rows += [(title, f"{name}: {kind}") for name, kind in described.items()]

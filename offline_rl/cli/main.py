@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli import datasets, judging, serving
-from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, MaxSteps, Name
+from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, Force, MaxSteps, Name
 from offline_rl.cli.output import (
     JsonFlag,
     assessment_text,
@@ -55,6 +55,7 @@ def _begin(
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where report.html goes.")] = Path("offline-rl-demo"),
+    force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare BC, MARWIL and CQL on a recording of CartPole."""
@@ -63,7 +64,7 @@ def demo(
         from offline_rl.jobs.demo import demo as run_demo
 
     with working():
-        dataset, runs, page = run_demo(out)
+        dataset, runs, page = run_demo(out, force)
     data, results = dataset.summary(), {run.record.job["algorithm"]["name"]: run.summary() for run in runs}
     rows = [
         ("", "Mean return", "95% interval", "Updates"),
@@ -198,4 +199,4 @@ def main() -> None:
         if (message := describe_error(error)) is None:
             raise
         print(f"Error: {message}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError | OSError) else 1)

@@ -24,3 +24,4 @@ Allow = Annotated[
         "--allow-module", metavar="MODULE", help="Let a dataset, run or policy import this module. Repeatable."
     ),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite a file that offline-rl did not write.")]

@@ -17,6 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from offline_rl.cluster.capacity import learner_resources, require_learners
 from offline_rl.cluster.mailbox import Mailbox
 from offline_rl.cluster.messages import Outcome, pack, unpack
+from offline_rl.cluster.rendezvous import LoopbackTorchConfig
 from offline_rl.cluster.surroundings import Surroundings
 from offline_rl.errors import LearnerLost
 from offline_rl.storage.ray_session import NODE
@@ -67,6 +68,7 @@ class Workers:
             with tempfile.TemporaryDirectory(prefix="offline-rl-") as unused:
                 _Trainer(
                     partial(_serve, self._mailbox, surroundings),
+                    torch_config=LoopbackTorchConfig(),
                     scaling_config=ray.train.ScalingConfig(
                         num_workers=count, use_gpu=on_gpu, resources_per_worker=learner_resources(on_gpu)
                     ),

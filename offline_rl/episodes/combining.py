@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offline_rl.episodes.block import Column, EpisodeBlock
 from offline_rl.episodes.naming import Naming, column_key
@@ -16,10 +16,8 @@ from offline_rl.errors import InputError
 
 def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
     """Bounds, choices and vocabularies that cover both. What is stored in the first keeps its meaning."""
+    second = in_order_of(first, second)
     ours, theirs = first.naming, second.naming
-    for role in ours.columns.keys() & theirs.columns.keys():
-        if list(map(column_key, ours.columns[role])) != list(map(column_key, theirs.columns[role])):
-            raise InputError(f"The {role} columns differ: {ours.columns[role]} and {theirs.columns[role]}.")
     for name in ours.vocabularies.keys() ^ theirs.vocabularies.keys():
         raise InputError(f"{name} is text in one dataset, and not in the other.")
     words = {name: list(dict.fromkeys([*own, *theirs.vocabularies[name]])) for name, own in ours.vocabularies.items()}
@@ -36,6 +34,35 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
         widen("action", first.action, second.action),
     )
     return AgentSpaces(observation, action, Naming(ours.columns or theirs.columns, words))
+
+
+def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
+    """The spaces, with their named columns where the model has them."""
+    parts, columns = {"obs": spaces.observation, "action": spaces.action}, dict(spaces.naming.columns)
+    for role in columns.keys() & model.naming.columns.keys():
+        order = _column_order(model.naming, spaces.naming, role)
+        columns[role] = [columns[role][at] for at in order]
+        if _is_reordered(leaf := parts[role], order):
+            if isinstance(leaf, Box):
+                parts[role] = Box(leaf.low[order], leaf.high[order], dtype=leaf.low.dtype.type)
+            elif isinstance(leaf, MultiDiscrete):
+                parts[role] = MultiDiscrete(leaf.nvec[order], start=leaf.start[order])
+    return AgentSpaces(parts["obs"], parts["action"], replace(spaces.naming, columns=columns))
+
+
+def _column_order(wanted: Naming, given: Naming, role: str) -> list[int]:
+    """For each wanted column, its place among the given ones."""
+    if role not in wanted.columns or role not in given.columns:
+        return []
+    ours, theirs = (list(map(column_key, naming.columns[role])) for naming in (wanted, given))
+    if sorted(ours) != sorted(theirs):
+        raise InputError(f"The {role} columns differ: {wanted.columns[role]} and {given.columns[role]}.")
+    return list(range(len(ours))) if ours == theirs else [theirs.index(name) for name in ours]
+
+
+def _is_reordered(space: Space, order: list[int]) -> bool:
+    """Columns of mixed kinds are the keys of a Dict, whose order does not matter."""
+    return not isinstance(space, Dict | Tuple) and space.shape == (len(order),) and order != sorted(order)
 
 
 def _kind(leaf: Leaf) -> object:
@@ -63,6 +90,10 @@ def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
     columns = dict(block.columns)
     for name, leaf in spaces.columns().items():
         values, present = columns[name].values, columns[name].present
+        if name in spaces.naming.columns and _is_reordered(
+            leaf, order := _column_order(spaces.naming, block.spaces.naming, name)
+        ):
+            values = values[:, order]
         if name in spaces.naming.vocabularies:
             own, wider = (pa.array(each.naming.vocabularies[name]) for each in (block.spaces, spaces))
             values = pc.index_in(own, wider).to_numpy()[values] * present
@@ -71,6 +102,8 @@ def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
 
 
 def check_masks_fit(own: AgentSpaces, wider: AgentSpaces) -> None:
+    if _is_reordered(own.action, _column_order(wider.naming, own.naming, "action")):
+        raise InputError("The action masks do not fit: the action's columns are in another order.")
     for name in leaves(own.action, "action"):
         if own.naming.vocabularies.get(name) != wider.naming.vocabularies.get(name):
             raise InputError(f"The action masks do not fit: the values of {name} differ, or are in another order.")

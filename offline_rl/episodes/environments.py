@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from offline_rl.credentials import HIDDEN, hide_arguments
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
@@ -20,6 +21,11 @@ class EnvironmentUnavailable(InputError):
 def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     """`name` is anything that `gymnasium.make` takes, or `module:name` of a class or function that makes one."""
     check_environment(name, arguments)
+    for key in (key for key, value in arguments.items() if HIDDEN in repr(value)):
+        raise EnvironmentUnavailable(
+            f"The argument {key} of {name!r} is a credential, and was not stored. "
+            f"Give it again, as --env-arg {key}=... or in evaluation.env_args."
+        )
     module, colon, attribute = name.partition(":")
     try:
         is_factory = is_known(name) or (bool(colon) and hasattr(import_module(module), attribute.partition(".")[0]))
@@ -34,9 +40,10 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     except (TypeError, ValueError, KeyError, AssertionError) as error:
         if not arguments and not isinstance(error, TypeError):
             raise
-        raise InputError(
-            f"The environment {name!r} cannot be made with the arguments {dict(arguments)}: {error!r}"
-        ) from None
+        shown, cause = hide_arguments(arguments), repr(error)
+        for key in (key for key in shown if HIDDEN in repr(shown[key])):
+            cause = cause.replace(repr(arguments[key]), repr(shown[key])).replace(str(arguments[key]), HIDDEN)
+        raise InputError(f"The environment {name!r} cannot be made with the arguments {shown}: {cause}") from None
     if not isinstance(env, gym.Env) and not hasattr(env, "possible_agents"):
         raise InputError(f"{name!r} gave a {type(env).__name__}, not a Gymnasium or PettingZoo environment.")
     return env

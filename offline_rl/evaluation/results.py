@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
+from offline_rl.credentials import hide_arguments
 from offline_rl.intervals import of_mean
 
 
@@ -28,7 +29,7 @@ class Evaluation(Score):
     updates: int
     """Of the weights that were evaluated."""
     env: str
-    env_args: dict[str, Any]
+    env_args: Annotated[dict[str, Any], AfterValidator(hide_arguments)]
     max_steps: int | None
     callbacks: list[str]
     seed: int

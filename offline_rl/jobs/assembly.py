@@ -15,7 +15,7 @@ from offline_rl.jobs.group import Hardware
 from offline_rl.jobs.lockstep import UpdateMode
 from offline_rl.jobs.rank import Trainee, Workload
 from offline_rl.jobs.upgrades import rescale_format_1_critics
-from offline_rl.jobs.warm_start import Origin, find_origin
+from offline_rl.jobs.warm_start import Origin, find_origin, matched_by_name
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.learning.supervised import seeded
 from offline_rl.loading.offline_data import OfflineData, memory_bytes
@@ -25,7 +25,7 @@ from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.fallback import vector_leaves
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.rehearsal import check_saved_form
-from offline_rl.policy.saving import Snapshot, load_fitted_state
+from offline_rl.policy.saving import Snapshot, load_fitted_state, stored_spaces
 from offline_rl.references import named_in
 from offline_rl.runs.holdout import divide
 from offline_rl.runs.job import Job, ModuleSettings
@@ -38,13 +38,15 @@ from offline_rl.storage.running import is_running_log
 class Assembly:
     """Checks everything that can be checked without reading the data."""
 
-    def __init__(self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware) -> None:
+    def __init__(
+        self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware, checkpoint: AnyPath | None = None
+    ) -> None:
         UpdateMode.choose(job.training, hardware.device, job.resources.learners)
         self._job, self._dataset, self._allow = job, dataset, allow
         self._device = torch.device("cpu") if hardware.remote else hardware.device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
         trained, self.holdout = divide(dataset, job.evaluation.holdout)
-        self._selection = Selection(trained)
+        self._trained, self._checkpoint = trained, checkpoint
         self._origins: dict[str, Origin | None] = {}
         self._settings = {
             name: own.model_copy(update={"init": own.init or job.init})
@@ -94,6 +96,10 @@ class Assembly:
         if own.frozen:
             warn(f"modules.{name} is frozen and has no init, so it acts with untrained weights.")
 
+        if earlier is not None:
+            # A resumed run keeps the order that it began with, which in format 1 was the dataset's.
+            begun = None if self._checkpoint is None else stored_spaces(self._checkpoint).get(name)
+            spaces = matched_by_name(begun or earlier.spaces, spaces, str(own.init))
         model = earlier.model if earlier is not None else own.model or job.model
         defaults = [pipeline for pipeline in DEFAULTS if getattr(job.default_connectors, pipeline)]
         connectors = make_connectors(job.connectors if own.connectors is None else own.connectors, spaces, defaults)
@@ -115,7 +121,7 @@ class Assembly:
             engine=self._engine,
             memory=memory_bytes(job.resources.memory) // sum(not other.frozen for other in self._settings.values()),
             device=self._device,
-            selection=self._selection,
+            selection=Selection(self._trained, spaces),
         )
         if job.algorithm.needs and not data.has_rewards:
             raise InputError(

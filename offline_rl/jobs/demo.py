@@ -13,6 +13,7 @@ from offline_rl.errors import InputError
 from offline_rl.jobs.record import record
 from offline_rl.jobs.train import train
 from offline_rl.policy.acting import Decision
+from offline_rl.reports.pages import page_path
 from offline_rl.reports.report import report
 from offline_rl.runs.job import Job
 from offline_rl.runs.run import Run
@@ -54,12 +55,13 @@ def demo_job(algorithm: str, dataset: Dataset | str = RECORDING["name"]) -> Job:
     )
 
 
-def demo(out: Path) -> tuple[Dataset, list[Run], AnyPath]:
+def demo(out: Path, force: bool = False) -> tuple[Dataset, list[Run], AnyPath]:
     """The dataset, the runs and their joint report."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}.") from None
+    page = page_path(out / "report.html", force)
     with ExitStack() as stack:
         # Networks this small train faster on one thread.
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -67,4 +69,4 @@ def demo(out: Path) -> tuple[Dataset, list[Run], AnyPath]:
         stack.enter_context(ray_session())
         dataset = record(**RECORDING, engine="ray")
         runs = [train(demo_job(algorithm, dataset)) for algorithm in UPDATES]
-    return dataset, runs, report(*runs, out=out / "report.html")
+    return dataset, runs, report(*runs, out=page, force=force)

@@ -15,10 +15,11 @@ from offline_rl.jobs.evaluate import adding_to
 from offline_rl.jobs.progress import stages
 from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.policy.saving import load_policy
-from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.runs.holdout import Holdout, divide
+from offline_rl.registry.datasets import Reference, open_dataset, open_pinned
+from offline_rl.runs.holdout import Holdout, divide, ids_digest
 from offline_rl.runs.job import EvaluationSettings
 from offline_rl.runs.lineage import training_sets, without_trained
+from offline_rl.runs.resuming import check_same_split
 from offline_rl.runs.run import Run, open_run
 from offline_rl.runs.writer import RunWriter
 from offline_rl.storage.dataset import Dataset
@@ -66,9 +67,10 @@ def discount_for(settings: EstimateSettings, algorithms: float | None) -> float:
 
 
 def _training_data(run: Run) -> Dataset:
-    dataset = open_dataset(run.record.job["dataset"])
+    dataset = open_pinned(run.record.job["dataset"], run.record.job["fingerprint"])
     if dataset.fingerprint != run.record.job["fingerprint"]:
         raise InputError(f"{dataset.reference} is no longer what {run.path} was trained on. Name a dataset.")
+    check_same_split(run.record, dataset.reference, ids_digest(dataset))
     return dataset
 
 

@@ -10,7 +10,7 @@ from offline_rl.evaluation.evaluator import Rollouts, open_evaluator
 from offline_rl.evaluation.results import Evaluation
 from offline_rl.policy.saving import Snapshot, load_policy
 from offline_rl.references import require_permission
-from offline_rl.reports.report import report
+from offline_rl.reports.report import refresh_report
 from offline_rl.runs.job import EvaluationSettings
 from offline_rl.runs.run import ANIMATION, Run, open_run
 from offline_rl.runs.writer import RunWriter
@@ -71,6 +71,6 @@ def adding_to(run: Run) -> Iterator[None]:
     """Rewrites the report afterwards. A result is still worth returning if the folder cannot be written."""
     try:
         yield
-        report(run)
+        refresh_report(run)
     except (OSError, OfflineRLError) as error:
         warn(f"The result could not be added to {run.path}: {getattr(error, 'strerror', error)}.")

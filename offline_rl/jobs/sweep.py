@@ -19,7 +19,7 @@ from offline_rl.jobs.upgrades import as_format_1
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.registry.home import storage_folder
 from offline_rl.reports.comparison import comparison
-from offline_rl.reports.report import report
+from offline_rl.reports.report import refresh_report
 from offline_rl.runs.claim import LOCK, claimed
 from offline_rl.runs.job import Job
 from offline_rl.runs.job_file import load_job
@@ -106,7 +106,7 @@ def sweep(
         runs = [Run(folder / name) for name in jobs if name not in failed]
         if runs:
             notes = [f"The trial {name} {problem}" for name, problem in failed.items()]
-            report(*runs, out=folder / "report.html", notes=notes)
+            refresh_report(*runs, out=folder / "report.html", notes=notes)
     return Sweep(folder, runs, skipped, failed)
 
 

@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.connectors.pipeline import DEFAULTS
+from offline_rl.credentials import hide_in_document
 from offline_rl.episodes.environments import EnvironmentUnavailable
 from offline_rl.errors import InputError, NotAllowed, OfflineRLError, TrainingDiverged, warn
 from offline_rl.estimation.assessor import Assessor
@@ -39,11 +40,12 @@ from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.policy.rehearsal import rehearse
 from offline_rl.policy.saving import Snapshot
 from offline_rl.references import PermissionNeeded, require_permission
-from offline_rl.registry.datasets import open_dataset
+from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.home import storage_folder
-from offline_rl.registry.usage import using
-from offline_rl.reports.report import report
+from offline_rl.registry.usage import note_run, using
+from offline_rl.reports.report import refresh_report
 from offline_rl.runs.claim import claimed
+from offline_rl.runs.holdout import ids_digest
 from offline_rl.runs.job import Job
 from offline_rl.runs.job_file import load_job
 from offline_rl.runs.lineage import ancestors_of, training_sets, without_trained
@@ -55,6 +57,7 @@ from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.ray_session import session_for
+from offline_rl.storage.remote import RemotePath
 
 _RETURN_QUANTILES = 2000
 
@@ -101,13 +104,15 @@ def _title(job: Job) -> str:
 @contextmanager
 def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collection[str]) -> Iterator[OpenRun]:
     """A run that is ready to be trained in the block. Its record and report then say how the block ended."""
-    dataset = open_dataset(job.dataset)
+    dataset = open_pinned(job.dataset, job.fingerprint)
     if job.fingerprint not in (None, dataset.fingerprint):
         raise InputError(
             f"The job is pinned to the fingerprint {job.fingerprint}, but {dataset.reference} has "
             f"{dataset.fingerprint}. Name the version that it was made for, or remove `fingerprint`."
         )
     folder = _new_folder(dataset, _title(job)) if out is None else locate(out)
+    if isinstance(folder, RemotePath) and not folder.replaces_atomically:
+        raise InputError(f"A run cannot be kept in {folder.store}, where a stop could empty its files. Pass --out.")
     if job.training.tensorboard:
         check_tensorboard(folder)
 
@@ -124,7 +129,8 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
         torch.manual_seed(job.training.seed)
         stack.enter_context(session_for("ray" if is_remote(job.resources) else "local"))
         hardware = Hardware.find(job.resources)
-        assembly = Assembly(job, dataset, allow, hardware)
+        checkpoint = None if earlier is None else earlier.newest_checkpoint()
+        assembly = Assembly(job, dataset, allow, hardware, checkpoint)
         untrained = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
         rehearse(untrained)
         evaluator, warnings = _open_evaluator(job, dataset, allow, stack)
@@ -136,7 +142,6 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
             animation(untrained, evaluator.rollouts, steps=1)
 
         record = _first_record(assembly, hardware, dataset, evaluator, warnings)
-        checkpoint = None if earlier is None else earlier.newest_checkpoint()
         state = None if checkpoint is None else TrainingState.load(checkpoint)
         if earlier is not None:
             check_resumable(earlier.record, record, 0 if state is None else state.progress.updates)
@@ -154,6 +159,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
         else:
             record = carried_on(earlier.record, record)
         run = RunWriter.create(folder, record)
+        note_run(dataset.name, dataset.version, run.path)
         hooks = Hooks(job.callbacks) if evaluator is None else evaluator.hooks
         time = JudgingTime(job.evaluation.estimates.max_seconds, job.training.updates)
         loop = TrainingLoop(job, work, run, Judge(run, evaluator, assessor, time), hooks, check_claim)
@@ -167,7 +173,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
             raise
         rates = {"updates_per_second": loop.updates / loop.seconds, "data_wait_fraction": loop.waited / loop.seconds}
         run.update(status="finished", **rates)
-        report(run)
+        refresh_report(run)
 
 
 def _prepared(
@@ -251,9 +257,10 @@ def _first_record(
     software = {name: version(name) for name in ("offline-rl", "torch", "gymnasium", "numpy")}
     return RunRecord(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        job=job,
+        job=hide_in_document(job),
         dataset=dataset.summary(),
         dataset_returns=returns.tolist(),
+        episode_ids=ids_digest(dataset),
         terms=Terms.of(dataset),
         ancestors=ancestors_of(job),
         modules=modules,
@@ -272,4 +279,4 @@ def _close_stopped(run: RunWriter, loop: TrainingLoop, error: BaseException) -> 
         cause = f"Training was stopped. To go on, repeat the command with --out {run.path} --resume."
         error.add_note(cause)
     run.update(status=status, error=cause)
-    report(run)
+    refresh_report(run)

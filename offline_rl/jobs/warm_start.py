@@ -1,15 +1,17 @@
 """Starts a module from one of an earlier run."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.connectors.connectors import Connectors
 from offline_rl.connectors.mapping import matches
-from offline_rl.episodes.spaces import AgentSpaces, difference
+from offline_rl.episodes.combining import in_order_of
+from offline_rl.episodes.spaces import AgentSpaces, Space, difference, leaves, map_space
 from offline_rl.errors import InputError, warn
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.models.networks import PolicyNetwork
@@ -61,6 +63,27 @@ def _copy_policy(earlier: PolicyNetwork, policy: PolicyNetwork) -> None:
             ours[:shared] = theirs[:shared]
 
 
+def matched_by_name(policy: AgentSpaces, logged: AgentSpaces, source: str) -> AgentSpaces:
+    """A dataset's spaces, with its columns and words where the policy has them."""
+    # A lone column cannot be mistaken for another, whatever it is called.
+    several = {role: names for role, names in policy.naming.columns.items() if len(names) > 1}
+    try:
+        logged = in_order_of(replace(policy, naming=replace(policy.naming, columns=several)), logged)
+    except InputError as error:
+        raise InputError(f"{source} was trained on other columns than this dataset has. {error}") from None
+    known, found = policy.naming.vocabularies, logged.naming.vocabularies
+    for name in {**known, **found}:
+        if name not in known or name not in found or not set(found[name]) <= set(known[name]):
+            raise InputError(f"{source} was trained on other categories of {name} than this dataset has.")
+
+    def with_words(space: Space, role: str) -> Space:
+        covers = (Discrete(len(known[name])) if name in known else leaf for name, leaf in leaves(space, role).items())
+        return map_space(lambda _: next(covers), space)
+
+    naming = replace(logged.naming, vocabularies=known)
+    return AgentSpaces(with_words(logged.observation, "obs"), with_words(logged.action, "action"), naming)
+
+
 def find_origin(name: str, own: ModuleSettings, spaces: Mapping[str, AgentSpaces], allow: Collection[str]) -> Origin:
     """`spaces` are those of the module's agents in the dataset. A frozen one may have none there."""
     assert own.init is not None
@@ -76,10 +99,9 @@ def find_origin(name: str, own: ModuleSettings, spaces: Mapping[str, AgentSpaces
         raise InputError(f"The agents of modules.{name} have different modules in {own.init}: {', '.join(sources)}.")
     module = policy.modules[sources[0]]
     for pair in spaces.values():
+        pair = matched_by_name(module.spaces, pair, own.init)
         if problem := difference(module.spaces, pair, bounds=False):
             raise InputError(f"{own.init} was trained on other spaces: in this dataset {problem}.")
-        if module.spaces.naming.vocabularies != pair.naming.vocabularies:
-            raise InputError(f"{own.init} was trained on other categories than this dataset has.")
         if not own.frozen and module.spaces.action != pair.action:
             warn(f"This dataset's action bounds differ from those of {own.init}, whose actions are stretched to fit.")
     module.agents = agents or module.agents

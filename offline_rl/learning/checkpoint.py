@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors
-import safetensors.torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from offline_rl.errors import InputError
 from offline_rl.loading.plan import Position
 from offline_rl.policy.saving import under
+from offline_rl.policy.tensor_files import encode_tensors, read_tensors
 from offline_rl.storage.manifest import versioned_json
 from offline_rl.storage.paths import AnyPath
 
@@ -44,7 +42,7 @@ class TrainingState:
 
     def files(self) -> dict[str, bytes]:
         return {
-            _TENSORS: safetensors.torch.save(self.tensors),
+            _TENSORS: encode_tensors(self.tensors),
             _PROGRESS: self.progress.model_dump_json(indent=1).encode(),
         }
 
@@ -56,10 +54,7 @@ class TrainingState:
     def load(cls, folder: AnyPath) -> "TrainingState":
         with versioned_json(folder / _PROGRESS, FORMAT_VERSION) as document:
             progress = Progress.model_validate(document)
-        try:
-            return cls(progress, safetensors.torch.load((folder / _TENSORS).read_bytes()))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"{folder / _TENSORS} is missing or damaged ({error}). Remove that checkpoint.") from None
+        return cls(progress, read_tensors(folder / _TENSORS, "Remove that checkpoint."))
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.paths import AnyPath, locate
 
 _OPSET, _WORDS_OPSET = 20, 2
+_METADATA_KEY = "offline_rl"
 _CHECKED_STEPS, _TOLERANCE = 4, 1e-4
 
 
@@ -35,7 +36,7 @@ class Exported:
 
 
 def export_policy(
-    policy: Any, out: AnyPath | str, *, module: str | None = None, allow: Collection[str] = ()
+    policy: Any, out: AnyPath | str, *, module: str | None = None, allow: Collection[str] = (), force: bool = False
 ) -> Exported:
     """Writes one module as ONNX, with its connectors inside. `policy` is a Policy, a run, or the folder of either."""
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
@@ -43,6 +44,10 @@ def export_policy(
     path = locate(out).resolve()
     if path.suffix != ".onnx" or path.is_dir():
         raise InputError(f"A policy is exported to a file whose name ends in .onnx, not to {path}.")
+    if path.is_file() and not force and not _is_exported(path):
+        raise InputError(
+            f"That would overwrite {path}, which is no exported policy. Choose another name, or pass --force."
+        )
     policy = policy if isinstance(policy, Policy) else load_policy(getattr(policy, "path", policy), allow=allow)
     if module is None and len(policy.modules) > 1:
         raise InputError(f"A file holds one module. Choose with --module, from: {', '.join(policy.modules)}.")
@@ -55,7 +60,7 @@ def export_policy(
     _check(graph, model, rows)
     _speak_in_words(model, chosen)
     facts = {"updates": policy.updates, "agents": chosen.agents, "spaces": chosen.spaces.to_json()}
-    model.metadata_props.add(key="offline_rl", value=json.dumps(facts))
+    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(facts))
     session = _session(model)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,6 +72,16 @@ def export_policy(
         for side in (session.get_inputs(), session.get_outputs())
     )
     return Exported(path, inputs, outputs)
+
+
+def _is_exported(path: AnyPath) -> bool:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return any(entry.key == _METADATA_KEY for entry in onnx.load_from_string(path.read_bytes()).metadata_props)
+    except DecodeError:
+        return False
 
 
 def _traced(graph: StepGraph) -> tuple[Any, int]:
@@ -141,7 +156,7 @@ def _check(graph: StepGraph, model: Any, rows: int) -> None:
 
 
 def _speak_in_words(model: Any, module: ModulePolicy) -> None:
-    """Categories that were text in the table become strings. A word that the table never had counts as none."""
+    """Categories that were text become strings. An unknown word is read as -1, and no action is an empty string."""
     from onnx import TensorProto, helper
 
     vocabularies, observed = module.spaces.naming.vocabularies, leaves(module.spaces.observation, "obs")
@@ -156,7 +171,7 @@ def _speak_in_words(model: Any, module: ModulePolicy) -> None:
                 0, helper.make_node("LabelEncoder", [end.name], [inner], None, None, "ai.onnx.ml", **mapping)
             )
         else:
-            mapping = {"keys_int64s": numbers, "values_strings": words}
+            mapping = {"keys_int64s": numbers, "values_strings": words, "default_string": ""}
             model.graph.node.append(
                 helper.make_node("LabelEncoder", [inner], [end.name], None, None, "ai.onnx.ml", **mapping)
             )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from offline_rl.connectors.actions import ChooseAction
 from offline_rl.connectors.connectors import reach
 from offline_rl.connectors.window import nested_window
-from offline_rl.episodes.spaces import categories, leaves, shape_of, to_leaves
+from offline_rl.episodes.spaces import Leaf, categories, leaves, shape_of, to_leaves
 from offline_rl.episodes.validation import stored_dtype
 from offline_rl.errors import InputError
 from offline_rl.policy.module import ModulePolicy
@@ -58,7 +58,7 @@ class StepGraph(nn.Module):
 
     def output_names(self) -> list[str]:
         states = [name.removeprefix(STATE) for name in self.examples(1) if name.startswith(STATE)]
-        return [*self._actions, *(NEXT_STATE + name for name in states)]
+        return [*self._actions, *(NEXT_STATE + name for name in states), "valid"]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         module, given, rows = self.module, dict(zip(self.examples(1), tensors, strict=True)), tensors[0].shape[0]
@@ -81,11 +81,49 @@ class StepGraph(nn.Module):
             results[NEXT_STATE + name] = torch.cat([columns[name][:, :-1], own.to(columns[name])], dim=1)[:, 1:]
         results |= {} if memory is None else {NEXT_STATE + "memory": memory}
         results |= {NEXT_STATE + "steps": present["step"] + 1} if "step" in present else {}
-        return tuple(results[name] for name in self.output_names())
+        valid = self._valid(given, rows)
+        for name in self.output_names()[:-1]:
+            is_state = name.startswith(NEXT_STATE)
+            instead = given[STATE + name.removeprefix(NEXT_STATE)] if is_state else _no_action(self._actions[name])
+            results[name] = _choose(valid, results[name], instead)
+        return *(results[name] for name in self.output_names()[:-1]), valid
+
+    def _valid(self, given: dict[str, Tensor], rows: int) -> Tensor:
+        """[rows]: false where `act` would refuse the inputs."""
+        given = given | ({"reward": self._last_reward(given)} if "reward" in given else {})
+        checks = [tensor.float().isfinite() for tensor in given.values() if tensor.is_floating_point()]
+        for name, leaf in leaves(self.module.spaces.observation, "obs").items():
+            if not hasattr(leaf, "low"):
+                counts, starts = (torch.tensor(part.reshape(shape_of(leaf))).long() for part in categories(leaf))
+                checks.append((given[name].long() >= starts) & (given[name].long() < starts + counts))
+        if "action_mask" in given:
+            checks += [
+                part.float().sum(1) > 0 for part in given["action_mask"].split(self.module.connectors.layout.choices, 1)
+            ]
+        faults = sum(((~check).float().reshape(rows, -1).sum(dim=1) for check in checks), torch.zeros(rows))
+        return faults == 0
+
+    def _last_reward(self, given: dict[str, Tensor]) -> Tensor:
+        """A reward arrives one step after its action, and there is none before the first."""
+        return torch.where(given[STATE + "mask"][:, -1], given["reward"], 0) if self._look_back else given["reward"]
 
     def _past(self, name: str, given: dict[str, Tensor]) -> Tensor:
         past = given[STATE + name]
         if name != "reward":
             return past
-        # A reward arrives one step after its action, and there is none before the first.
-        return torch.cat([past[:, :-1], (given["reward"] * given[STATE + "mask"][:, -1])[:, None]], dim=1)
+        return torch.cat([past[:, :-1], self._last_reward(given)[:, None]], dim=1)
+
+
+def _no_action(leaf: Leaf) -> Tensor:
+    """A value outside the space."""
+    if (dtype := stored_dtype(leaf)).kind == "f":
+        return torch.from_numpy(np.array(np.nan, dtype))
+    lowest = int(np.min(leaf.low if hasattr(leaf, "low") else categories(leaf)[1]))
+    return torch.from_numpy(np.array(min(lowest - 1, -1)).astype(dtype))
+
+
+def _choose(flags: Tensor, values: Tensor, instead: Tensor) -> Tensor:
+    """By row. onnxruntime can choose only among some types."""
+    wide = values.dtype if values.is_floating_point() else torch.int64
+    flags = flags.reshape(-1, *[1] * (values.ndim - 1))
+    return torch.where(flags, values.to(wide), instead.to(wide)).to(values.dtype)

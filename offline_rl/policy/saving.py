@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -20,6 +18,7 @@ from offline_rl.models.networks import Networks
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.module import ModulePolicy
 from offline_rl.policy.policy import Policy
+from offline_rl.policy.tensor_files import encode_tensors, read_tensors
 from offline_rl.references import require_permission
 from offline_rl.storage.atomic import write_folder
 from offline_rl.storage.manifest import versioned_json
@@ -28,7 +27,7 @@ from offline_rl.storage.paths import AnyPath, locate
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"
 _PIPELINES = ("env_to_module", "module_to_env")
-_UNREADABLE = (OSError, RuntimeError, safetensors.SafetensorError)
+_CURE = "Restore it from a copy or a checkpoint."
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Snapshot:
         return int(self.description["updates"])
 
     def save(self, folder: AnyPath, beside: Mapping[str, bytes] | None = None) -> None:
-        weights, description = safetensors.torch.save(self.weights), json.dumps(self.description, indent=1)
+        weights, description = encode_tensors(self.weights), json.dumps(self.description, indent=1)
         write_folder(folder, {**(beside or {}), WEIGHTS: weights, DESCRIPTION: description})
 
     def restore(self) -> Policy:
@@ -129,9 +128,15 @@ def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
             for spec in pieces + ([] if encoder is None else [encoder]):
                 require_permission(str(spec["type"]), allow, f"The policy in {folder}")
         try:
-            return Snapshot(description, safetensors.torch.load((folder / WEIGHTS).read_bytes())).restore()
-        except _UNREADABLE as error:
+            return Snapshot(description, read_tensors(folder / WEIGHTS, _CURE)).restore()
+        except RuntimeError as error:
             raise _damaged(folder, error) from None
+
+
+def stored_spaces(folder: AnyPath) -> dict[str, AgentSpaces]:
+    """By module."""
+    with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
+        return {module["name"]: AgentSpaces.from_json(module["spaces"]) for module in description["modules"]}
 
 
 def load_fitted_state(module: ModulePolicy, name: str, folder: AnyPath) -> None:
@@ -139,16 +144,14 @@ def load_fitted_state(module: ModulePolicy, name: str, folder: AnyPath) -> None:
     try:
         with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
             version = description["format_version"]
-        weights = _completed(
-            under(safetensors.torch.load((folder / WEIGHTS).read_bytes()), f"{name}/"), module, version
-        )
+        weights = _completed(under(read_tensors(folder / WEIGHTS, _CURE), f"{name}/"), module, version)
         for pipeline in _PIPELINES:
             getattr(module.connectors, pipeline).load_state_dict(under(weights, f"connectors.{pipeline}."))
         if module.fallback is not None:
             module.fallback.load_state_dict(under(weights, "fallback."))
-    except _UNREADABLE as error:
+    except RuntimeError as error:
         raise _damaged(folder, error) from None
 
 
 def _damaged(folder: AnyPath, error: Exception) -> InputError:
-    return InputError(f"{folder / WEIGHTS} is missing, damaged or not this policy's: {error}")
+    return InputError(f"{folder / WEIGHTS} is damaged, or not this policy's: {error}")

@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
+from offline_rl.credentials import hide_in_text
 from offline_rl.errors import InputError, InUse, NotFound, suggestion
 from offline_rl.registry.home import home_folder
 from offline_rl.registry.schema import registry, versions
@@ -43,14 +45,27 @@ def _locations(
     return {row.version: _folder(row.location) for row in reversed(rows)}
 
 
+def version_folders(name: str, identity: str | None = None) -> dict[int, AnyPath]:
+    with registry.reading() as connection:
+        conditions = [] if identity is None else [versions.c.identity == identity]
+        return _locations(connection, name, *conditions, most=None)
+
+
+def find_by_fingerprint(name: str, fingerprint: str) -> int | None:
+    with registry.reading() as connection:
+        return max(_locations(connection, name, versions.c.fingerprint == fingerprint), default=None)
+
+
 def add_version(
-    name: str, folder: AnyPath, after: int | None, identity: str | None, **facts: Any
+    name: str, folder: AnyPath, after: int | None, identity: str | None, damaged: Collection[int], **facts: Any
 ) -> tuple[int, AnyPath]:
-    """The new version's number and folder, or those of the version that has the same identity."""
+    """The new version's number and folder, or those of the newest, if that has the same identity and is whole."""
     with registry.writing() as connection:
-        if identity is not None and (same := _locations(connection, name, versions.c.identity == identity)):
+        last = max(_locations(connection, name), default=None)
+        same = {} if identity is None else _locations(connection, name, versions.c.identity == identity)
+        if last in same and last not in damaged:
             return max(same.items())
-        if after is not None and max(_locations(connection, name), default=None) != after:
+        if after is not None and last != after:
             raise InputError(f"{name}@{after} stopped being the newest version while it was appended to. Try again.")
         newest = connection.scalar(sa.select(sa.func.max(versions.c.version)).where(versions.c.name == name))
         version: int = (newest or 0) + 1
@@ -128,5 +143,5 @@ def list_datasets(
     home = home_folder()
     for row in found:
         location = row.pop("location")
-        row["path"] = location if "://" in location else os.path.join(home, location)  # noqa: PTH118
+        row["path"] = hide_in_text(location) if "://" in location else os.path.join(home, location)  # noqa: PTH118
     return found

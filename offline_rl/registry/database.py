@@ -54,7 +54,8 @@ class Tables:
                 else:
                     yield connection
         except sa.exc.DatabaseError as error:
-            kind = StorageError if isinstance(error, sa.exc.OperationalError) else InputError
+            unwritable = getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_READONLY", "SQLITE_FULL"))
+            kind = StorageError if isinstance(error, sa.exc.OperationalError) and not unwritable else InputError
             raise kind(f"The registry {_name(engine.url)} cannot be used: {str(error.orig).strip()}.") from None
 
     def _found(self, connection: sa.Connection) -> Any:
@@ -98,11 +99,16 @@ def _url() -> sa.URL:
         return url
     try:
         url = sa.make_url(text)
+        if "@" in f"{url.host}{url.database}":
+            raise ValueError("a part of the password would be taken for the host")
         if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
             return url.set(drivername="postgresql+psycopg")
     except (sa.exc.ArgumentError, ValueError):
         pass
-    raise InputError(f"{URL_VARIABLE} must be like postgresql://USER:PASSWORD@HOST/DATABASE. For SQLite, unset it.")
+    raise InputError(
+        f"{URL_VARIABLE} must be like postgresql://USER:PASSWORD@HOST/DATABASE, with %40 for an @ in the password. "
+        "For SQLite, unset it."
+    )
 
 
 def _name(url: sa.URL) -> str:

@@ -1,19 +1,22 @@
 """Opens, checks and deletes datasets by name."""
 
 import re
-from contextlib import suppress
-from fnmatch import fnmatchcase
+import uuid
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from offline_rl.errors import InputError
-from offline_rl.registry.catalogue import NAME, find_version, remove_versions
+from offline_rl.errors import InputError, NotFound, warn
+from offline_rl.formatting import listing
+from offline_rl.registry.catalogue import NAME, find_by_fingerprint, find_version, remove_versions
+from offline_rl.registry.leftovers import Scratch, clear_leftovers
+from offline_rl.registry.usage import runs_that_used
 from offline_rl.restrictions import Restrictions
 from offline_rl.storage import inspection
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
-from offline_rl.storage.manifest import INDEX, MANIFEST
-from offline_rl.storage.paths import AnyPath, entries
+from offline_rl.storage.manifest import MANIFEST
+from offline_rl.storage.paths import AnyPath
 
 Reference = Dataset | AnyPath | str
 _NAMED = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
@@ -35,6 +38,17 @@ def open_dataset(dataset: Reference) -> Dataset:
     return Dataset(folder, name=named[1], version=version)
 
 
+def open_pinned(reference: str, fingerprint: str | None) -> Dataset:
+    """If that version was deleted, another of the same name and fingerprint stands in."""
+    try:
+        return open_dataset(reference)
+    except NotFound:
+        name = reference.partition("@")[0]
+        if fingerprint is None or (version := find_by_fingerprint(name, fingerprint)) is None:
+            raise
+        return open_dataset(f"{name}@{version}")
+
+
 def parent_record(dataset: Dataset) -> dict[str, Any]:
     return {"dataset": dataset.reference, "fingerprint": dataset.fingerprint}
 
@@ -54,13 +68,14 @@ def delete_dataset(dataset: Dataset | str, *, all_versions: bool = False) -> lis
     reference = dataset.reference if isinstance(dataset, Dataset) else str(dataset)
     if (named := _NAMED.fullmatch(reference)) is None or (all_versions and named[2]):
         raise InputError("Only a registered dataset can be deleted: name it as NAME@VERSION, or NAME with --all.")
-    removed = remove_versions(named[1], None if named[2] is None else int(named[2]), all_versions)
-    for folder in removed.values():
-        # Only what was written here goes. Another version that shares a file has its own link to it.
-        parts = [path for path in entries(folder / "data") if fnmatchcase(path.name, "part-*.parquet")]
-        for path in [folder / MANIFEST, folder / INDEX, *parts]:
-            path.unlink(missing_ok=True)
-        for emptied in (folder / "data", folder):
-            with suppress(OSError):
-                emptied.rmdir()
+    clear_leftovers()
+    with closing(Scratch(f"deleting-{uuid.uuid4().hex[:12]}")) as scratch:
+        removed = remove_versions(named[1], None if named[2] is None else int(named[2]), all_versions)
+        scratch.mark("deleted", list(removed.values()))
+    for version in removed:
+        if runs := runs_that_used(named[1], version):
+            warn(
+                f"These runs need {named[1]}@{version} to resume, or to be judged by their holdout: {listing(runs)}. "
+                "Importing the same data again serves them too."
+            )
     return [f"{named[1]}@{version}" for version in removed]

@@ -6,9 +6,11 @@ import uuid
 from contextlib import suppress
 from typing import Self
 
-from offline_rl.errors import OfflineRLError, warn
-from offline_rl.registry.catalogue import add_version, check_name, find_version
-from offline_rl.registry.home import home_folder, storage_folder
+from offline_rl.errors import OfflineRLError
+from offline_rl.registry.catalogue import add_version, check_name
+from offline_rl.registry.home import storage_folder
+from offline_rl.registry.leftovers import Scratch, clear_leftovers
+from offline_rl.registry.repair import repair_from
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Runner
 from offline_rl.storage.index import content_hash
@@ -24,11 +26,16 @@ class Draft:
         check_name(name)
         self.name, self.runner = name, Runner(engine)
         self._folder = storage_folder() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
-        self.writer = VersionWriter(self._folder, self.runner)
-        self.scratch = home_folder() / "scratch" / self._folder.name
-        self.scratch.mkdir(parents=True)
+        clear_leftovers()
+        self._scratch = Scratch(self._folder.name)
+        self.scratch = self._scratch.path
         self.runner.paths.append(self.scratch)
-        self._committed = False
+        try:
+            self._scratch.mark("draft", [self._folder])
+            self.writer = VersionWriter(self._folder, self.runner)
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -40,35 +47,42 @@ class Draft:
         try:
             self.runner.close()
         finally:
-            remove_tree(self.scratch)
-            if not self._committed:
-                # A store that is out of reach has failed the import already, and that error should be the one seen.
-                with suppress(OfflineRLError):
-                    remove_tree(self._folder)
+            # A store that is out of reach has failed the import already, and that error should be the one seen.
+            with suppress(OfflineRLError):
+                self._scratch.close()
 
     def commit(self, source: Source, *, reuse: bool = False, after: int | None = None) -> Dataset:
         """Writes the source's parts, and registers the version.
 
-        With `reuse`, a version with the same content and options is returned instead. `after` is the version that
-        must still be the newest.
+        With `reuse`, versions with the same content and options are repaired, and the newest version is returned
+        instead if it is one of them. `after` is the version that must still be the newest.
         """
         self.writer.write(source.parts, source.decoded_bytes)
         manifest = self.writer.finish(source)
-        counts = manifest.statistics
-        version, folder = add_version(
-            self.name,
-            self._folder,
-            after,
-            identity=_identity(Dataset(self._folder)) if reuse else None,
-            fingerprint=manifest.fingerprint,
-            episodes=counts.episodes,
-            steps=counts.steps,
-            mean_return=None if counts.returns is None else counts.returns.mean,
-            created=manifest.created,
-        )
-        self._committed = folder == self._folder
-        if not self._committed and (newest := find_version(self.name, None)[0]) != version:
-            warn(f"This is already stored as {self.name}@{version}, while {self.name} alone means version {newest}.")
+        counts, identity, damaged = manifest.statistics, None, set[int]()
+        if reuse:
+            identity = _identity(fresh := Dataset(self._folder))
+            damaged = repair_from(fresh, self.name, identity)
+        # Before it is registered, so that a kill can leave a stray folder, but never cost a version.
+        self._scratch.unmark()
+        try:
+            version, folder = add_version(
+                self.name,
+                self._folder,
+                after,
+                identity,
+                damaged,
+                fingerprint=manifest.fingerprint,
+                episodes=counts.episodes,
+                steps=counts.steps,
+                mean_return=None if counts.returns is None else counts.returns.mean,
+                created=manifest.created,
+            )
+        except OfflineRLError:
+            remove_tree(self._folder)
+            raise
+        if folder != self._folder:
+            self._scratch.mark("draft", [self._folder])
         return Dataset(folder, name=self.name, version=version)
 
 

@@ -1,5 +1,6 @@
 """Writes a dataset out in another tool's format."""
 
+import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +9,9 @@ from offline_rl.errors import InputError, suggestion, warn
 from offline_rl.registry.datasets import Reference, open_dataset
 from offline_rl.sources.d4rl_writer import write_d4rl
 from offline_rl.sources.minari_writer import minari_location, write_minari
+from offline_rl.storage.dataset import Dataset
+
+_BYTES_PER_MINARI_EPISODE, _SPARE_BYTES = 32_000, 2**20
 
 
 def export_dataset(dataset: Reference, out: Path | str, *, format: Literal["minari", "d4rl"] | None = None) -> Path:
@@ -43,6 +47,7 @@ def export_dataset(dataset: Reference, out: Path | str, *, format: Literal["mina
         raise InputError(f"{path} already exists. Choose another place.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _require_room(opened, path, chosen)
         warnings = write_minari(opened, path, minari_id) if chosen == "minari" else write_d4rl(opened, path)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
@@ -51,3 +56,13 @@ def export_dataset(dataset: Reference, out: Path | str, *, format: Literal["mina
     for warning in warnings:
         warn(warning)
     return path.resolve()
+
+
+def _require_room(dataset: Dataset, path: Path, format: str) -> None:
+    """HDF5 crashes the process when its disk fills up. D4RL's layout holds each observation twice."""
+    beside = dataset.decoded_bytes if format == "d4rl" else _BYTES_PER_MINARI_EPISODE * len(dataset.index)
+    if (needed := dataset.decoded_bytes + beside + _SPARE_BYTES) > (free := shutil.disk_usage(path.parent).free):
+        raise InputError(
+            f"{path} needs up to {needed / 1e6:,.0f} MB, but its disk has {free / 1e6:,.0f} MB left. "
+            "Free some room, or choose another place."
+        )

@@ -1,5 +1,6 @@
 """Imports a source as a new version, or appends it to the newest one."""
 
+import difflib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from gymnasium.spaces import Box
 
 from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, warn
-from offline_rl.registry.catalogue import has_dataset
+from offline_rl.registry.catalogue import has_dataset, list_datasets
 from offline_rl.registry.datasets import open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
 from offline_rl.sources.detect import open_source
@@ -32,13 +33,17 @@ _MAY_DIFFER_BY_FILE = ("format", "missing", "placeholders", "max_expansion", "ti
 def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engine = "auto", **options: Any) -> Dataset:
     """Stores a source's episodes as the next version of `name`. docs/importing.md lists the sources and the options.
 
-    The same content with the same options gives the version that already holds it. With `append`, the new version is
-    the newest one and the files that it lacks, read with its options.
+    If the newest version has the same content and options, it is returned, repaired if need be. With `append`, the
+    new version is the newest one and the files that it lacks, read with its options.
     """
     given = ImportOptions(**{key: value for key, value in options.items() if value is not None})
     described = str(source) if isinstance(source, str | AnyPath) else f"a {type(source).__name__}"
     with Draft(name, engine) as draft:
         parent = open_dataset(name) if append and has_dataset(name) else None
+        if append and parent is None:
+            names = [row["name"] for row in list_datasets(newest=True)]
+            near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, names, n=1))
+            warn(f"There is no dataset {name!r} to append to, so this starts one.{near}")
         saved = {} if parent is None else parent.manifest.origin
         settings = _with_saved_options(given, saved)
         work = Workspace(described, draft.scratch, draft.runner, None if parent is None else parent.spaces)

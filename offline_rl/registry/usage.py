@@ -1,13 +1,16 @@
 """Marks the versions that are being trained on, so that they are not deleted. A mark dies with its process."""
 
+import hashlib
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from offline_rl.registry.home import home_folder
+from offline_rl.storage.atomic import write_atomically
+from offline_rl.storage.paths import AnyPath
 
 
 def _marks() -> Path:
@@ -16,16 +19,32 @@ def _marks() -> Path:
 
 @contextmanager
 def using(name: str | None, version: int | None) -> Iterator[None]:
-    if name is None:
+    with ExitStack() as stack:
+        # Nothing can be deleted from a home that cannot be written.
+        with suppress(OSError):
+            if name is not None:
+                _marks().mkdir(parents=True, exist_ok=True)
+                lock = FileLock(mark := _marks() / f"{name}@{version}@{uuid.uuid4().hex}").acquire()
+                stack.callback(mark.unlink, missing_ok=True)
+                stack.enter_context(lock)
         yield
-        return
-    _marks().mkdir(parents=True, exist_ok=True)
-    mark = _marks() / f"{name}@{version}@{uuid.uuid4().hex}"
-    try:
-        with FileLock(mark):
-            yield
-    finally:
-        mark.unlink(missing_ok=True)
+
+
+def _notes(name: str, version: int | None) -> Path:
+    return home_folder() / "used-by" / f"{name}@{version}"
+
+
+def note_run(name: str | None, version: int | None, run: AnyPath) -> None:
+    with suppress(OSError):
+        if name is not None:
+            _notes(name, version).mkdir(parents=True, exist_ok=True)
+            write_atomically(_notes(name, version) / hashlib.sha256(str(run).encode()).hexdigest()[:16], str(run))
+
+
+def runs_that_used(name: str, version: int) -> list[str]:
+    """Without those whose local folder is gone."""
+    runs = (note.read_text("utf-8") for note in _notes(name, version).glob("[!.]*"))
+    return sorted(run for run in runs if "://" in run or Path(run).is_dir())
 
 
 def is_in_use(name: str, version: int) -> bool:

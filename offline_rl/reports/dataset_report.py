@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, categories, shape_of
 from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.reports.pages import fill, write_page
+from offline_rl.reports.pages import fill, page_path, write_page
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import episode_table
 from offline_rl.storage.paths import AnyPath
@@ -18,7 +18,7 @@ _BINS, _MOST_BARS, _MOST_CHARTS = 30, 30, 48
 _MOST_LABELS, _SAMPLED_UNITS = 8, 64
 
 
-def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None) -> AnyPath:
+def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None, force: bool = False) -> AnyPath:
     """Writes an HTML page on a dataset, with the JSON beside it: by default as NAME-report.html, here."""
     opened = open_dataset(dataset)
     episodes, summary = episode_table(opened.index), opened.summary()
@@ -29,7 +29,7 @@ def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None) -> A
         "episodes": [*(_histogram(title, values) for title, values in spreads.items() if len(values)), ends],
         "coverage": [_coverage(opened, number) for number in range(len(opened.manifest.spaces))],
     }
-    return write_page(out or f"{opened.name or 'dataset'}-report.html", content, _render)
+    return write_page(page_path(out or f"{opened.name or 'dataset'}-report.html", force), content, _render)
 
 
 def _histogram(title: str, values: Array) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Mapping
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import jinja2
 
+from offline_rl.credentials import hide_in_document
 from offline_rl.errors import InputError
 from offline_rl.estimation.results import GAIN_TITLES, TITLES
 from offline_rl.formatting import number, sentence
@@ -17,21 +19,29 @@ from offline_rl.storage.paths import AnyPath, locate, open_input
 _MARK = {"offline_rl_report": 1}
 
 
-def write_page(out: AnyPath | str, content: Mapping[str, Any], render: Callable[[Mapping[str, Any]], str]) -> AnyPath:
+def page_path(out: AnyPath | str, force: bool) -> AnyPath:
+    """Where a report may be written. Without `force`, it replaces only another report."""
     page = locate(out).resolve()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(f"A report is written to a file whose name ends in .html, not to {page}.")
-    if (numbers := page.with_suffix(".json")).is_file():
-        with open_input(numbers) as file:
-            if not file.read(64).startswith(json.dumps(_MARK)[:-1].encode()):
-                raise InputError(
-                    f"The report's numbers would overwrite {numbers}, which is no report. Choose another name."
-                )
+    head = files("offline_rl.reports").joinpath("templates/page.html").read_bytes().partition(b"<title>")[0]
+    for path, start in ((page, head), (page.with_suffix(".json"), json.dumps(_MARK)[:-1].encode())):
+        if path.is_file() and not force:
+            with open_input(path) as file:
+                if file.read(len(start)) != start:
+                    raise InputError(
+                        f"That would overwrite {path}, which is no report. Choose another name, or pass --force."
+                    )
+    return page
+
+
+def write_page(page: AnyPath, content: Mapping[str, Any], render: Callable[[Mapping[str, Any]], str]) -> AnyPath:
+    content = hide_in_document(content)
     html = render(content)
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, html)
-        write_atomically(numbers, json.dumps({**_MARK, **content}))
+        write_atomically(page.with_suffix(".json"), json.dumps({**_MARK, **content}))
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot write {page}: {error.strerror}.") from None
     return page

@@ -6,19 +6,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, warn
 from offline_rl.reports.content import report_content
-from offline_rl.reports.pages import fill, write_page
+from offline_rl.reports.pages import fill, page_path, write_page
 from offline_rl.runs.run import ANIMATION, Run, open_run
 from offline_rl.storage.paths import AnyPath
 
 _MOST_RUNS_IN_FULL = 4
 
 
-def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: Sequence[str] = ()) -> AnyPath:
+def report(
+    *runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: Sequence[str] = (), force: bool = False
+) -> AnyPath:
     """Writes an HTML page on one run or several, with the JSON beside it, and returns its path.
 
-    By default it goes into a single run's folder, or else the current one. `notes` are shown at its top.
+    By default it goes into a single run's folder, or else the current one. `notes` are shown at its top. Without
+    `force`, it replaces no file but an earlier report.
     """
     if not runs:
         raise InputError("A report needs at least one run.")
@@ -26,7 +29,15 @@ def report(*runs: Run | AnyPath | str, out: AnyPath | str | None = None, notes: 
     usual = (opened[0].path if len(opened) == 1 else Path()) / "report.html"
     gif = opened[0].path / ANIMATION
     shown = base64.b64encode(gif.read_bytes()).decode() if len(opened) == 1 and gif.is_file() else None
-    return write_page(out or usual, report_content(opened, notes), partial(_render, animation=shown))
+    return write_page(page_path(out or usual, force), report_content(opened, notes), partial(_render, animation=shown))
+
+
+def refresh_report(*runs: Run, out: AnyPath | None = None, notes: Sequence[str] = ()) -> None:
+    """For work that is done whether or not its report can be written."""
+    try:
+        report(*runs, out=out, notes=notes)
+    except InputError as error:
+        warn(f"The report was not written. {error}")
 
 
 def _render(content: Mapping[str, Any], animation: str | None) -> str:

@@ -1,6 +1,7 @@
 """Which episodes a job keeps out of training, to judge the policy by."""
 
 import hashlib
+import re
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ def as_holdout(given: Any) -> Holdout:
         return LastPeriod(**given)
     if isinstance(given, int | float) and not 0 < given < 1:
         raise ValueError(f"a fraction must be above 0 and below 1, got {given}")
+    if isinstance(given, str) and (share := re.fullmatch(r"(0?\.\d+)|(\d+(?:\.\d+)?) ?%", given.strip())):
+        return as_holdout(float(share[1]) if share[1] else float(share[2]) / 100)
     if given is None or isinstance(given, float | LastPeriod | str):
         return given
     raise ValueError(f"expected a fraction, {{last: 28d}} or a dataset, got {given!r}")
@@ -58,6 +61,16 @@ def divide(dataset: Dataset, holdout: Holdout) -> tuple[Array, Evidence | None]:
             f"{dataset.manifest.statistics.episodes:,} episodes of {dataset.reference}. Change it."
         )
     return ~held, Evidence(dataset, held, held_out=True)
+
+
+def ids_digest(dataset: Dataset) -> str:
+    """With the fingerprint, it decides every holdout."""
+    pairs = pc.binary_join_element_wise(
+        *(dataset.index[name].cast(pa.large_binary()) for name in ("digest", "episode_id")),
+        pa.scalar(b"", pa.large_binary()),
+    )
+    times = dataset.index["start_time"].cast(pa.int64()).fill_null(0).to_numpy()
+    return hashlib.sha256(b"\0".join(pairs.to_pylist()) + times.tobytes()).hexdigest()[:32]
 
 
 def seen_in(judged: pa.Table, trained: pa.Table) -> bool:

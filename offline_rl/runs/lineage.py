@@ -13,8 +13,8 @@ from offline_rl.estimation.assessor import Evidence
 from offline_rl.estimation.log import Log
 from offline_rl.estimation.overlap import copied_episodes, repeated_steps
 from offline_rl.policy.policy import Policy
-from offline_rl.registry.datasets import open_dataset
-from offline_rl.runs.holdout import as_holdout, divide, seen_in
+from offline_rl.registry.datasets import open_pinned
+from offline_rl.runs.holdout import as_holdout, divide, ids_digest, seen_in
 from offline_rl.runs.run import Run, RunRecord, TrainingSet
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes
@@ -39,7 +39,12 @@ def ancestors_of(job: Mapping[str, Any], visited: frozenset[str] = frozenset()) 
 
 def training_sets(record: RunRecord, visited: frozenset[str] = frozenset()) -> list[TrainingSet]:
     job = record.job
-    direct = TrainingSet(dataset=job["dataset"], fingerprint=job["fingerprint"], holdout=job["evaluation"]["holdout"])
+    direct = TrainingSet(
+        dataset=job["dataset"],
+        fingerprint=job["fingerprint"],
+        holdout=job["evaluation"]["holdout"],
+        episode_ids=record.episode_ids,
+    )
     return [direct, *(ancestors_of(job, visited) if record.ancestors is None else record.ancestors)]
 
 
@@ -69,12 +74,13 @@ def _opened(sets: Sequence[TrainingSet], judged: Dataset) -> Iterator[tuple[Data
     """Each dataset, with a flag for the rows of its index that were trained on."""
     for each in sets:
         try:
-            dataset = open_dataset(each.dataset)
+            dataset = open_pinned(each.dataset, each.fingerprint)
         except InputError:
             dataset = None
         holdout = None if isinstance(each.holdout, str) else as_holdout(each.holdout)
         if dataset is not None and dataset.fingerprint == each.fingerprint:
-            yield dataset, divide(dataset, holdout)[0]
+            same_ids = dataset.reference == each.dataset or ids_digest(dataset) == each.episode_ids
+            yield dataset, divide(dataset, holdout if same_ids else None)[0]
         elif judged.fingerprint == each.fingerprint:
             # The same content may have other ids, and so another holdout.
             yield judged, np.ones(len(judged.index), bool)

@@ -38,6 +38,7 @@ class TrainingSet(BaseModel):
     dataset: str
     fingerprint: str
     holdout: Any
+    episode_ids: str | None = None
 
 
 class RunRecord(BaseModel):
@@ -51,6 +52,8 @@ class RunRecord(BaseModel):
     dataset: dict[str, Any]
     dataset_returns: list[float]
     """Evenly spaced quantiles of the episodes' returns; all the returns, if there are few."""
+    episode_ids: str | None = None
+    """A digest of which episode has which id. Format 1 did not note it."""
     terms: Terms = Terms()
     ancestors: list[TrainingSet] | None = None
     """What the runs that it started from were trained on. Format 1 did not note that."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from offline_rl.credentials import hide_arguments
 from offline_rl.estimation.results import Assessment
 from offline_rl.estimation.verdict import Terms, Verdict, decide, more_episodes, unclear, verdict_sentence
 from offline_rl.evaluation.results import Evaluation
@@ -19,7 +20,7 @@ _FEWEST_ROLLOUTS, _FEW_CUT_OFF = 5, 0.01
 def unlike_the_log(record: "RunRecord", evaluation: Evaluation) -> str | None:
     """Why the rollouts' returns do not compare with the dataset's, if they do not."""
     known = record.dataset["environment"]
-    if known and (known["id"], known["args"]) != (evaluation.env, evaluation.env_args):
+    if known and (known["id"], hide_arguments(known["args"])) != (evaluation.env, evaluation.env_args):
         return f"The rollouts were not in the log's own environment. Evaluate it in {known['id']}, as it was recorded."
     if record.terms.measure == "reward_per_step":
         return None

@@ -3,11 +3,11 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from offline_rl.storage.paths import AnyPath
+from offline_rl.storage.paths import AnyPath, share_file
 
 
 def _sibling(path: Path, purpose: str) -> Path:
@@ -49,11 +49,27 @@ def staged_folder(path: Path) -> Iterator[Path]:
 
 
 def write_folder(path: AnyPath, files: Mapping[str, str | bytes]) -> None:
-    """Object storage cannot rename a folder, so readers must take the last file as the sign that all are there."""
+    """Other files in it are kept.
+
+    Object storage cannot rename a folder, so readers must take the last file as the sign that all are there.
+    """
     with staged_folder(path) if isinstance(path, Path) else nullcontext(path) as target:
         target.mkdir(exist_ok=True)
+        if isinstance(path, Path) and isinstance(target, Path) and path.is_dir():
+            _link_others(path, target, files)
         for name, content in files.items():
             write_atomically(target / name, content)
+
+
+def _link_others(folder: Path, staging: Path, replaced: Collection[str]) -> None:
+    shutil.copytree(
+        folder,
+        staging,
+        symlinks=True,
+        ignore=lambda parent, _: replaced if Path(parent) == folder else (),
+        copy_function=lambda source, target: share_file(Path(source), Path(target)),
+        dirs_exist_ok=True,
+    )
 
 
 def remove_leftovers(folder: AnyPath) -> None:
@@ -61,7 +77,10 @@ def remove_leftovers(folder: AnyPath) -> None:
     if not isinstance(folder, Path):
         return
     for path in [*folder.glob(".*.partial"), *folder.glob(".*.replaced")]:
-        if path.is_dir():
+        # A kill between the two renames leaves the old folder as the only one.
+        if path.suffix == ".replaced" and not (original := folder / path.name[1:].rsplit(".", 2)[0]).exists():
+            path.rename(original)
+        elif path.is_dir():
             shutil.rmtree(path)
         else:
             path.unlink()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from offline_rl.credentials import hide_in_document
 from offline_rl.episodes.conversion import from_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.spaces import AgentSpaces, Array, describe
@@ -142,10 +143,10 @@ class Dataset:
                 }
                 for agent, own in self.spaces.items()
             },
-            "environment": None if manifest.environment is None else manifest.environment.model_dump(),
+            "environment": hide_in_document(manifest.environment and manifest.environment.model_dump()),
             "reference_scores": None if manifest.reference_scores is None else manifest.reference_scores.model_dump(),
             "bytes": sum(file.bytes for file in manifest.files),
             "created": manifest.created,
-            "origin": manifest.origin,
+            "origin": hide_in_document(manifest.origin),
             "warnings": manifest.source_warnings + manifest.check_warnings,
         }

@@ -45,22 +45,31 @@ def check(dataset: Dataset, engine: str) -> list[str]:
     return manifest.source_warnings + all_warnings(manifest.spaces, list(found), dataset.index)
 
 
-def verify(dataset: Dataset) -> int:
-    """Returns how many files were verified."""
-    manifest = dataset.manifest
-    expected = {file.path: file.sha256 for file in manifest.files} | {INDEX: manifest.index_sha256}
-    problems = []
-    for path, checksum in expected.items():
+def checksums(dataset: Dataset) -> dict[str, str]:
+    return {file.path: file.sha256 for file in dataset.manifest.files} | {INDEX: dataset.manifest.index_sha256}
+
+
+def damaged_files(dataset: Dataset) -> dict[str, str]:
+    """What is wrong with each."""
+    problems = {}
+    for path, checksum in checksums(dataset).items():
         try:
             with open_input(dataset.path / path) as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
-                    problems.append(f"{path} has changed")
+                    problems[path] = "has changed"
         except OSError as error:
-            problems.append(f"{path} cannot be read ({os.strerror(error.errno) if error.errno else error})")
+            problems[path] = f"cannot be read ({os.strerror(error.errno) if error.errno else error})"
+    return problems
+
+
+def verify(dataset: Dataset) -> int:
+    """Returns how many files were verified."""
+    manifest = dataset.manifest
+    problems = [f"{path} {problem}" for path, problem in damaged_files(dataset).items()]
     if not problems:
         spaces = {agent: manifest.spaces[at] for agent, at in manifest.agents.items()}
         if fingerprint(spaces, episode_digests(dataset.index)) != manifest.fingerprint:
             problems.append("the manifest's spaces or fingerprint have changed")
     if problems:
         raise InputError(f"{dataset.path} is damaged: {'; '.join(problems)}. Restore it, or import the data again.")
-    return len(expected)
+    return len(checksums(dataset))

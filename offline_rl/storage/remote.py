@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import parse_qsl
 
+from offline_rl.credentials import HIDDEN, hide_in_text
 from offline_rl.errors import InputError, StorageError, suggestion
 
 _S3_VARIABLES = {
@@ -53,10 +54,13 @@ class RemotePath:
             )
         if scheme == "s3" and not authority:
             raise InputError(f"{uri} names no bucket. Write s3://BUCKET/FOLDER.")
+        storage = os.environ.get("OFFLINE_RL_STORAGE", "")
+        if HIDDEN in query and HIDDEN not in storage and storage.startswith(f"{scheme}://{authority}/"):
+            query = cls.parse(storage).query
         return cls(f"{scheme}://{authority}", "", query, _s3_options(query) if scheme == "s3" else ()) / key
 
     def __str__(self) -> str:
-        return f"{self.store}/{self.key}" + f"?{self.query}" * bool(self.query)
+        return hide_in_text(f"{self.store}/{self.key}" + f"?{self.query}" * bool(self.query))
 
     def __repr__(self) -> str:
         return f"RemotePath({str(self)!r})"
@@ -78,6 +82,11 @@ class RemotePath:
 
     def with_suffix(self, suffix: str) -> "RemotePath":
         return self.parent / (self.name.removesuffix(self.suffix) + suffix)
+
+    @property
+    def replaces_atomically(self) -> bool:
+        """On Azure, Arrow empties a blob before it writes it."""
+        return not self.store.startswith(("abfs://", "abfss://", "az://"))
 
     def resolve(self) -> "RemotePath":
         return self
@@ -188,6 +197,10 @@ def _connect(store: str, query: str, options: Options) -> tuple[Any, str]:
     from pyarrow import fs
 
     scheme, _, bucket = store.partition("://")
+    if HIDDEN in query:
+        raise InputError(
+            f"The credentials for {store} were not stored. Give them in OFFLINE_RL_STORAGE or the address."
+        )
     if scheme != "s3":
         filesystem, root = fs.FileSystem.from_uri(f"{store}/" + f"?{query}" * bool(query))
         return filesystem, root.rstrip("/")

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
+from offline_rl.credentials import hide_in_document
 from offline_rl.episodes.block import EpisodeBlock, cut_by_size
 from offline_rl.episodes.combining import check_masks_fit
 from offline_rl.episodes.spaces import AgentSpaces, Array
@@ -111,9 +112,9 @@ class VersionWriter:
             spaces=spaces,
             agents=dict(sorted(agents.items())),
             statistics=statistics(index),
-            environment=source.environment,
+            environment=hide_in_document(source.environment and source.environment.model_dump()),
             reference_scores=source.reference_scores,
-            origin=source.origin,
+            origin=hide_in_document(source.origin),
             source_warnings=source.warnings,
             check_warnings=all_warnings(spaces, found, index),
             files=[written.file for written in self._files],

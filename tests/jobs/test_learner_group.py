@@ -178,6 +178,13 @@ def test_two_learners_stop_on_a_signal_and_resume_exactly(pair, resources):
     assert_identical("whole", "parts")
 
 
+def test_the_learners_listen_on_loopback_only(pair):
+    def addresses(desk):
+        return {link.laddr.ip for link in psutil.Process().net_connections() if link.status == psutil.CONN_LISTEN}
+
+    assert {address.removeprefix("::ffff:") for found in pair.call(addresses) for address in found} == {"127.0.0.1"}
+
+
 def children_of(process):
     """With their command lines."""
     children = {}

@@ -40,6 +40,7 @@ class Deployed:
         names = [own.name for own in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(None, inputs), strict=True))
         self.state = {name: outputs.pop(f"next_{name}") for name in self.state}
+        self.valid = outputs.pop("valid")
         return outputs
 
 
@@ -73,13 +74,31 @@ def test_a_table_goes_in_and_out_as_words(cli):
     dataset = orl.import_dataset(frame, name="data", columns={"obs": "sky,level"})
     run = orl.train(small_job(dataset, {"name": "bc", "learning_rate": 0.05}, 50))
     result = cli("export", run.path, "--out", "out/policy.onnx", "--json").json
-    assert (result["inputs"]["obs.sky"], result["outputs"]) == ("string [batch]", {"action": "string [batch]"})
+    assert (result["inputs"]["obs.sky"], result["outputs"]) == (
+        "string [batch]",
+        {"action": "string [batch]", "valid": "bool [batch]"},
+    )
     actions = Deployed("out/policy.onnx", 40).act(
         {"obs.sky": frame["sky"], "obs.level": frame["level"].to_numpy()[:, None]}
     )
     assert (
         actions["action"].tolist() == orl.load_policy(run.path).act_batch(frame)[0].tolist() == frame["action"].tolist()
     )
+
+
+@pytest.mark.parametrize(("actions", "none"), [(["open", "shut"], ""), ([0, 1], -1), ([0.25, 0.5], np.nan)])
+def test_a_row_that_act_would_refuse_gets_no_action_and_keeps_its_state(actions, none):
+    frame = pd.DataFrame({"sky": ["wet", "dry"] * 4, "level": np.arange(8.0), "action": actions * 4, "episode": 0})
+    dataset = orl.import_dataset(frame, name="data", columns={"obs": "sky,level"})
+    deployed = Deployed(
+        orl.export_policy(orl.train(small_job(dataset, connectors=[orl.FrameStacking(2)])), "a.onnx").path, 4
+    )
+    outputs = deployed.act({"obs.sky": ["wet", "snow", "wet", "dry"], "obs.level": [[1], [1], [np.nan], [np.inf]]})
+    assert deployed.valid.tolist() == [True, False, False, False]
+    np.testing.assert_equal(outputs["action"].ravel().tolist()[1:], [none] * 3)
+    assert min(actions) <= outputs["action"].ravel()[0] <= max(actions)
+    assert deployed.state["state.mask"].ravel().tolist() == [True, False, False, False]
+    assert not deployed.state["state.obs.level"][1:].any()
 
 
 def test_masks_infos_and_noise_are_inputs():

@@ -124,8 +124,7 @@ def test_the_same_content_with_the_same_options_is_the_same_version(home):
     assert table(text, path="copy.csv").path == first.path
     assert list(home.glob("datasets/*")) == folders
     assert [table(text, missing="cut").version, table(text.replace("2024", "2025")).version] == [2, 3]
-    with pytest.warns(orl.OfflineRLWarning, match="already stored as data@1"):
-        assert table(text).version == 1
+    assert (table(text).version, orl.open_dataset("data").fingerprint) == (4, first.fingerprint)
 
 
 def test_a_dataset_opens_as_a_data_frame_and_as_a_ray_dataset(dataset, embedded_ray, monkeypatch):

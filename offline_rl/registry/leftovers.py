@@ -1,0 +1,79 @@
+"""Clears what killed imports and deletions left behind."""
+
+import json
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from offline_rl.errors import OfflineRLError
+from offline_rl.registry.home import home_folder
+from offline_rl.storage.atomic import write_atomically
+from offline_rl.storage.manifest import INDEX, MANIFEST
+from offline_rl.storage.paths import AnyPath, entries, locate, remove_tree
+
+_NOTE = "unwanted.json"
+
+
+class Scratch:
+    """A folder for temporary files, locked while its process lives. The next writer clears one that is not locked."""
+
+    def __init__(self, name: str) -> None:
+        self.path = home_folder() / "scratch" / name
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.path.with_name(f"{name}.lock"), thread_local=False)
+        self._lock.acquire()
+        self.path.mkdir()
+
+    def mark(self, kind: Literal["draft", "deleted"], folders: list[AnyPath]) -> None:
+        """They will be removed when this is closed, or else after its process has died."""
+        # Relative, so that a copy of the home folder never clears the original's.
+        write_atomically(self.path / _NOTE, json.dumps({"kind": kind, "folders": list(map(_from_home, folders))}))
+
+    def unmark(self) -> None:
+        (self.path / _NOTE).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        try:
+            _clear(self.path)
+        finally:
+            self._lock.release()
+
+
+def clear_leftovers() -> None:
+    for lock in (home_folder() / "scratch").glob("*.lock"):
+        # A lock without its folder may be about to be taken.
+        with suppress(Timeout, OfflineRLError, OSError):
+            if lock.with_suffix("").is_dir():
+                with FileLock(lock, blocking=False):
+                    _clear(lock.with_suffix(""))
+
+
+def _from_home(folder: AnyPath) -> str:
+    at_home = isinstance(folder, Path) and folder.is_relative_to(home_folder())
+    return str(Path(str(folder)).relative_to(home_folder()) if at_home else folder)
+
+
+def _clear(scratch: Path) -> None:
+    if (scratch / _NOTE).is_file():
+        note = json.loads((scratch / _NOTE).read_text())
+        for place in map(locate, note["folders"]):
+            folder = home_folder() / place if isinstance(place, Path) else place
+            if note["kind"] == "draft":
+                remove_tree(folder)
+            else:
+                _remove_version(folder)
+    remove_tree(scratch)
+    scratch.with_name(f"{scratch.name}.lock").unlink(missing_ok=True)
+
+
+def _remove_version(folder: AnyPath) -> None:
+    """Only what was written here goes. Another version that shares a file has its own link to it."""
+    parts = [path for path in entries(folder / "data") if fnmatchcase(path.name, "part-*.parquet")]
+    for path in [folder / MANIFEST, folder / INDEX, *parts]:
+        path.unlink(missing_ok=True)
+    for emptied in (folder / "data", folder):
+        with suppress(OSError):
+            emptied.rmdir()

@@ -73,6 +73,7 @@ from .registry.datasets import open_dataset as open_dataset
 from .registry.datasets import verify_dataset as verify_dataset
 from .registry.exporting import export_dataset as export_dataset
 from .registry.importing import import_dataset as import_dataset
+from .registry.importing import preview_import as preview_import
 from .registry.live import DatasetWriter as DatasetWriter
 from .registry.live import create_dataset as create_dataset
 from .reports.dataset_report import report_dataset as report_dataset

@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli import curation
-from offline_rl.cli.options import DatasetArgument, EngineOption, Force, Name
+from offline_rl.cli.options import DatasetArgument, EngineOption, Force
 from offline_rl.cli.output import JsonFlag, print_dataset, print_result, table, working
 from offline_rl.errors import InputError
 from offline_rl.formatting import number
@@ -13,8 +13,8 @@ from offline_rl.formatting import number
 app = typer.Typer(help="Import, inspect, curate and export datasets.", no_args_is_help=True)
 
 _SOURCES = (
-    "A file, folder, glob or zip of tables (CSV, Parquet, JSON Lines), HDF5 (D4RL, d3rlpy), npz or RLlib recordings; "
-    "a Minari dataset; minari://ID or d4rl://ID."
+    "A file, folder, glob or zip of tables (CSV, Excel, Parquet, Arrow, JSON), HDF5 (D4RL, d3rlpy), npz or RLlib "
+    "recordings; a Minari dataset; minari://ID or d4rl://ID."
 )
 _ROLES = (
     "Which columns play a role: episode, step, time, group, agent, obs, next_obs, action, reward, cost, terminated, "
@@ -30,8 +30,10 @@ def _text(metavar: str, help: str) -> Any:
 @app.command("import")
 def import_(
     source: Annotated[str, typer.Argument(help=_SOURCES)],
-    name: Name,
-    format: Annotated[str | None, _text("F", "minari, d4rl, d3rlpy, npz, rllib, parquet, csv or jsonl.")] = None,
+    name: Annotated[str | None, typer.Option(help="The dataset's name. An existing one gets a new version.")] = None,
+    format: Annotated[
+        str | None, _text("F", "minari, d4rl, d3rlpy, npz, rllib, parquet, arrow, csv, xlsx, json or jsonl.")
+    ] = None,
     env: Annotated[str | None, _text("ID", "The environment that the data came from.")] = None,
     action_space: Annotated[
         str | None, _text("discrete:N|box:LOW:HIGH", "By default the environment's or the data's.")
@@ -39,7 +41,7 @@ def import_(
     column: Annotated[list[str] | None, _text("ROLE=COLUMNS", _ROLES)] = None,
     categorical: Annotated[list[str] | None, _text("COLUMNS", "Columns of categories that look like numbers.")] = None,
     episode_every: Annotated[
-        str | None, _text("PERIOD|row", "Cut a running log, as in 1d; row for one-step episodes.")
+        str | None, _text("PERIOD|row|file", "Cut a running log, as in 1d; or make each row or file an episode.")
     ] = None,
     max_gap: Annotated[str | None, _text("PERIOD", "Cut where rows are further apart, as in 30min.")] = None,
     missing: Annotated[str | None, _text("error|ffill:N|cut", "What a missing value does. By default error.")] = None,
@@ -47,6 +49,10 @@ def import_(
         str | None, _text("error|missing|keep", "What a stray value such as -9999 does. By default error.")
     ] = None,
     time_format: Annotated[str | None, _text("FORMAT", "How times are written, as in '%d/%m/%Y %H:%M'.")] = None,
+    timezone: Annotated[str | None, _text("ZONE", "Of local times and days, as in Europe/Berlin.")] = None,
+    encoding: Annotated[str | None, _text("E", "Unless it is UTF-8, UTF-16 or Windows-1252.")] = None,
+    no_header: Annotated[bool, typer.Option("--no-header", help="The columns are then 0, 1, 2, ...")] = False,
+    sheet: Annotated[str | None, _text("NAME", "Which of a workbook's sheets. By default all.")] = None,
     decimal: Annotated[str | None, _text(".|,", "A CSV file's decimal mark, where that is ambiguous.")] = None,
     boundaries: Annotated[str | None, _text("any|last-terminal|timeouts", "Which flags end an episode.")] = None,
     time_limit: Annotated[int | None, _text("STEPS", "Store a terminal after this many steps as truncated.")] = None,
@@ -57,12 +63,15 @@ def import_(
     append: Annotated[
         bool, typer.Option("--append", help="Add new files to the newest version, with its options.")
     ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be stored, and store nothing.")] = False,
     engine: EngineOption = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Store recorded episodes under a name."""
-    from offline_rl.registry.importing import import_dataset
+    from offline_rl.registry.importing import import_dataset, preview_import
 
+    if name is None and (append or not dry_run):
+        raise InputError("Give the dataset a name with --name.")
     columns: dict[str, list[str]] = {}
     for assignment in column or ():
         role, equals, patterns = assignment.partition("=")
@@ -70,9 +79,9 @@ def import_(
             raise InputError(f"Expected --column ROLE=COLUMNS, got {assignment!r}.")
         columns.setdefault(role.strip(), []).append(patterns)
     with working():
-        dataset = import_dataset(
+        result = (preview_import if dry_run else import_dataset)(
             source,
-            name=name,
+            name=name or "preview",
             append=append,
             engine=cast(Any, engine),
             format=format,
@@ -85,13 +94,17 @@ def import_(
             missing=missing,
             placeholders=placeholders,
             time_format=time_format,
+            timezone=timezone,
+            encoding=encoding,
+            header=not no_header,
+            sheet=sheet,
             decimal=decimal,
             boundaries=boundaries,
             time_limit=time_limit,
             clip_actions=clip_actions,
             max_expansion=max_expansion,
         )
-    print_dataset(dataset.summary(), as_json)
+    print_dataset(result if isinstance(result, dict) else result.summary(), as_json)
 
 
 @app.command("list")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any
@@ -128,12 +129,16 @@ def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
     for agent, own in summary["agents"].items():
         whose = f" of {agent}" * (len(summary["agents"]) > 1)
         rows += [(f"Observations{whose}", own["observation_space"]), (f"Actions{whose}", own["action_space"])]
-    for role, columns in next(iter(summary["agents"].values()))["columns"].items():
+    for role, columns in (summary.get("roles") or next(iter(summary["agents"].values()))["columns"]).items():
         rows.append((f"Columns of {role}", listing(columns)))
     rows += [("Made from", parent["dataset"]) for parent in summary["origin"].get("parents", ())]
     if summary["environment"]:
         rows.append(("Environment", summary["environment"]["id"]))
-    rows += [("Fingerprint", summary["fingerprint"]), ("Path", summary["path"])]
-    print_result(summary, as_json, table(rows))
+    rows += [("Fingerprint", summary["fingerprint"]), ("Path", summary["path"] or "none: nothing was stored")]
+    text = table(rows)
+    if first := summary.get("rows"):
+        cells = [tuple(textwrap.shorten(str(value), 40) for value in row.values()) for row in first]
+        text += "\n\n" + table([tuple(first[0]), *cells])
+    print_result(summary, as_json, text)
     for warning in summary["warnings"]:
         print(f"Warning: {warning}", file=sys.stderr)

@@ -33,7 +33,7 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
         widen("obs", first.observation, second.observation),
         widen("action", first.action, second.action),
     )
-    return AgentSpaces(observation, action, Naming(ours.columns or theirs.columns, words))
+    return AgentSpaces(observation, action, Naming(ours.columns or theirs.columns, words, ours.numeric))
 
 
 def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:

@@ -1,7 +1,7 @@
 """The column names and words of the table that a dataset came from."""
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 FLAG_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -18,6 +18,16 @@ class Naming:
     """For `obs` and `action`, the source's columns in order."""
     vocabularies: Mapping[str, list[str]] = field(default_factory=dict)
     """For each leaf that stands for text, the word of each of its values."""
+    numeric: list[str] = field(default_factory=list)
+    """Those of these leaves whose words are numbers, such as prices."""
+
+    def values_of(self, leaf: str) -> Sequence[str | int | float]:
+        """What each value of a leaf with a vocabulary stands for."""
+        words = self.vocabularies[leaf]
+        if leaf not in self.numeric:
+            return words
+        numbers = list(map(float, words))
+        return list(map(int, numbers)) if all(number.is_integer() for number in numbers) else numbers
 
     def element_name(self, leaf: str, element: int, size: int) -> str:
         """What the user calls one number of a leaf."""

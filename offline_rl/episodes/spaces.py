@@ -37,7 +37,7 @@ class AgentSpaces:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "AgentSpaces":
-        naming = Naming(data.get("columns", {}), data.get("vocabularies", {}))
+        naming = Naming(data.get("columns", {}), data.get("vocabularies", {}), data.get("numeric", []))
         return cls(space_from_json(data["observation"]), space_from_json(data["action"]), naming)
 
 

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -170,6 +170,9 @@ def _speak_in_words(model: Any, module: ModulePolicy) -> None:
             model.graph.node.insert(
                 0, helper.make_node("LabelEncoder", [end.name], [inner], None, None, "ai.onnx.ml", **mapping)
             )
+        elif end.name in module.spaces.naming.numeric:
+            end.type.tensor_type.elem_type = _look_up(model, inner, end.name, module.spaces.naming.values_of(end.name))
+            continue
         else:
             mapping = {"keys_int64s": numbers, "values_strings": words, "default_string": ""}
             model.graph.node.append(
@@ -178,3 +181,14 @@ def _speak_in_words(model: Any, module: ModulePolicy) -> None:
         end.type.tensor_type.elem_type = TensorProto.STRING
     if vocabularies:
         model.opset_import.append(helper.make_opsetid("ai.onnx.ml", _WORDS_OPSET))
+
+
+def _look_up(model: Any, choice: str, output: str, values: Sequence[Any]) -> Any:
+    """Returns the output's type. No action is the choice -1, which takes the last entry."""
+    from onnx import helper, numpy_helper
+
+    none = np.nan if isinstance(values[0], float) else min(min(values) - 1, -1)
+    table = numpy_helper.from_array(np.array([*values, none]), f"{output}/values")
+    model.graph.initializer.append(table)
+    model.graph.node.append(helper.make_node("Gather", [table.name, choice], [output]))
+    return table.data_type

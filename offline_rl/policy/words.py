@@ -64,7 +64,7 @@ def worded_action(action: Any, spaces: AgentSpaces) -> Any:
     if not vocabularies:
         return action
     values = to_leaves(spaces.action, action, "action")
-    words = {name: vocabularies[name][value] for name, value in values.items() if name in vocabularies}
+    words = {name: spaces.naming.values_of(name)[value] for name, value in values.items() if name in vocabularies}
     worded = from_leaves(spaces.action, values | words, "action")
     columns = spaces.naming.columns["action"]
     return (

@@ -28,7 +28,7 @@ from offline_rl.storage.running import is_running_log
 from offline_rl.storage.source import Content, Part, Source
 from offline_rl.times import as_moment
 
-_NEEDED_TO_APPEND = ("options", "resolved", "files", "contents")
+_NEEDED_TO_APPEND = ("options", "resolved", "time_limit", "files", "contents")
 
 
 def filter_dataset(

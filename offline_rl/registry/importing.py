@@ -20,6 +20,7 @@ from offline_rl.sources.detect import open_source
 from offline_rl.sources.mending import common_spaces, joined, mended
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.tables.reader import Workspace
+from offline_rl.sources.time_limits import find_time_limit
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
 from offline_rl.storage.index import codes, content_hash
@@ -27,7 +28,17 @@ from offline_rl.storage.manifest import EnvironmentSpec
 from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.source import Source
 
-_MAY_DIFFER_BY_FILE = ("format", "missing", "placeholders", "max_expansion", "time_format", "decimal")
+_FEW_REPEATS = 20
+_MAY_DIFFER_BY_FILE = (
+    "format",
+    "missing",
+    "placeholders",
+    "max_expansion",
+    "time_format",
+    "decimal",
+    "encoding",
+    "sheet",
+)
 
 
 def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engine = "auto", **options: Any) -> Dataset:
@@ -36,56 +47,85 @@ def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engi
     If the newest version has the same content and options, it is returned, repaired if need be. With `append`, the
     new version is the newest one and the files that it lacks, read with its options.
     """
-    given = ImportOptions(**{key: value for key, value in options.items() if value is not None})
-    described = str(source) if isinstance(source, str | AnyPath) else f"a {type(source).__name__}"
     with Draft(name, engine) as draft:
-        parent = open_dataset(name) if append and has_dataset(name) else None
-        if append and parent is None:
-            names = [row["name"] for row in list_datasets(newest=True)]
-            near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, names, n=1))
-            warn(f"There is no dataset {name!r} to append to, so this starts one.{near}")
-        saved = {} if parent is None else parent.manifest.origin
-        settings = _with_saved_options(given, saved)
-        work = Workspace(described, draft.scratch, draft.runner, None if parent is None else parent.spaces)
-        opened = open_source(source, settings, work, saved.get("files", []))
-        if opened is None:
-            return _unchanged(parent, described)
-
-        is_local = isinstance(source, str | Path) and "://" not in described
-        origin = opened.origin | {
-            "source": str(Path(source).expanduser().absolute()) if is_local else described,
-            "options": saved.get("options") or given.given(),
-            "files": saved.get("files", []) + opened.origin.get("files", []),
-            "contents": saved.get("contents", []),
-        }
-        if settings.env is not None and (opened.environment is None or opened.environment.id != settings.env):
-            opened = replace(opened, environment=EnvironmentSpec(id=settings.env))
-        opened = replace(opened, origin=origin, parts=[partial(mended, part, settings) for part in opened.parts])
-        if settings.clip_actions and not any(
-            isinstance(leaf, Box) for own in opened.spaces.values() for leaf in leaves(own.action, "").values()
-        ):
-            raise InputError("--clip-actions is for continuous actions, but these are choices. Leave it out.")
-        if parent is not None:
-            opened = _after(parent, opened, draft)
-        draft.writer.write(opened.parts, opened.decoded_bytes)
-        index, earlier = draft.writer.index(), 0 if parent is None else len(parent.index)
-
-        if len(index) > earlier and origin["files"] == saved.get("files", []):
-            # A source without files is known again by its episodes.
-            if (content := content_hash(index[earlier:])) in saved.get("contents", []):
-                return _unchanged(parent, described)
-            opened.origin["contents"] = [*saved.get("contents", []), content]
-        if earlier and not opened.own_ids and (settings.episode_every not in (None, "row") or settings.max_gap):
-            _refuse_overlaps(index, earlier)
-        return draft.commit(
-            replace(opened, parts=()), reuse=parent is None, after=None if parent is None else parent.version
-        )
+        written, parent = _write(source, draft, append, options)
+        if written is None:
+            assert parent is not None
+            held = f"{parent.reference} already holds every file or episode of {_described(source)}"
+            warn(f"{held}, so there is no new version.")
+            return parent
+        return draft.commit(written, reuse=parent is None, after=None if parent is None else parent.version)
 
 
-def _unchanged(parent: Dataset | None, source: str) -> Dataset:
-    assert parent is not None
-    warn(f"{parent.reference} already holds every file or episode of {source}, so there is no new version.")
-    return parent
+def preview_import(
+    source: Any, *, name: str = "preview", append: bool = False, engine: Engine = "auto", **options: Any
+) -> dict[str, Any]:
+    """What `import_dataset` would store: its summary, with `roles` and the first `rows`. Nothing is kept."""
+    with Draft(name, engine) as draft:
+        written, parent = _write(source, draft, append, options)
+        if written is not None:
+            draft.writer.finish(written)
+        dataset = parent if written is None and parent is not None else Dataset(draft.writer.folder)
+        roles = dataset.manifest.origin.get("resolved", {}).get("columns", {})
+        first = 0 if written is None or parent is None else min(len(parent.index), len(dataset.index) - 1)
+        shown = {"roles": {role: names for role, names in roles.items() if names}, "rows": dataset.rows(first, 0, 5)}
+        return dataset.summary() | shown | {"name": None, "version": None, "path": None}
+
+
+def _described(source: Any) -> str:
+    return str(source) if isinstance(source, str | AnyPath) else f"a {type(source).__name__}"
+
+
+def _write(source: Any, draft: Draft, append: bool, options: dict[str, Any]) -> tuple[Source | None, Dataset | None]:
+    """What remains to be said of the written episodes, or None if none is new; and what they are appended to."""
+    given = ImportOptions(**{key: value for key, value in options.items() if value is not None})
+    described, name = _described(source), draft.name
+    parent = open_dataset(name) if append and has_dataset(name) else None
+    if append and parent is None:
+        names = [row["name"] for row in list_datasets(newest=True)]
+        near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, names, n=1))
+        warn(f"There is no dataset {name!r} to append to, so this starts one.{near}")
+    saved = {} if parent is None else parent.manifest.origin
+    settings = _with_saved_options(given, saved)
+    work = Workspace(described, draft.scratch, draft.runner, None if parent is None else parent.spaces)
+    opened = open_source(source, settings, work, saved.get("files", []))
+    if opened is None:
+        return None, parent
+
+    is_local = isinstance(source, str | Path) and "://" not in described
+    origin = opened.origin | {
+        "source": str(Path(source).expanduser().absolute()) if is_local else described,
+        "options": saved.get("options") or given.given(),
+        "files": saved.get("files", []) + opened.origin.get("files", []),
+        "contents": saved.get("contents", []),
+    }
+    if opened.one_end_flag and parent is None and settings.time_limit is None:
+        settings = settings.model_copy(update={"time_limit": find_time_limit(opened, draft.runner)})
+        origin["time_limit"] = settings.time_limit
+    elif saved.get("time_limit") is not None:
+        settings = settings.model_copy(update={"time_limit": origin.setdefault("time_limit", saved["time_limit"])})
+    if settings.env is not None and (opened.environment is None or opened.environment.id != settings.env):
+        opened = replace(opened, environment=EnvironmentSpec(id=settings.env))
+    opened = replace(opened, origin=origin, parts=[partial(mended, part, settings) for part in opened.parts])
+    if settings.clip_actions and not any(
+        isinstance(leaf, Box) for own in opened.spaces.values() for leaf in leaves(own.action, "").values()
+    ):
+        raise InputError("--clip-actions is for continuous actions, but these are choices. Leave it out.")
+    if parent is not None:
+        opened = _after(parent, opened, draft)
+    draft.writer.write(opened.parts, opened.decoded_bytes)
+    index, earlier = draft.writer.index(), 0 if parent is None else len(parent.index)
+
+    if len(index) > earlier and origin["files"] == saved.get("files", []):
+        # A source without files is known again by its episodes.
+        if (content := content_hash(index[earlier:])) in saved.get("contents", []):
+            return None, parent
+        opened.origin["contents"] = [*saved.get("contents", []), content]
+    if earlier and not opened.own_ids and (settings.period or settings.max_gap):
+        _refuse_overlaps(index, earlier)
+    elif not opened.own_ids:
+        _refuse_repeated_rows(index, earlier)
+    return replace(opened, parts=()), parent
 
 
 def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOptions:
@@ -98,7 +138,34 @@ def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOp
                 f"Leave {key} out, or import everything again without --append."
             )
     own = {key: value for key, value in given.given().items() if key in _MAY_DIFFER_BY_FILE}
-    return ImportOptions(**saved["options"] | saved.get("resolved", {}) | own)
+    resolved = saved.get("resolved", {})
+    if resolved.get("columns", {}).get("time"):
+        # Format 1 cut its periods in UTC, whatever offset the times had.
+        resolved = {"timezone": "UTC"} | resolved
+    return ImportOptions(**saved["options"] | resolved | own)
+
+
+def _refuse_repeated_rows(index: pa.Table, earlier: int) -> None:
+    """For episodes that are named by their file. Exports that overlap would put a row on both sides of a holdout."""
+    files = pc.replace_substring_regex(index["episode_id"], r":[^:]*$|^[^:]*$", "")
+    sources = 2 * codes(files) + (np.arange(len(index)) >= earlier)
+    if sources.min() == sources.max():
+        return
+    times = index["start_time"].cast(pa.int64()).fill_null(0).to_numpy()
+    _, firsts, content = np.unique(np.column_stack([codes(index["digest"]), times]), True, True, axis=0)
+    first_in_source = np.zeros(len(index), bool)
+    first_in_source[np.unique(np.column_stack([content, sources]), True, axis=0)[1]] = True
+    # Where a file repeats its own rows, as one of a few categories does, repeats between files prove nothing.
+    by_chance = np.bincount(sources, ~first_in_source)
+    elsewhere = first_in_source & (sources[firsts[content]] != sources) & (np.arange(len(index)) >= earlier)
+    counts = np.bincount(sources, elsewhere)
+    if (suspects := counts > _FEW_REPEATS + 10 * by_chance).any():
+        row = int((elsewhere & (sources == suspects.argmax())).argmax())
+        raise InputError(
+            f"{int(counts[sources[row]]):,} episodes of one file repeat earlier ones exactly, as "
+            f"{index['episode_id'][row]} does {index['episode_id'][int(firsts[content[row]])]}. "
+            "The exports overlap: remove those rows, or import only the file that holds them all."
+        )
 
 
 def _refuse_overlaps(index: pa.Table, earlier: int) -> None:

@@ -19,19 +19,20 @@ from offline_rl.formatting import listing
 from offline_rl.sources import d4rl, minari_reader
 from offline_rl.sources.access import check_files, check_source
 from offline_rl.sources.d3rlpy2 import read_d3rlpy2
-from offline_rl.sources.files import SourceFile, find_files
+from offline_rl.sources.files import SourceFile, find_files, is_workbook
 from offline_rl.sources.flat import read_flat
 from offline_rl.sources.foreign_parquet import open_foreign
 from offline_rl.sources.hdf5 import open_hdf5, own_arrays
-from offline_rl.sources.known_files import new_files
+from offline_rl.sources.known_files import changed, new_files
 from offline_rl.sources.mending import concatenated
 from offline_rl.sources.mirror import mirror
 from offline_rl.sources.npz import read_npz
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.rllib import is_rllib_table, read_rllib
-from offline_rl.sources.tables.csv_text import csv_sheet
+from offline_rl.sources.tables.json_text import looks_like_json
+from offline_rl.sources.tables.opening import open_sheets
 from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_table
-from offline_rl.sources.tables.sheets import frame_tables, jsonl_sheet, parquet_sheets, spooled_sheet
+from offline_rl.sources.tables.sheets import frame_tables, spooled_sheet
 from offline_rl.storage.manifest import INDEX, MANIFEST, ReferenceScores
 from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.ray_session import ray_session
@@ -40,7 +41,12 @@ from offline_rl.storage.source import Source
 _NOT_DATA = re.compile(
     r"(^|/)(readme|license|licence)[^/]*$|\.(md|rst|pdf|html|png|jpe?g|py|ipynb|ya?ml|crc)$", re.IGNORECASE
 )
-_CONTAINERS = {"d4rl": {"hdf5", "npz"}, "d3rlpy": {"hdf5"}, "rllib": {"parquet", "jsonl"}, "csv": {"csv", "jsonl"}}
+_MOST_FILE_WARNINGS = 10
+_TEXT = {"csv", "jsonl"}
+_CONTAINERS = {"d4rl": {"hdf5", "npz"}, "d3rlpy": {"hdf5"}, "rllib": {"parquet", "jsonl"}} | dict.fromkeys(
+    ("csv", "json", "jsonl"), _TEXT
+)
+_OPTIONS = {"csv": ("encoding", "decimal", "header"), "jsonl": ("encoding",), "xlsx": ("sheet", "decimal", "header")}
 
 
 def open_source(
@@ -98,16 +104,16 @@ def _open_path(
         return minari_reader.read_minari(folder, options)
     if {MANIFEST, INDEX} <= {file.short_name.rpartition("/")[2] for file in found}:
         raise InputError(f"{path} holds a version that offline-rl stored. It needs no import: use its folder's path.")
-    files = new_files([file for file in found if file not in others], known)
+    files, repeats = new_files([file for file in found if file not in others], known)
     if not files:
         if known:
             return None
         raise InputError(f"{path} holds no data files.")
     opened = _open_files(list(files), options, work)
-    records = [record for file, record in files.items() if file.name not in opened.unused_files]
+    records = [record for file, record in files.items() if file.name not in opened.unused_files or file.stored_bytes]
     left_out = [f"These files hold no data, and were left out: {listing([own.short_name for own in others])}."]
     return replace(
-        opened, origin=opened.origin | {"files": records}, warnings=opened.warnings + left_out * bool(others)
+        opened, origin=opened.origin | {"files": records}, warnings=opened.warnings + repeats + left_out * bool(others)
     )
 
 
@@ -118,13 +124,16 @@ def _container(file: SourceFile) -> str:
     if head.startswith(b"PAR1"):
         return "parquet"
     if head.startswith(b"PK\x03\x04"):
-        return "npz"
+        return "xlsx" if is_workbook(file) else "npz"
+    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{file.name} is an old or encrypted Office document. Save the table as xlsx or CSV.")
     if h5py.is_hdf5(file.path):
         return "hdf5"
     if head.startswith(b"\x80"):
         raise InputError(f"{file.name} is a pickle, which could run code. Save the data as npz, Parquet or CSV.")
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    return "jsonl" if text.startswith(b"{") or re.match(rb"\[\s*[{\[]", text) else "csv"
+    return "jsonl" if looks_like_json(file) else "csv"
 
 
 def _is_rllib(file: SourceFile, container: str) -> bool:
@@ -139,6 +148,8 @@ def _open_files(files: list[SourceFile], options: ImportOptions, work: Workspace
     for file, container in containers.items():
         if options.format is not None and container not in _CONTAINERS.get(options.format, {options.format}):
             raise InputError(f"{file.name} looks like {container}, so it cannot be read as {options.format}.")
+        if file.stored_bytes and (container not in _TEXT or _is_rllib(file, container)):
+            raise changed(file)
     kinds = set(containers.values())
     if kinds <= {"hdf5", "npz"}:
         readers = {"hdf5": _read_hdf5, "npz": read_npz}
@@ -152,17 +163,14 @@ def _open_files(files: list[SourceFile], options: ImportOptions, work: Workspace
     ):
         return read_rllib(files, options, work)
 
-    options.refuse_all_but([*TABLE_OPTIONS, *["decimal"] * ("csv" in kinds)], "this kind of table")
-    sheets = []
-    for file, container in containers.items():
-        if container == "parquet":
-            sheets += parquet_sheets(file)
-        else:
-            sheets.append(
-                jsonl_sheet(file) if (options.format or container) == "jsonl" else csv_sheet(file, options.decimal)
-            )
-    source = read_table(sheets, options, work)
-    return replace(source, origin=source.origin | {"format": options.format or containers[files[0]]})
+    options.refuse_all_but(
+        [*TABLE_OPTIONS, *(name for kind in kinds for name in _OPTIONS.get(kind, ()))], "this kind of table"
+    )
+    opened = [open_sheets(file, container, options, work.scratch) for file, container in containers.items()]
+    source = read_table([sheet for sheets, _ in opened for sheet in sheets], options, work)
+    warnings = list(dict.fromkeys(warning for _, found in opened for warning in found))
+    origin = source.origin | {"format": options.format or containers[files[0]]}
+    return replace(source, origin=origin, warnings=warnings[:_MOST_FILE_WARNINGS] + source.warnings)
 
 
 def _read_hdf5(file: SourceFile, options: ImportOptions) -> Source:

@@ -41,19 +41,16 @@ class SourceFile:
     """Its place within the source."""
     place: str
     """Its absolute path, through any archive."""
+    stored_bytes: int = 0
+    """How much of its start was imported before."""
 
     def head(self, size: int = 16) -> bytes:
         with self.path.open("rb") as file:
             return file.read(size)
 
-    def checksum(self, size: int | None = None) -> str:
-        """Of its first `size` bytes, or of all."""
-        digest, left = hashlib.sha256(), self.path.stat().st_size if size is None else size
+    def checksum(self) -> str:
         with self.path.open("rb") as file:
-            while chunk := file.read(min(left, _CHUNK_BYTES)):
-                digest.update(chunk)
-                left -= len(chunk)
-        return digest.hexdigest()
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def natural_order(text: str) -> list[Any]:
@@ -117,7 +114,7 @@ def _unpack(
         if opener := next((own for magic, own in _DECOMPRESSORS.items() if head.startswith(magic)), None):
             with opener(file.path) as stream:
                 yield replace(file, path=_copy(stream, file.name, scratch, stored, max_expansion))
-        elif head.startswith(b"PK\x03\x04") and not is_npz(file):
+        elif head.startswith(b"PK\x03\x04") and not (is_npz(file) or is_workbook(file)):
             if outer is not None:
                 raise InputError(f"{file.name} is an archive within an archive. Unpack it first.")
             yield from _unzip(file, scratch, max_expansion)
@@ -132,11 +129,16 @@ def is_npz(file: SourceFile) -> bool:
         return all(name.endswith(".npy") for name in archive.namelist())
 
 
+def is_workbook(file: SourceFile) -> bool:
+    with zipfile.ZipFile(file.path) as archive:
+        return "xl/workbook.xml" in archive.namelist()
+
+
 def _unzip(file: SourceFile, scratch: Path, max_expansion: int) -> Iterator[SourceFile]:
     stored, unpacked = file.path.stat().st_size, 0
     with zipfile.ZipFile(file.path) as archive:
         if "[Content_Types].xml" in archive.namelist():
-            raise InputError(f"{file.name} is an Office document. Save the sheet as CSV.")
+            raise InputError(f"{file.name} is an Office document, but no workbook. Save the table as xlsx or CSV.")
         members = [own for own in archive.filelist if not own.is_dir() and not _is_litter(own.filename)]
         check_expansion(file.name, stored, sum(own.file_size for own in members), max_expansion)
         for member in sorted(members, key=lambda own: natural_order(own.filename)):

@@ -83,7 +83,10 @@ def read_flat(
         )
         parts.append(partial(_read_part, layout, fetch, first, offsets[first : stop + 1], ends[first:stop]))
     origin = {"format": "d3rlpy" if is_d3rlpy else "d4rl"}
-    return Source(parts, decoded_bytes, origin, warnings=warnings + guesses, spaces={SINGLE_AGENT: spaces})
+    one_flag = arrays.keys().isdisjoint({"terminals", "timeouts", "episode_terminals"})
+    return Source(
+        parts, decoded_bytes, origin, warnings=warnings + guesses, one_end_flag=one_flag, spaces={SINGLE_AGENT: spaces}
+    )
 
 
 def _fetch(path: Path, keys: dict[str, str], rows: slice) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""Opens Parquet files that anyone may have written.
+"""Opens Parquet and Arrow files that anyone may have written.
 
 Arrow runs an extension type's deserialiser as it opens a file, and some of those unpickle. So the Arrow schema that a
 file embeds is hidden from Arrow, and judged with its extension marks made inert.
@@ -6,6 +6,7 @@ file embeds is hidden from Arrow, and judged with its extension marks made inert
 
 import base64
 import json
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,11 +49,16 @@ def _extensions(field: pa.Field) -> Iterator[str]:
         yield from _extensions(field.type.field(number))
 
 
-def _judge(metadata: pq.FileMetaData, name: object, allowed: set[str]) -> dict[str, tuple[int, ...]]:
-    """Returns the shapes of the tensor columns."""
-    encoded, shapes = (metadata.metadata or {}).get(b"INERT:schema"), {}
+def _embedded_schema(metadata: pq.FileMetaData) -> pa.Schema:
+    encoded = (metadata.metadata or {}).get(b"INERT:schema")
     inert = base64.b64decode(encoded or b"").replace(_EXTENSION, _INERT_EXTENSION)
-    for field in pa.ipc.read_schema(pa.py_buffer(inert)) if inert else ():
+    return pa.ipc.read_schema(pa.py_buffer(inert)) if inert else pa.schema([])
+
+
+def _judge(schema: pa.Schema, name: object, allowed: set[str]) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of the tensor columns."""
+    shapes = {}
+    for field in schema:
         for extension in _extensions(field):
             if extension not in allowed:
                 raise unknown_extension(name, field.name, extension)
@@ -72,7 +78,7 @@ def open_foreign(
     try:
         footer = _footer(path, name, b"PAR1").replace(b"ARROW:schema", b"INERT:schema")
         metadata = pq.ParquetFile(pa.BufferReader(b"PAR1" + footer), arrow_extensions_enabled=False).metadata
-        shapes = _judge(metadata, name, allowed)
+        shapes = _judge(_embedded_schema(metadata), name, allowed)
         with pq.ParquetFile(
             path, metadata=metadata, arrow_extensions_enabled=False, buffer_size=2**20, pre_buffer=False
         ) as parquet:
@@ -81,6 +87,29 @@ def open_foreign(
         raise
     except (OSError, ValueError, pa.ArrowException) as error:
         raise InputError(f"{name} is damaged or unreadable ({error}). Copy it again.") from None
+
+
+def foreign_batches(path: Path, name: object) -> Iterator[tuple[pa.RecordBatch, dict[str, tuple[int, ...]]]]:
+    """Of an Arrow file or stream, with plain types only, each with the shapes of the tensor columns."""
+    try:
+        with path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        at = 0
+        while (at := content.find(_EXTENSION, at)) >= 0:
+            content[at : at + len(_EXTENSION)] = _INERT_EXTENSION
+        if content[:6] == b"ARROW1":
+            reader = pa.ipc.open_file(pa.py_buffer(content))
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pa.ipc.open_stream(pa.py_buffer(content))
+        shapes = _judge(reader.schema, name, HARMLESS_EXTENSIONS)
+        for batch in batches:
+            batch.validate(full=True)
+            yield batch, shapes
+    except InputError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"{name} is cut off, damaged or unreadable ({error}). Copy it again.") from None
 
 
 def refuse_any_extension(path: Path, storage: str) -> None:

@@ -8,9 +8,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from offline_rl.errors import InputError, suggestion
 from offline_rl.restrictions import check_environment
 from offline_rl.settings import Settings
-from offline_rl.times import duration_in_microseconds
+from offline_rl.times import as_zone, duration_in_microseconds
 
-Format = Literal["minari", "d4rl", "d3rlpy", "npz", "rllib", "parquet", "csv", "jsonl"]
+Format = Literal["minari", "d4rl", "d3rlpy", "npz", "rllib", "parquet", "csv", "jsonl", "json", "xlsx", "arrow"]
 BoundaryRule = Literal["any", "last-terminal", "timeouts"]
 ROLES = (
     *("episode", "step", "time", "group", "agent", "obs", "next_obs", "action", "reward", "cost"),
@@ -35,6 +35,19 @@ def _duration(text: str) -> str:
     return text
 
 
+def _zone(name: str) -> str:
+    as_zone(name)
+    return name
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"there is no text encoding called {name!r}") from None
+    return name
+
+
 Patterns = Annotated[
     list[str],
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given, json_schema_input_type=str | list[str]),
@@ -45,7 +58,7 @@ class ImportOptions(Settings):
     """The options of `import_dataset`."""
 
     format: Format | None = None
-    """`minari`, `d4rl`, `d3rlpy`, `npz`, `rllib`, `parquet`, `csv` or `jsonl`. By default told from the content."""
+    """One of those under Sources. By default told from the content."""
     env: Annotated[str, AfterValidator(_allowed_environment)] | None = None
     """The environment that the data came from. It supplies the spaces, and evaluates policies by default."""
     action_space: str | None = None
@@ -62,8 +75,10 @@ class ImportOptions(Settings):
     """Tables. The columns of each role, as `--column ROLE=COLUMNS`."""
     categorical: Patterns = Field(default=[])
     """Tables. Columns whose values are categories, though they look like numbers."""
-    episode_every: Annotated[str, AfterValidator(lambda text: text if text == "row" else _duration(text))] | None = None
-    """Tables. Cuts a running log at every multiple of a period such as `1d`, in UTC. `row` is for one-step episodes."""
+    episode_every: (
+        Annotated[str, AfterValidator(lambda text: text if text in ("row", "file") else _duration(text))] | None
+    ) = None
+    """Tables. A period such as `1d` at which to cut a running log; `row` for one-step episodes; or `file`."""
     max_gap: Annotated[str, AfterValidator(_duration)] | None = None
     """Tables. Cuts wherever two rows are further apart than a period such as `30min`."""
     missing: str = Field(default="error", pattern=r"^(error|cut|ffill:[1-9]\d*)$")
@@ -72,13 +87,27 @@ class ImportOptions(Settings):
     """Tables and arrays. What a stray value such as -9999 does: `error`; count as `missing`, in tables; or `keep`."""
     time_format: str | None = None
     """Tables. How times are written: like `%d/%m/%Y`; `unix` or `unix-ms`, `-us`, `-ns`; or `spreadsheet` days."""
+    timezone: Annotated[str, AfterValidator(_zone)] | None = None
+    """Tables. The zone of times that name none, and of `episode_every`'s days: like `Europe/Berlin` or `+08:00`."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """Text files. Needed unless it is UTF-8, UTF-16 or Windows-1252: like `cp1251` or `shift_jis`."""
+    header: bool = True
+    """CSV and Excel. Without one (`--no-header`), the columns are called 0, 1, 2 and so on."""
+    sheet: str | None = None
+    """Excel. The worksheet to read. By default every visible one that holds a table."""
     decimal: Literal[".", ","] | None = None
     """CSV. The decimal mark, where that is ambiguous."""
+
+    @property
+    def period(self) -> int | None:
+        """In microseconds."""
+        every = self.episode_every
+        return None if every is None or every in ("row", "file") else duration_in_microseconds(every)
 
     def given(self) -> dict[str, object]:
         return self.model_dump(exclude_defaults=True)
 
     def refuse_all_but(self, own: Collection[str], what: str) -> None:
         for name in self.given().keys() - _FOR_EVERY_FORMAT - set(own):
-            flag = "column" if name == "columns" else name.replace("_", "-")
+            flag = {"columns": "column", "header": "no-header"}.get(name, name.replace("_", "-"))
             raise InputError(f"--{flag} does not apply to {what}. Leave it out.")

@@ -17,9 +17,10 @@ from offline_rl.sources.limits import BATCH_BYTES
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.rllib_cells import is_packed, space_from, unpack, unpack_episode
 from offline_rl.sources.tables.cells import innermost, is_numeric
+from offline_rl.sources.tables.json_text import json_lines
 from offline_rl.sources.tables.nesting import from_numpy, from_python
 from offline_rl.sources.tables.reader import Workspace, read_table
-from offline_rl.sources.tables.sheets import Sheet, json_lines, parquet_sheets
+from offline_rl.sources.tables.sheets import Sheet, parquet_sheets
 from offline_rl.storage.source import Source
 
 _ROLES = {

@@ -114,11 +114,18 @@ def _content_warnings(spaces: AgentSpaces, findings: Sequence[Findings]) -> list
     return warnings
 
 
+def likely_time_limit(lengths: Array, terminated: Array) -> int | None:
+    longest = int(lengths.max())
+    at_limit, terminals = int((terminated & (lengths == longest)).sum()), int(terminated.sum())
+    many = at_limit == terminals > 1 or at_limit >= max(5, terminals / 20)
+    return longest if many and longest >= _SHORTEST_TIME_LIMIT else None
+
+
 def _index_warnings(index: pa.Table) -> list[str]:
     warnings, lengths = [], index["length"].to_numpy()
-    terminated, longest = pc.equal(index["end"], "terminated").to_numpy(), int(lengths.max())
-    at_limit, terminals = int((terminated & (lengths == longest)).sum()), int(terminated.sum())
-    if longest >= _SHORTEST_TIME_LIMIT and (at_limit == terminals > 1 or at_limit >= max(5, terminals / 20)):
+    terminated = pc.equal(index["end"], "terminated").to_numpy()
+    if (longest := likely_time_limit(lengths, terminated)) is not None:
+        at_limit, terminals = int((terminated & (lengths == longest)).sum()), int(terminated.sum())
         warnings.append(
             f"{at_limit:,} of {terminals:,} terminals fall exactly on step {longest}, and no episode is longer. "
             f"These look like time limits: if they are, pass --time-limit {longest}."

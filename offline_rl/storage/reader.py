@@ -62,7 +62,8 @@ def readable_table(units: Sequence[ReadUnit]) -> pa.Table:
 
 def in_words(table: pa.Table, spaces: AgentSpaces) -> pa.Table:
     """With each category's word in place of its number."""
-    for name, words in spaces.naming.vocabularies.items():
+    for name in spaces.naming.vocabularies:
+        words = spaces.naming.values_of(name)
         table = table.set_column(table.column_names.index(name), name, pa.array(words).take(table[name]))
     return table
 

@@ -20,6 +20,8 @@ def is_running_log(dataset: Dataset, presumed: bool = False) -> bool:
     # A part or a merger of running logs may have lost the signs of one.
     if presumed or dataset.manifest.origin.get("running"):
         return True
+    if options.get("episode_every") == "file":
+        return False
     if options.get("episode_every") not in (None, "row") or options.get("max_gap") is not None:
         return True
     if index["start_time"].null_count or index["end_time"].null_count:

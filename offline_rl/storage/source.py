@@ -37,5 +37,7 @@ class Source:
     """The names of the files that held no rows."""
     own_ids: bool = False
     """Whether the episodes' ids are the user's, not generated ones."""
+    one_end_flag: bool = False
+    """Whether nothing says which ends are terminals and which are time limits."""
     spaces: Mapping[str, AgentSpaces] = field(default_factory=dict)
     """By agent: those of the blocks that the parts yield."""

@@ -161,9 +161,8 @@ class TestAppend:
         with pytest.warns(orl.OfflineRLWarning, match="already holds every file"):
             assert orl.import_dataset("logs", name="data", append=True).version == 1
 
-    def test_a_file_that_grew_or_other_options_are_refused(self, first):
-        with pytest.raises(orl.InputError, match=r"1\.csv has grown"):
-            self.night(1, ["on", "off", "on"])
+    def test_a_file_that_grew_adds_its_new_rows_and_other_options_are_refused(self, first):
+        assert self.night(1, ["on", "off", "on"]).summary()["steps"] == first.summary()["steps"] + 1
         with pytest.raises(orl.InputError, match="in which episode_every is 1d"):
             self.night(2, ["on"], episode_every="1h")
 
@@ -178,7 +177,7 @@ class TestAppend:
         assert orl.import_dataset("logs", name="all").summary()["steps"] == 3
         Path("logs/b.csv").write_text("obs,action\n4,1\n")
         assert orl.import_dataset("logs", name="all", append=True).summary()["steps"] == 4
-        with pytest.raises(orl.InputError, match="grown or changed"):
+        with pytest.raises(orl.InputError, match="has changed"):
             table("obs,action\n9,0\n2,1\n5,1", path="logs/a.csv", name="all", append=True)
 
     def test_the_same_bytes_in_another_hive_folder_are_new(self):

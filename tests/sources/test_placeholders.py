@@ -30,7 +30,7 @@ def log_with(column, value, at=123, **columns):
 
 def test_one_setpoint_of_9999_is_refused_with_its_column_its_row_and_what_to_do():
     log_with("action", 9999, at=12_345, rows=20_000).to_csv("log.csv", index=False)
-    expected = r"'action' is 9999 at row 12345 of log.csv. That is likely a placeholder.* between 20.* and 2[12].*"
+    expected = r"'action' is 9999 at line 12347 of log.csv. That is likely a placeholder.* between 20.* and 2[12].*"
     with pytest.raises(orl.InputError, match=expected + "--placeholders missing.*--placeholders keep"):
         orl.import_dataset("log.csv", name="data")
 
@@ -114,7 +114,7 @@ def test_the_whole_column_is_judged_when_it_is_read_in_parts(monkeypatch, tmp_pa
     (folder := tmp_path / "logs").mkdir()
     for number, part in frame.groupby("episode"):
         part.to_json(folder / f"{number}.jsonl", orient="records", lines=True)
-    with pytest.raises(orl.InputError, match=r"'obs_outside' is -9999 at row 0 of \S*8.jsonl, and in 100 rows"):
+    with pytest.raises(orl.InputError, match=r"'obs_outside' is -9999 at line 1 of \S*8.jsonl, and in 100 rows"):
         orl.import_dataset(folder, name="data")
     assert orl.import_dataset(folder, name="data", placeholders="missing", missing="cut").summary()["steps"] == 900
 

@@ -41,6 +41,14 @@ def test_imports_with_its_known_counts_and_can_be_cloned(file, episodes, steps, 
     assert losses[-1] < losses[0]
 
 
+def test_a_bench_heaters_runs_are_one_episode_each():
+    if not (folder := FOLDER / "tables/tclab").exists():
+        pytest.skip("tclab is not in OFFLINE_RL_TEST_DATA")
+    columns = {"obs": "T1,T2", "action": "Q1"}
+    summary = orl.import_dataset(folder, name="heater", columns=columns, episode_every="file").summary()
+    assert (summary["episodes"], summary["steps"], summary["mean_return"]) == (12, 10_807, None)
+
+
 def test_a_bandit_log_goes_from_import_to_a_report_with_estimates(cli, tmp_path):
     if not (file := FOLDER / "tables/obd_bts_men.csv").exists():
         pytest.skip(f"{file.name} is not in OFFLINE_RL_TEST_DATA")

@@ -10,12 +10,13 @@ from offline_rl.errors import InputError
 from offline_rl.sources.boundaries import DIFFERENT_SUCCESSOR, end_kinds, flagged_ends
 from offline_rl.sources.tables.layout import Field, Layout
 from offline_rl.sources.tables.sorted_rows import SortedRows
+from offline_rl.sources.tables.time_zones import CLOCK_CHANGE, near_a_clock_change
 from offline_rl.sources.tables.timestamps import NO_TIME
 from offline_rl.storage.notes import Notes
 from offline_rl.times import duration_in_microseconds
 
 _NEEDED = ("obs", "action", "reward", "cost")
-_LONG_GAP = 20
+_LONG_GAP, _FEW_SWITCHES = 20, 10
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Cutter:
         if self._layout.grouping == "episode" and rows.ordered_by is None and "next_obs" not in self._layout.roles:
             warning = (
                 "Episodes that go on in another file, and were joined in the files' order: {}. If ids start again in "
-                "each file, import the files one by one and merge them."
+                "each file, pass --episode-every file."
             )
             self._notes.add_rows(warning, together & _changes(rows.values["file"]), rows.locate)
         return outages
@@ -141,9 +142,14 @@ class Cutter:
         value = rows.values[role][row]
         shown = f"{value:.0f}" if role == "step" else np.datetime64(int(value), "us").item()
         hint = " If several units or agents share the table, pass --column group=COLUMN or agent=COLUMN."
+        hint *= rows.values.keys().isdisjoint({"group", "agent"})
+        if rows.values["file"][row] != rows.values["file"][row + 1] and self._layout.grouping != "episode":
+            hint += " If each file is a run, pass --episode-every file."
+        elif role == "time" and self._options.timezone is None and near_a_clock_change(np.array([value]))[0]:
+            hint = f" {CLOCK_CHANGE}"
         raise InputError(
             f"In {rows.owner(row)}, {role} {shown} is there twice: at {rows.locate(row)} and {rows.locate(row + 1)}."
-            + hint * rows.values.keys().isdisjoint({"group", "agent"})
+            + hint
         )
 
     def _nobody_fills_in(self) -> Array:
@@ -157,8 +163,10 @@ class Cutter:
         return _changes(np.cumsum(np.diff(taken[:, -1], prepend=0) > 1)[place])
 
     def _gaps_in_time(self, compared: Array, changes: Array) -> Array:
-        rows, max_gap, period = self._rows, self._options.max_gap, self._layout.period
-        outages = self._unset if period is None else compared & _changes(rows.values["time"] // period)
+        rows, max_gap = self._rows, self._options.max_gap
+        outages = compared & _changes(rows.values["period"]) if "period" in rows.values else self._unset
+        if self._layout.grouping == "time":
+            self._refuse_interleaved_files(compared)
         if max_gap is not None:
             gaps = compared & (changes > duration_in_microseconds(max_gap))
             self._notes.add_rows(f"Gaps of over {max_gap}, at which episodes were cut: {{}}.", gaps, rows.locate)
@@ -167,6 +175,20 @@ class Cutter:
             warning = f"Gaps of over {_LONG_GAP} times the usual one within an episode: {{}}. --max-gap cuts there."
             self._notes.add_rows(warning, bridged & (changes > _LONG_GAP * np.median(changes[bridged])), rows.locate)
         return outages
+
+    def _refuse_interleaved_files(self, compared: Array) -> None:
+        rows = self._rows
+        switches = compared & _changes(rows.values["file"])
+        if (
+            switches.sum() > max(_FEW_SWITCHES, compared.sum() / 3)
+            and len(np.unique(rows.values["file"])) < switches.sum() / 4
+        ):
+            row = int(switches.argmax())
+            raise InputError(
+                f"Two files cover the same time, so their rows would take turns: {rows.locate(row)} and "
+                f"{rows.locate(row + 1)}. If each is a run, pass --episode-every file. If each is a unit, put them in "
+                "folders such as unit=north/, and pass --column group=unit."
+            )
 
     def _skipped_steps(self, skips: Array) -> Array:
         rows = self._rows

@@ -27,11 +27,11 @@ class Gather:
     layout: Layout
     spaces: AgentSpaces
     several_agents: bool
-    file_names: list[str]
+    files: list[Locate]
     short_names: list[str]
 
     def __call__(self, slices: Sequence[Slice]) -> Content:
-        rows, notes = SortedRows(slices, self.layout, self.spaces.naming.vocabularies, self.file_names), Notes()
+        rows, notes = SortedRows(slices, self.layout, self.spaces.naming.vocabularies, self.files), Notes()
         cuts = Cutter(rows, self.layout, notes).cut()
         if not len(cuts.firsts):
             return Content([], notes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal
 
 import numpy as np
@@ -25,7 +25,6 @@ from offline_rl.sources.tables.nesting import check_depth, is_list, is_text, loo
 from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, paired_successors
 from offline_rl.sources.tables.sheets import Sheet
 from offline_rl.sources.tables.timestamps import guess_format
-from offline_rl.times import duration_in_microseconds
 
 _SAMPLE_ROWS, _SAMPLE_SHEETS = 2000, 50
 # Also a number with a unit or a currency, which must be refused and not taken for a category.
@@ -48,6 +47,8 @@ class Field:
     shape: tuple[int, ...] = ()
     dtype: str = "float64"
     """A NumPy type, or `word`."""
+    numeric: bool = False
+    """Whether its words stand for numbers, so that 9.90 is 9.9."""
 
     @property
     def role(self) -> str:
@@ -74,9 +75,9 @@ class Layout:
         return [field for field in self.fields if field.role == role]
 
     @property
-    def period(self) -> int | None:
-        every = self.options.episode_every
-        return None if every in (None, "row") else duration_in_microseconds(str(every))
+    def unused(self) -> list[str]:
+        used = {name.removeprefix(INVERTED) for names in self.roles.values() for name in names}
+        return [name for name in self.columns if name not in used]
 
 
 def by_key(table: pa.Table, where: str) -> dict[str, tuple[str, pa.ChunkedArray]]:
@@ -93,27 +94,31 @@ def by_key(table: pa.Table, where: str) -> dict[str, tuple[str, pa.ChunkedArray]
 
 def _sample(sheets: Sequence[Sheet]) -> dict[str, tuple[pa.Array, Locate]]:
     """The first values of each column, with no blanks."""
-    parts: dict[str, tuple[str, list[pa.Array], list[str]]] = {}
+    parts: dict[str, tuple[str, list[pa.Array], list[tuple[Sheet, int]]]] = {}
     rows = 0
     for sheet in sheets[:_SAMPLE_SHEETS]:
         with closing(sheet.read()) as tables:  # type: ignore[type-var]
             table = next(tables, None)
         for key, (name, column) in by_key(table, sheet.name).items() if table is not None else ():
             _, arrays, places = parts.setdefault(key, (name, [], []))
-            own = cells.plain(column, name, f"row {{}} of {sheet.name.replace('{', '{{').replace('}', '}}')}".format)
+            own = cells.plain(column, name, sheet.locate)
             filled = (cells.without_blanks(own) if is_text(own.type) else own).is_valid()
             kept = np.flatnonzero(filled.to_numpy(zero_copy_only=False))[:_SAMPLE_ROWS]
             if len(kept) and (not arrays or arrays[0].type == own.type):
                 arrays.append(own.take(kept))
-                places += [f"row {row} of {sheet.name}" for row in kept]
+                places += [(sheet, sheet.first_row + row) for row in kept.tolist()]
         if (rows := rows + (0 if table is None else len(table))) >= _SAMPLE_ROWS:
             break
     if not rows:
         raise InputError(f"{listing([sheet.name for sheet in sheets], 3) or 'The table'} holds no rows.")
     return {
-        name: (pa.concat_arrays(arrays) if arrays else pa.nulls(0), places.__getitem__)
+        name: (pa.concat_arrays(arrays) if arrays else pa.nulls(0), partial(_locate, places))
         for name, arrays, places in parts.values()
     }
+
+
+def _locate(places: Sequence[tuple[Sheet, int]], number: int) -> str:
+    return Sheet.locate(*places[number])
 
 
 def plan_layout(
@@ -134,10 +139,10 @@ def plan_layout(
         for field in fields
         if field.role == "obs" and successors
     ]
-    used = {name.removeprefix(INVERTED) for own in roles.values() for name in own}
-    if unused := [name for name in sample if name not in used]:
-        warnings.append(f"These columns have no role, and were left out: {listing(unused)}.")
-    return Layout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings, {})
+    layout = Layout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings, {})
+    if layout.unused:
+        warnings.append(f"These columns have no role, and were left out: {listing(layout.unused)}.")
+    return layout
 
 
 def _categorical(patterns: list[str], choices: list[str]) -> set[str]:
@@ -186,8 +191,8 @@ def _time_format(
 
 
 def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Grouping:
-    for name in ("max_gap", "time_format", "episode_every"):
-        if getattr(options, name) not in (None, "row") and "time" not in roles:
+    for name in ("max_gap", "time_format", "episode_every", "timezone"):
+        if getattr(options, name) not in (None, "row", "file") and "time" not in roles:
             raise InputError(f"--{name.replace('_', '-')} needs the time of each row. Pass --column time=COLUMN.")
     if options.boundaries != "any" and not roles.keys() & set(FLAG_ROLES):
         raise InputError(
@@ -199,14 +204,15 @@ def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Groupin
                 "--episode-every row makes one-step episodes, so it takes no --max-gap and no agent column."
             )
         return "row"
-    if "episode" in roles:
+    if "episode" in roles or options.episode_every == "file":
         return "episode"
     if options.episode_every or options.max_gap or roles.keys() & {"step", "group", "agent", "next_obs", *FLAG_ROLES}:
         return "time" if "time" in roles else "order"
     if "time" in roles and not roles.keys() & {"action_prob", "action_logp"}:
         raise InputError(
             "Nothing says where this table's episodes end. Pass --column episode=COLUMN; for a running log, "
-            "--episode-every 1d or --max-gap 30min; or for separate decisions, --episode-every row."
+            "--episode-every 1d or --max-gap 30min; for a file per run, --episode-every file; or for separate "
+            "decisions, --episode-every row."
         )
     return "row"
 

@@ -19,17 +19,18 @@ from offline_rl.sources.screening import TABLE_CURE, screen
 from offline_rl.sources.spaces import settle_spaces
 from offline_rl.sources.tables.gather import Gather
 from offline_rl.sources.tables.layout import Layout, plan_layout
+from offline_rl.sources.tables.roles import FLAG_ROLES
 from offline_rl.sources.tables.scatter import PARTITIONS, Scatter, Spill, Survey
 from offline_rl.sources.tables.sheets import Sheet
 from offline_rl.sources.tables.sorted_rows import Slice
-from offline_rl.sources.tables.table_spaces import check_mask_width, table_spaces
+from offline_rl.sources.tables.table_spaces import check_mask_width, has_few_levels, table_spaces
 from offline_rl.storage.engine import Runner
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES, Source
 
 TABLE_OPTIONS = (
     *("boundaries", "columns", "categorical", "episode_every", "max_gap"),
-    *("missing", "placeholders", "time_format"),
+    *("missing", "placeholders", "time_format", "timezone"),
 )
 
 
@@ -48,7 +49,7 @@ class Workspace:
 def read_table(
     sheets: Sequence[Sheet], options: ImportOptions, work: Workspace, declared: AgentSpaces | None = None
 ) -> Source:
-    files = {sheet.name: sheet.short_name for sheet in sheets}
+    files = {sheet.name: sheet for sheet in sheets}
     layout = plan_layout(sheets, options, work.source)
     surveys = _scatter(sheets, layout, work)
     seen = {key: name for survey in surveys for key, name in survey.columns.items()}
@@ -62,13 +63,19 @@ def read_table(
         # Only the whole column tells a placeholder. Reading again keeps them out of the actions' bounds, too.
         layout = replace(layout, placeholders=placeholders)
         surveys = _scatter(sheets, layout, work)
+    earlier = next(iter(work.earlier.values())) if work.earlier else None
+    if declared is None and has_few_levels(layout, surveys, earlier):
+        fields = [
+            replace(field, dtype="word", numeric=True) if field.name == "action" else field for field in layout.fields
+        ]
+        surveys = _scatter(sheets, layout := replace(layout, fields=fields), work)
     spills = [spill for survey in surveys for spill in survey.spills]
     if not spills:
         raise InputError(f"{work.source} holds no rows.")
 
     agents = sorted({agent for survey in surveys for agent in survey.agents})
     several = len(agents) > 1 or bool(agents and work.earlier and SINGLE_AGENT not in work.earlier)
-    found, warnings = table_spaces(layout, surveys, next(iter(work.earlier.values())) if work.earlier else None)
+    found, warnings = table_spaces(layout, surveys, earlier)
     if declared is not None and declared.columns().keys() == found.columns().keys():
         found = replace(declared, naming=found.naming)
     spaces, guesses = settle_spaces(
@@ -77,12 +84,21 @@ def read_table(
     check_mask_width(layout, spaces)
     warnings += doubts
 
-    gather = Gather(layout, spaces, several, list(files), list(files.values()))
+    gather = Gather(
+        layout,
+        spaces,
+        several,
+        [sheet.locate for sheet in files.values()],
+        [sheet.short_name for sheet in files.values()],
+    )
     resolved = {
         "time_format": layout.time_format,
+        "timezone": options.timezone,
         "columns": {role: layout.roles.get(role, []) for role in ROLES},
         "categorical": [
-            field.columns[0] for field in layout.fields if field.name in spaces.naming.vocabularies and not field.path
+            field.columns[0]
+            for field in layout.fields
+            if field.name in spaces.naming.vocabularies and not (field.path or field.numeric)
         ],
     }
     return Source(
@@ -94,6 +110,7 @@ def read_table(
             name for number, name in enumerate(files) if not any(number in own.files_with_rows for own in surveys)
         },
         own_ids=layout.grouping == "episode",
+        one_end_flag=layout.roles.keys() & set(FLAG_ROLES) == {"done"},
         spaces=dict.fromkeys(agents if several else [SINGLE_AGENT], spaces),
     )
 
@@ -154,7 +171,12 @@ def _about(layout: Layout, spaces: AgentSpaces) -> list[str]:
     if words := [
         f"{field.source()} ({len(spaces.naming.vocabularies[field.name])} values)"
         for field in layout.fields
-        if field.name in spaces.naming.vocabularies
+        if field.name in spaces.naming.vocabularies and not field.numeric
     ]:
         warnings.append(f"These columns are read as categories: {listing(words)}.")
+    if spaces.naming.numeric:
+        warnings.append(
+            f"The actions take few values, so they are choices: {listing(spaces.naming.vocabularies['action'])}. "
+            "If any number between would do, pass --action-space box:LOW:HIGH."
+        )
     return warnings + layout.warnings

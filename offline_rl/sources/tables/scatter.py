@@ -22,10 +22,13 @@ from offline_rl.sources.tables.layout import Field, Layout, by_key
 from offline_rl.sources.tables.nesting import is_text, leaves_of, parse_nested
 from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED
 from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.sources.tables.time_zones import HOUR, LocalClock, refuse_clock_change, written_offsets
 from offline_rl.sources.tables.timestamps import NO_TIME, as_times
+from offline_rl.sources.tables.unnamed_columns import refuse_episode_column, refuse_group_column
 from offline_rl.storage.columns import from_binary, to_binary
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES
+from offline_rl.times import as_zone
 
 PARTITIONS = 4096
 _ROWS_PER_KEY, _MOST_DISTINCT = 4096, 1000
@@ -58,6 +61,8 @@ class Survey(BaseModel):
     tallies: dict[str, Tally] = {}
     """By field. A next observation counts with its observation."""
     agents: set[str] = set()
+    groups: set[str] = set()
+    rows: int = 0
     columns: dict[str, str] = {}
     """Every column's name, by its key."""
     files_with_rows: set[int] = set()
@@ -68,7 +73,7 @@ class _Rows:
     """One batch of a sheet, without its empty rows."""
 
     def __init__(self, table: pa.Table, sheet: Sheet, first_row: int, notes: Notes) -> None:
-        self._sheet, self.numbers = sheet, first_row + np.arange(len(table))
+        self.sheet, self.numbers = sheet, first_row + np.arange(len(table))
         if all(column.null_count for column in table.columns):
             empty = np.all([column.is_null().to_numpy() for column in table.columns], axis=0)
             notes.add_rows("Empty rows and repeated headers, which were skipped: {}.", empty, self.locate)
@@ -78,13 +83,13 @@ class _Rows:
         self._parsed: dict[str, pa.Array] = {}
 
     def locate(self, row: int) -> str:
-        return f"row {self.numbers[row]} of {self._sheet.name}"
+        return self.sheet.locate(int(self.numbers[row]))
 
     def column(self, name: str, required: bool = True) -> pa.Array:
         if column_key(name) in self._columns:
             return cells.plain(self._columns[column_key(name)][1], name, self.locate)
         if required:
-            raise InputError(f"{self._sheet.name} has no column {name!r}, which the other rows have.")
+            raise InputError(f"{self.sheet.name} has no column {name!r}, which the other rows have.")
         return pa.nulls(len(self.numbers))
 
     def parsed(self, name: str) -> pa.Array:
@@ -109,18 +114,23 @@ class Scatter:
         self._buffer: list[pa.Table] = []
         self._buffered_bytes = 0
         self._run_start = 0
+        zone = layout.options.timezone
+        self._orders_by_time = layout.grouping in ("time", "episode") and "step" not in layout.roles
+        self._clock = None if zone is None else LocalClock(as_zone(zone), self._orders_by_time)
 
     def run(self, sheets: Sequence[tuple[int, Sheet]]) -> pa.Table:
         """`sheets` come with the numbers of their files. Returns the survey."""
+        previous = None
         for number, sheet in sheets:
-            if (first_row := sheet.first_row) == 0:
-                self._run_start = 0
+            first_row = sheet.first_row
+            self._run_start, previous = self._run_start if number == previous else 0, number
             for table in sheet.read():
                 rows = _Rows(table, sheet, first_row, self._survey.notes)
                 first_row += len(table)
                 self._survey.columns |= rows.names
                 if len(rows.numbers):
                     self._survey.files_with_rows.add(number)
+                    self._survey.rows += len(rows.numbers)
                     self._buffer.append(self._convert(rows, number))
                     self._buffered_bytes += self._buffer[-1].nbytes
                 if self._buffered_bytes >= FILE_BYTES:
@@ -135,8 +145,6 @@ class Scatter:
             if role in ("episode", "group", "agent"):
                 columns[role] = words = cells.as_words(rows.column(name), name, rows.locate)
                 _require(words.is_null().to_numpy(zero_copy_only=False), name, rows.locate)
-            elif role == "time":
-                columns[role] = as_times(rows.column(name), name, rows.locate, layout.time_format)
             elif role == "step":
                 written = rows.column(name)
                 columns[role] = steps = cells.as_numbers(written, name, rows.locate).astype(np.float64)
@@ -146,10 +154,20 @@ class Scatter:
             elif role in FLAG_ROLES:
                 own = name.removeprefix(INVERTED)
                 columns[role] = cells.as_flags(rows.column(own, required=False), own, rows.locate, inverted=own != name)
+        if layout.options.episode_every == "file":
+            named = pa.repeat(rows.sheet.short_name, count)
+            columns["episode"] = (
+                pc.binary_join_element_wise(named, columns["episode"], ":") if "episode" in columns else named
+            )
+        if "time" in layout.roles:
+            columns |= self._times(rows, [columns[role] for role in ("episode", "group", "agent") if role in columns])
+        if "group" in columns and len(self._survey.groups) < CATEGORIES:
+            self._survey.groups.update(pc.unique(columns["group"]).to_pylist())
         if "agent" in columns:
             self._survey.agents.update(pc.unique(columns["agent"]).to_pylist())
         columns |= {field.name: self._field(field, rows) for field in layout.fields}
         self._note_unknown_keys(rows)
+        self._refuse_unnamed_columns(rows, columns)
         columns["key"] = self._keys(columns, rows, file)
         hashes = columns["key"].astype(np.uint64)
         for role in {"episode": ["episode"], "row": []}.get(layout.grouping, ["group"] * ("group" in columns)):
@@ -161,6 +179,38 @@ class Scatter:
             np.int16
         )
         return pa.table(columns)
+
+    def _times(self, rows: _Rows, labels: Sequence[pa.Array]) -> dict[str, Array]:
+        """In UTC, and if the log is cut into periods, the number of each row's on the local clock."""
+        layout, (name, *_) = self._layout, self._layout.roles["time"]
+        times = as_times(written := rows.column(name), name, rows.locate, layout.time_format)
+        offsets = written_offsets(written, times, layout.time_format)
+        owners = pc.binary_join_element_wise(pa.repeat("", len(times)), *labels, "\0")
+        if self._clock is not None:
+            times = self._clock.moments(
+                times, np.isnan(offsets), lambda row: owners[row].as_py(), written, name, rows.locate
+            )
+            offsets = self._clock.offsets(times)
+        elif self._orders_by_time and np.isnan(offsets).all():
+            refuse_clock_change(times, np.asarray(pc.dictionary_encode(owners).indices), name, rows.locate)
+        if (period := layout.options.period) is None:
+            return {"time": times}
+        # The hour that comes twice must not make two short periods one.
+        shifts = np.nan_to_num(offsets if period > HOUR else offsets % HOUR).astype(np.int64) * (times != NO_TIME)
+        return {"time": times, "period": (times + shifts) // period}
+
+    def _refuse_unnamed_columns(self, rows: _Rows, columns: dict[str, Any]) -> None:
+        layout, options = self._layout, self._layout.options
+        said = layout.roles.keys() | options.columns.keys()
+        by_episode = layout.grouping == "row" and options.episode_every is None and "episode" not in said
+        by_group = layout.grouping in ("time", "order") and said.isdisjoint({"group", "agent"})
+        unused = {name: rows.column(name, required=False) for name in layout.unused if by_episode or by_group}
+        if by_episode:
+            refuse_episode_column(unused)
+        numbers = [field for field in layout.of("obs") if field.dtype.startswith("float") and len(field.shape) < 2]
+        if by_group and unused and numbers:
+            values = [from_binary(columns[field.name], np.dtype(field.dtype), field.shape) for field in numbers]
+            refuse_group_column(unused, np.nan_to_num(np.column_stack(values)), columns.get("time"))
 
     def _note_unknown_keys(self, rows: _Rows) -> None:
         for name in {field.columns[0] for field in self._layout.fields if field.path}:
@@ -175,10 +225,10 @@ class Scatter:
         layout, numbers = self._layout, rows.numbers
         if layout.grouping == "row":
             return (file << 40) + numbers // _ROWS_PER_KEY
-        if layout.grouping == "time" and layout.period is not None:
+        if layout.grouping == "time" and layout.options.period is not None:
             times: Array = columns["time"]
             _require(times == NO_TIME, layout.roles["time"][0], rows.locate)
-            return times // layout.period
+            return np.asarray(columns["period"])
         if layout.grouping != "order" or "group" in columns:
             return np.zeros(len(numbers), np.int64)
         # A file is split only where an episode is sure to start. Missing such a place does no harm.
@@ -187,7 +237,7 @@ class Scatter:
         ended = columns.get("truncated", unset) if layout.options.boundaries == "timeouts" else flagged
         action = layout.of("action")[0]
         acts = rows.cells_of(action, 0).is_valid().to_numpy(zero_copy_only=False)
-        if action.name in layout.placeholders:
+        if action.name in layout.placeholders and not action.numeric:
             acts = acts & ~any_in_row(np.isnan(from_binary(columns[action.name], np.dtype(action.dtype), action.shape)))
         starts = ended[:-1] & (acts & ~flagged)[1:] if "step" not in columns else np.diff(columns["step"]) < 0
         firsts = np.where(np.append(False, starts) & ("agent" not in columns), numbers, self._run_start)
@@ -198,6 +248,9 @@ class Scatter:
     def _field(self, field: Field, rows: _Rows) -> pa.Array:
         sources = [rows.cells_of(field, number) for number in range(len(field.columns))]
         if field.dtype == "word":
+            if field.numeric:
+                numbers = cells.as_numbers(sources[0], field.source(), rows.locate)
+                sources = [pa.array(self._screened(field, numbers, rows) if self._layout.placeholders else numbers)]
             words = cells.as_words(sources[0], field.source(), rows.locate)
             if field.role != "info":
                 known = self._survey.words.setdefault(field.name.removeprefix("next_"), set())

@@ -1,7 +1,6 @@
 """A stream of rows from one file, or from a table in memory."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -13,8 +12,7 @@ import pyarrow as pa
 
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
-from offline_rl.sources.foreign_parquet import HARMLESS_EXTENSIONS, open_foreign, unknown_extension
-from offline_rl.sources.limits import CELL_BYTES, too_deep, too_large
+from offline_rl.sources.foreign_parquet import HARMLESS_EXTENSIONS, foreign_batches, open_foreign, unknown_extension
 from offline_rl.sources.tables.nesting import from_python, with_shape
 from offline_rl.storage.source import FILE_BYTES
 
@@ -31,6 +29,11 @@ class Sheet:
     read: Callable[[], Iterator[pa.Table]]
     first_row: int = 0
     """Above 0 for the later pieces of a large file."""
+    place: Callable[[int], str] = "row {}".format
+    """What the user's editor calls a row."""
+
+    def locate(self, row: int) -> str:
+        return f"{self.place(row)} of {self.name}"
 
 
 def parquet_sheets(file: SourceFile) -> list[Sheet]:
@@ -60,9 +63,24 @@ def parquet_sheets(file: SourceFile) -> list[Sheet]:
 def _read_parquet(file: SourceFile, row_groups: list[int], batch_rows: int) -> Iterator[pa.Table]:
     with open_foreign(file.path, file.name) as (parquet, shapes):
         for batch in parquet.iter_batches(batch_rows, row_groups, use_threads=False):
-            columns = zip(batch.schema.names, batch.columns, strict=True)
-            shaped = [with_shape(own, shapes[name]) if name in shapes else own for name, own in columns]
-            yield with_folder_columns(pa.table(shaped, batch.schema.names), file)
+            yield with_folder_columns(_shaped(batch, shapes), file)
+
+
+def _shaped(batch: pa.RecordBatch, shapes: Mapping[str, tuple[int, ...]]) -> pa.Table:
+    columns = zip(batch.schema.names, batch.columns, strict=True)
+    shaped = [with_shape(column, shapes[name]) if name in shapes else column for name, column in columns]
+    return pa.table(shaped, batch.schema.names)
+
+
+def arrow_sheet(file: SourceFile) -> Sheet:
+    return Sheet(file.name, file.short_name, file.path.stat().st_size, partial(_read_arrow, file))
+
+
+def _read_arrow(file: SourceFile) -> Iterator[pa.Table]:
+    for batch, shapes in foreign_batches(file.path, file.name):
+        rows = int(np.clip(BATCH_BYTES * len(batch) // max(batch.nbytes, 1), 1, _MOST_BATCH_ROWS))
+        for start in range(0, len(batch), rows):
+            yield with_folder_columns(_shaped(batch.slice(start, rows), shapes), file)
 
 
 def with_folder_columns(table: pa.Table, file: SourceFile) -> pa.Table:
@@ -72,48 +90,6 @@ def with_folder_columns(table: pa.Table, file: SourceFile) -> pa.Table:
         if equals and name not in table.column_names:
             table = table.append_column(name, pa.repeat(value, len(table)))
     return table
-
-
-def json_lines(file: SourceFile, limit: int) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each line's object and size."""
-    with file.path.open("rb") as stream:
-        for number, line in enumerate(iter(partial(stream.readline, limit + 1), b""), 1):
-            where = f"Line {number} of {file.name}"
-            if len(line) > limit:
-                raise too_large(where, limit)
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except RecursionError:
-                raise too_deep(where) from None
-            except ValueError as error:
-                raise InputError(
-                    f"{where} is not JSON ({error}). JSON Lines has one object per line, in UTF-8."
-                ) from None
-            if not isinstance(record, dict):
-                raise InputError(f"{where} is a {type(record).__name__}. JSON Lines has one object per line.")
-            yield record, len(line)
-
-
-def jsonl_sheet(file: SourceFile) -> Sheet:
-    return Sheet(file.name, file.short_name, file.path.stat().st_size, partial(_read_jsonl, file))
-
-
-def _read_jsonl(file: SourceFile) -> Iterator[pa.Table]:
-    records, size = [], 0
-    for record, own_size in json_lines(file, CELL_BYTES):
-        records.append(record)
-        if (size := size + own_size) >= BATCH_BYTES:
-            yield with_folder_columns(records_table(records, file.name), file)
-            records, size = [], 0
-    if records:
-        yield with_folder_columns(records_table(records, file.name), file)
-
-
-def records_table(records: Sequence[Mapping[str, Any]], where: str) -> pa.Table:
-    names = dict.fromkeys(name for record in records for name in record)
-    return pa.table({name: from_python([own.get(name) for own in records], f"{name!r} in {where}") for name in names})
 
 
 def frame_tables(frame: Any) -> Iterator[pa.Table]:

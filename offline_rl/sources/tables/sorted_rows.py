@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.validation import any_in_row
+from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.sources.files import natural_order
 from offline_rl.sources.tables.layout import Field, Layout
 from offline_rl.storage.columns import from_binary
@@ -21,7 +21,7 @@ class SortedRows:
     """`values` holds each column as an array; a word is its number in `labels` or the vocabulary, or -1."""
 
     def __init__(
-        self, slices: Sequence[Slice], layout: Layout, vocabularies: Mapping[str, list[str]], files: Sequence[str]
+        self, slices: Sequence[Slice], layout: Layout, vocabularies: Mapping[str, list[str]], files: Sequence[Locate]
     ) -> None:
         self._files = files
         parts = []
@@ -87,7 +87,7 @@ class SortedRows:
         return self.labels[name][int(self.values[name][row])]
 
     def locate(self, row: int) -> str:
-        return f"row {self.values['row'][row]} of {self._files[self.values['file'][row]]}"
+        return self._files[int(self.values["file"][row])](int(self.values["row"][row]))
 
     def owner(self, row: int) -> str:
         return ", ".join(f"{name} {self.label(name, row)}" for name in _LABELS if name in self.values) or "the table"

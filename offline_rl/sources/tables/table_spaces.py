@@ -10,13 +10,16 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
 from offline_rl.episodes.naming import Naming
-from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, category_counts, describe
+from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
 from offline_rl.sources.spaces import action_leaf, observation_leaf
-from offline_rl.sources.tables.layout import Field, Layout
+from offline_rl.sources.tables.layout import Layout
 from offline_rl.sources.tables.scatter import ActionSurvey, Survey, check_vocabulary
+
+_MOST_WHOLE_LEVELS, _SPARSE = 100, 10
+_MOST_LEVELS, _ROWS_PER_LEVEL = 12, 10
 
 
 def table_spaces(
@@ -31,47 +34,82 @@ def table_spaces(
             check_vocabulary(field.source(), words)
             if not words:
                 raise InputError(f"{field.source()!r} is empty.")
-            vocabularies[field.name] = sorted(words, key=lambda word: (natural_order(word), word))
+            vocabularies[field.name] = sorted(
+                words, key=float if field.numeric else lambda word: (natural_order(word), word)
+            )
             found[field.name] = Discrete(len(words))
-            warnings += _about_spellings(field, words)
+            warnings += _about_alike(field.source(), words, "categories") + _about_blanks(field.source(), words)
         elif field.role == "obs":
             found[field.name] = observation_leaf(np.dtype(field.dtype), field.shape)
         else:
             own = [survey.actions[field.name] for survey in surveys if field.name in survey.actions]
             known = None if earlier is None else earlier.columns().get(field.name)
             has_choices = (
-                _are_choices(own, "action_mask" in layout.roles) if known is None else not isinstance(known, Box)
+                _are_choices(own, layout, sum(survey.rows for survey in surveys))
+                if known is None
+                else not isinstance(known, Box)
             )
             extremes = np.array([row for survey in own for row in survey.extremes] or [[0] * math.prod(field.shape)])
             found[field.name] = action_leaf(extremes.reshape(-1, *field.shape), has_choices)
 
+    if "group" in layout.roles:
+        groups = {group for survey in surveys for group in survey.groups}
+        warnings += _about_alike(layout.roles["group"][0], groups, "groups")
     _widen_to_masks(layout, found, vocabularies)
-    naming = Naming({role: layout.roles[role] for role in ("obs", "action")}, vocabularies)
+    naming = Naming(
+        {role: layout.roles[role] for role in ("obs", "action")},
+        vocabularies,
+        [field.name for field in layout.fields if field.numeric],
+    )
     return AgentSpaces(_nest(found, "obs"), _nest(found, "action"), naming), warnings
 
 
-def _are_choices(surveys: Sequence[ActionSurvey], masked: bool) -> bool:
-    if masked or all(survey.integers for survey in surveys):
+def has_few_levels(layout: Layout, surveys: Sequence[Survey], earlier: AgentSpaces | None) -> bool:
+    """Whether the action is one of a few numbers that do not count from 0, as prices are."""
+    if earlier is not None:
+        return "action" in earlier.naming.numeric
+    options, found = layout.options, [survey.actions["action"] for survey in surveys if "action" in survey.actions]
+    by_position = "action_mask" in layout.roles or any(field.shape for field in layout.of("action_prob"))
+    if not found or layout.of("action")[0].shape or options.env or options.action_space or by_position:
+        return False
+    levels, rows = _distinct(found), sum(survey.rows for survey in surveys)
+    if all(survey.integers for survey in found):
+        return 1 < len(levels) <= _MOST_WHOLE_LEVELS and levels.max() - min(levels.min(), 0) >= _SPARSE * len(levels)
+    return 1 < len(levels) <= min(_MOST_LEVELS, rows / _ROWS_PER_LEVEL) and not _count_from_zero(levels)
+
+
+def _distinct(surveys: Sequence[ActionSurvey]) -> Array:
+    return np.array(list({value for survey in surveys for value in survey.distinct}))
+
+
+def _count_from_zero(values: Array) -> bool:
+    return bool(len(values) and (values % 1 == 0).all() and np.abs(values).max() < 2 * len(values))
+
+
+def _are_choices(surveys: Sequence[ActionSurvey], layout: Layout, rows: int) -> bool:
+    if "action_mask" in layout.roles or all(survey.integers for survey in surveys):
         return True
-    # pandas turns a column of integers with blanks into floats. Choices are numbered densely from about zero.
-    distinct = np.array(list({value for survey in surveys for value in survey.distinct}))
-    return bool(
-        any(survey.blanks for survey in surveys)
-        and len(distinct)
-        and (distinct % 1 == 0).all()
-        and np.abs(distinct).max() < 2 * len(distinct)
-    )
+    # pandas and NumPy often save integers as floats.
+    values = _distinct(surveys)
+    repeated = 1 < len(values) < rows and layout.options.env is None
+    return _count_from_zero(values) and (repeated or any(survey.blanks for survey in surveys))
 
 
-def _about_spellings(field: Field, words: set[str]) -> list[str]:
+def _spellings(words: set[str]) -> dict[str, list[str]]:
     spellings: dict[str, list[str]] = {}
     for word in sorted(words):
         spellings.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip(".,;"), []).append(word)
-    alike = [" and ".join(map(repr, own)) for own in spellings.values() if len(own) > 1]
-    warnings = [f"In {field.source()!r}, these count as different categories: {listing(alike, 3)}."] * bool(alike)
-    if blanks := [repr(own[0]) for word, own in spellings.items() if word in ("na", "none", "-")]:
-        warnings.append(f"In {field.source()!r}, {listing(blanks)} is a category. Blank the cells if it means missing.")
-    return warnings
+    return spellings
+
+
+def _about_alike(column: str, words: set[str], kind: str) -> list[str]:
+    alike = [" and ".join(map(repr, written)) for written in _spellings(words).values() if len(written) > 1]
+    return [f"In {column!r}, these count as different {kind}: {listing(alike, 3)}."] if alike else []
+
+
+def _about_blanks(column: str, words: set[str]) -> list[str]:
+    blanks = [repr(written[0]) for word, written in _spellings(words).items() if word in ("na", "none", "-")]
+    return [f"In {column!r}, {listing(blanks)} is a category. Blank the cells if it means missing."] if blanks else []
 
 
 def _widen_to_masks(layout: Layout, found: dict[str, Leaf], vocabularies: Mapping[str, list[str]]) -> None:

@@ -61,7 +61,7 @@ def test_the_fingerprint_is_the_clean_files(content):
 
 
 def test_skipped_rows_are_counted():
-    assert warned(imported(VARIANTS["repeated header"]), "which were skipped: 1 (first: row 1")
+    assert warned(imported(VARIANTS["repeated header"]), "which were skipped: 1 (first: line 3")
 
 
 def test_a_comma_that_could_mean_either_must_be_explained():
@@ -81,7 +81,7 @@ def test_times_that_can_be_read_in_only_one_way(time):
 
 def test_a_date_that_could_mean_either_must_be_explained():
     text = "episode,time,obs,action\n0,01/02/2024,1,0"
-    with pytest.raises(orl.InputError, match=r"'01/02/2024' at row 0.*--time-format"):
+    with pytest.raises(orl.InputError, match=r"'01/02/2024' at line 2.*--time-format"):
         table(text)
     assert next(table(text, time_format="%d/%m/%Y").episodes()).start_time.month == 2
 
@@ -190,5 +190,5 @@ def test_dates_that_are_numbers_must_be_explained_and_then_cut_at_gaps():
 def test_a_dotted_date_always_starts_with_its_day():
     text = "time,obs,action\n01.02.2024 10:00,1,0\n{},2,1"
     assert list(outline(table(text.format("2024-02-01 10:20"), max_gap="1h"))) == ["2024-02-01T10:00:00"]
-    with pytest.raises(orl.InputError, match=r"'01\.13\.2024' at row 1"):
+    with pytest.raises(orl.InputError, match=r"'01\.13\.2024' at line 3"):
         table(text.format("01.13.2024"), max_gap="1h")

@@ -114,7 +114,7 @@ def test_an_observation_only_row_closes_its_episode_wherever_the_flag_is(flags):
 def test_next_observations_supply_the_final_one_and_reveal_a_break():
     dataset = table("episode,obs,next_obs,action,done\na,0,1,0,0\na,1,9,0,0\na,2,3,1,1")
     assert outline(dataset) == {"a": ([0, 1, 9], "unfinished"), "a#2": ([2, 3], "terminated")}
-    assert warned(dataset, "next observation differs", "row 1 of log.csv")
+    assert warned(dataset, "next observation differs", "line 3 of log.csv")
 
 
 def test_the_same_id_in_two_groups_is_two_episodes():
@@ -167,19 +167,19 @@ class TestRunningLogs:
     HOLES = tuple(("p1", f"1 0{hour}:00", level, 0) for hour, level in enumerate([1, "", 3, "", "N/A", "", 7]))
 
     def test_a_missing_value_is_an_error_by_default(self):
-        with pytest.raises(orl.InputError, match=r"'level' is missing or NaN at row 1 of log\.csv.*--missing"):
+        with pytest.raises(orl.InputError, match=r"'level' is missing or NaN at line 3 of log\.csv.*--missing"):
             self.imported(self.HOLES, episode_every="1d")
 
     def test_cut_leaves_such_rows_out_and_counts_them(self):
         dataset = self.imported(self.HOLES, episode_every="1d", missing="cut")
         assert list(outline(dataset).values()) == [([1], "truncated"), ([3], "truncated"), ([7], "truncated")]
-        assert warned(dataset, "left out by cutting the episode there: 4 (first: row 1 of log.csv)")
+        assert warned(dataset, "left out by cutting the episode there: 4 (first: line 3 of log.csv)")
 
     def test_ffill_fills_up_to_n_rows_and_counts_them(self):
         dataset = self.imported(self.HOLES, episode_every="1d", missing="ffill:2")
         assert [observations for observations, _ in outline(dataset).values()] == [[1, 1, 3, 3, 3], [7]]
         assert warned(dataset, "'level', filled with the last one: 3 (")
-        assert warned(dataset, "left out by cutting the episode there: 1 (first: row 5")
+        assert warned(dataset, "left out by cutting the episode there: 1 (first: line 7")
 
     def test_ffill_never_crosses_an_outage_or_a_group(self):
         rows = [("p1", "1 00:00", 1, 0), ("p1", "1 05:00", "", 0), ("p2", "1 05:10", "", 0), ("p2", "1 05:20", 4, 0)]
@@ -196,7 +196,7 @@ class TestRunningLogs:
 
     def test_a_long_gap_that_nothing_cuts_is_reported(self):
         rows = [("p1", time, 1, 0) for time in ["1 00:00", "1 00:01", "1 00:02", "1 09:00"]]
-        assert warned(self.imported(rows, episode_every="1d"), "20 times the usual one", "row 2")
+        assert warned(self.imported(rows, episode_every="1d"), "20 times the usual one", "line 4")
 
     def test_agents_share_an_episode_when_their_times_overlap(self):
         rows = [("a", "00:00"), ("a", "00:10"), ("a", "05:00"), ("a", "05:10"), ("b", "05:10"), ("b", "05:20")]
@@ -214,7 +214,7 @@ def test_a_step_that_every_agent_lacks_is_missing():
 
 def test_an_id_that_only_the_order_of_files_continues_is_reported():
     for run in "12":
-        table("episode,obs,action\n0,1,0\n0,2,1", path=f"logs/{run}.csv")
+        table(f"episode,obs,action\n0,1,0\n0,2.{run},1", path=f"logs/{run}.csv")
     assert warned(orl.import_dataset("logs", name="both"), "go on in another file")
 
 

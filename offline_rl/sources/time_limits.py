@@ -1,0 +1,39 @@
+"""Tells time limits from terminals, where a source has one flag for both."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from offline_rl.episodes.block import TERMINATED
+from offline_rl.storage.checks import likely_time_limit
+from offline_rl.storage.engine import Runner
+from offline_rl.storage.source import Part, Source
+
+_OUTCOME_FACTOR = 3
+
+
+def find_time_limit(source: Source, runner: Runner) -> int | None:
+    """None also if the longest episodes end in an outcome, as a course of treatment does: that must count."""
+    tables = runner.run([partial(_endings, part) for part in source.parts], source.decoded_bytes)
+    table = pa.concat_tables([_ENDINGS.empty_table(), *tables])
+    lengths, terminated, last, before = (table[name].to_numpy() for name in _ENDINGS.names)
+    if not len(lengths) or (limit := likely_time_limit(lengths, terminated)) is None:
+        return None
+    at_limit = terminated & (lengths == limit)
+    return None if last[at_limit].mean() > _OUTCOME_FACTOR * before[at_limit].mean() else limit
+
+
+_ENDINGS = pa.schema({"length": pa.int64(), "terminated": pa.bool_(), "last": pa.float64(), "before": pa.float64()})
+
+
+def _endings(part: Part) -> pa.Table:
+    """For each trajectory, how much the reward changes at its last step, and on average at those before."""
+    tables = [_ENDINGS.empty_table()]
+    for block, _ in part().blocks:
+        rewards = block.columns["reward"].values if "reward" in block.columns else np.zeros(block.rows)
+        changes = np.abs(np.diff(rewards, prepend=0)) * ((block.step > 0) & block.columns["env_step"].present)
+        last = changes[block.offsets[1:] - 2]
+        before = (np.add.reduceat(changes, block.offsets[:-1]) - last) / np.maximum(block.lengths - 2, 1)
+        tables.append(pa.table([block.lengths.astype(np.int64), block.ends == TERMINATED, last, before], _ENDINGS))
+    return pa.concat_tables(tables)

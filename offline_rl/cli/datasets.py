@@ -59,6 +59,7 @@ def import_(
     clip_actions: Annotated[
         bool, typer.Option("--clip-actions", help="Store actions clipped to their bounds.")
     ] = False,
+    actions_normalised: Annotated[bool | None, typer.Option(help="Whether RLlib had normalize_actions on.")] = None,
     max_expansion: Annotated[int | None, _text("N", "How many times its size a compressed file may hold.")] = None,
     append: Annotated[
         bool, typer.Option("--append", help="Add new files to the newest version, with its options.")
@@ -102,6 +103,7 @@ def import_(
             boundaries=boundaries,
             time_limit=time_limit,
             clip_actions=clip_actions,
+            actions_normalised=actions_normalised,
             max_expansion=max_expansion,
         )
     print_dataset(result if isinstance(result, dict) else result.summary(), as_json)

@@ -13,9 +13,23 @@ from offline_rl.errors import InputError
 from offline_rl.references import import_module, is_known, resolve
 from offline_rl.restrictions import check_environment
 
+WRAPPERS = "gymnasium_wrappers"
+"""An argument that lists wrappers to apply, each as its name and its arguments."""
+REPEATABLE_WRAPPERS = (
+    *("ClipAction", "RescaleAction", "ClipReward", "TimeLimit", "RecordEpisodeStatistics", "TimeAwareObservation"),
+    *("FlattenObservation", "FilterObservation", "RescaleObservation", "ReshapeObservation", "ResizeObservation"),
+    *("GrayscaleObservation", "FrameStackObservation", "DelayObservation", "MaxAndSkipObservation"),
+    *("AtariPreprocessing", "StickyAction"),
+)
+"""Those of Gymnasium's that their arguments describe in full, and that write no files."""
+
 
 class EnvironmentUnavailable(InputError):
     """The environment is not installed here."""
+
+
+class WrongArguments(EnvironmentUnavailable):
+    """They may be mistyped, or stored for another version of the environment."""
 
 
 def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
@@ -34,7 +48,12 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            env = resolve(name)(**arguments) if is_factory else gym.make(name, **arguments)
+            given = {key: value for key, value in arguments.items() if key != WRAPPERS}
+            env = resolve(name)(**given) if is_factory else gym.make(name, **given)
+            for wrapper, options in arguments.get(WRAPPERS, ()):
+                if wrapper not in REPEATABLE_WRAPPERS:
+                    raise ValueError(f"{wrapper!r} is not one of {', '.join(REPEATABLE_WRAPPERS)}")
+                env = getattr(gym.wrappers, wrapper)(env, **options)
     except (gym.error.Error, ImportError) as error:
         raise EnvironmentUnavailable(f"Cannot make the environment {name!r}: {error}") from None
     except (TypeError, ValueError, KeyError, AssertionError) as error:
@@ -43,7 +62,7 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
         shown, cause = hide_arguments(arguments), repr(error)
         for key in (key for key in shown if HIDDEN in repr(shown[key])):
             cause = cause.replace(repr(arguments[key]), repr(shown[key])).replace(str(arguments[key]), HIDDEN)
-        raise InputError(f"The environment {name!r} cannot be made with the arguments {shown}: {cause}") from None
+        raise WrongArguments(f"The environment {name!r} cannot be made with the arguments {shown}: {cause}") from None
     if not isinstance(env, gym.Env) and not hasattr(env, "possible_agents"):
         raise InputError(f"{name!r} gave a {type(env).__name__}, not a Gymnasium or PettingZoo environment.")
     return env

@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.credentials import hide_in_document
-from offline_rl.episodes.environments import EnvironmentUnavailable
+from offline_rl.episodes.environments import EnvironmentUnavailable, WrongArguments
 from offline_rl.errors import InputError, NotAllowed, OfflineRLError, TrainingDiverged, warn
 from offline_rl.estimation.assessor import Assessor
 from offline_rl.estimation.settings import EstimateSettings
@@ -230,7 +230,7 @@ def _open_evaluator(
         rollouts = Rollouts(name, arguments, settings.envs, settings.max_steps, settings.episodes, settings.seed)
         return stack.enter_context(open_evaluator(rollouts, settings.runners, job.callbacks)), []
     except (EnvironmentUnavailable, PermissionNeeded, NotAllowed) as error:
-        if settings.env is not None:
+        if settings.env is not None or (settings.env_args and isinstance(error, WrongArguments)):
             raise
         warn(message := f"Training without rollouts. {error}")
         return None, [message]

@@ -38,6 +38,7 @@ _MAY_DIFFER_BY_FILE = (
     "decimal",
     "encoding",
     "sheet",
+    "actions_normalised",
 )
 
 

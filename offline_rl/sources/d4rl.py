@@ -3,6 +3,7 @@
 import http.client
 import os
 import shutil
+import urllib.error
 import urllib.request
 import uuid
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from offline_rl.sources.hdf5 import open_hdf5
 from offline_rl.storage.manifest import EnvironmentSpec, ReferenceScores
 
 _SERVER = "https://rail.eecs.berkeley.edu/datasets/offline_rl"
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS, _ATTEMPTS = 60, 3
 
 # The returns of random play and of an expert, as D4RL publishes them.
 _LOCOMOTION = {
@@ -73,7 +74,10 @@ def _entries() -> Iterator[tuple[str, Entry]]:
             for version, file in files.items():
                 yield f"{task}-{quality}-v{version}", Entry(file, between(*scores), environment)
     for task, own in _ADROIT.items():
-        environment = EnvironmentSpec(id=f"gymnasium_robotics:AdroitHand{task.title()}-v1")
+        environment = EnvironmentSpec(
+            id=f"gymnasium_robotics:AdroitHand{task.title()}-v1",
+            args={"max_episode_steps": 100 if task == "pen" else 200},
+        )
         for quality, old in (
             ("human", "v0_demos_clipped"),
             ("cloned", "demos-v0-bc-combined"),
@@ -104,19 +108,32 @@ def fetch(dataset_id: str) -> tuple[Path, Entry]:
         raise InputError(
             f"D4RL has no dataset {dataset_id!r} that can be imported. {suggestion(dataset_id, CATALOGUE)}"
         )
-    url = f"{(os.environ.get('OFFLINE_RL_D4RL_URL') or _SERVER).rstrip('/')}/{entry.file}.hdf5"
+    server = (os.environ.get("OFFLINE_RL_D4RL_URL") or _SERVER).rstrip("/")
+    url = f"{server}/{entry.file}.hdf5"
     path = Path(os.environ.get("D4RL_DATASET_DIR") or "~/.d4rl/datasets").expanduser() / url.rpartition("/")[2]
     if not path.exists():
         partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            _download(url, partial)
+            _download_from([url, f"{server}/{path.name}"], partial)
             partial.replace(path)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise InputError(f"Could not download {url}: {error}. Try again, or put the file at {path}.") from None
         finally:
             partial.unlink(missing_ok=True)
     return path, entry
+
+
+def _download_from(urls: list[str], path: Path, attempts: int = _ATTEMPTS) -> None:
+    """A mirror may keep its files in D4RL's folders, or all in one."""
+    try:
+        _download(urls[0], path)
+    except (OSError, http.client.HTTPException) as error:
+        is_absent = isinstance(error, urllib.error.HTTPError) and error.code < http.HTTPStatus.INTERNAL_SERVER_ERROR
+        urls, attempts = (urls[1:], attempts) if is_absent else (urls, attempts - 1)
+        if not urls or not attempts:
+            raise
+        _download_from(urls, path, attempts)
 
 
 def _download(url: str, path: Path) -> None:

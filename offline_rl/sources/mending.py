@@ -12,21 +12,56 @@ from gymnasium.spaces import Box
 from offline_rl.episodes.block import TERMINATED, TRUNCATED, Column, EpisodeBlock
 from offline_rl.episodes.combining import moved_into, widened, with_unused_ids
 from offline_rl.episodes.spaces import AgentSpaces, Array, leaves
-from offline_rl.episodes.validation import Locate, any_in_row
+from offline_rl.episodes.validation import Locate, any_in_row, first_row
+from offline_rl.errors import InputError
 from offline_rl.sources.options import ImportOptions
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import Content, Part, Source
+
+_ROUNDING = 1e-4
+_FAR_OUTSIDE, _OFTEN = 0.1, 0.05
 
 
 def mended(part: Part, options: ImportOptions) -> Content:
     content, blocks = part(), []
     for block, locate in content.blocks:
+        _refuse_impossible_probabilities(block, locate)
+        if options.env is not None:
+            _refuse_foreign_observations(block, locate, options.env)
         if options.time_limit is not None:
             block = _with_time_limit(block, options.time_limit, content.notes)
         if options.clip_actions:
             block = _with_clipped_actions(block, locate, content.notes)
         blocks.append((block, locate))
     return Content(blocks, content.notes)
+
+
+def _refuse_impossible_probabilities(block: EpisodeBlock, locate: Locate) -> None:
+    """Only a density can be above 1."""
+    is_choice = not any(isinstance(leaf, Box) for leaf in leaves(block.spaces.action, "").values())
+    logp = block.columns.get("action_logp")
+    if is_choice and logp is not None and (row := first_row(logp.values > _ROUNDING)) is not None:
+        raise InputError(
+            f"The action at {locate(row)} has the log-probability {logp.values[row]:g}, but a choice's cannot be "
+            "above 0. If the column holds probabilities, pass it as action_prob; otherwise leave it out."
+        )
+
+
+def _refuse_foreign_observations(block: EpisodeBlock, locate: Locate, env: str) -> None:
+    """Environments overstep their own bounds a little, or now and then."""
+    for name, leaf in leaves(block.spaces.observation, "obs").items():
+        if not isinstance(leaf, Box) or leaf.low.dtype.kind != "f":
+            continue
+        low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
+        values, slack = block.columns[name].values.reshape(block.rows, -1), _FAR_OUTSIDE * (high - low)
+        outside = ((values < low - slack) | (values > high + slack)) & block.observed[:, None]
+        if (counts := outside.sum(axis=0)).max() > _OFTEN * block.observed.sum():
+            row = int(outside[:, element := int(counts.argmax())].argmax())
+            raise InputError(
+                f"{block.spaces.naming.element_name(name, element, len(low))} is {values[row, element]:g} at "
+                f"{locate(row)}, and often far outside {env}'s bounds of {low[element]:g} to {high[element]:g}. The "
+                "observations may have been normalised or filtered. Leave out --env, or record the raw ones."
+            )
 
 
 def _with_time_limit(block: EpisodeBlock, limit: int, notes: Notes) -> EpisodeBlock:

@@ -1,6 +1,7 @@
 """Minari datasets, in any of its storages, read through the minari package."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from offline_rl.episodes.environments import make_environment
+from offline_rl.episodes.environments import REPEATABLE_WRAPPERS, WRAPPERS, make_environment
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode
 from offline_rl.episodes.spaces import AgentSpaces, map_values
 from offline_rl.errors import InputError
@@ -30,6 +31,7 @@ INVENTED_OBSERVATION = "final_observation_unknown"
 """Marks an exported episode whose last observation only repeats the one before it."""
 
 _METADATA, _HDF5 = "metadata.json", "main_data.hdf5"
+_FIRST_WITH_JPEG = (0, 5, 3)
 
 
 def data_folder(path: Path) -> Path | None:
@@ -85,33 +87,32 @@ def read_minari(folder: Path, options: ImportOptions) -> Source:
     try:
         metadata = _metadata(folder, options.max_expansion)
         spec = json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "null")
-        declared, count = _declared_spaces(metadata, spec, options.env, folder), int(metadata["total_episodes"])
+        declared, stored = _declared_spaces(metadata, spec, options.env, folder), _stored_episodes(folder)
         step_bytes = 8 + sum(
             np.prod(leaf.shape or 1) * np.dtype(leaf.dtype).itemsize for leaf in declared.columns().values()
         )
-        decoded_bytes = int(step_bytes * int(metadata["total_steps"]))
-        environment = None if spec is None else EnvironmentSpec(id=spec["id"], args=_arguments(spec))
+        claimed, count = int(metadata["total_episodes"]), len(stored)
+        decoded_bytes = int(step_bytes * int(metadata["total_steps"]) * count / max(claimed, 1))
+        environment, unlike = (None, []) if spec is None else _environment(spec)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The metadata of the Minari dataset {folder} is damaged: {error!r}.") from None
     spaces, warnings = settle_spaces(options, declared, declared=True)
-    if spec and (wrappers := [own["name"] for own in spec.get("additional_wrappers") or ()]):
-        warnings.append(f"The data was recorded through wrappers that evaluation does not apply: {listing(wrappers)}.")
+    warnings += unlike
+    if claimed != count:
+        warnings.append(f"The metadata counts {claimed:,} episodes, but there are {count:,}, and all were imported.")
 
     storage = (
         metadata.get("data_format", "hdf5"),
         folder.resolve(),
         declared,
-        bool(metadata.get("jpeg_encoding", True)),
+        bool(metadata.get("jpeg_encoding", _release(metadata) >= _FIRST_WITH_JPEG)),
     )
     per_part = max(1, FILE_BYTES * count // max(decoded_bytes, 1))
     scores = [metadata.get(f"ref_{side}_score") for side in ("min", "max")]
     return Source(
-        [
-            partial(_read_part, storage, spaces, range(start, min(start + per_part, count)))
-            for start in range(0, count, per_part)
-        ],
+        [partial(_read_part, storage, spaces, stored[start : start + per_part]) for start in range(0, count, per_part)],
         decoded_bytes,
         {"format": "minari", "dataset_id": metadata.get("dataset_id"), "env_spec": metadata.get("env_spec")},
         environment,
@@ -139,6 +140,34 @@ def _metadata(folder: Path, max_expansion: int) -> dict[str, Any]:
     return metadata
 
 
+def _release(metadata: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(metadata.get("minari_version", "")))[:3])) or _FIRST_WITH_JPEG
+
+
+def _stored_episodes(folder: Path) -> list[int]:
+    if not (folder / _HDF5).is_file():
+        return sorted(int(path.name) for path in folder.iterdir() if path.name.isdecimal())
+    with open_hdf5(folder / _HDF5) as file:
+        return sorted(int(found[1]) for key in file if (found := re.fullmatch(r"episode_(\d+)", key)))
+
+
+def _environment(spec: Mapping[str, Any]) -> tuple[EnvironmentSpec | None, list[str]]:
+    """None, with a warning, if it cannot be made as it was. Bare, it could have other rewards or actions."""
+    wrappers = spec.get("additional_wrappers") or ()
+    if foreign := [
+        wrapper["name"]
+        for wrapper in wrappers
+        if wrapper["name"] not in REPEATABLE_WRAPPERS
+        or not wrapper["entry_point"].startswith("gymnasium.")
+        or wrapper["kwargs"] is None
+    ]:
+        return None, [f"There will be no rollouts, since these wrappers cannot be applied again: {listing(foreign)}."]
+    applied = {WRAPPERS: [[wrapper["name"], wrapper["kwargs"]] for wrapper in wrappers]} if wrappers else {}
+    package = re.split("[.:]", spec.get("entry_point") or "gymnasium")[0]
+    name = spec["id"] if package == "gymnasium" else f"{package}:{spec['id']}"
+    return EnvironmentSpec(id=name, args=_arguments(spec) | applied), []
+
+
 def _arguments(spec: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {key: value for key, value in (spec.get("kwargs") or {}).items() if key != "render_mode"}
     return arguments | ({"max_episode_steps": spec["max_episode_steps"]} if spec.get("max_episode_steps") else {})
@@ -157,7 +186,7 @@ def _declared_spaces(metadata: Mapping[str, Any], spec: Any, env: str | None, fo
     return AgentSpaces(made.observation_space, made.action_space)
 
 
-def _read_part(storage: tuple[str, Path, AgentSpaces, bool], spaces: AgentSpaces, numbers: range) -> Content:
+def _read_part(storage: tuple[str, Path, AgentSpaces, bool], spaces: AgentSpaces, numbers: Sequence[int]) -> Content:
     from minari.dataset._storages import get_minari_storage
 
     kind, folder, declared, jpeg = storage

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import gymnasium as gym
 import numpy as np
 
+from offline_rl.episodes.environments import WRAPPERS
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode
 from offline_rl.episodes.infos import info_leaves
 from offline_rl.episodes.spaces import map_values, to_leaves
@@ -80,7 +81,7 @@ def write_minari(dataset: Dataset, folder: Path, minari_id: str) -> list[str]:
 
 def _env_spec(dataset: Dataset) -> dict[str, Any]:
     environment = dataset.manifest.environment
-    if environment is not None and environment.id in gym.registry:
+    if environment is not None and environment.id in gym.registry and WRAPPERS not in environment.args:
         arguments = dict(environment.args)
         spec = gym.spec(environment.id)
         limit = arguments.pop("max_episode_steps", spec.max_episode_steps)

@@ -69,6 +69,8 @@ class ImportOptions(Settings):
     """An episode that terminated after this many steps or more is stored as truncated."""
     clip_actions: bool = False
     """Whether actions that are out of bounds are stored clipped."""
+    actions_normalised: bool | None = None
+    """RLlib. Whether it had `normalize_actions` on, as it has by default, and so stored -1 to 1 for the bounds."""
     max_expansion: PositiveInt = 200
     """How many times its own size a compressed file may hold, beyond the first 64 MB."""
     columns: dict[Annotated[str, AfterValidator(_known_role)], Patterns] = Field(default={})

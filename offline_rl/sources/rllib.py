@@ -4,13 +4,14 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from gymnasium.spaces import Box
 
-from offline_rl.episodes.spaces import AgentSpaces, Space, children
+from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, children, leaves
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
 from offline_rl.sources.limits import BATCH_BYTES
@@ -21,7 +22,7 @@ from offline_rl.sources.tables.json_text import json_lines
 from offline_rl.sources.tables.nesting import from_numpy, from_python
 from offline_rl.sources.tables.reader import Workspace, read_table
 from offline_rl.sources.tables.sheets import Sheet, parquet_sheets
-from offline_rl.storage.source import Source
+from offline_rl.storage.source import Content, Part, Source
 
 _ROLES = {
     "episode": "eps_id",
@@ -45,7 +46,7 @@ def is_rllib_table(names: Sequence[str]) -> bool:
 
 
 def read_rllib(files: Sequence[SourceFile], options: ImportOptions, work: Workspace) -> Source:
-    options.refuse_all_but(["missing"], "RLlib's recordings")
+    options.refuse_all_but(["missing", "actions_normalised"], "RLlib's recordings")
     sheets, declared = [], None
     for file in files:
         if not file.head().startswith(b"PAR1"):
@@ -67,7 +68,44 @@ def read_rllib(files: Sequence[SourceFile], options: ImportOptions, work: Worksp
     # What an environment returned is real, whatever it looks like.
     settings = options.model_copy(update={"columns": columns, "placeholders": "keep"})
     source = read_table(sheets, settings, work, declared)
-    return replace(source, origin={"format": "rllib"})
+    source = replace(source, origin={"format": "rllib"})
+    boxes = [
+        leaf for spaces in source.spaces.values() for leaf in leaves(spaces.action, "").values() if _is_bounded(leaf)
+    ]
+    bounds_known = declared is not None or options.env is not None or options.action_space is not None
+    if options.actions_normalised is None and boxes and not (bounds_known and all(map(_is_unit_box, boxes))):
+        raise InputError(
+            "RLlib's files do not say whether their actions are the environment's, or scaled to between -1 and 1. If "
+            "normalize_actions was on, as it is by default, pass --actions-normalised, or else --no-actions-normalised."
+        )
+    if not options.actions_normalised:
+        return source
+    if not (boxes and bounds_known):
+        raise InputError(
+            "--actions-normalised needs continuous actions and their bounds. Pass --env or --action-space."
+        )
+    return replace(source, parts=[partial(_in_environment_units, part) for part in source.parts])
+
+
+def _is_bounded(leaf: Leaf) -> TypeGuard[Box]:
+    return isinstance(leaf, Box) and leaf.low.dtype.kind == "f" and leaf.is_bounded()
+
+
+def _is_unit_box(box: Box) -> bool:
+    return bool((box.low == -1).all() and (box.high == 1).all())
+
+
+def _in_environment_units(part: Part) -> Content:
+    """As RLlib's `unsquash_action`: stretched to the bounds, then clipped."""
+    content = part()
+    for block, _ in content.blocks:
+        for name, leaf in leaves(block.spaces.action, "action").items():
+            if _is_bounded(leaf):
+                column, half = block.columns[name], (leaf.high - leaf.low) / 2
+                column.values[column.present] = leaf.low + half * (column.values[column.present].clip(-1, 1) + 1)
+                if (logp := block.columns.get("action_logp")) is not None:
+                    logp.values[logp.present] -= np.log(half[half > 0]).sum()
+    return content
 
 
 def _tidy(columns: Mapping[str, pa.Array]) -> pa.Table:

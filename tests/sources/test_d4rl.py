@@ -31,11 +31,12 @@ def hopper_arrays(rows=12):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     content = write_hdf5(tmp_path / "served.hdf5", **hopper_arrays()).read_bytes()
-    state = SimpleNamespace(requests=[], fault=None, cache=tmp_path / "cache")
+    state = SimpleNamespace(requests=[], fault=None, next_faults=[], cache=tmp_path / "cache")
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests.append(self.path)
+            state.fault = state.next_faults.pop(0) if state.next_faults else state.fault
             self.send_response(404 if state.fault == "not found" else 200)
             if state.fault in (None, "cut off"):
                 self.send_header("Content-Length", str(len(content)))
@@ -73,6 +74,17 @@ def test_a_failed_download_is_not_cached_and_can_be_tried_again(server, fault, m
     assert orl.list_datasets() == list(server.cache.iterdir()) == []
     server.fault = None
     assert orl.import_dataset("d4rl://hopper-medium-v2", name="data").summary()["steps"] == 12
+
+
+def test_a_flat_mirror_is_found_and_a_broken_transfer_is_tried_again(server):
+    server.next_faults = ["not found", "cut off", None]
+    assert orl.import_dataset("d4rl://hopper-medium-v2", name="data").summary()["steps"] == 12
+    assert server.requests == ["/gym_mujoco_v2/hopper_medium-v2.hdf5", *["/hopper_medium-v2.hdf5"] * 2]
+
+
+def test_the_pen_has_d4rls_step_limit():
+    limits = [d4rl.CATALOGUE[f"{task}-human-v1"].environment.args["max_episode_steps"] for task in ("pen", "door")]
+    assert limits == [100, 200]
 
 
 def test_an_unknown_id_suggests_the_nearest(server):

@@ -14,7 +14,7 @@ from minari.storage import remotes
 
 import offline_rl as orl
 from support import strategies
-from support.data import NUMBER, assert_same, dataset_of, episode, random_episode
+from support.data import NUMBER, assert_same, dataset_of, episode, random_episode, small_job, warned
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -171,3 +171,65 @@ def test_a_zipped_dataset_imports_as_its_folder_does():
 def test_a_stored_version_is_not_taken_for_a_source():
     with pytest.raises(orl.InputError, match="needs no import"):
         orl.import_dataset(dataset_of(episode([0, 1])).path, name="again")
+
+
+def edit_metadata(root, change):
+    path = root / "tests/pole-v0/data/metadata.json"
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def edit_spec(root, **fields):
+    edit_metadata(
+        root, lambda old: old | {"env_spec": json.dumps(json.loads(old["env_spec"]) | fields), "eval_env_spec": None}
+    )
+    return orl.import_dataset("minari://tests/pole-v0", name="data")
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+@pytest.mark.parametrize("claimed", [1, 3])
+def test_the_episodes_that_are_there_count_and_not_the_metadatas_number(storage, claimed, minari_root):
+    made_by_minari(storage)
+    edit_metadata(minari_root, lambda old: old | {"total_episodes": claimed})
+    dataset = orl.import_dataset("minari://tests/pole-v0", name="data")
+    assert (len(dataset.index), warned(dataset, f"counts {claimed} episodes, but there are 2")) == (2, True)
+
+
+def test_raw_images_of_a_release_before_jpeg(minari_root):
+    spaces = orl.AgentSpaces(Box(0, 255, (32, 32, 3), np.uint8), Discrete(2))
+    stored = dataset_of(random_episode(spaces, 3, 0), spaces=spaces, name="first")
+    orl.export_dataset(stored, "minari://tests/pole-v0")
+    edit_metadata(
+        minari_root, lambda old: {key: old[key] for key in old.keys() - {"jpeg_encoding"}} | {"minari_version": "0.5.2"}
+    )
+    assert orl.import_dataset("minari://tests/pole-v0", name="data").fingerprint == stored.fingerprint
+
+
+def test_gymnasiums_wrappers_are_applied_and_with_others_there_are_no_rollouts(minari_root):
+    made_by_minari()
+    spec = json.loads(gym.wrappers.ClipReward(gym.make("CartPole-v1"), 0, 0.5).spec.to_json())
+    evaluation = orl.train(
+        small_job(edit_spec(minari_root, additional_wrappers=spec["additional_wrappers"]))
+    ).evaluation
+    assert evaluation.mean_return == evaluation.mean_length / 2
+    dataset = edit_spec(
+        minari_root, additional_wrappers=[{"name": "Shaped", "entry_point": "lab:Shaped", "kwargs": {}}]
+    )
+    assert (dataset.manifest.environment, warned(dataset, "no rollouts", "Shaped")) == (None, True)
+
+
+def test_an_environment_of_another_package_needs_its_module_allowed(minari_root, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    made_by_minari()
+    Path("pole_lab.py").write_text(
+        "import gymnasium\ngymnasium.register('LabPole-v0', 'gymnasium.envs.classic_control:CartPoleEnv')"
+    )
+    job = small_job(edit_spec(minari_root, id="LabPole-v0", entry_point="pole_lab.envs:Pole"))
+    with pytest.warns(orl.OfflineRLWarning, match="--allow-module pole_lab"):
+        assert orl.train(job).evaluation is None
+    assert orl.train(job, allow=["pole_lab"]).evaluation.max_length <= 7
+
+
+def test_an_argument_that_the_environment_no_longer_takes_only_costs_the_rollouts(minari_root):
+    made_by_minari()
+    with pytest.warns(orl.OfflineRLWarning, match=r"Training without rollouts.*old_physics"):
+        assert orl.train(small_job(edit_spec(minari_root, kwargs={"old_physics": True}))).record.status == "finished"

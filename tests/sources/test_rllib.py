@@ -6,6 +6,7 @@ import pickle
 import tarfile
 from pathlib import Path
 
+import gymnasium as gym
 import lz4.frame
 import msgpack
 import numpy as np
@@ -89,3 +90,38 @@ def test_an_array_of_objects_in_an_episode_is_refused_and_nothing_is_run(recordi
     with pytest.raises(orl.InputError, match=r"column 'item' of episodes\.parquet holds an array of objects"):
         orl.import_dataset("episodes.parquet", name="data")
     assert not Path("touched").exists()
+
+
+def pendulum(**changes):
+    steps = {"eps_id": [1, 1], "t": [0, 1], "obs": [[1, 0, 0.5]] * 2, "actions": [[0.053], [-1.7]], "rewards": [-1, -1]}
+    Path("batch.json").write_text(json.dumps({"type": "SampleBatch", "action_logp": [-1.0, -2.0]} | steps | changes))
+    return "batch.json"
+
+
+def test_normalised_actions_are_stored_as_the_environment_got_them(cli):
+    command = ["datasets", "import", pendulum(), "--name=data"]
+    for flags, advice in (
+        ([], "--no-actions-normalised"),
+        (["--env=Pendulum-v1"], "--no-actions-normalised"),
+        (["--actions-normalised"], "Pass --env"),
+    ):
+        assert advice in cli(*command, *flags).err
+    space = gym.make("Pendulum-v1").action_space
+    for flag, actions, logps in (
+        ("--actions-normalised", [0.106, -2], [-1 - np.log(2), -2 - np.log(2)]),
+        ("--no-actions-normalised", [0.053, -1.7], [-1, -2]),
+    ):
+        assert cli(*command, "--env=Pendulum-v1", flag).status == 0
+        (episode,) = (dataset := orl.open_dataset("data")).episodes()
+        assert [*episode.actions.ravel(), *episode.action_logps] == pytest.approx(actions + logps, abs=1e-6)
+        assert dataset.spaces["agent"].action == space
+
+
+def test_filtered_observations_do_not_pass_for_the_environments():
+    with pytest.raises(orl.InputError, match=r"obs\[1\] is 1\.8 .* Pendulum-v1's bounds of -1 to 1"):
+        orl.import_dataset(pendulum(obs=[[1, 1.8, 0]] * 2), name="data", env="Pendulum-v1", actions_normalised=True)
+
+
+def test_a_choice_cannot_have_a_positive_log_probability():
+    with pytest.raises(orl.InputError, match=r"log-probability 0\.5"):
+        orl.import_dataset(pendulum(actions=[0, 1], action_logp=[-1, 0.5]), name="data")

@@ -29,7 +29,7 @@ def measure(data, name, seeds, settings):
     file, env, algorithm, updates, bar = CASES[name]
     with tempfile.TemporaryDirectory() as home:
         imported(home, next(data.rglob(file), None) or sys.exit(f"There is no {file} under {data}."), env)
-        results = [ours(home, algorithm, updates, seed, settings) for seed in seeds]
+        results = ours(home, algorithm, updates, seeds, settings)
     passed = bar is None or fmean(own for own, _ in results) >= bar
     verdict = "no bar" if bar is None else f"bar {bar} {'met' if passed else 'MISSED'}"
     print(f"{name}: {described(results)}, {verdict}", flush=True)

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from command import offline_rl, peer
 from transitions import save_transitions
 
@@ -22,14 +23,15 @@ def imported(home, source, env):
     return offline_rl(home, "datasets", "import", source, "--name=data", *[f"--env={env}"] * bool(env))
 
 
-def ours(home, algorithm, updates, seed, settings):
-    """The final return and the rate."""
-    job = {"dataset": "data", "algorithm": algorithm, "training": {"updates": updates, "seed": seed}}
+def ours(home, algorithm, updates, seeds, settings):
+    """Each seed's final return and rate. On a GPU the seeds train together."""
+    sweep = {"seeds": seeds, "at_once": 1, "together": torch.cuda.is_available()}
+    job = {"dataset": "data", "algorithm": algorithm, "training": {"updates": updates}, "sweep": sweep}
     (file := Path(home, "job.yaml")).write_text(json.dumps(job | {"evaluation": {"every": 0}}))
-    run = offline_rl(home, "train", file, *(f"--set={setting}" for setting in settings))
-    if run["evaluation"] is None:
-        raise SystemExit(f"There were no rollouts. Pass --env, and install it. {' '.join(run['warnings'])}")
-    return run["evaluation"]["mean_return"], run["updates_per_second"]
+    runs = offline_rl(home, "train", file, *(f"--set={setting}" for setting in settings))["runs"]
+    if runs[0]["evaluation"] is None:
+        raise SystemExit(f"There were no rollouts. Pass --env, and install it. {' '.join(runs[0]['warnings'])}")
+    return [(run["evaluation"]["mean_return"], run["updates_per_second"]) for run in runs]
 
 
 def d3rlpys(home, dataset, algorithm, updates, seed, settings):
@@ -60,7 +62,7 @@ def main():
         print(f"The data: {dataset['mean_return']:.1f}", flush=True)
         for name in given.algorithms:
             if given.d3rlpy != "only":
-                results = [ours(home, name, given.updates, seed, given.set) for seed in given.seeds]
+                results = ours(home, name, given.updates, given.seeds, given.set)
                 print(f"{name}: {described(results)}", flush=True)
             if given.d3rlpy and name in IN_D3RLPY:
                 config = given.d3rlpy_config

@@ -6,9 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from gymnasium.spaces import Box
 
 from offline_rl.episodes.spaces import leaves
@@ -16,6 +13,7 @@ from offline_rl.errors import InputError, warn
 from offline_rl.registry.catalogue import has_dataset, list_datasets
 from offline_rl.registry.datasets import open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
+from offline_rl.registry.overlaps import refuse_overlaps, refuse_repeated_rows
 from offline_rl.sources.detect import open_source
 from offline_rl.sources.mending import common_spaces, joined, mended
 from offline_rl.sources.options import ImportOptions
@@ -23,22 +21,14 @@ from offline_rl.sources.tables.reader import Workspace
 from offline_rl.sources.time_limits import find_time_limit
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Engine
-from offline_rl.storage.index import codes, content_hash
+from offline_rl.storage.index import content_hash
 from offline_rl.storage.manifest import EnvironmentSpec
 from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.source import Source
 
-_FEW_REPEATS = 20
 _MAY_DIFFER_BY_FILE = (
-    "format",
-    "missing",
-    "placeholders",
-    "max_expansion",
-    "time_format",
-    "decimal",
-    "encoding",
-    "sheet",
-    "actions_normalised",
+    *("format", "missing", "placeholders", "max_expansion", "time_format"),
+    *("decimal", "encoding", "sheet", "actions_normalised"),
 )
 
 
@@ -105,8 +95,8 @@ def _write(source: Any, draft: Draft, append: bool, options: dict[str, Any]) -> 
         origin["time_limit"] = settings.time_limit
     elif saved.get("time_limit") is not None:
         settings = settings.model_copy(update={"time_limit": origin.setdefault("time_limit", saved["time_limit"])})
-    if settings.env is not None and (opened.environment is None or opened.environment.id != settings.env):
-        opened = replace(opened, environment=EnvironmentSpec(id=settings.env))
+    if settings.env is not None:
+        opened = replace(opened, environment=_named_environment(settings.env, opened.environment))
     opened = replace(opened, origin=origin, parts=[partial(mended, part, settings) for part in opened.parts])
     if settings.clip_actions and not any(
         isinstance(leaf, Box) for own in opened.spaces.values() for leaf in leaves(own.action, "").values()
@@ -123,10 +113,16 @@ def _write(source: Any, draft: Draft, append: bool, options: dict[str, Any]) -> 
             return None, parent
         opened.origin["contents"] = [*saved.get("contents", []), content]
     if earlier and not opened.own_ids and (settings.period or settings.max_gap):
-        _refuse_overlaps(index, earlier)
+        refuse_overlaps(index, earlier)
     elif not opened.own_ids:
-        _refuse_repeated_rows(index, earlier)
+        refuse_repeated_rows(index, earlier)
     return replace(opened, parts=()), parent
+
+
+def _named_environment(name: str, stored: EnvironmentSpec | None) -> EnvironmentSpec:
+    """With the source's arguments if it is the source's, whether or not either names its module."""
+    is_same = stored is not None and stored.id.rpartition(":")[2] == name.rpartition(":")[2]
+    return EnvironmentSpec(id=name, args=stored.args if stored and is_same else {})
 
 
 def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOptions:
@@ -144,47 +140,6 @@ def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOp
         # Format 1 cut its periods in UTC, whatever offset the times had.
         resolved = {"timezone": "UTC"} | resolved
     return ImportOptions(**saved["options"] | resolved | own)
-
-
-def _refuse_repeated_rows(index: pa.Table, earlier: int) -> None:
-    """For episodes that are named by their file. Exports that overlap would put a row on both sides of a holdout."""
-    files = pc.replace_substring_regex(index["episode_id"], r":[^:]*$|^[^:]*$", "")
-    sources = 2 * codes(files) + (np.arange(len(index)) >= earlier)
-    if sources.min() == sources.max():
-        return
-    times = index["start_time"].cast(pa.int64()).fill_null(0).to_numpy()
-    _, firsts, content = np.unique(np.column_stack([codes(index["digest"]), times]), True, True, axis=0)
-    first_in_source = np.zeros(len(index), bool)
-    first_in_source[np.unique(np.column_stack([content, sources]), True, axis=0)[1]] = True
-    # Where a file repeats its own rows, as one of a few categories does, repeats between files prove nothing.
-    by_chance = np.bincount(sources, ~first_in_source)
-    elsewhere = first_in_source & (sources[firsts[content]] != sources) & (np.arange(len(index)) >= earlier)
-    counts = np.bincount(sources, elsewhere)
-    if (suspects := counts > _FEW_REPEATS + 10 * by_chance).any():
-        row = int((elsewhere & (sources == suspects.argmax())).argmax())
-        raise InputError(
-            f"{int(counts[sources[row]]):,} episodes of one file repeat earlier ones exactly, as "
-            f"{index['episode_id'][row]} does {index['episode_id'][int(firsts[content[row]])]}. "
-            "The exports overlap: remove those rows, or import only the file that holds them all."
-        )
-
-
-def _refuse_overlaps(index: pa.Table, earlier: int) -> None:
-    """A group of a running log is in one state at a time. The first `earlier` rows are the parent's."""
-    owners = codes(pc.binary_join_element_wise(index["group"].fill_null(""), index["agent"], "\0"))
-    starts, stops = (index[name].cast(pa.int64()).fill_null(0).to_numpy() for name in ("start_time", "end_time"))
-    order = np.lexsort([starts, owners])
-    before, after = order[:-1], order[1:]
-    clashes = (
-        (owners[before] == owners[after])
-        & (starts[after] <= stops[before])
-        & ((before >= earlier) | (after >= earlier))
-    )
-    if clashes.any():
-        stored, new = (index["episode_id"][int(at)] for at in sorted([before[clashes][0], after[clashes][0]]))
-        raise InputError(
-            f"The new episode {new} overlaps in time with {stored}. Remove the rows that are stored already."
-        )
 
 
 def _after(parent: Dataset, new: Source, draft: Draft) -> Source:

@@ -55,13 +55,13 @@ def csv_sheet(file: SourceFile, options: ImportOptions, unit: str = "line") -> S
 
 
 def _place(path: Path, dialect: _Dialect, unit: str, row: int) -> str:
-    rows, lines = _line_jumps(path, dialect)
+    rows, lines = _line_jumps(path, dialect, path.stat().st_mtime_ns)
     at = bisect_right(rows, row) - 1
     return f"{unit} {lines[at] + row - rows[at]}"
 
 
 @lru_cache(maxsize=4)
-def _line_jumps(path: Path, dialect: _Dialect) -> tuple[list[int], list[int]]:
+def _line_jumps(path: Path, dialect: _Dialect, modified: int) -> tuple[list[int], list[int]]:
     """The rows that do not start one line below the row before, and their lines. Arrow does not count lines."""
     rows, lines, row = [0], [dialect.lines_before_data + 1], 0
     with path.open(encoding="utf-8", errors="replace", newline="") as stream:

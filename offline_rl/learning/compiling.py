@@ -15,7 +15,6 @@ _THIN = 8
 _MOST_BATCHED_NUMBERS = 2**18
 _OPTIONS = {"deterministic": True, "shape_padding": False}
 """No kernel that rounds differently is chosen by timing, so that a run repeats."""
-BATCH = True
 
 
 def compiled(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
@@ -24,9 +23,7 @@ def compiled(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable
     graph = trace(torch.func.functionalize(function), inputs, decomposition_table=rewritten)
     known = torch._inductor.list_options()
     options = {name: value for name, value in _OPTIONS.items() if name in known}
-    optimized: Callable[..., Any] = torch._inductor.compile(
-        batch_products(graph) if BATCH else graph, list(inputs), options
-    )
+    optimized: Callable[..., Any] = torch._inductor.compile(batch_products(graph), list(inputs), options)
     return optimized
 
 

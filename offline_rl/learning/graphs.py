@@ -1,7 +1,9 @@
 """Captures work as a CUDA graph, which then runs in one launch."""
 
+import gc
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 
@@ -29,12 +31,14 @@ class GraphCapturer:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that does the work again, on the very same memory. Capturing computes nothing."""
         graph = torch.cuda.CUDAGraph()
-        with CAPTURE_LOCK, torch.cuda.stream(self._stream):
+        with CAPTURE_LOCK, torch.cuda.stream(self._stream), ExitStack() as stack:
+            # Collecting an earlier run's graph would spoil the capture.
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
+            stack.callback(graph.capture_end)
+            work()
         return lambda: self._replay(graph)
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:

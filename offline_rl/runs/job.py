@@ -83,7 +83,7 @@ class TrainingSettings(Settings):
     cuda_graphs: bool | Literal["auto"] = "auto"
     """Replays many updates in one launch. It needs one learner on a GPU, and `auto` is true there."""
     compile: bool | Literal["auto"] = "auto"
-    """Compiles the update, which takes up to a minute. `auto` is true with CUDA graphs, from 100,000 updates on."""
+    """Compiles the update into fewer kernels, once. `auto` is true with CUDA graphs, from 100,000 updates on."""
     log_every: PositiveInt | Literal["auto"] = "auto"
     """Updates per row of `metrics.jsonl`. `auto` is 100, or in a long run a round number that gives 100 to 250 rows."""
     checkpoint_every: PositiveInt | Literal["auto"] = "auto"

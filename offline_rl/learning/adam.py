@@ -22,8 +22,8 @@ class Adam:
             (own.new_zeros((), dtype=torch.float32), torch.zeros_like(own), torch.zeros_like(own)) for own in parameters
         ]
         self._groups: dict[tuple[float, torch.dtype], list[tuple[Tensor, ...]]] = {}
-        for own, rate, kept in zip(parameters, rates, self.moments, strict=True):
-            self._groups.setdefault((rate, own.dtype), []).append((own, *kept))
+        for parameter, rate, kept in zip(parameters, rates, self.moments, strict=True):
+            self._groups.setdefault((rate, parameter.dtype), []).append((parameter, *kept))
 
     def clear_gradients(self) -> None:
         for own in self._parameters:
@@ -40,12 +40,14 @@ class Adam:
     def forget_negligible(self) -> None:
         """A dead unit's moments would decay to subnormal numbers and stay there, which Intel's CPUs are slow at."""
         for _, *moments in self.moments:
-            for own in moments:
-                own.masked_fill_(own.abs() < NEGLIGIBLE, 0)
+            for moment in moments:
+                moment.masked_fill_(moment.abs() < NEGLIGIBLE, 0)
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{at}/{name}": own for at, kept in enumerate(self.moments) for name, own in zip(_KEPT, kept, strict=True)
+            f"{at}/{name}": tensor
+            for at, kept in enumerate(self.moments)
+            for name, tensor in zip(_KEPT, kept, strict=True)
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:

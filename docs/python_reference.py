@@ -16,7 +16,7 @@ PUBLIC = {
     "Datasets": {
         **dict.fromkeys(["import_dataset", "record", "create_dataset", "open_dataset", "list_datasets"], ""),
         **dict.fromkeys(["check_dataset", "verify_dataset", "report_dataset", "filter_dataset", "split_dataset"], ""),
-        **dict.fromkeys(["merge_datasets", "export_dataset", "delete_dataset"], ""),
+        **dict.fromkeys(["merge_datasets", "export_dataset", "delete_dataset", "preview_import"], ""),
         "Dataset": "name version path reference fingerprint spaces summary index returns episodes rows files "
         "to_pandas to_ray",
         "DatasetWriter": "add close discard dataset",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli import curation
-from offline_rl.cli.options import DatasetArgument, EngineOption, Force
+from offline_rl.cli.options import DatasetArgument, EngineOption, Force, Name
 from offline_rl.cli.output import JsonFlag, print_dataset, print_result, table, working
 from offline_rl.errors import InputError
 from offline_rl.formatting import number
@@ -30,7 +30,7 @@ def _text(metavar: str, help: str) -> Any:
 @app.command("import")
 def import_(
     source: Annotated[str, typer.Argument(help=_SOURCES)],
-    name: Annotated[str | None, typer.Option(help="The dataset's name. An existing one gets a new version.")] = None,
+    name: Name,
     format: Annotated[
         str | None, _text("F", "minari, d4rl, d3rlpy, npz, rllib, parquet, arrow, csv, xlsx, json or jsonl.")
     ] = None,
@@ -71,8 +71,6 @@ def import_(
     """Store recorded episodes under a name."""
     from offline_rl.registry.importing import import_dataset, preview_import
 
-    if name is None and (append or not dry_run):
-        raise InputError("Give the dataset a name with --name.")
     columns: dict[str, list[str]] = {}
     for assignment in column or ():
         role, equals, patterns = assignment.partition("=")
@@ -82,7 +80,7 @@ def import_(
     with working():
         result = (preview_import if dry_run else import_dataset)(
             source,
-            name=name or "preview",
+            name=name,
             append=append,
             engine=cast(Any, engine),
             format=format,

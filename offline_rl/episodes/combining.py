@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offline_rl.episodes.block import Column, EpisodeBlock
 from offline_rl.episodes.naming import Naming, column_key
-from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, categories, describe, leaves, map_space
+from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, categories, describe, leaves, map_space, shape_of
 from offline_rl.episodes.validation import stored_dtype
 from offline_rl.errors import InputError
 
@@ -19,7 +19,10 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
     second = in_order_of(first, second)
     ours, theirs = first.naming, second.naming
     for name in ours.vocabularies.keys() ^ theirs.vocabularies.keys():
-        raise InputError(f"{name} is text in one dataset, and not in the other.")
+        raise InputError(
+            f"{name} is text in one dataset, and not in the other. Import both with --categorical, or, if it holds "
+            "numbers, with --action-space."
+        )
     words = {name: list(dict.fromkeys([*own, *theirs.vocabularies[name]])) for name, own in ours.vocabularies.items()}
 
     def widen(role: str, left: Space, right: Space) -> Space:
@@ -37,7 +40,9 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
 
 
 def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
-    """The spaces, with their named columns where the model has them."""
+    """The spaces, with their named columns where the model has them, and a few prices as numbers if it has those."""
+    if "action" in spaces.naming.numeric and "action" not in model.naming.vocabularies:
+        spaces = _with_plain_actions(spaces, isinstance(model.action, Discrete))
     parts, columns = {"obs": spaces.observation, "action": spaces.action}, dict(spaces.naming.columns)
     for role in columns.keys() & model.naming.columns.keys():
         order = _column_order(model.naming, spaces.naming, role)
@@ -48,6 +53,16 @@ def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
             elif isinstance(leaf, MultiDiscrete):
                 parts[role] = MultiDiscrete(leaf.nvec[order], start=leaf.start[order])
     return AgentSpaces(parts["obs"], parts["action"], replace(spaces.naming, columns=columns))
+
+
+def _with_plain_actions(spaces: AgentSpaces, whole: bool) -> AgentSpaces:
+    numbers, words = np.array(spaces.naming.values_of("action")), dict(spaces.naming.vocabularies)
+    low, high = numbers.min().item(), numbers.max().item()
+    del words["action"]
+    action: Leaf = (
+        Box(low, high, (1,)) if not whole or numbers.dtype.kind == "f" else Discrete(high - low + 1, start=low)
+    )
+    return AgentSpaces(spaces.observation, action, Naming(spaces.naming.columns, words))
 
 
 def _column_order(wanted: Naming, given: Naming, role: str) -> list[int]:
@@ -97,6 +112,9 @@ def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
         if name in spaces.naming.vocabularies:
             own, wider = (pa.array(each.naming.vocabularies[name]) for each in (block.spaces, spaces))
             values = pc.index_in(own, wider).to_numpy()[values] * present
+        elif name in block.spaces.naming.numeric:
+            numbers = np.array(block.spaces.naming.values_of(name))[values] * present
+            values = numbers.reshape(len(numbers), *shape_of(leaf))
         columns[name] = Column(values.astype(stored_dtype(leaf), copy=False), present)
     return replace(block, spaces=spaces, columns=columns)
 

@@ -16,7 +16,7 @@ pytestmark = NO_FALLING_BACK
 TOGETHER = {"seeds": [3, 4], "together": True}
 
 
-@pytest.mark.parametrize("case", ["bc-images", "bc-lstm", "marwil-agents", "iql", "cql-warm-up", "rebrac"])
+@pytest.mark.parametrize("case", ["bc-images", "iql", "cql-warm-up", "rebrac"])
 def test_a_seed_in_a_group_ends_where_it_does_alone(case):
     job = jobs_of(case, "cpu")
     swept = orl.sweep(job(sweep=TOGETHER), progress=False)

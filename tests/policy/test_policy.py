@@ -81,7 +81,7 @@ def test_code_that_a_policy_names_is_not_imported_without_permission(tmp_path, m
 def test_damaged_weights_are_named():
     weights = trained().path / "policy" / "weights.safetensors"
     weights.write_bytes(weights.read_bytes()[:-8])
-    with pytest.raises(orl.InputError, match=r"weights\.safetensors is missing, damaged"):
+    with pytest.raises(orl.InputError, match=r"weights\.safetensors is missing or damaged"):
         orl.load_policy(weights.parent)
 
 

@@ -100,7 +100,7 @@ def _sniff(file: SourceFile, options: ImportOptions) -> _Dialect:
     candidates = [(found, delimiter) for delimiter in _DELIMITERS if (found := find(_rows(text, delimiter)))]
     # NumPy separates by spaces, but so do the words of a title.
     if not candidates and not set(_DELIMITERS) & set(text) and (found := find(_rows(text, " "))):
-        candidates = [(found, " ")]
+        candidates = [(found, " ")] if all(len(row) == len(found[2]) for row in found[3]) else []
     if not candidates:
         raise InputError(
             f"{file.name} has no header of column names, separated by commas, semicolons, tabs or bars. "

@@ -148,7 +148,7 @@ def test_a_fault_is_placed_by_the_line_that_an_editor_shows():
 
 def test_a_dry_run_shows_the_import_and_stores_nothing(cli, home):
     Path("log.csv").write_text(CSV.replace("reward", "gain"))
-    outcome = cli("datasets", "import", "log.csv", "--dry-run")
+    outcome = cli("datasets", "import", "log.csv", "--name=data", "--dry-run")
     for expected in ("Columns of episode", "Columns of done", "1234.5", "café", "2 terminated"):
         assert expected in outcome.out
     assert "No column holds the reward" in outcome.err

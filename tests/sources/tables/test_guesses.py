@@ -124,6 +124,13 @@ class TestActions:
         grown = imported(self.log([prices[1], 5], 2), "more.csv", append=True)
         assert set(grown.to_pandas()["action"].dropna()) == {*prices, 5}
 
+    @pytest.mark.parametrize(("space", "prices"), [("box:0:20", [9.5, 14.25]), ("discrete:100", [40, 90])])
+    def test_they_are_numbers_again_beside_a_dataset_that_has_numbers(self, space, prices):
+        plain, few = imported(self.log(prices), action_space=space), imported(self.log(prices), name="few")
+        assert few.spaces["agent"].action == Discrete(2)
+        merged = orl.merge_datasets(plain, few, name="both")
+        assert [episode.actions.item() for episode in merged.episodes()] == prices * 80
+
     def test_many_levels_stay_continuous(self):
         assert isinstance(imported(self.log(np.arange(20) / 7, 400)).spaces["agent"].action, Box)
 

@@ -1,6 +1,8 @@
 """Spaces that hold the episodes of two datasets, and blocks moved into them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +11,20 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offline_rl.episodes.block import Column, EpisodeBlock
 from offline_rl.episodes.naming import Naming, column_key
-from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, categories, describe, leaves, map_space, shape_of
-from offline_rl.episodes.validation import stored_dtype
+from offline_rl.episodes.spaces import (
+    AgentSpaces,
+    Array,
+    Leaf,
+    Space,
+    categories,
+    describe,
+    leaves,
+    map_space,
+    shape_of,
+)
+from offline_rl.episodes.validation import first_row, stored_dtype
 from offline_rl.errors import InputError
+from offline_rl.formatting import listing
 
 
 def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
@@ -40,9 +53,12 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
 
 
 def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
-    """The spaces, with their named columns where the model has them, and a few prices as numbers if it has those."""
+    """The spaces, with their named columns where the model has them, and a few prices in the form that it has them."""
     if "action" in spaces.naming.numeric and "action" not in model.naming.vocabularies:
         spaces = _with_plain_actions(spaces, isinstance(model.action, Discrete))
+    elif "action" in model.naming.numeric and _has_one_plain_action(spaces):
+        words = {**spaces.naming.vocabularies, "action": model.naming.vocabularies["action"]}
+        spaces = AgentSpaces(spaces.observation, model.action, Naming(spaces.naming.columns, words, ["action"]))
     parts, columns = {"obs": spaces.observation, "action": spaces.action}, dict(spaces.naming.columns)
     for role in columns.keys() & model.naming.columns.keys():
         order = _column_order(model.naming, spaces.naming, role)
@@ -53,6 +69,22 @@ def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
             elif isinstance(leaf, MultiDiscrete):
                 parts[role] = MultiDiscrete(leaf.nvec[order], start=leaf.start[order])
     return AgentSpaces(parts["obs"], parts["action"], replace(spaces.naming, columns=columns))
+
+
+def _has_one_plain_action(spaces: AgentSpaces) -> bool:
+    is_one = isinstance(spaces.action, Box | Discrete) and spaces.action.shape in ((), (1,))
+    return is_one and "action" not in spaces.naming.vocabularies
+
+
+def _as_choices(column: Column, levels: Sequence[Any]) -> Array:
+    values = column.values.ravel()
+    matches = values[:, None] == np.array(levels, values.dtype if values.dtype.kind == "f" else float)
+    if (row := first_row(~matches.any(axis=1) & column.present)) is not None:
+        raise InputError(
+            f"The action {values[row]:g} is not one of the choices {listing(list(map(str, levels)))}. If any number "
+            "would do, import the data that has those choices with --action-space box:LOW:HIGH."
+        )
+    return np.asarray(matches.argmax(axis=1))
 
 
 def _with_plain_actions(spaces: AgentSpaces, whole: bool) -> AgentSpaces:
@@ -109,7 +141,9 @@ def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
             leaf, order := _column_order(spaces.naming, block.spaces.naming, name)
         ):
             values = values[:, order]
-        if name in spaces.naming.vocabularies:
+        if name in spaces.naming.numeric and name not in block.spaces.naming.vocabularies:
+            values = _as_choices(columns[name], spaces.naming.values_of(name))
+        elif name in spaces.naming.vocabularies:
             own, wider = (pa.array(each.naming.vocabularies[name]) for each in (block.spaces, spaces))
             values = pc.index_in(own, wider).to_numpy()[values] * present
         elif name in block.spaces.naming.numeric:

@@ -83,7 +83,8 @@ def test_a_log_imported_apart_is_read_in_the_policys_words_and_bounds():
         frame = pd.DataFrame({"obs": weather, "action": doses, "reward": 1.0, "episode": range(len(doses))})
         return orl.import_dataset(frame, name=name)
 
-    trained = imported("trained", ["dry", "snow", "wet"] * 20, [10.5, 20.5, 30.5] * 20)
+    # With more rows for each dose, they would be choices.
+    trained = imported("trained", ["dry", "snow", "wet"] * 9, [10.5, 20.5, 30.5] * 9)
     run = orl.train(small_job(trained, {"name": "bc", "learning_rate": 0.02}, 200))
     fit = orl.estimate(run, imported("later", ["wet", "snow"] * 2, [30.5, 20.5] * 2), **QUICK).modules["default"]
     assert fit.agreement == 1

@@ -131,6 +131,14 @@ class TestActions:
         merged = orl.merge_datasets(plain, few, name="both")
         assert [episode.actions.item() for episode in merged.episodes()] == prices * 80
 
+    def test_a_log_too_short_to_show_them_is_read_as_the_policys_choices(self):
+        run = orl.train(small_job(imported(self.log([9.9, 14.99])), {"name": "bc", "learning_rate": 0.1}, 50))
+        short = imported(self.log([9.9, 14.99], 4), name="short")
+        assert isinstance(short.spaces["agent"].action, Box)
+        assert orl.estimate(run, short, fqe_updates=1, progress=False).modules["default"].agreement == 1
+        with pytest.raises(orl.InputError, match=r"12\.5 is not one of the choices 9\.9"):
+            orl.estimate(run, imported(self.log([9.9, 12.5], 4), name="other"), progress=False)
+
     def test_many_levels_stay_continuous(self):
         assert isinstance(imported(self.log(np.arange(20) / 7, 400)).spaces["agent"].action, Box)
 

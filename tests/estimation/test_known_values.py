@@ -39,7 +39,9 @@ def test_every_estimator_converges_on_the_true_value(good, behaviour):
 
 
 @pytest.mark.slow
-def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good):
+def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, monkeypatch):
+    # None of these four uses the replay, whose fit would take most of the time.
+    monkeypatch.setattr("offline_rl.estimation.assessor.obstacle_to_replay", lambda *_: "left out")
     truth, covered = true_value(GOOD), dict.fromkeys(["is", "pdis", "wis", "dr"], 0)
     for seed in range(100):
         # The doubly robust interval must hold however poor Q is.

@@ -162,7 +162,7 @@ class _Runner:
 
     def try_out(self, chunks: Sequence[Batch], length: int) -> list[Tensor]:
         """The state that the next updates would lead to. Nothing has changed afterwards."""
-        before, first = self.state.copy(), self._learners[0].updates
+        before = self.state.copy()
         positions = [learner.noise.state() for learner in self._learners]
         try:
             updates = self._load(chunks, length)
@@ -175,7 +175,6 @@ class _Runner:
             self.state.restore(before)
             for learner, position in zip(self._learners, positions, strict=True):
                 learner.noise.restore(position)
-                learner.updates = first
             for update in self.updates.values():
                 update.clear_metrics()
 

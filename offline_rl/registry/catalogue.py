@@ -3,17 +3,16 @@
 import os
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
 from offline_rl.credentials import hide_in_text
 from offline_rl.errors import InputError, InUse, NotFound, suggestion
-from offline_rl.registry.home import home_folder
+from offline_rl.registry.home import folder_at, home_folder, location_of
 from offline_rl.registry.schema import registry, versions
 from offline_rl.registry.usage import is_in_use
-from offline_rl.storage.paths import AnyPath, locate
+from offline_rl.storage.paths import AnyPath
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _MOST_SUGGESTED = 1000
@@ -22,10 +21,6 @@ _later = versions.alias("later")
 _IS_NEWEST = ~sa.exists().where(
     _later.c.name == versions.c.name, _later.c.version > versions.c.version, ~_later.c.deleted
 )
-
-
-def _folder(location: str) -> AnyPath:
-    return home_folder() / place if isinstance(place := locate(location), Path) else place
 
 
 def check_name(name: str) -> None:
@@ -42,7 +37,7 @@ def _locations(
     """Of the newest versions that meet the conditions, oldest first."""
     query = sa.select(versions.c.version, versions.c.location).where(versions.c.name == name, _EXISTS, *conditions)
     rows = connection.execute(query.order_by(versions.c.version.desc()).limit(most)).all()
-    return {row.version: _folder(row.location) for row in reversed(rows)}
+    return {row.version: folder_at(row.location) for row in reversed(rows)}
 
 
 def version_folders(name: str, identity: str | None = None) -> dict[int, AnyPath]:
@@ -69,9 +64,7 @@ def add_version(
             raise InputError(f"{name}@{after} stopped being the newest version while it was appended to. Try again.")
         newest = connection.scalar(sa.select(sa.func.max(versions.c.version)).where(versions.c.name == name))
         version: int = (newest or 0) + 1
-        # Relative, so that the home folder can be moved.
-        at_home = isinstance(folder, Path) and folder.is_relative_to(home_folder())
-        location = Path(str(folder)).relative_to(home_folder()).as_posix() if at_home else str(folder)
+        location = location_of(folder)
         connection.execute(
             versions.insert().values(name=name, version=version, location=location, identity=identity, **facts)
         )

@@ -23,3 +23,13 @@ def home_folder() -> Path:
 def storage_folder() -> AnyPath:
     """Where new datasets and runs go."""
     return locate(os.environ.get("OFFLINE_RL_STORAGE") or home_folder()).resolve()
+
+
+def location_of(folder: AnyPath) -> str:
+    """Relative within the home folder, so that the home can be moved or copied."""
+    at_home = isinstance(folder, Path) and folder.is_relative_to(home_folder())
+    return Path(str(folder)).relative_to(home_folder()).as_posix() if at_home else str(folder)
+
+
+def folder_at(location: str) -> AnyPath:
+    return home_folder() / place if isinstance(place := locate(location), Path) else place

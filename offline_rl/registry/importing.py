@@ -99,7 +99,7 @@ def _write(source: Any, draft: Draft, append: bool, options: dict[str, Any]) -> 
         opened = replace(opened, environment=_named_environment(settings.env, opened.environment))
     opened = replace(opened, origin=origin, parts=[partial(mended, part, settings) for part in opened.parts])
     if settings.clip_actions and not any(
-        isinstance(leaf, Box) for own in opened.spaces.values() for leaf in leaves(own.action, "").values()
+        isinstance(leaf, Box) for spaces in opened.spaces.values() for leaf in leaves(spaces.action, "").values()
     ):
         raise InputError("--clip-actions is for continuous actions, but these are choices. Leave it out.")
     if parent is not None:

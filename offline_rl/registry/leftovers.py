@@ -9,10 +9,10 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from offline_rl.errors import OfflineRLError
-from offline_rl.registry.home import home_folder
+from offline_rl.registry.home import folder_at, home_folder, location_of
 from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.manifest import INDEX, MANIFEST
-from offline_rl.storage.paths import AnyPath, entries, locate, remove_tree
+from offline_rl.storage.paths import AnyPath, entries, remove_tree
 
 _NOTE = "unwanted.json"
 
@@ -30,7 +30,7 @@ class Scratch:
     def mark(self, kind: Literal["draft", "deleted"], folders: list[AnyPath]) -> None:
         """They will be removed when this is closed, or else after its process has died."""
         # Relative, so that a copy of the home folder never clears the original's.
-        write_atomically(self.path / _NOTE, json.dumps({"kind": kind, "folders": list(map(_from_home, folders))}))
+        write_atomically(self.path / _NOTE, json.dumps({"kind": kind, "folders": list(map(location_of, folders))}))
 
     def unmark(self) -> None:
         (self.path / _NOTE).unlink(missing_ok=True)
@@ -51,16 +51,10 @@ def clear_leftovers() -> None:
                     _clear(lock.with_suffix(""))
 
 
-def _from_home(folder: AnyPath) -> str:
-    at_home = isinstance(folder, Path) and folder.is_relative_to(home_folder())
-    return str(Path(str(folder)).relative_to(home_folder()) if at_home else folder)
-
-
 def _clear(scratch: Path) -> None:
     if (scratch / _NOTE).is_file():
         note = json.loads((scratch / _NOTE).read_text())
-        for place in map(locate, note["folders"]):
-            folder = home_folder() / place if isinstance(place, Path) else place
+        for folder in map(folder_at, note["folders"]):
             if note["kind"] == "draft":
                 remove_tree(folder)
             else:

@@ -116,8 +116,9 @@ def test_each_learner_reads_its_own_share_through_ray(pair, resources):
     )
 
     def epoch(desk):
-        own = desk.kept.ranks[0]._work.trainees["default"].data
-        return os.getpid(), own.engine, own.resident, {float(each["obs"]) for each in own.batches(2, epochs=1)}
+        loader = desk.kept.ranks[0]._work.trainees["default"].data
+        seen = {float(batch["obs"]) for batch in loader.batches(2, epochs=1)}
+        return os.getpid(), loader.engine, loader.resident, seen
 
     (first, *how, left), (second, *_, right) = pair.call(epoch)
     assert len({first, second, os.getpid()}) == 3

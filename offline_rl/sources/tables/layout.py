@@ -101,11 +101,11 @@ def _sample(sheets: Sequence[Sheet]) -> dict[str, tuple[pa.Array, Locate]]:
             table = next(tables, None)
         for key, (name, column) in by_key(table, sheet.name).items() if table is not None else ():
             _, arrays, places = parts.setdefault(key, (name, [], []))
-            own = cells.plain(column, name, sheet.locate)
-            filled = (cells.without_blanks(own) if is_text(own.type) else own).is_valid()
+            values = cells.plain(column, name, sheet.locate)
+            filled = (cells.without_blanks(values) if is_text(values.type) else values).is_valid()
             kept = np.flatnonzero(filled.to_numpy(zero_copy_only=False))[:_SAMPLE_ROWS]
-            if len(kept) and (not arrays or arrays[0].type == own.type):
-                arrays.append(own.take(kept))
+            if len(kept) and (not arrays or arrays[0].type == values.type):
+                arrays.append(values.take(kept))
                 places += [(sheet, sheet.first_row + row) for row in kept.tolist()]
         if (rows := rows + (0 if table is None else len(table))) >= _SAMPLE_ROWS:
             break

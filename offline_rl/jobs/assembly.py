@@ -46,7 +46,7 @@ class Assembly:
         self._device = torch.device("cpu") if hardware.remote else hardware.device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
         trained, self.holdout = divide(dataset, job.evaluation.holdout)
-        self._trained, self._checkpoint = trained, checkpoint
+        self._trained, self._begun = trained, {} if checkpoint is None else stored_spaces(checkpoint)
         self._origins: dict[str, Origin | None] = {}
         self._settings = {
             name: own.model_copy(update={"init": own.init or job.init})
@@ -88,7 +88,8 @@ class Assembly:
     def _add(self, name: str, own: ModuleSettings, agents: list[str]) -> None:
         job, spaces = self._job, self._dataset.spaces[agents[0]]
         by_agent = {agent: self._dataset.spaces[agent] for agent in agents}
-        origin = None if own.init is None else find_origin(name, own, by_agent, self._allow)
+        begun = self._begun.get(name)
+        origin = None if own.init is None else find_origin(name, own, by_agent, self._allow, begun)
         earlier = None if origin is None else origin.module
         if own.frozen and earlier is not None:
             self.modules[name] = earlier
@@ -97,8 +98,6 @@ class Assembly:
             warn(f"modules.{name} is frozen and has no init, so it acts with untrained weights.")
 
         if earlier is not None:
-            # A resumed run keeps the order that it began with, which in format 1 was the dataset's.
-            begun = None if self._checkpoint is None else stored_spaces(self._checkpoint).get(name)
             spaces = matched_by_name(begun or earlier.spaces, spaces, str(own.init))
         model = earlier.model if earlier is not None else own.model or job.model
         defaults = [pipeline for pipeline in DEFAULTS if getattr(job.default_connectors, pipeline)]

@@ -84,8 +84,17 @@ def matched_by_name(policy: AgentSpaces, logged: AgentSpaces, source: str) -> Ag
     return AgentSpaces(with_words(logged.observation, "obs"), with_words(logged.action, "action"), naming)
 
 
-def find_origin(name: str, own: ModuleSettings, spaces: Mapping[str, AgentSpaces], allow: Collection[str]) -> Origin:
-    """`spaces` are those of the module's agents in the dataset. A frozen one may have none there."""
+def find_origin(
+    name: str,
+    own: ModuleSettings,
+    spaces: Mapping[str, AgentSpaces],
+    allow: Collection[str],
+    begun: AgentSpaces | None = None,
+) -> Origin:
+    """`spaces` are those of the module's agents in the dataset. A frozen one may have none there.
+
+    `begun` are a resumed module's, which in format 1 had the dataset's columns whatever the origin's were.
+    """
     assert own.init is not None
     if own.model is not None or own.connectors is not None:
         raise InputError(f"modules.{name} takes its model and connectors from init. Remove its own.")
@@ -99,7 +108,7 @@ def find_origin(name: str, own: ModuleSettings, spaces: Mapping[str, AgentSpaces
         raise InputError(f"The agents of modules.{name} have different modules in {own.init}: {', '.join(sources)}.")
     module = policy.modules[sources[0]]
     for pair in spaces.values():
-        pair = matched_by_name(module.spaces, pair, own.init)
+        pair = matched_by_name(begun or module.spaces, pair, own.init)
         if problem := difference(module.spaces, pair, bounds=False):
             raise InputError(f"{own.init} was trained on other spaces: in this dataset {problem}.")
         if not own.frozen and module.spaces.action != pair.action:

@@ -43,6 +43,16 @@ def test_init_matches_columns_by_name():
         first_loss(other, run)
 
 
+def test_a_run_whose_init_was_matched_by_position_resumes(monkeypatch):
+    init = orl.train(small_job(imported("first", "left,right"))).path
+    other = imported("other", "left,depth", frame=FRAME.rename(columns={"right": "depth"}))
+    with monkeypatch.context() as as_in_format_1:
+        for module in ("assembly", "warm_start"):
+            as_in_format_1.setattr(f"offline_rl.jobs.{module}.matched_by_name", lambda policy, logged, source: logged)
+        orl.train(small_job(other, init=init), out="run")
+    assert orl.train(small_job(other, updates=8, init=init), out="run", resume=True).record.updates == 8
+
+
 def test_init_matches_categories_by_name():
     clear = FRAME[FRAME["sky"] != "dry"]
     whole = imported("whole", "left,sky", "push")

@@ -17,9 +17,9 @@ _SOURCES = (
     "recordings; a Minari dataset; minari://ID or d4rl://ID."
 )
 _ROLES = (
-    "Which columns play a role: episode, step, time, group, agent, obs, next_obs, action, reward, cost, terminated, "
-    "truncated, done, action_prob, action_logp, action_mask, info or extra. COLUMNS is a name, a comma list or a "
-    "glob; not:NAME inverts a flag. Repeatable."
+    "Which columns or arrays play a role: episode, step, time, group, agent, obs, next_obs, action, reward, cost, "
+    "terminated, truncated, done, start, action_prob, action_logp, action_mask, info or extra. COLUMNS is a name, a "
+    "comma list or a glob; not:NAME inverts a flag. Repeatable."
 )
 
 
@@ -43,6 +43,8 @@ def import_(
     episode_every: Annotated[
         str | None, _text("PERIOD|row|file", "Cut a running log, as in 1d; or make each row or file an episode.")
     ] = None,
+    episode_length: Annotated[int | None, _text("N", "Truncate an episode that has not ended after N rows.")] = None,
+    reward_delay: Annotated[int | None, _text("N", "How many rows after its action a reward is logged.")] = None,
     max_gap: Annotated[str | None, _text("PERIOD", "Cut where rows are further apart, as in 30min.")] = None,
     missing: Annotated[str | None, _text("error|ffill:N|cut", "What a missing value does. By default error.")] = None,
     placeholders: Annotated[
@@ -89,6 +91,8 @@ def import_(
             columns=columns,
             categorical=categorical,
             episode_every=episode_every,
+            episode_length=episode_length,
+            reward_delay=reward_delay,
             max_gap=max_gap,
             missing=missing,
             placeholders=placeholders,

@@ -16,9 +16,9 @@ from offline_rl.errors import InputError, suggestion
 def numbered_observation(observation: Any, spaces: AgentSpaces) -> Any:
     """A row may have further columns, which are not looked at."""
     columns, vocabularies = spaces.naming.columns.get("obs"), spaces.naming.vocabularies
-    if columns is None:
+    if columns is None and not any(name.startswith("obs") for name in vocabularies):
         return observation
-    if hasattr(observation, "keys"):
+    if columns is not None and hasattr(observation, "keys"):
         observation = _from_row(
             {column_key(key): observation[key] for key in list(observation.keys())}, observation, columns, spaces
         )
@@ -66,7 +66,7 @@ def worded_action(action: Any, spaces: AgentSpaces) -> Any:
     values = to_leaves(spaces.action, action, "action")
     words = {name: spaces.naming.values_of(name)[value] for name, value in values.items() if name in vocabularies}
     worded = from_leaves(spaces.action, values | words, "action")
-    columns = spaces.naming.columns["action"]
+    columns = spaces.naming.columns.get("action", [])
     return (
         {name: worded[column_key(name)] for name in columns}
         if len(columns) > 1 and isinstance(worded, dict)

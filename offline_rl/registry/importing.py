@@ -16,7 +16,7 @@ from offline_rl.registry.drafts import Draft
 from offline_rl.registry.overlaps import refuse_overlaps, refuse_repeated_rows
 from offline_rl.sources.detect import open_source
 from offline_rl.sources.mending import common_spaces, joined, mended
-from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.options import ROLES, ImportOptions
 from offline_rl.sources.tables.reader import Workspace
 from offline_rl.sources.time_limits import find_time_limit
 from offline_rl.storage.dataset import Dataset
@@ -57,7 +57,8 @@ def preview_import(
         if written is not None:
             draft.writer.finish(written)
         dataset = parent if written is None and parent is not None else Dataset(draft.writer.folder)
-        roles = dataset.manifest.origin.get("resolved", {}).get("columns", {})
+        origin = dataset.manifest.origin
+        roles = origin.get("roles") or origin.get("resolved", {}).get("columns", {})
         first = 0 if written is None or parent is None else min(len(parent.index), len(dataset.index) - 1)
         shown = {"roles": {role: names for role, names in roles.items() if names}, "rows": dataset.rows(first, 0, 5)}
         return dataset.summary() | shown | {"name": None, "version": None, "path": None}
@@ -139,6 +140,9 @@ def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOp
     if resolved.get("columns", {}).get("time"):
         # Format 1 cut its periods in UTC, whatever offset the times had.
         resolved = {"timezone": "UTC"} | resolved
+    if "columns" in resolved:
+        # A role that is newer than the dataset has no column in it.
+        resolved = resolved | {"columns": {role: [] for role in ROLES} | resolved["columns"]}
     return ImportOptions(**saved["options"] | resolved | own)
 
 

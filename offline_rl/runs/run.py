@@ -15,6 +15,7 @@ from offline_rl.intervals import Interval
 from offline_rl.runs.journal import Journal
 from offline_rl.runs.measures import Measure
 from offline_rl.runs.verdicts import judged, unlike_the_log
+from offline_rl.sources.d4rl import scores_fit_rollouts
 from offline_rl.storage.manifest import versioned_json
 from offline_rl.storage.paths import AnyPath, locate
 
@@ -153,6 +154,8 @@ class Run:
         if other_limit or unlike_the_log(self.record, evaluation):
             return None
         if not (scores := self.record.dataset["reference_scores"]) or scores["expert"] <= scores["random"]:
+            return None
+        if not scores_fit_rollouts(**scores):
             return None
         own = {"value": evaluation.mean_return, "low": evaluation.low, "high": evaluation.high}
         return {key: 100 * (own[key] - scores["random"]) / (scores["expert"] - scores["random"]) for key in own}

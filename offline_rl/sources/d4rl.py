@@ -102,6 +102,11 @@ def _entries() -> Iterator[tuple[str, Entry]]:
 CATALOGUE = dict(_entries())
 
 
+def scores_fit_rollouts(random: float, expert: float) -> bool:
+    """Gymnasium-Robotics' Adroit tasks reward distance that D4RL's penalise, and go on after the pen has dropped."""
+    return (random, expert) not in _ADROIT.values()
+
+
 def fetch(dataset_id: str) -> tuple[Path, Entry]:
     """The file, from the cache that the d4rl package uses too. A download gets there only once it is whole."""
     if (entry := CATALOGUE.get(dataset_id)) is None:

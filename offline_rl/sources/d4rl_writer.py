@@ -5,6 +5,7 @@ from urllib.parse import unquote
 
 import h5py
 import numpy as np
+from gymnasium.spaces import Box
 
 from offline_rl.episodes.block import TERMINATED, EpisodeBlock
 from offline_rl.episodes.episode import SINGLE_AGENT
@@ -28,6 +29,8 @@ def write_d4rl(dataset: Dataset, path: Path) -> list[str]:
     has_successors, start = counts.steps_without_successor == 0, 0
     filled: dict[str, int] = {}
     with staged_file(path) as staging, h5py.File(staging, "w") as file:
+        # Actions of 0.0 and 1.0, or a few of many choices, would otherwise come back as another kind.
+        file.attrs["discrete_action"] = not isinstance(spaces.action, Box)
         for units in dataset.units_by_file():
             block = read_together(units)
             for key, values in _arrays(block, has_successors).items():

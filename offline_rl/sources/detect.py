@@ -10,30 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
 import pyarrow as pa
-from gymnasium.spaces import Box
 
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources import d4rl, minari_reader
 from offline_rl.sources.access import check_files, check_source
-from offline_rl.sources.d3rlpy2 import read_d3rlpy2
+from offline_rl.sources.arrays.reader import read_array_dict, read_array_files
 from offline_rl.sources.files import SourceFile, find_files, is_workbook
-from offline_rl.sources.flat import read_flat
 from offline_rl.sources.foreign_parquet import open_foreign
-from offline_rl.sources.hdf5 import open_hdf5, own_arrays
-from offline_rl.sources.known_files import changed, new_files
-from offline_rl.sources.mending import concatenated
+from offline_rl.sources.known_files import Record, changed, new_files
 from offline_rl.sources.mirror import mirror
-from offline_rl.sources.npz import read_npz
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.rllib import is_rllib_table, read_rllib
+from offline_rl.sources.rllib_writes import without_repeated_writes
 from offline_rl.sources.tables.json_text import looks_like_json
 from offline_rl.sources.tables.opening import open_sheets
 from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_table
 from offline_rl.sources.tables.sheets import frame_tables, spooled_sheet
-from offline_rl.storage.manifest import INDEX, MANIFEST, ReferenceScores
+from offline_rl.storage.manifest import INDEX, MANIFEST
 from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.ray_session import ray_session
 from offline_rl.storage.source import Source
@@ -104,7 +99,7 @@ def _open_path(
         return minari_reader.read_minari(folder, options)
     if {MANIFEST, INDEX} <= {file.short_name.rpartition("/")[2] for file in found}:
         raise InputError(f"{path} holds a version that offline-rl stored. It needs no import: use its folder's path.")
-    files, repeats = new_files([file for file in found if file not in others], known)
+    files, repeats = _each_row_once([file for file in found if file not in others], known)
     if not files:
         if known:
             return None
@@ -115,6 +110,14 @@ def _open_path(
     return replace(
         opened, origin=opened.origin | {"files": records}, warnings=opened.warnings + repeats + left_out * bool(others)
     )
+
+
+def _each_row_once(found: list[SourceFile], known: Sequence[Record]) -> tuple[dict[SourceFile, Record], list[str]]:
+    if not found or any(not file.head().startswith(b"PAR1") for file in found) or not _is_rllib(found[0], "parquet"):
+        return new_files(found, known)
+    # RLlib writes few rows to a file, often one, so two equal files may well be two steps.
+    found, warnings = without_repeated_writes(found, {record["place"] for record in known})
+    return new_files(found, known, keep_copies=True)[0], warnings
 
 
 def _container(file: SourceFile) -> str:
@@ -152,8 +155,7 @@ def _open_files(files: list[SourceFile], options: ImportOptions, work: Workspace
             raise changed(file)
     kinds = set(containers.values())
     if kinds <= {"hdf5", "npz"}:
-        readers = {"hdf5": _read_hdf5, "npz": read_npz}
-        return concatenated({file.short_name: readers[own](file, options) for file, own in containers.items()})
+        return read_array_files(containers, options, work)
     if kinds & {"hdf5", "npz"}:
         raise InputError(
             f"{work.source} mixes tables with arrays ({listing(sorted(kinds))}). Choose one kind with a glob."
@@ -171,14 +173,6 @@ def _open_files(files: list[SourceFile], options: ImportOptions, work: Workspace
     warnings = list(dict.fromkeys(warning for _, found in opened for warning in found))
     origin = source.origin | {"format": options.format or containers[files[0]]}
     return replace(source, origin=origin, warnings=warnings[:_MOST_FILE_WARNINGS] + source.warnings)
-
-
-def _read_hdf5(file: SourceFile, options: ImportOptions) -> Source:
-    with open_hdf5(file.path) as opened:
-        arrays = own_arrays(opened, file.name, options.max_expansion)
-        if "num_episodes" in arrays and options.format != "d4rl":
-            return read_d3rlpy2(arrays, file, options)
-        return read_flat(arrays, file.name, options, path=file.path)
 
 
 def _is_a(source: Any, module: str, name: str) -> bool:
@@ -210,7 +204,7 @@ def _open_object(source: Any, options: ImportOptions, work: Workspace) -> Source
     elif _is_a(source, "ray.data", "Dataset"):
         tables = _ray_tables(source)
     elif hasattr(source, "get_dataset") or isinstance(source, Mapping):
-        return _from_arrays(source, options, work.source)
+        return read_array_dict(source, options, work)
     else:
         raise InputError(
             f"Cannot import {work.source}. A source is a path, a DataFrame, an Arrow table, a Ray Dataset, a dict of "
@@ -219,24 +213,3 @@ def _open_object(source: Any, options: ImportOptions, work: Workspace) -> Source
     options.refuse_all_but(TABLE_OPTIONS, "tables in memory")
     opened = read_table([spooled_sheet(tables, "the table", work.scratch)], options, work)
     return replace(opened, origin=opened.origin | {"format": "table"})
-
-
-def _from_arrays(source: Any, options: ImportOptions, name: str) -> Source:
-    given = source if isinstance(source, Mapping) else source.get_dataset()
-    arrays = {}
-    for key, values in given.items():
-        for inner, own in values.items() if isinstance(values, Mapping) else [(None, values)]:
-            try:
-                arrays[str(key) if inner is None else f"{key}/{inner}"] = np.asarray(own)
-            except ValueError:
-                raise InputError(f"In {name}, the rows of {key!r} differ in shape.") from None
-    # One of d4rl's environments knows its bounds, its scores and its id.
-    bounds = [getattr(getattr(source, "action_space", None), side, None) for side in ("low", "high")]
-    actions = None if any(own is None for own in bounds) else Box(*np.array(bounds, np.float32), dtype=np.float32)
-    scores = [getattr(source, f"ref_{side}_score", None) for side in ("min", "max")]
-    entry = d4rl.CATALOGUE.get(getattr(getattr(source, "spec", None), "id", ""))
-    return replace(
-        read_flat(arrays, name, options, action_space=actions),
-        environment=entry and entry.environment,
-        reference_scores=None if None in scores else ReferenceScores(random=scores[0], expert=scores[1]),
-    )

@@ -18,7 +18,9 @@ _FEWEST_BYTES = 1024
 _CHUNK_BYTES = 2**20
 
 
-def new_files(files: Sequence[SourceFile], known: Sequence[Record]) -> tuple[dict[SourceFile, Record], list[str]]:
+def new_files(
+    files: Sequence[SourceFile], known: Sequence[Record], keep_copies: bool = False
+) -> tuple[dict[SourceFile, Record], list[str]]:
     """The files with new content, each with what to remember of it, and warnings."""
     contents, places = (
         {(record["sha256"], record["folders"]) for record in known},
@@ -26,7 +28,7 @@ def new_files(files: Sequence[SourceFile], known: Sequence[Record]) -> tuple[dic
     )
     records = {file: _record(file) for file in files}
     fresh = {file: record for file, record in records.items() if (record["sha256"], record["folders"]) not in contents}
-    repeats = _repeats(fresh)
+    repeats = {} if keep_copies else _repeats(fresh)
     new = {}
     for file, record in fresh.items():
         if file in repeats:

@@ -1,12 +1,11 @@
 """Changes to what a source yields, whatever its format."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from gymnasium.spaces import Box
 
 from offline_rl.episodes.block import TERMINATED, TRUNCATED, Column, EpisodeBlock
@@ -100,26 +99,23 @@ def common_spaces(several: Iterable[Mapping[str, AgentSpaces]]) -> dict[str, Age
     return {agent: spaces for agents, spaces in teams for agent in agents}
 
 
-def concatenated(sources: Mapping[str, Source]) -> Source:
-    """Several files' episodes, each with its file's name before its id."""
+def concatenated(sources: Sequence[Source]) -> Source:
     if len(sources) == 1:
-        return next(iter(sources.values()))
-    spaces = common_spaces(source.spaces for source in sources.values())
+        return sources[0]
+    spaces = common_spaces(source.spaces for source in sources)
     return replace(
-        next(iter(sources.values())),
-        parts=[partial(_named, part, spaces, name) for name, source in sources.items() for part in source.parts],
-        decoded_bytes=sum(source.decoded_bytes for source in sources.values()),
-        warnings=[f"{name}: {warning}" for name, source in sources.items() for warning in source.warnings],
+        sources[0],
+        parts=[partial(_in_spaces, part, spaces) for source in sources for part in source.parts],
+        decoded_bytes=sum(source.decoded_bytes for source in sources),
+        warnings=[warning for source in sources for warning in source.warnings],
+        one_end_flag=all(source.one_end_flag for source in sources),
         spaces=spaces,
     )
 
 
-def _named(part: Part, spaces: Mapping[str, AgentSpaces], name: str) -> Content:
-    content, blocks = part(), []
-    for block, locate in content.blocks:
-        ids = pc.binary_join_element_wise(name, block.labels["episode_id"], ":")
-        blocks.append((_moved(replace(block, labels=block.labels.set_column(0, "episode_id", ids)), spaces), locate))
-    return Content(blocks, content.notes)
+def _in_spaces(part: Part, spaces: Mapping[str, AgentSpaces]) -> Content:
+    content = part()
+    return Content([(_moved(block, spaces), locate) for block, locate in content.blocks], content.notes)
 
 
 def _moved(block: EpisodeBlock, spaces: Mapping[str, AgentSpaces]) -> EpisodeBlock:

@@ -20,6 +20,7 @@ from offline_rl.sources.files import SourceFile
 from offline_rl.sources.foreign_parquet import refuse_any_extension
 from offline_rl.sources.hdf5 import open_hdf5, own_arrays
 from offline_rl.sources.in_memory import content_of
+from offline_rl.sources.minari_text import with_categories, with_numbered_words
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.spaces import settle_spaces
 from offline_rl.storage.manifest import EnvironmentSpec, ReferenceScores
@@ -32,6 +33,9 @@ INVENTED_OBSERVATION = "final_observation_unknown"
 
 _METADATA, _HDF5 = "metadata.json", "main_data.hdf5"
 _FIRST_WITH_JPEG = (0, 5, 3)
+
+_Storage = tuple[str, Path, AgentSpaces, bool]
+"""Minari's name for the format, the folder, the spaces as they are stored, and whether images are JPEGs."""
 
 
 def data_folder(path: Path) -> Path | None:
@@ -88,8 +92,11 @@ def read_minari(folder: Path, options: ImportOptions) -> Source:
         metadata = _metadata(folder, options.max_expansion)
         spec = json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "null")
         declared, stored = _declared_spaces(metadata, spec, options.env, folder), _stored_episodes(folder)
+        jpeg = bool(metadata.get("jpeg_encoding", _release(metadata) >= _FIRST_WITH_JPEG))
+        storage = (metadata.get("data_format", "hdf5"), folder.resolve(), declared, jpeg)
+        found = with_categories(declared, (episode for episode, _ in _read_episodes(storage, stored)))
         step_bytes = 8 + sum(
-            np.prod(leaf.shape or 1) * np.dtype(leaf.dtype).itemsize for leaf in declared.columns().values()
+            np.prod(leaf.shape or 1) * np.dtype(leaf.dtype).itemsize for leaf in found.columns().values()
         )
         claimed, count = int(metadata["total_episodes"]), len(stored)
         decoded_bytes = int(step_bytes * int(metadata["total_steps"]) * count / max(claimed, 1))
@@ -98,17 +105,14 @@ def read_minari(folder: Path, options: ImportOptions) -> Source:
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The metadata of the Minari dataset {folder} is damaged: {error!r}.") from None
-    spaces, warnings = settle_spaces(options, declared, declared=True)
+    spaces, warnings = settle_spaces(options, found, declared=True)
     warnings += unlike
+    if words := spaces.naming.vocabularies:
+        environment = None
+        warnings.append(f"These hold text, and are read as categories: {listing([*words])}. There will be no rollouts.")
     if claimed != count:
         warnings.append(f"The metadata counts {claimed:,} episodes, but there are {count:,}, and all were imported.")
 
-    storage = (
-        metadata.get("data_format", "hdf5"),
-        folder.resolve(),
-        declared,
-        bool(metadata.get("jpeg_encoding", _release(metadata) >= _FIRST_WITH_JPEG)),
-    )
     per_part = max(1, FILE_BYTES * count // max(decoded_bytes, 1))
     scores = [metadata.get(f"ref_{side}_score") for side in ("min", "max")]
     return Source(
@@ -186,31 +190,41 @@ def _declared_spaces(metadata: Mapping[str, Any], spec: Any, env: str | None, fo
     return AgentSpaces(made.observation_space, made.action_space)
 
 
-def _read_part(storage: tuple[str, Path, AgentSpaces, bool], spaces: AgentSpaces, numbers: Sequence[int]) -> Content:
+def _read_episodes(storage: _Storage, numbers: Sequence[int]) -> Iterator[tuple[Mapping[str, Any], Mapping[str, Any]]]:
+    """Each one's steps and metadata."""
     from minari.dataset._storages import get_minari_storage
 
     kind, folder, declared, jpeg = storage
+    try:
+        opened = get_minari_storage(kind)(folder, declared.observation, declared.action, jpeg)
+        for number, labels in zip(numbers, opened.get_episode_metadata(numbers), strict=True):
+            (stored,) = opened.get_episodes([number])
+            if len(stored["rewards"]) != labels.get("total_steps", len(stored["rewards"])):
+                raise ValueError(f"episode {number} has {len(stored['rewards'])} of its {labels['total_steps']} steps")
+            yield stored, labels
+    except (OSError, KeyError, ValueError, IndexError, AssertionError) as error:
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: Exception) -> InputError:
+    return InputError(f"Minari cannot read it ({error!r}). Copy or download it again.")
+
+
+def _read_part(storage: _Storage, spaces: AgentSpaces, numbers: Sequence[int]) -> Content:
     notes = Notes()
 
     def episodes() -> Iterator[Episode]:
-        try:
-            opened = get_minari_storage(kind)(folder, declared.observation, declared.action, jpeg)
-            for number, labels in zip(numbers, opened.get_episode_metadata(numbers), strict=True):
-                (stored,) = opened.get_episodes([number])
-                if len(stored["rewards"]) != labels.get("total_steps", len(stored["rewards"])):
-                    raise ValueError(
-                        f"episode {number} has {len(stored['rewards'])} of its {labels['total_steps']} steps"
-                    )
-                if len(stored["rewards"]):
-                    yield _episode(stored, labels, notes)
-                else:
-                    notes.add("Episodes without a step, which were left out: {}.", 1, f"episode {number}")
-        except InputError:
-            raise
-        except (OSError, KeyError, ValueError, IndexError, AssertionError) as error:
-            raise InputError(f"Minari cannot read it ({error!r}). Copy or download it again.") from None
+        for stored, labels in _read_episodes(storage, numbers):
+            if not len(stored["rewards"]):
+                notes.add("Episodes without a step, which were left out: {}.", 1, f"episode {stored['id']}")
+                continue
+            try:
+                episode = _episode(with_numbered_words(stored, spaces), labels, notes)
+            except (KeyError, IndexError) as error:
+                raise _unreadable(error) from None
+            yield episode
 
-    return Content(content_of(episodes(), spaces, folder).blocks, notes)
+    return Content(content_of(episodes(), spaces, storage[1]).blocks, notes)
 
 
 def _episode(stored: Mapping[str, Any], labels: Mapping[str, Any], notes: Notes) -> Episode:

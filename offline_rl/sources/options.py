@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from offline_rl.errors import InputError, suggestion
 from offline_rl.restrictions import check_environment
@@ -14,7 +14,7 @@ Format = Literal["minari", "d4rl", "d3rlpy", "npz", "rllib", "parquet", "csv", "
 BoundaryRule = Literal["any", "last-terminal", "timeouts"]
 ROLES = (
     *("episode", "step", "time", "group", "agent", "obs", "next_obs", "action", "reward", "cost"),
-    *("terminated", "truncated", "done", "action_prob", "action_logp", "action_mask", "info", "extra"),
+    *("terminated", "truncated", "done", "start", "action_prob", "action_logp", "action_mask", "info", "extra"),
 )
 _FOR_EVERY_FORMAT = frozenset({"format", "env", "action_space", "time_limit", "clip_actions", "max_expansion"})
 
@@ -74,23 +74,27 @@ class ImportOptions(Settings):
     max_expansion: PositiveInt = 200
     """How many times its own size a compressed file may hold, beyond the first 64 MB."""
     columns: dict[Annotated[str, AfterValidator(_known_role)], Patterns] = Field(default={})
-    """Tables. The columns of each role, as `--column ROLE=COLUMNS`."""
+    """The columns of each role, as `--column ROLE=COLUMNS`."""
     categorical: Patterns = Field(default=[])
-    """Tables. Columns whose values are categories, though they look like numbers."""
+    """Columns whose values are categories, though they look like numbers."""
     episode_every: (
         Annotated[str, AfterValidator(lambda text: text if text in ("row", "file") else _duration(text))] | None
     ) = None
-    """Tables. A period such as `1d` at which to cut a running log; `row` for one-step episodes; or `file`."""
+    """A period such as `1d` at which to cut a running log; `row` for one-step episodes; or `file`."""
+    episode_length: PositiveInt | None = None
+    """An episode that has not ended after this many rows is truncated, and the next one starts."""
+    reward_delay: NonNegativeInt = 0
+    """How many rows after its action a reward is logged."""
     max_gap: Annotated[str, AfterValidator(_duration)] | None = None
-    """Tables. Cuts wherever two rows are further apart than a period such as `30min`."""
+    """Cuts wherever two rows are further apart than a period such as `30min`."""
     missing: str = Field(default="error", pattern=r"^(error|cut|ffill:[1-9]\d*)$")
-    """Tables. What a missing value does: `error`; `cut` the episode there; `ffill:N` for up to N rows, then cut."""
+    """What a missing value does: `error`; `cut` the episode there; `ffill:N` for up to N rows, then cut."""
     placeholders: Literal["error", "missing", "keep"] = "error"
-    """Tables and arrays. What a stray value such as -9999 does: `error`; count as `missing`, in tables; or `keep`."""
+    """What a stray value such as -9999 does: `error`; count as `missing`; or `keep`."""
     time_format: str | None = None
-    """Tables. How times are written: like `%d/%m/%Y`; `unix` or `unix-ms`, `-us`, `-ns`; or `spreadsheet` days."""
+    """How times are written: like `%d/%m/%Y`; `unix` or `unix-ms`, `-us`, `-ns`; or `spreadsheet` days."""
     timezone: Annotated[str, AfterValidator(_zone)] | None = None
-    """Tables. The zone of times that name none, and of `episode_every`'s days: like `Europe/Berlin` or `+08:00`."""
+    """The zone of times that name none, and of `episode_every`'s days: like `Europe/Berlin` or `+08:00`."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """Text files. Needed unless it is UTF-8, UTF-16 or Windows-1252: like `cp1251` or `shift_jis`."""
     header: bool = True

@@ -8,17 +8,16 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from gymnasium.spaces import Box
 
 from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, children, leaves
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
-from offline_rl.sources.limits import BATCH_BYTES
 from offline_rl.sources.options import ImportOptions
-from offline_rl.sources.rllib_cells import is_packed, space_from, unpack, unpack_episode
+from offline_rl.sources.rllib_batches import batch_columns
+from offline_rl.sources.rllib_cells import as_cells, is_packed, space_from, unpack_episode
+from offline_rl.sources.spaces import Declared
 from offline_rl.sources.tables.cells import innermost, is_numeric
-from offline_rl.sources.tables.json_text import json_lines
 from offline_rl.sources.tables.nesting import from_numpy, from_python
 from offline_rl.sources.tables.reader import Workspace, read_table
 from offline_rl.sources.tables.sheets import Sheet, parquet_sheets
@@ -67,7 +66,8 @@ def read_rllib(files: Sequence[SourceFile], options: ImportOptions, work: Worksp
     ]
     # What an environment returned is real, whatever it looks like.
     settings = options.model_copy(update={"columns": columns, "placeholders": "keep"})
-    source = read_table(sheets, settings, work, declared)
+    spaces = Declared(tuples=True) if declared is None else Declared(declared.observation, declared.action)
+    source = read_table(sheets, settings, work, spaces)
     source = replace(source, origin={"format": "rllib"})
     boxes = [
         leaf for spaces in source.spaces.values() for leaf in leaves(spaces.action, "").values() if _is_bounded(leaf)
@@ -115,38 +115,7 @@ def _tidy(columns: Mapping[str, pa.Array]) -> pa.Table:
 
 
 def _read_batches(file: SourceFile) -> Iterator[pa.Table]:
-    for number, (record, _) in enumerate(json_lines(file, BATCH_BYTES)):
-        where = f"batch {number} of {file.name}"
-        for policy, batch in record["policy_batches"].items() if "policy_batches" in record else [(None, record)]:
-            columns = {
-                name: _batch_column(own, f"The column {name!r} in {where}")
-                for name, own in batch.items()
-                if name not in ("type", "infos", "seq_lens") and not name.startswith(("state_in", "state_out"))
-            }
-            if len({len(own) for own in columns.values()}) != 1:
-                raise InputError(f"The columns of {where} differ in length.")
-            count = len(next(iter(columns.values())))
-            agents = columns.get("agent_index", pa.repeat(0, count)).cast(pa.string())
-            columns.setdefault("agent_id", pc.binary_join_element_wise(policy or "agent", agents, "_"))
-            if any(batch.get("infos") or ()):
-                # Shown among the columns that were left out.
-                columns["infos"] = pa.repeat("", count)
-            if count:
-                yield _tidy(columns)
-
-
-def _batch_column(values: Any, where: str) -> pa.Array:
-    if is_packed(values):
-        return from_numpy(np.atleast_1d(unpack(values, where)))
-    if isinstance(values, dict) and values:
-        return pa.StructArray.from_arrays([_batch_column(own, where) for own in values.values()], list(values))
-    if not isinstance(values, list):
-        raise InputError(f"{where} is not a list of steps.")
-    return _cells(values, where)
-
-
-def _cells(values: list[Any], where: str) -> pa.Array:
-    return from_python([unpack(own, where) if is_packed(own) else own for own in values], where)
+    yield from map(_tidy, batch_columns(file))
 
 
 def _read_parquet(read: Callable[[], Iterator[pa.Table]], name: str) -> Iterator[pa.Table]:
@@ -157,7 +126,7 @@ def _read_parquet(read: Callable[[], Iterator[pa.Table]], name: str) -> Iterator
         else:
             yield _tidy(
                 {
-                    column: _cells(own.to_pylist(), f"The column {column!r} of {name}")
+                    column: as_cells(own.to_pylist(), f"The column {column!r} of {name}")
                     if is_packed(own[0].as_py())
                     else own
                     for column, own in zip(table.column_names, table.columns, strict=True)

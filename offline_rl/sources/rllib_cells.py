@@ -8,12 +8,14 @@ from typing import Any
 import lz4.frame
 import msgpack
 import numpy as np
+import pyarrow as pa
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from offline_rl.episodes.spaces import Array, Space
 from offline_rl.errors import InputError
 from offline_rl.sources.limits import BATCH_BYTES, too_deep, too_large
 from offline_rl.sources.plain_pickle import NotPlain, load_array, plain_array, plain_dtype
+from offline_rl.sources.tables.nesting import from_python
 
 _LZ4_IN_BASE64 = "BCJNG"
 
@@ -40,6 +42,10 @@ def unpack(text: str, where: str) -> Array:
         return load_array(data)
     except NotPlain as error:
         raise _refusal(where, error) from None
+
+
+def as_cells(values: list[Any], where: str) -> pa.Array:
+    return from_python([unpack(value, where) if is_packed(value) else value for value in values], where)
 
 
 def _with_arrays(item: dict[Any, Any]) -> Any:

@@ -1,6 +1,6 @@
 """The spaces of imported data: as declared where they are, and else as the values suggest."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
@@ -11,6 +11,30 @@ from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category
 from offline_rl.errors import InputError
 from offline_rl.sources.limits import CATEGORIES
 from offline_rl.sources.options import ImportOptions
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a source says of its own spaces."""
+
+    observation: Space | None = None
+    action: Space | None = None
+    choices: bool | None = None
+    """Whether the actions are discrete, where no more is known."""
+    tuples: bool = False
+    """Whether the keys 0, 1 and so on stand for the places in a tuple."""
+
+    def applied_to(self, found: AgentSpaces) -> tuple[AgentSpaces, bool]:
+        """The declared spaces where they fit the data, and whether the action's does."""
+        fitting = {
+            role: space
+            for role, space in (("observation", self.observation), ("action", self.action))
+            if space is not None and _layout(space) == _layout(getattr(found, role))
+        }
+        spaces = AgentSpaces(
+            fitting.get("observation", found.observation), fitting.get("action", found.action), found.naming
+        )
+        return spaces, "action" in fitting
 
 
 def observation_leaf(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Box:

@@ -57,7 +57,7 @@ def test_ray_and_local_give_the_same_batches(dataset, memory, embedded_ray, monk
 
 
 def test_ray_and_local_store_the_same_content(embedded_ray, monkeypatch):
-    monkeypatch.setattr("offline_rl.sources.flat.FILE_BYTES", 500)
+    monkeypatch.setattr("offline_rl.sources.tables.reader.FILE_BYTES", 500)
     path = flat_file("flat.h5", rows=100, terminals=np.arange(100) % 10 == 9)
     local, ray = (orl.import_dataset(path, name=engine, engine=engine) for engine in ("local", "ray"))
     assert len(ray.manifest.files) > 1

@@ -8,6 +8,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import offline_rl as orl
+from offline_rl.sources.d4rl import CATALOGUE
 from offline_rl.storage.manifest import ReferenceScores
 from support import tabular
 from support.data import dataset_of, episode, small_job
@@ -179,6 +180,14 @@ def test_a_rollout_is_animated_and_its_score_normalised(visit, monkeypatch):
     assert Image.open(run.path / "rollout.gif").n_frames > 5
     for other in ({"max_steps": 400}, {"env": "CartPole-v0"}, {"env_args": {"sutton_barto_reward": True}}):
         assert orl.train(small_job(dataset, evaluation={"episodes": 2, **other})).summary()["normalised_score"] is None
+
+
+def test_d4rls_adroit_scores_are_not_applied_to_gymnasiums_tasks_whose_rewards_differ():
+    dataset = orl.record("CartPole-v1", name="data", episodes=3)
+    dataset.manifest.reference_scores = CATALOGUE["pen-human-v1"].scores
+    (dataset.path / "manifest.json").write_text(dataset.manifest.model_dump_json())
+    summary = orl.train(small_job(dataset)).summary()
+    assert (summary["evaluation"]["episodes"], summary["normalised_score"]) == (2, None)
 
 
 def test_tensorboard_gets_the_metrics_once_also_after_a_resume():

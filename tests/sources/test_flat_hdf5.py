@@ -4,7 +4,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from support.data import column, flat_file, in_order, warned
+from support.data import column, flat_file, in_order, outline, warned
 
 
 def flags(rows, *at):
@@ -80,21 +80,26 @@ def test_infos_and_log_probabilities_are_kept():
 
 def test_a_file_split_into_parts_has_the_same_content(monkeypatch):
     whole = imported(terminals=flags(7, 1, 4))
-    monkeypatch.setattr("offline_rl.sources.flat.FILE_BYTES", 40)
+    monkeypatch.setattr("offline_rl.sources.tables.reader.FILE_BYTES", 40)
     split = orl.import_dataset("flat.h5", name="split")
     assert len(split.manifest.files) > 1
     assert split.fingerprint == whole.fingerprint
+    assert outline(split) == outline(whole)
+    assert split.index["episode_id"].to_pylist() == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"rewards": [1, 1, 1, 1, np.nan, 1, 1], "terminals": flags(7, 1)}, r"reward is NaN at row 4 of .*flat\.h5"),
-        ({"actions": [0.0, 1, np.inf, 1, 0, 1, 0]}, "action is infinite at row 2"),
-        ({"actions": None}, "has no 'actions' array"),
+        (
+            {"rewards": [1, 1, 1, 1, np.nan, 1, 1], "terminals": flags(7, 1)},
+            r"'rewards' is missing or NaN at row 4 of .*flat\.h5",
+        ),
+        ({"actions": [0.5, 1, np.inf, 1, 0, 1, 0]}, "action is infinite at row 2"),
+        ({"actions": None}, "Cannot tell which columns hold the action"),
         ({"terminals": None}, "nothing says where its episodes end"),
         ({"rewards": np.ones(6)}, "'rewards' must be numbers with 7 rows"),
-        ({"terminals": [0, 0, 2, 0, 0, 0, 0]}, "'terminals' is 2 at row 2"),
+        ({"terminals": [0, 0, 2, 0, 0, 0, 0]}, "'terminals' is '2' at row 2"),
         ({"rows": 0}, "holds no steps"),
         ({"rewards": h5py.ExternalLink("other.h5", "rewards")}, "is a link to another file"),
         ({"options": {"env": "CartPole-v1"}}, r"observation space of 'CartPole-v1'.*shape \(1,\)"),

@@ -233,3 +233,24 @@ def test_an_argument_that_the_environment_no_longer_takes_only_costs_the_rollout
     made_by_minari()
     with pytest.warns(orl.OfflineRLWarning, match=r"Training without rollouts.*old_physics"):
         assert orl.train(small_job(edit_spec(minari_root, kwargs={"old_physics": True}))).record.status == "finished"
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_text_is_a_category(storage):
+    missions, words = ["go to the red key", "open the door"], gym.spaces.Text(20, charset=" abcdefghijklmnopqrstuvwxyz")
+    buffers = [
+        EpisodeBuffer(
+            observations={"mission": [mission] * 9, "direction": np.arange(9) % 4},
+            actions=np.full(8, action),
+            rewards=np.ones(8),
+            terminations=np.arange(8) == 7,
+            truncations=np.zeros(8, bool),
+        )
+        for action, mission in enumerate(missions)
+    ]
+    spaces = {"observation_space": Dict(mission=words, direction=Discrete(4)), "action_space": Discrete(2)}
+    theirs = minari.create_dataset_from_buffers("tests/grid-v0", buffers, data_format=storage, **spaces)
+    dataset = orl.import_dataset(theirs, name="data")
+    assert dataset.spaces["agent"].naming.vocabularies == {"obs.mission": missions}
+    policy = orl.load_policy(orl.train(small_job(dataset, {"type": "bc", "learning_rate": 0.03}, 60)).path)
+    assert [policy.act({"mission": mission, "direction": 1})[0] for mission in missions] == [0, 1]

@@ -144,7 +144,7 @@ def test_a_column_of_nothing_but_placeholders_gets_a_warning():
 
 
 @pytest.mark.parametrize("kind", ["dict", "npz", "hdf5", "d3rlpy"])
-def test_arrays_are_refused_unless_their_placeholders_are_kept(kind):
+def test_arrays_are_refused_unless_their_placeholders_are_missing_or_kept(kind):
     observations = np.array([[1, 5], [2, 6], [3, -9999], [4, 5]], np.float32)
     source = {"observations": observations, "actions": np.arange(4) % 2, "terminals": np.arange(4) == 3}
     if kind == "npz":
@@ -157,8 +157,7 @@ def test_arrays_are_refused_unless_their_placeholders_are_kept(kind):
         source = write_hdf5("data.h5", num_episodes=1, terminated_0=True, **steps)
     with pytest.raises(orl.InputError, match=r"'observations(_0)?'\[1\] is -9999 at row 2 .*--placeholders keep"):
         orl.import_dataset(source, name="data")
-    with pytest.raises(orl.InputError, match="--placeholders missing is for tables"):
-        orl.import_dataset(source, name="data", placeholders="missing")
+    assert orl.import_dataset(source, name="data", placeholders="missing", missing="cut").summary()["steps"] == 3
     assert orl.import_dataset(source, name="data", placeholders="keep").summary()["steps"] == 4
 
 

@@ -15,7 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import offline_rl as orl
+from offline_rl.sources.files import find_files
 from offline_rl.sources.plain_pickle import load_array
+from offline_rl.sources.rllib_batches import batch_columns
 from support.data import assert_same, warned
 
 
@@ -115,6 +117,59 @@ def test_normalised_actions_are_stored_as_the_environment_got_them(cli):
         (episode,) = (dataset := orl.open_dataset("data")).episodes()
         assert [*episode.actions.ravel(), *episode.action_logps] == pytest.approx(actions + logps, abs=1e-6)
         assert dataset.spaces["agent"].action == space
+
+
+@pytest.mark.parametrize("kind", ["pendulum_episodes", "pendulum_tabular"])
+def test_a_recording_with_default_settings_has_each_step_once_as_the_environment_got_it(recordings, kind):
+    folder, expected = recordings
+    dataset = orl.import_dataset(folder / kind, name="data", env="Pendulum-v1", actions_normalised=True)
+    episodes = sorted(dataset.episodes(), key=len, reverse=True)
+    assert [(len(episode), episode.end) for episode in episodes] == [(12, "truncated"), (3, "unfinished")]
+    assert np.concatenate([episode.actions for episode in episodes]).ravel() == pytest.approx(expected[kind], abs=1e-6)
+    assert warned(dataset, "wrote again in later files")
+
+
+def write_steps(folder, *transitions):
+    Path(folder).mkdir(parents=True)
+    for number, (before, after) in enumerate(transitions):
+        step = {"eps_id": ["a"], "obs": [before], "actions": [0], "rewards": [0.0], "new_obs": [after]}
+        pq.write_table(pa.table(step), f"{folder}/{number}.parquet")
+
+
+def test_steps_that_really_repeat_are_kept():
+    write_steps("log/run-1-1", (0, 1), (1, 0))
+    write_steps("log/run-1-2", (0, 1), (1, 0))
+    assert orl.import_dataset("log", name="data").summary()["steps"] == 4
+
+
+def test_a_write_that_repeats_stored_rows_is_not_appended():
+    write_steps("log/run-1-1", (0, 1), (1, 2))
+    orl.import_dataset("log", name="data")
+    write_steps("log/run-1-2", (0, 1), (1, 2), (2, 3))
+    with pytest.raises(orl.InputError, match="without --append"):
+        orl.import_dataset("log", name="data", append=True)
+    assert orl.import_dataset("log", name="data").summary()["steps"] == 3
+
+
+def test_tuple_actions_are_saved_as_a_list_of_columns(recordings):
+    (episode,) = (dataset := orl.import_dataset(recordings[0] / "json_tuple", name="data")).episodes()
+    assert dataset.spaces["agent"].action == gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Discrete(2)])
+    assert [part.tolist() for part in episode.actions] == [[0, 1, 2, 1, 0], [1, 1, 0, 0, 1]]
+
+
+def test_lines_of_one_step_are_converted_together_and_give_the_same_dataset():
+    steps = [
+        {"eps_id": t // 7, "t": t % 7, "obs": [t, 0.5], "actions": [t % 2, t % 3], "rewards": 1.0} for t in range(50)
+    ]
+    for name, batches in (("whole", [steps]), ("lines", [[step] for step in steps])):
+        lines = [
+            {"type": "SampleBatch"} | {key: [step[key] for step in batch] for key in steps[0]} for batch in batches
+        ]
+        Path(f"{name}.json").write_text("\n".join(map(json.dumps, lines)))
+    whole, lines = (orl.import_dataset(f"{name}.json", name=name) for name in ("whole", "lines"))
+    assert whole.fingerprint == lines.fingerprint
+    (file,) = find_files(Path("lines.json"), str, Path(), 1, lambda files: None)
+    assert len(list(batch_columns(file))) == 1
 
 
 def test_filtered_observations_do_not_pass_for_the_environments():

@@ -1,6 +1,5 @@
 """One column's cells as numbers, flags or words. A cell that does not fit is an error that names its row."""
 
-import math
 import unicodedata
 
 import numpy as np
@@ -84,6 +83,12 @@ def holds_numbers(column: pa.Array) -> bool:
     return bool(len(column)) and is_numeric(column.type)
 
 
+def holds_flags(column: pa.Array) -> bool:
+    if is_text(column.type):
+        return bool(pc.all(pc.match_substring_regex(number_text(column, _MORE_FLAGS), r"^[01](\.0*)?$")).as_py())
+    return is_numeric(column.type) and bool(np.isin(column.to_numpy(zero_copy_only=False), (0, 1)).all())
+
+
 def innermost(column: pa.Array) -> pa.Array:
     return innermost(column.flatten()) if is_list(column.type) else column
 
@@ -95,29 +100,33 @@ def written_as_integers(column: pa.Array) -> bool:
     return any([len(values) == values.null_count, pa.types.is_integer(values.type), pa.types.is_boolean(values.type)])
 
 
-def as_arrays(column: pa.Array, shape: tuple[int, ...], dtype: str, name: str, locate: Locate) -> tuple[Array, Array]:
-    """[rows, *shape], and which rows have a cell. Missing floats are NaN."""
+def as_arrays(
+    column: pa.Array, shape: tuple[int, ...], dtype: str, exact: bool, name: str, locate: Locate
+) -> tuple[Array, Array]:
+    """[rows, *shape], and which rows have a cell. Missing values are NaN or, if the type is `exact`, zero."""
     present = column.is_valid().to_numpy(zero_copy_only=False)
-    rows, values, per_row = np.flatnonzero(present), column, 1
-    if not shape:
+    if not shape and not exact:
         return as_numbers(column, name, locate).astype(dtype, copy=False), present
-    values = column.drop_null()
+    rows, values, per_row = np.flatnonzero(present), column.drop_null(), 1
     for size in shape if len(rows) else ():
-        lengths = pc.list_value_length(values).fill_null(-1).to_numpy() if is_list(values.type) else np.full(1, -1)
-        if (at := first_row(lengths != size)) is not None:
-            raise InputError(
-                f"{name!r} at {locate(rows[at // per_row])} does not have the shape {shape} of the first rows."
-            )
+        if getattr(values.type, "list_size", None) != size or values.null_count:
+            lengths = pc.list_value_length(values).fill_null(-1).to_numpy() if is_list(values.type) else np.full(1, -1)
+            if (at := first_row(lengths != size)) is not None:
+                raise InputError(
+                    f"{name!r} at {locate(rows[at // per_row])} does not have the shape {shape} of the first rows."
+                )
         values, per_row = values.flatten(), per_row * size
-    if dtype != "uint8":
+    if not exact:
         flat = as_numbers(values, name, lambda at: locate(rows[at // per_row]))
-    elif len(rows) and (values.type != pa.uint8() or values.null_count):
-        raise InputError(f"{name!r} holds whole bytes (uint8) in the first rows, but not at {locate(rows[0])}.")
+    elif len(rows) and (values.type != pa.from_numpy_dtype(dtype) or values.null_count):
+        raise InputError(f"{name!r} holds {dtype} in the first rows, but not at {locate(rows[0])}.")
     else:
-        flat = values.cast(pa.uint8()).to_numpy() if len(rows) else np.zeros(0)
-    arrays = np.full((len(column), math.prod(shape)), 0 if dtype == "uint8" else np.nan, dtype)
-    arrays[present] = flat.reshape(len(rows), math.prod(shape))
-    return arrays.reshape(len(column), *shape), present
+        flat = values.to_numpy(zero_copy_only=False) if len(rows) else np.zeros(0)
+    arrays = flat.astype(dtype, copy=False).reshape(len(rows), *shape)
+    if len(rows) < len(column):
+        arrays, filled = np.full((len(column), *shape), 0 if exact else np.nan, dtype), arrays
+        arrays[present] = filled
+    return arrays, present
 
 
 def refuse_inexact(column: pa.Array, numbers: Array, name: str, locate: Locate, cure: str) -> None:

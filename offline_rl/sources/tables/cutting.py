@@ -7,7 +7,7 @@ import numpy as np
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import any_in_row, first_row
 from offline_rl.errors import InputError
-from offline_rl.sources.boundaries import DIFFERENT_SUCCESSOR, end_kinds, flagged_ends
+from offline_rl.sources.tables.boundaries import DIFFERENT_SUCCESSOR, end_kinds, flagged_ends
 from offline_rl.sources.tables.layout import Field, Layout
 from offline_rl.sources.tables.sorted_rows import SortedRows
 from offline_rl.sources.tables.time_zones import CLOCK_CHANGE, near_a_clock_change
@@ -62,11 +62,15 @@ class Cutter:
     def cut(self) -> Cuts:
         rows, values = self._rows, self._rows.values
         same_owner = ~np.any([_changes(values[name]) for name in rows.owners], axis=0)
-        bare = ~self._lacks("obs") & self._lacks("action", "reward", "cost", every=True)
-        terminals, timeouts = self._flags()
+        of_a_step = ("action",) if self._options.reward_delay else ("action", "reward", "cost")
+        bare = ~self._lacks("obs") & self._lacks(*of_a_step, every=True)
+        terminals, timeouts = self._flags(same_owner)
         restarts = self._restarts(same_owner, terminals | timeouts)
         outages = self._outages(same_owner & ~restarts, bare)
         continues = same_owner & ~restarts & ~outages
+        if self._options.episode_length is not None:
+            full = self._at_full_length(terminals, timeouts, continues, bare, self._options.episode_length)
+            terminals, timeouts = terminals & (~full | ("terminated" in values)), timeouts | full
 
         # An observation-only row closes its episode if that ends there. Its flags belong to the last step.
         flagged = terminals | timeouts
@@ -80,7 +84,8 @@ class Cutter:
                 "End flags within an episode, after each of which a new one starts: {}.", inside, rows.locate
             )
 
-        is_step = self._settle_missing(closing, continues & ~flagged)
+        unrewarded = self._undo_reward_delay(continues & (~flagged | _following(closing)), closing)
+        is_step = self._settle_missing(closing | unrewarded, continues & ~flagged)
         observed = ~self._lacks("obs")
         followed = continues & _following(observed) & (~flagged | _following(closing))
         has_next = ~self._lacks("next_obs") if "next_obs" in self._layout.roles else self._unset
@@ -91,17 +96,45 @@ class Cutter:
         is_running_log = self._options.episode_every is not None or self._options.max_gap is not None
         cut_short = (outages | (continues & ~_following(closing)) | is_running_log) & ~differs
         terminated = terminals & (flagged | ~same_owner)
+        if self._options.reward_delay == 1:
+            terminated = terminated | _following(terminated & unrewarded)
         ends = end_kinds(terminated[lasts], (timeouts | cut_short)[lasts])
         return Cuts(firsts, lasts, ends, has_next[lasts], (followed & ~has_next)[lasts])
 
-    def _flags(self) -> tuple[Array, Array]:
+    def _flags(self, same_owner: Array) -> tuple[Array, Array]:
         values, unset = self._rows.values, self._unset
         terminals, timeouts, done = (values.get(role, unset) for role in ("terminated", "truncated", "done"))
+        if "start" in values:
+            done = done | np.where(same_owner, _following(values["start"]), self._layout.grouping == "order")
         if "terminated" in values:
             return terminals, timeouts | (done & ~terminals)
         if self._layout.grouping == "row" and not values.keys() & {"done", "truncated"}:
             return np.full(self._rows.count, "next_obs" not in self._layout.roles), unset
         return done & ~timeouts, timeouts
+
+    def _at_full_length(self, terminals: Array, timeouts: Array, continues: Array, bare: Array, length: int) -> Array:
+        """The rows that are the `length`-th step since an episode began."""
+        flagged = flagged_ends(terminals, timeouts, continues, self._options.boundaries, Notes(), str)
+        steps = np.cumsum(~bare)
+        before = np.maximum.accumulate(np.where(_preceding(continues & ~flagged), 0, steps - ~bare))
+        full: Array = ~bare & ((steps - before) % length == 0)
+        return full
+
+    def _undo_reward_delay(self, linked: Array, closing: Array) -> Array:
+        """Moves each reward back to its action's row. Returns the rows whose reward lies past their episode's end."""
+        if not (delay := self._options.reward_delay):
+            return self._unset
+        rows, (field,) = self._rows, self._layout.of("reward") + self._layout.of("cost")
+        episodes, places = np.cumsum(~_preceding(linked)), np.arange(rows.count)
+        later = np.minimum(places + delay, rows.count - 1)
+        has_reward = (episodes[later] == episodes) & (later == places + delay)
+        rewards = rows.values[field.name]
+        unclaimed = np.isin(places, later[has_reward], invert=True) & (np.nan_to_num(rewards.ravel()) != 0)
+        self._notes.add_rows("Rewards that follow no action of their episode, left out: {}.", unclaimed, rows.locate)
+        rows.values[field.name], self._missing[field] = rewards[later], self._missing[field][later]
+        unrewarded: Array = ~has_reward & ~closing
+        self._notes.add_rows("Actions whose reward was not logged, left out: {}.", unrewarded, rows.locate)
+        return unrewarded
 
     def _restarts(self, same_owner: Array, flagged: Array) -> Array:
         """Where there is no episode column, a step count that falls back starts the next episode."""

@@ -28,9 +28,17 @@ class Gather:
     spaces: AgentSpaces
     several_agents: bool
     files: list[Locate]
-    short_names: list[str]
+    id_prefixes: list[str]
+    """Per file."""
 
-    def __call__(self, slices: Sequence[Slice]) -> Content:
+    def count(self, slices: Sequence[Slice]) -> pa.Table:
+        """One row with the number of each file's episodes."""
+        rows = SortedRows(slices, self.layout, self.spaces.naming.vocabularies, self.files)
+        files = rows.values["file"][Cutter(rows, self.layout, Notes()).cut().firsts]
+        return pa.table({"counts": [np.bincount(files, minlength=len(self.files)).tolist()]})
+
+    def __call__(self, slices: Sequence[Slice], episodes_before: Array) -> Content:
+        """`episodes_before` is per file, and only matters where episodes are numbered."""
         rows, notes = SortedRows(slices, self.layout, self.spaces.naming.vocabularies, self.files), Notes()
         cuts = Cutter(rows, self.layout, notes).cut()
         if not len(cuts.firsts):
@@ -59,7 +67,7 @@ class Gather:
                 present &= ~any_in_row(rows.missing(field))[sources]
             values[~present] = 0
             columns |= self._stored(field, Column(values, present), columns, rows, locate)
-        labels = self._labels(rows, cuts)
+        labels = self._labels(rows, cuts, episodes_before)
         steps = self._environment_steps(rows, sources, np.repeat(codes(labels["episode_id"]), sizes), acted)
         own_steps = np.arange(len(sources)) - np.repeat(offsets[:-1], sizes)
         columns["env_step"] = Column((own_steps if steps is None else steps) * acted, acted)
@@ -113,7 +121,7 @@ class Gather:
             )
         return Column(np.log(np.where(column.present, values[:, 0], 1)), column.present)
 
-    def _labels(self, rows: SortedRows, cuts: Cuts) -> pa.Table:
+    def _labels(self, rows: SortedRows, cuts: Cuts, episodes_before: Array) -> pa.Table:
         labels: dict[str, pa.Array] = {
             name: pa.array(rows.labels[name]).take(rows.values[name][cuts.firsts])
             for name in ("episode", "group", "agent")
@@ -125,6 +133,10 @@ class Gather:
             for name, at in (("start_time", cuts.firsts), ("end_time", cuts.lasts)):
                 times = rows.values["time"][at]
                 labels[name] = pa.array(times, pa.timestamp("us", "UTC"), mask=times == NO_TIME)
+        if self.layout.numbers_episodes:
+            files = rows.values["file"][cuts.firsts]
+            numbers = episodes_before[files] + _places_in_runs(files[:, None])
+            return label_table(episode_id=self._prefixed(files, numbers), **labels)
         return label_table(episode_id=self._ids(rows, cuts.firsts, cuts.lasts, labels), **labels)
 
     def _ids(self, rows: SortedRows, firsts: Array, lasts: Array, labels: dict[str, pa.Array]) -> pa.Array:
@@ -149,12 +161,14 @@ class Gather:
             _, first_of_team, team = np.unique(teams, axis=0, return_index=True, return_inverse=True)
             leaders = first_of_team[team]
         if grouping != "time":
-            names = pa.array(self.short_names).take(values["file"][firsts[leaders]])
-            return _joined(names, pa.array(values["row"][firsts[leaders]]), ":")
+            return self._prefixed(values["file"][firsts[leaders]], values["row"][firsts[leaders]])
         starts = pc.strftime(labels["start_time"].take(leaders).cast(pa.timestamp("us")), "%Y-%m-%dT%H:%M:%S")
         starts = pc.replace_substring(starts, ".000000", "")
         ids = _joined(labels["group"], starts, "/") if "group" in labels else starts
         return _numbered(ids, _places_in_runs(np.column_stack([owners, leaders])))
+
+    def _prefixed(self, files: Array, numbers: Array) -> pa.Array:
+        return _joined(pa.array(self.id_prefixes).take(files), pa.array(numbers), "")
 
     def _environment_steps(self, rows: SortedRows, sources: Array, episodes: Array, acted: Array) -> Array | None:
         """With several agents, the step column counts the environment's steps; so does each distinct time."""

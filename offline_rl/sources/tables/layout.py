@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial, reduce
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.nesting import check_depth, is_list, is_text, looks_nested, parse_nested
 from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, paired_successors
-from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.sources.tables.sheets import ArraySheet, Sheet
 from offline_rl.sources.tables.timestamps import guess_format
 
 _SAMPLE_ROWS, _SAMPLE_SHEETS = 2000, 50
@@ -49,6 +50,8 @@ class Field:
     """A NumPy type, or `word`."""
     numeric: bool = False
     """Whether its words stand for numbers, so that 9.90 is 9.9."""
+    exact: bool = False
+    """Whether its values keep their type, so that NaN cannot stand for a missing one."""
 
     @property
     def role(self) -> str:
@@ -70,9 +73,17 @@ class Layout:
     warnings: list[str]
     placeholders: Mapping[str, list[Sighting]]
     """The values to read as missing, by field."""
+    array_starts: list[int] | None = None
+    """For arrays: how many rows come before each file, and how many there are in all."""
 
     def of(self, role: str) -> list[Field]:
         return [field for field in self.fields if field.role == role]
+
+    @property
+    def numbers_episodes(self) -> bool:
+        """Whether episodes are called 0, 1, 2 and so on, as in the tools that write arrays."""
+        is_one_stream = self.grouping in ("row", "order") and self.roles.keys().isdisjoint({"group", "agent"})
+        return self.array_starts is not None and is_one_stream
 
     @property
     def unused(self) -> list[str]:
@@ -140,9 +151,34 @@ def plan_layout(
         if field.role == "obs" and successors
     ]
     layout = Layout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings, {})
-    if layout.unused:
-        warnings.append(f"These columns have no role, and were left out: {listing(layout.unused)}.")
+    if rows := [sheet.rows for sheet in sheets if isinstance(sheet, ArraySheet)]:
+        layout = _for_arrays(replace(layout, array_starts=[0, *accumulate(rows)]), sample)
+    kept = {field.columns[0] for field in layout.fields}
+    if left_out := [name for name in layout.unused if name not in kept]:
+        warnings.append(f"These columns have no role, and were left out: {listing(left_out)}.")
     return layout
+
+
+def _for_arrays(layout: Layout, sample: Sample) -> Layout:
+    """Arrays of numbers are kept even without a role, as D4RL's `infos/` are, and in their own types."""
+    named = {role: layout.roles.get(role, []) for role in ("info", "extra")}
+    by_default = [
+        name for name in layout.unused if ("info" if _is_info(name) else "extra") not in layout.options.columns
+    ]
+    fields = [field for field in layout.fields if field.role not in named or field.dtype == "word"]
+    for name in (name for name in sample if name in named["info"] + named["extra"] + by_default):
+        if cells.is_numeric(kind := cells.innermost(sample[name][0]).type):
+            is_info = name in named["info"] or (_is_info(name) and name not in named["extra"])
+            stored = reduce(child_name, name.removeprefix("infos/").split("/"), "info") if is_info else f"extra.{name}"
+            (field,) = _leaves(Field(stored, (name,)), sample[name][0], False)
+            fields.append(replace(field, dtype=np.dtype(kind.to_pandas_dtype()).name, exact=True))
+    if extras := [field.columns[0] for field in fields if field.role == "extra" and field.columns[0] in by_default]:
+        layout.warnings.append(f"These arrays have no role, and are kept as extra columns: {listing(extras)}.")
+    return replace(layout, fields=fields)
+
+
+def _is_info(name: str) -> bool:
+    return name.startswith("infos/")
 
 
 def _categorical(patterns: list[str], choices: list[str]) -> set[str]:
@@ -163,6 +199,8 @@ def _usable(roles: dict[str, list[str]], sample: Sample, options: ImportOptions)
     for role in guessed & {"agent", "group", "action_prob", "action_logp", "action_mask"}:
         if not len(sample[roles[role][0]][0]):
             del roles[role]
+    if "start" in guessed and ("episode" in roles or not cells.holds_flags(sample[roles["start"][0]][0])):
+        del roles["start"]
     if "step" in guessed:
         values, locate = sample[roles["step"][0]]
         is_time = pa.types.is_temporal(values.type) or (
@@ -198,21 +236,25 @@ def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Groupin
         raise InputError(
             "--boundaries chooses among end flags, but the table has none. Pass --column terminated=COLUMN."
         )
+    if options.reward_delay and roles.keys().isdisjoint({"reward", "cost"}):
+        raise InputError("--reward-delay needs rewards. Pass --column reward=COLUMN.")
     if options.episode_every == "row":
-        if options.max_gap or "agent" in roles:
+        if options.max_gap or options.episode_length or options.reward_delay or "agent" in roles:
             raise InputError(
-                "--episode-every row makes one-step episodes, so it takes no --max-gap and no agent column."
+                "--episode-every row makes one-step episodes, so it takes no --max-gap, --episode-length, "
+                "--reward-delay or agent column."
             )
         return "row"
     if "episode" in roles or options.episode_every == "file":
         return "episode"
-    if options.episode_every or options.max_gap or roles.keys() & {"step", "group", "agent", "next_obs", *FLAG_ROLES}:
+    follow_each_other = options.episode_every or options.max_gap or options.episode_length or options.reward_delay
+    if follow_each_other or roles.keys() & {"step", "group", "agent", "next_obs", *FLAG_ROLES}:
         return "time" if "time" in roles else "order"
     if "time" in roles and not roles.keys() & {"action_prob", "action_logp"}:
         raise InputError(
             "Nothing says where this table's episodes end. Pass --column episode=COLUMN; for a running log, "
-            "--episode-every 1d or --max-gap 30min; for a file per run, --episode-every file; or for separate "
-            "decisions, --episode-every row."
+            "--episode-every 1d or --max-gap 30min; for a file per run, --episode-every file; for runs of one length, "
+            "--episode-length N; or for separate decisions, --episode-every row."
         )
     return "row"
 
@@ -262,7 +304,7 @@ def _leaves(field: Field, values: pa.Array, categorical: bool) -> Iterator[Field
     if not shape and field.role in ("obs", "action", "info") and (categorical or _holds_words(values, field.role)):
         yield replace(field, dtype="word")
     elif field.role == "obs" and shape and own_type == np.uint8:
-        yield replace(field, shape=shape, dtype="uint8")
+        yield replace(field, shape=shape, dtype="uint8", exact=True)
     else:
         narrow = field.role in ("obs", "info", "extra") and own_type.kind != "O" and np.can_cast(own_type, np.float32)
         yield replace(field, shape=shape, dtype="float32" if narrow else "float64")

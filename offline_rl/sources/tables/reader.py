@@ -1,5 +1,6 @@
 """Groups a table's rows into episodes in two passes, with the rows on disk in between."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,13 +16,13 @@ from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ROLES, ImportOptions
-from offline_rl.sources.screening import TABLE_CURE, screen
-from offline_rl.sources.spaces import settle_spaces
+from offline_rl.sources.spaces import Declared, settle_spaces
 from offline_rl.sources.tables.gather import Gather
 from offline_rl.sources.tables.layout import Layout, plan_layout
-from offline_rl.sources.tables.roles import FLAG_ROLES
+from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES
 from offline_rl.sources.tables.scatter import PARTITIONS, Scatter, Spill, Survey
-from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.sources.tables.screening import screen
+from offline_rl.sources.tables.sheets import ArraySheet, Sheet
 from offline_rl.sources.tables.sorted_rows import Slice
 from offline_rl.sources.tables.table_spaces import check_mask_width, has_few_levels, table_spaces
 from offline_rl.storage.engine import Runner
@@ -29,7 +30,7 @@ from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES, Source
 
 TABLE_OPTIONS = (
-    *("boundaries", "columns", "categorical", "episode_every", "max_gap"),
+    *("boundaries", "columns", "categorical", "episode_every", "episode_length", "max_gap", "reward_delay"),
     *("missing", "placeholders", "time_format", "timezone"),
 )
 
@@ -47,8 +48,9 @@ class Workspace:
 
 
 def read_table(
-    sheets: Sequence[Sheet], options: ImportOptions, work: Workspace, declared: AgentSpaces | None = None
+    sheets: Sequence[Sheet], options: ImportOptions, work: Workspace, declared: Declared | None = None
 ) -> Source:
+    declared = declared or Declared()
     files = {sheet.name: sheet for sheet in sheets}
     layout = plan_layout(sheets, options, work.source)
     surveys = _scatter(sheets, layout, work)
@@ -58,13 +60,17 @@ def read_table(
         first, layout = layout, plan_layout(sheets, options, work.source, later)
         if layout.roles != first.roles:
             surveys = _scatter(sheets, layout, work)
-    placeholders, doubts = screen(_tallies(surveys), options, TABLE_CURE)
+    if _terminal_is_step_limit(layout, surveys):
+        roles = {"truncated" if role == "terminated" else role: names for role, names in layout.roles.items()}
+        warning = "'done' is never set and 'terminal' is at regular steps, so that is read as a step limit."
+        surveys = _scatter(sheets, layout := replace(layout, roles=roles, warnings=[*layout.warnings, warning]), work)
+    placeholders, doubts = screen(_tallies(surveys), options)
     if placeholders:
         # Only the whole column tells a placeholder. Reading again keeps them out of the actions' bounds, too.
         layout = replace(layout, placeholders=placeholders)
         surveys = _scatter(sheets, layout, work)
     earlier = next(iter(work.earlier.values())) if work.earlier else None
-    if declared is None and has_few_levels(layout, surveys, earlier):
+    if declared.action is None and declared.choices is None and has_few_levels(layout, surveys, earlier):
         fields = [
             replace(field, dtype="word", numeric=True) if field.name == "action" else field for field in layout.fields
         ]
@@ -75,12 +81,9 @@ def read_table(
 
     agents = sorted({agent for survey in surveys for agent in survey.agents})
     several = len(agents) > 1 or bool(agents and work.earlier and SINGLE_AGENT not in work.earlier)
-    found, warnings = table_spaces(layout, surveys, earlier)
-    if declared is not None and declared.columns().keys() == found.columns().keys():
-        found = replace(declared, naming=found.naming)
-    spaces, guesses = settle_spaces(
-        options, found, declared=declared is not None, agent=agents[0] if several else SINGLE_AGENT
-    )
+    found, warnings = table_spaces(layout, surveys, earlier, declared)
+    found, is_declared = declared.applied_to(found)
+    spaces, guesses = settle_spaces(options, found, declared=is_declared, agent=agents[0] if several else SINGLE_AGENT)
     check_mask_width(layout, spaces)
     warnings += doubts
 
@@ -89,8 +92,13 @@ def read_table(
         spaces,
         several,
         [sheet.locate for sheet in files.values()],
-        [sheet.short_name for sheet in files.values()],
+        [sheet.id_prefix if isinstance(sheet, ArraySheet) else f"{sheet.short_name}:" for sheet in files.values()],
     )
+    runs, decoded_bytes = _partition_runs(spills), sum(spill.nbytes for spill in spills)
+    counts = np.zeros((len(runs), len(files)), np.int64)
+    if layout.numbers_episodes and len(runs) > 1:
+        counted = work.runner.run([partial(gather.count, slices) for slices in runs[:-1]], decoded_bytes)
+        counts[1:] = [row for table in counted for row in table["counts"].to_pylist()]
     resolved = {
         "time_format": layout.time_format,
         "timezone": options.timezone,
@@ -102,23 +110,41 @@ def read_table(
         ],
     }
     return Source(
-        [partial(gather, slices) for slices in _partition_runs(spills)],
-        sum(spill.nbytes for spill in spills),
+        [partial(gather, slices, before) for slices, before in zip(runs, counts.cumsum(axis=0), strict=True)],
+        decoded_bytes,
         {"resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {})},
         warnings=_about(layout, spaces) + Notes.combine(own.notes for own in surveys).warnings() + warnings + guesses,
         unused_files={
             name for number, name in enumerate(files) if not any(number in own.files_with_rows for own in surveys)
         },
         own_ids=layout.grouping == "episode",
-        one_end_flag=layout.roles.keys() & set(FLAG_ROLES) == {"done"},
+        one_end_flag=layout.roles.keys() & set(FLAG_ROLES) in ({"done"}, {"start"}, {"done", "start"}),
         spaces=dict.fromkeys(agents if several else [SINGLE_AGENT], spaces),
     )
 
 
+def _terminal_is_step_limit(layout: Layout, surveys: Sequence[Survey]) -> bool:
+    """As SCOPE-RL uses the two words. Elsewhere, `done` is set wherever `terminal` is."""
+    names = [column_key(layout.roles.get(role, [""])[0]) for role in END_ROLES]
+    if names != ["terminal", "", "done"] or "terminated" in layout.options.columns:
+        return False
+    terminals, dones = (sum(survey.flags.get(role, 0) for survey in surveys) for role in ("terminated", "done"))
+    if dones or not terminals:
+        return False
+    if sum(survey.rows for survey in surveys) % terminals:
+        raise InputError(
+            "'terminal' is set where 'done' is not. If it marks a step limit, pass --column truncated=terminal; if "
+            "nothing could have followed, --column terminated=terminal."
+        )
+    return True
+
+
 def _scatter(sheets: Sequence[Sheet], layout: Layout, work: Workspace) -> list[Survey]:
     numbers = {name: number for number, name in enumerate(dict.fromkeys(sheet.name for sheet in sheets))}
+    # A second pass over the same files replaces the first one's rows, but other files' are left alone.
+    stem = f"rows-{hashlib.sha256(sheets[0].name.encode(errors='replace')).hexdigest()[:16]}"
     tasks = [
-        partial(Scatter(layout, work.scratch / f"rows-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
+        partial(Scatter(layout, work.scratch / f"{stem}-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
         for at, own in enumerate(_shares(sheets, layout))
     ]
     tables = work.runner.run(tasks, sum(sheet.nbytes for sheet in sheets))
@@ -162,7 +188,7 @@ def _about(layout: Layout, spaces: AgentSpaces) -> list[str]:
     if layout.grouping == "row" and options.episode_every is None:
         warnings.append(
             "No column says where episodes end, so each row is an episode of one step. "
-            "If the rows follow each other, pass --column episode=COLUMN or --column step=COLUMN."
+            "If the rows follow each other, pass --column episode=COLUMN, --episode-length N or --episode-every file."
         )
     if not layout.roles.keys() & {"reward", "cost"} and "reward" not in options.columns:
         warnings.append(

@@ -11,7 +11,8 @@ from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
 
 INVERTED = "not:"
-FLAG_ROLES = ("terminated", "truncated", "done")
+END_ROLES = ("terminated", "truncated", "done")
+FLAG_ROLES = (*END_ROLES, "start")
 _SEVERAL_COLUMNS = ("obs", "next_obs", "action", "action_mask", "info", "extra")
 _ALTERNATIVES = (("reward", "cost"), ("action_logp", "action_prob"))
 
@@ -41,6 +42,7 @@ _SPELLINGS = {
     ),
     "truncated": "truncated truncateds timeout timeouts truncation truncations is_truncated",
     "done": "done dones is_done is_last not:not_done",
+    "start": "episode_start episode_starts is_first",
     "action_logp": "action_logp action_log_prob logp log_prob logprob",
     "action_prob": "action_prob action_probability propensity propensity_score pscore all_action_probabilities",
     "action_mask": "action_mask action_masks possible_actions_mask",
@@ -69,6 +71,15 @@ def assign_roles(names: Sequence[str], given: Mapping[str, list[str]], source: s
             "Name them, or pass --column next_obs= to leave them out."
         )
     return {role: own for role, own in roles.items() if own}
+
+
+def role_of(name: str, given: Mapping[str, list[str]]) -> str | None:
+    """The role for which a column is named outright, by the user or by a usual spelling."""
+    key = column_key(name)
+    for role, patterns in given.items():
+        if key in {column_key(part) for pattern in patterns for part in pattern.split(",")}:
+            return role
+    return next((role for role, usual in _SPELLINGS.items() if role not in given and key in usual.split()), None)
 
 
 def paired_successors(observations: list[str], successors: list[str]) -> dict[str, str]:

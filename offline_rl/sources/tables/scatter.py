@@ -16,11 +16,11 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.errors import InputError
 from offline_rl.sources.limits import CATEGORIES
-from offline_rl.sources.screening import element_name
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.layout import Field, Layout, by_key
 from offline_rl.sources.tables.nesting import is_text, leaves_of, parse_nested
-from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED
+from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES, INVERTED
+from offline_rl.sources.tables.screening import element_name
 from offline_rl.sources.tables.sheets import Sheet
 from offline_rl.sources.tables.time_zones import HOUR, LocalClock, refuse_clock_change, written_offsets
 from offline_rl.sources.tables.timestamps import NO_TIME, as_times
@@ -63,6 +63,8 @@ class Survey(BaseModel):
     agents: set[str] = set()
     groups: set[str] = set()
     rows: int = 0
+    flags: dict[str, int] = {}
+    """How often each is set."""
     columns: dict[str, str] = {}
     """Every column's name, by its key."""
     files_with_rows: set[int] = set()
@@ -154,6 +156,7 @@ class Scatter:
             elif role in FLAG_ROLES:
                 own = name.removeprefix(INVERTED)
                 columns[role] = cells.as_flags(rows.column(own, required=False), own, rows.locate, inverted=own != name)
+                self._survey.flags[role] = self._survey.flags.get(role, 0) + int(columns[role].sum())
         if layout.options.episode_every == "file":
             named = pa.repeat(rows.sheet.short_name, count)
             columns["episode"] = (
@@ -169,16 +172,20 @@ class Scatter:
         self._note_unknown_keys(rows)
         self._refuse_unnamed_columns(rows, columns)
         columns["key"] = self._keys(columns, rows, file)
-        hashes = columns["key"].astype(np.uint64)
+        return pa.table(columns | {"partition": self._partitions(columns, file).astype(np.int16)})
+
+    def _partitions(self, columns: dict[str, Any], file: int) -> Array:
+        layout, keys = self._layout, np.asarray(columns["key"])
+        if (starts := layout.array_starts) is not None and layout.numbers_episodes:
+            rows = columns["row"] if layout.grouping == "row" else keys - (file << 40)
+            return np.asarray((starts[file] + rows) * PARTITIONS // starts[-1])
+        hashes = keys.astype(np.uint64)
         for role in {"episode": ["episode"], "row": []}.get(layout.grouping, ["group"] * ("group" in columns)):
             encoded = pc.dictionary_encode(columns[role])
             own_hashes = np.array([zlib.crc32(word.encode()) for word in encoded.dictionary.to_pylist()], np.uint64)
             hashes = hashes + own_hashes[encoded.indices.to_numpy()]
         # Fibonacci hashing: the top bits of the product depend on all of the key's.
-        columns["partition"] = (hashes * np.uint64(0x9E3779B97F4A7C15) // np.uint64(2**64 // PARTITIONS)).astype(
-            np.int16
-        )
-        return pa.table(columns)
+        return hashes * np.uint64(0x9E3779B97F4A7C15) // np.uint64(2**64 // PARTITIONS)
 
     def _times(self, rows: _Rows, labels: Sequence[pa.Array]) -> dict[str, Array]:
         """In UTC, and if the log is cut into periods, the number of each row's on the local clock."""
@@ -233,13 +240,15 @@ class Scatter:
             return np.zeros(len(numbers), np.int64)
         # A file is split only where an episode is sure to start. Missing such a place does no harm.
         unset = np.zeros(len(numbers), bool)
-        flagged = np.any([columns.get(role, unset) for role in FLAG_ROLES], axis=0)
+        flagged = np.any([columns.get(role, unset) for role in END_ROLES], axis=0)
         ended = columns.get("truncated", unset) if layout.options.boundaries == "timeouts" else flagged
         action = layout.of("action")[0]
         acts = rows.cells_of(action, 0).is_valid().to_numpy(zero_copy_only=False)
         if action.name in layout.placeholders and not action.numeric:
             acts = acts & ~any_in_row(np.isnan(from_binary(columns[action.name], np.dtype(action.dtype), action.shape)))
         starts = ended[:-1] & (acts & ~flagged)[1:] if "step" not in columns else np.diff(columns["step"]) < 0
+        if "start" in columns and layout.options.boundaries == "any":
+            starts = starts | columns["start"][1:]
         firsts = np.where(np.append(False, starts) & ("agent" not in columns), numbers, self._run_start)
         keys = np.maximum.accumulate(firsts)
         self._run_start = int(keys[-1])
@@ -258,18 +267,20 @@ class Scatter:
                 check_vocabulary(field.source(), known)
             return words
         if len(sources) == 1:
-            values, present = cells.as_arrays(sources[0], field.shape, field.dtype, field.source(), rows.locate)
+            values, present = cells.as_arrays(
+                sources[0], field.shape, field.dtype, field.exact, field.source(), rows.locate
+            )
         else:
             values, present = np.empty((len(rows.numbers), len(sources)), field.dtype), None
             for number, own in enumerate(sources):
                 values[:, number] = cells.as_numbers(own, field.source(number), rows.locate)
-        if field.role in ("info", "extra"):
+        if field.role in ("info", "extra") and not field.exact:
             cells.refuse_inexact(sources[0], values, field.source(), rows.locate, "Leave the column out.")
         if field.role in _SCREENED and self._layout.options.placeholders != "keep":
             values = self._screened(field, values, rows)
         if field.role == "action":
             self._survey_actions(self._survey.actions.setdefault(field.name, ActionSurvey()), values, sources)
-        return to_binary(values, present if field.dtype == "uint8" else None)
+        return to_binary(values, present if field.exact else None)
 
     def _screened(self, field: Field, values: Array, rows: _Rows) -> Array:
         """Tallies the values or, once the placeholders are known, blanks those."""

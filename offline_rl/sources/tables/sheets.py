@@ -1,5 +1,6 @@
 """A stream of rows from one file, or from a table in memory."""
 
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,14 @@ class Sheet:
 
     def locate(self, row: int) -> str:
         return f"{self.place(row)} of {self.name}"
+
+
+@dataclass(frozen=True)
+class ArraySheet(Sheet):
+    """Named arrays. Their types are the user's choice and are kept, and episodes are numbered in the rows' order."""
+
+    rows: int = 0
+    id_prefix: str = ""
 
 
 def parquet_sheets(file: SourceFile) -> list[Sheet]:
@@ -122,7 +131,7 @@ def spooled_sheet(tables: Iterable[pa.Table], name: str, scratch: Path) -> Sheet
             [_plain(own, column, name) for column, own in zip(table.column_names, table.columns, strict=True)],
             table.column_names,
         )
-        paths.append(scratch / f"table-{len(paths)}.arrow")
+        paths.append(scratch / f"table-{uuid.uuid4().hex}.arrow")
         with pa.ipc.new_stream(str(paths[-1]), plain.schema) as writer:
             writer.write_table(plain, max(1, BATCH_BYTES * len(plain) // max(plain.nbytes, 1)))
     return Sheet(name, "table", sum(path.stat().st_size for path in paths), partial(_read_spooled, paths))

@@ -73,7 +73,7 @@ class SortedRows:
         else:
             numbers = pc.index_in(column, pa.array(vocabulary, pa.string())).fill_null(-1)
             self.values[field.name] = numbers.to_numpy().astype(np.int64)[order]
-        if field.dtype in ("word", "uint8"):
+        if field.dtype == "word" or field.exact:
             self.present[field.name] = column.is_valid().to_numpy(zero_copy_only=False)[order]
 
     def missing(self, field: Field) -> Array:

@@ -7,14 +7,14 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from offline_rl.episodes.naming import Naming
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
-from offline_rl.sources.spaces import action_leaf, observation_leaf
+from offline_rl.sources.spaces import Declared, action_leaf, observation_leaf
 from offline_rl.sources.tables.layout import Layout
 from offline_rl.sources.tables.scatter import ActionSurvey, Survey, check_vocabulary
 
@@ -23,7 +23,7 @@ _MOST_LEVELS, _ROWS_PER_LEVEL = 12, 10
 
 
 def table_spaces(
-    layout: Layout, surveys: Sequence[Survey], earlier: AgentSpaces | None
+    layout: Layout, surveys: Sequence[Survey], earlier: AgentSpaces | None, declared: Declared
 ) -> tuple[AgentSpaces, list[str]]:
     """When appending, the `earlier` spaces settle whether an action is a choice."""
     found: dict[str, Leaf] = {}
@@ -44,11 +44,9 @@ def table_spaces(
         else:
             own = [survey.actions[field.name] for survey in surveys if field.name in survey.actions]
             known = None if earlier is None else earlier.columns().get(field.name)
-            has_choices = (
-                _are_choices(own, layout, sum(survey.rows for survey in surveys))
-                if known is None
-                else not isinstance(known, Box)
-            )
+            has_choices = declared.choices if known is None else not isinstance(known, Box)
+            if has_choices is None:
+                has_choices = _are_choices(own, layout, sum(survey.rows for survey in surveys))
             extremes = np.array([row for survey in own for row in survey.extremes] or [[0] * math.prod(field.shape)])
             found[field.name] = action_leaf(extremes.reshape(-1, *field.shape), has_choices)
 
@@ -56,12 +54,11 @@ def table_spaces(
         groups = {group for survey in surveys for group in survey.groups}
         warnings += _about_alike(layout.roles["group"][0], groups, "groups")
     _widen_to_masks(layout, found, vocabularies)
-    naming = Naming(
-        {role: layout.roles[role] for role in ("obs", "action")},
-        vocabularies,
-        [field.name for field in layout.fields if field.numeric],
-    )
-    return AgentSpaces(_nest(found, "obs"), _nest(found, "action"), naming), warnings
+    # What one array is called says nothing about its elements, so a policy has no name to match.
+    named = [role for role in ("obs", "action") if layout.array_starts is None or len(layout.roles[role]) > 1]
+    numeric = [field.name for field in layout.fields if field.numeric]
+    naming = Naming({role: layout.roles[role] for role in named}, vocabularies, numeric)
+    return AgentSpaces(_nest(found, "obs", declared.tuples), _nest(found, "action", declared.tuples), naming), warnings
 
 
 def has_few_levels(layout: Layout, surveys: Sequence[Survey], earlier: AgentSpaces | None) -> bool:
@@ -130,11 +127,12 @@ def check_mask_width(layout: Layout, spaces: AgentSpaces) -> None:
             raise InputError(f"The action mask has {flags} flags, which does not fit {describe(spaces.action)}.")
 
 
-def _nest(found: Mapping[str, Leaf], role: str) -> Space:
+def _nest(found: Mapping[str, Leaf], role: str, tuples: bool) -> Space:
     if role in found:
         return found[role]
     keys = dict.fromkeys(
         name.removeprefix(f"{role}.").partition(".")[0] for name in found if name.startswith(f"{role}.")
     )
-    parts: dict[str, Any] = {unquote(key): _nest(found, f"{role}.{key}") for key in keys}
-    return Dict(parts)
+    parts: dict[str, Any] = {unquote(key): _nest(found, f"{role}.{key}", tuples) for key in keys}
+    places = [str(place) for place in range(len(parts))]
+    return Tuple([parts[place] for place in places]) if tuples and parts.keys() == set(places) else Dict(parts)

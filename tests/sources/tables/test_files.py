@@ -175,7 +175,7 @@ class TestLimits:
             with pytest.raises(orl.InputError, match=f"{path} expands from .* to over 200 times"):
                 orl.import_dataset(path, name="x")
         assert not list(home.glob("datasets/*"))
-        with pytest.raises(orl.InputError, match="has no 'actions' array"):
+        with pytest.raises(orl.InputError, match="which columns hold the action"):
             orl.import_dataset("bomb.npz", name="x", max_expansion=2000)
 
 

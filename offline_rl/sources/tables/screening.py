@@ -1,24 +1,15 @@
 """What an import does about the placeholders in its source."""
 
 import math
-from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
 
-from offline_rl.episodes.placeholders import Sighting, Tally, can_hold_placeholders
+from offline_rl.episodes.placeholders import Sighting, Tally
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ImportOptions
-from offline_rl.storage.source import FILE_BYTES
-
-_KEEP = "If it is a real value, pass --placeholders keep."
-TABLE_CURE = f"Mend it, or pass --placeholders missing with --missing cut or --missing ffill:N. {_KEEP}"
-_ARRAY_CURE = f"Mend it, or import the steps as a table with --placeholders missing. {_KEEP}"
 
 
-def screen(
-    tallies: Mapping[str, Tally], options: ImportOptions, cure: str
-) -> tuple[dict[str, list[Sighting]], list[str]]:
+def screen(tallies: Mapping[str, Tally], options: ImportOptions) -> tuple[dict[str, list[Sighting]], list[str]]:
     """Refuses placeholders or returns them, by stored column, to be treated as missing. Also returns warnings."""
     found, warnings = {}, []
     for name, tally in tallies.items():
@@ -33,7 +24,8 @@ def screen(
                 + ". That is likely a placeholder for a missing value: the column's other values lie between "
                 + f"{tally.low[first.element]:.6g} and {tally.high[first.element]:.6g}. "
                 + (f"The same goes for {listing(others)}. " if others else "")
-                + cure
+                + "Mend it, or pass --placeholders missing with --missing cut or --missing ffill:N. "
+                + "If it is a real value, pass --placeholders keep."
             )
         if placeholders:
             found[name] = placeholders
@@ -57,29 +49,5 @@ def _is_choice(name: str, sighting: Sighting, options: ImportOptions) -> bool:
     return name == "action" and kind == "discrete" and count.isdecimal() and 0 <= sighting.value < int(count)
 
 
-def screen_arrays(arrays: Iterable[tuple[str, str, Any]], source: str, options: ImportOptions) -> list[str]:
-    """Refuses placeholders, and returns warnings. Each array comes after its stored column's name and its own."""
-    if options.placeholders == "missing":
-        raise InputError("--placeholders missing is for tables. Mend the arrays, or pass --placeholders keep.")
-    if options.placeholders == "keep":
-        return []
-    tallies: dict[str, Tally] = {}
-    for name, key, array in arrays:
-        if not array.shape or not array.size or not can_hold_placeholders(array.dtype, array.shape[1:]):
-            continue
-        tally = tallies.setdefault(name, Tally(is_reward=name == "reward"))
-        if len(tally.low) not in (0, math.prod(array.shape[1:])):
-            continue  # The reader refuses episodes that differ in shape.
-        rows = max(1, FILE_BYTES * len(array) // array.nbytes)
-        for start in range(0, len(array), rows):
-            column_name = partial(element_name, key, array.shape[1:])
-            tally.add(array[start : start + rows], column_name, partial(_locate, source, start))
-    return screen(tallies, options, _ARRAY_CURE)[1]
-
-
 def element_name(column: str, shape: tuple[int, ...], element: int) -> str:
     return f"{column!r}[{element}]" if math.prod(shape) > 1 else repr(column)
-
-
-def _locate(source: str, start: int, row: int) -> str:
-    return f"row {start + row} of {source}"

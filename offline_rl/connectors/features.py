@@ -1,11 +1,11 @@
-"""Which leaves are images, and how the others become vectors."""
+"""Which leaves are images or large categories, and how the others become vectors."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from offline_rl.episodes.spaces import Leaf, Space, categories, from_leaves, leaves, shape_of, to_leaves
@@ -38,6 +38,11 @@ def channel_axis(leaf: Leaf) -> int | None:
 
 def is_image(leaf: Leaf) -> bool:
     return channel_axis(leaf) is not None
+
+
+def is_embedded(leaf: Leaf, one_hot_up_to: int | None) -> bool:
+    is_category = isinstance(leaf, Discrete | MultiDiscrete)
+    return is_category and one_hot_up_to is not None and int(categories(leaf)[0].max()) > one_hot_up_to
 
 
 def vector_space(size: int) -> Box:

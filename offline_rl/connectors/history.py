@@ -2,15 +2,23 @@
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiDiscrete
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from offline_rl.connectors.features import StackedImages, as_vector, channel_axis, map_leaves, vector_size, vector_space
+from offline_rl.connectors.features import (
+    StackedImages,
+    as_vector,
+    channel_axis,
+    is_embedded,
+    map_leaves,
+    vector_size,
+    vector_space,
+)
 from offline_rl.connectors.observations import ExtendingPiece
 from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window, zero_unless
-from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space, shape_of, to_leaves
+from offline_rl.episodes.spaces import Leaf, Space, categories, leaves, map_space, shape_of, to_leaves
 from offline_rl.errors import InputError
 from offline_rl.references import checked
 
@@ -18,7 +26,8 @@ from offline_rl.references import checked
 class FrameStacking(InputPiece, built_in="frame_stacking"):
     """The last `frames` observations, oldest first, with zeros before the episode's start.
 
-    Images are stacked along their channels. Every other leaf becomes one longer vector, with categories one-hot.
+    Images are stacked along their channels, and embedded categories as indices. Every other leaf becomes one longer
+    vector, with categories one-hot.
     """
 
     @checked
@@ -28,11 +37,13 @@ class FrameStacking(InputPiece, built_in="frame_stacking"):
         self.look_back = frames - 1
 
     def build(self, setup: Setup) -> Space:
-        self._space = setup.observation_space
+        self._space, self._one_hot_up_to = setup.observation_space, setup.one_hot_up_to
         return map_space(self._stacked_space, self._space)
 
     def _stacked_space(self, leaf: Leaf) -> Space:
         axis = channel_axis(leaf)
+        if is_embedded(leaf, self._one_hot_up_to):
+            return MultiDiscrete(np.tile(categories(leaf)[0] + 1, self.frames))
         if axis is None:
             return vector_space(vector_size(leaf) * self.frames)
         assert isinstance(leaf, Box)
@@ -48,6 +59,11 @@ class FrameStacking(InputPiece, built_in="frame_stacking"):
 
         def stack(number: int, leaf: Leaf, frames: Tensor) -> Tensor:
             axis = channel_axis(leaf)
+            if is_embedded(leaf, self._one_hot_up_to):
+                # From 1, so that 0 can stand for the steps before the start.
+                starts = torch.as_tensor(categories(leaf)[1], device=frames.device).reshape(shape_of(leaf))
+                indices: Tensor = zero_unless(exists, frames - starts + 1).flatten(2)
+                return indices
             if axis is None:
                 stacked: Tensor = zero_unless(exists, as_vector(leaf, frames)).flatten(2)
                 return stacked

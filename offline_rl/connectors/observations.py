@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from offline_rl.connectors.features import as_vector, is_image, map_leaves, vector_size, vector_space
+from offline_rl.connectors.features import as_vector, is_embedded, is_image, map_leaves, vector_size, vector_space
 from offline_rl.connectors.moments import Moments, fit_moments
 from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window
@@ -65,8 +65,8 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
 class FlattenObservations(InputPiece, built_in="flatten_observations"):
     """Joins the leaves into one vector, in sorted key order, with categories one-hot.
 
-    With `keys`, only those entries of a Dict are joined. What is not joined, images always, stays beside the vector
-    in a Dict, where the vector is called `flat`.
+    With `keys`, only those entries of a Dict are joined. What is not joined, as images and the categories that the
+    network embeds never are, stays beside the vector in a Dict, where the vector is called `flat`.
     """
 
     @checked
@@ -83,12 +83,13 @@ class FlattenObservations(InputPiece, built_in="flatten_observations"):
         self._untouched = {key: part for key, part in (parts or {}).items() if self.keys and key not in self.keys}
         skipped = {name for key, part in self._untouched.items() for name in leaves(part, child_name("obs", key))}
         chosen = {name: leaf for name, leaf in leaves(space, "obs").items() if name not in skipped}
-        self._joined = {name: leaf for name, leaf in chosen.items() if not is_image(leaf)}
-        self._images = {name.removeprefix("obs."): name for name, leaf in chosen.items() if is_image(leaf)}
+        apart = [name for name, leaf in chosen.items() if is_image(leaf) or is_embedded(leaf, setup.one_hot_up_to)]
+        self._joined = {name: leaf for name, leaf in chosen.items() if name not in apart}
+        self._apart = {name.removeprefix("obs."): name for name in apart}
         if not self._joined:
             return space
         flat = vector_space(sum(vector_size(leaf) for leaf in self._joined.values()))
-        beside = self._untouched | {key: chosen[name] for key, name in self._images.items()}
+        beside = self._untouched | {key: chosen[name] for key, name in self._apart.items()}
         self._flat_key = free_key("flat", beside)
         return Dict({self._flat_key: flat, **beside}) if beside else flat
 
@@ -98,7 +99,7 @@ class FlattenObservations(InputPiece, built_in="flatten_observations"):
         tensors = to_leaves(self._space, window["obs"], "obs")
         flat = torch.cat([as_vector(leaf, tensors[name]) for name, leaf in self._joined.items()], dim=-1)
         beside = {key: window["obs"][key] for key in self._untouched}
-        beside |= {key: tensors[name] for key, name in self._images.items()}
+        beside |= {key: tensors[name] for key, name in self._apart.items()}
         window["obs"] = {self._flat_key: flat, **beside} if beside else flat
 
 

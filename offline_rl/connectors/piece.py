@@ -27,6 +27,8 @@ class Setup:
     discount: float = 0.99
     columns: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shape of each info and extra column that some piece reads."""
+    one_hot_up_to: int | None = None
+    """A category with more values than this is to stay an index, which the network embeds."""
 
 
 class Piece(Configured, nn.Module):

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offline_rl.episodes.block import Column, EpisodeBlock
 from offline_rl.episodes.naming import Naming, column_key
+from offline_rl.episodes.packing import packed_like, repacked
 from offline_rl.episodes.spaces import (
     AgentSpaces,
     Array,
@@ -31,6 +32,9 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
     """Bounds, choices and vocabularies that cover both. What is stored in the first keeps its meaning."""
     second = in_order_of(first, second)
     ours, theirs = first.naming, second.naming
+    if ours.packed != theirs.packed:
+        differing = sorted({*ours.packed} ^ {*theirs.packed})
+        raise InputError(f"These columns hold numbers in one dataset, and not in the other: {listing(differing)}.")
     for name in ours.vocabularies.keys() ^ theirs.vocabularies.keys():
         raise InputError(
             f"{name} is text in one dataset, and not in the other. Import both with --categorical, or, if it holds "
@@ -49,7 +53,7 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
         widen("obs", first.observation, second.observation),
         widen("action", first.action, second.action),
     )
-    return AgentSpaces(observation, action, Naming(ours.columns or theirs.columns, words, ours.numeric))
+    return AgentSpaces(observation, action, replace(ours, columns=ours.columns or theirs.columns, vocabularies=words))
 
 
 def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
@@ -58,7 +62,10 @@ def in_order_of(model: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
         spaces = _with_plain_actions(spaces, isinstance(model.action, Discrete))
     elif "action" in model.naming.numeric and _has_one_plain_action(spaces):
         words = {**spaces.naming.vocabularies, "action": model.naming.vocabularies["action"]}
-        spaces = AgentSpaces(spaces.observation, model.action, Naming(spaces.naming.columns, words, ["action"]))
+        spaces = AgentSpaces(
+            spaces.observation, model.action, replace(spaces.naming, vocabularies=words, numeric=["action"])
+        )
+    spaces = packed_like(model, spaces)
     parts, columns = {"obs": spaces.observation, "action": spaces.action}, dict(spaces.naming.columns)
     for role in columns.keys() & model.naming.columns.keys():
         order = _column_order(model.naming, spaces.naming, role)
@@ -94,7 +101,7 @@ def _with_plain_actions(spaces: AgentSpaces, whole: bool) -> AgentSpaces:
     action: Leaf = (
         Box(low, high, (1,)) if not whole or numbers.dtype.kind == "f" else Discrete(high - low + 1, start=low)
     )
-    return AgentSpaces(spaces.observation, action, Naming(spaces.naming.columns, words))
+    return AgentSpaces(spaces.observation, action, replace(spaces.naming, vocabularies=words, numeric=[]))
 
 
 def _column_order(wanted: Naming, given: Naming, role: str) -> list[int]:
@@ -134,7 +141,7 @@ def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
     """`spaces` must cover the block's own."""
     if "action_mask" in block.columns:
         check_masks_fit(block.spaces, spaces)
-    columns = dict(block.columns)
+    columns = repacked(block, spaces)
     for name, leaf in spaces.columns().items():
         values, present = columns[name].values, columns[name].present
         if name in spaces.naming.columns and _is_reordered(

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 FLAG_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+PACKED = "Numbers"
+"""The key under which a wide table's columns of numbers are one vector. No column's key has a capital."""
+PACKED_LEAF = f"obs.{PACKED}"
 
 
 def column_key(name: object) -> str:
@@ -20,6 +23,8 @@ class Naming:
     """For each leaf that stands for text, the word of each of its values."""
     numeric: list[str] = field(default_factory=list)
     """Those of these leaves whose words are numbers, such as prices."""
+    packed: list[str] = field(default_factory=list)
+    """The keys of the columns that make up the observation's `PACKED` vector, in its order."""
 
     def values_of(self, leaf: str) -> Sequence[str | int | float]:
         """What each value of a leaf with a vocabulary stands for."""
@@ -31,7 +36,7 @@ class Naming:
 
     def element_name(self, leaf: str, element: int, size: int) -> str:
         """What the user calls one number of a leaf."""
-        columns = self.columns.get(leaf, [])
+        columns = self.packed if leaf == PACKED_LEAF else self.columns.get(leaf, [])
         return columns[element] if len(columns) == size else leaf if size == 1 else f"{leaf}[{element}]"
 
     def value_name(self, leaf: str, value: int) -> str:

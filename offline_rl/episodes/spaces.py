@@ -37,7 +37,9 @@ class AgentSpaces:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "AgentSpaces":
-        naming = Naming(data.get("columns", {}), data.get("vocabularies", {}), data.get("numeric", []))
+        naming = Naming(
+            data.get("columns", {}), data.get("vocabularies", {}), data.get("numeric", []), data.get("packed", [])
+        )
         return cls(space_from_json(data["observation"]), space_from_json(data["action"]), naming)
 
 

@@ -76,6 +76,7 @@ class Log:
             discount=self.discount,
             sequences=sequences,
             look_back=fitted.look_back,
+            one_hot_up_to=fitted.setup.one_hot_up_to,
             engine="local",
             memory=self._memory,
             selection=self._selection,

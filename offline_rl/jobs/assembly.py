@@ -14,7 +14,7 @@ from offline_rl.jobs.fitting import fit_fallback, fit_reward_scales
 from offline_rl.jobs.group import Hardware
 from offline_rl.jobs.lockstep import UpdateMode
 from offline_rl.jobs.rank import Trainee, Workload
-from offline_rl.jobs.upgrades import rescale_format_1_critics
+from offline_rl.jobs.upgrades import models_agree, rescale_format_1_critics
 from offline_rl.jobs.warm_start import Origin, find_origin, matched_by_name
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.learning.supervised import seeded
@@ -68,7 +68,9 @@ class Assembly:
             else:
                 raise InputError(f"modules.{name} gets no agent. The dataset's agents are: {', '.join(agents)}.")
         if job.fallback is True and all(self.modules[name].fallback is None for name in self.trainees):
-            raise InputError("fallback recognises states by their numbers and categories, but there are only images.")
+            raise InputError(
+                "fallback recognises states by numbers and small categories, but there are only images or ids."
+            )
         self._warn_of_unused_settings()
 
     def _warn_of_unused_settings(self) -> None:
@@ -78,7 +80,7 @@ class Assembly:
             own, given = self._settings[name], make_connectors(job.connectors or [], module.spaces, ())
             has = [piece.spec() for pipeline in DEFAULTS for piece in getattr(module.connectors, pipeline)]
             asked = [piece.spec() for piece in (*given.env_to_module, *given.module_to_env)]
-            unused["model"] &= job.model not in (module.model, ModelSettings())
+            unused["model"] &= not any(models_agree(job.model, model) for model in (module.model, ModelSettings()))
             unused["connectors"] &= bool(job.connectors) and (
                 own.connectors is not None or any(spec not in has for spec in asked)
             )
@@ -117,6 +119,7 @@ class Assembly:
             sequences=None if model.memory is None else model.memory.sequences,
             look_back=max(job.look_back, 0 if earlier is None else earlier.connectors.look_back),
             next_actions="next_action" in job.algorithm.needs,
+            one_hot_up_to=model.one_hot_limit,
             engine=self._engine,
             memory=memory_bytes(job.resources.memory) // sum(not other.frozen for other in self._settings.values()),
             device=self._device,
@@ -145,7 +148,7 @@ class Assembly:
             self.trainees[name], self._origins[name] = Trainee(data, objective, algorithm), origin
 
     def _falls_back(self, data: OfflineData) -> bool:
-        possible = bool(vector_leaves(data.connectors.network_spaces.observation))
+        possible = bool(vector_leaves(data.connectors))
         if self._job.fallback == "auto":
             return possible and bool(self._job.algorithm.needs) and is_running_log(self._dataset)
         return possible and self._job.fallback

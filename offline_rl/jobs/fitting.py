@@ -42,7 +42,7 @@ def fit_fallback(fallback: Fallback, data: OfflineData, steps: int, seed: int) -
         for name, values in chunk.items():
             columns.setdefault(name, []).append(values.cpu()[kept])
     rows = {name: torch.cat(chunks) for name, chunks in columns.items()}
-    fallback.seen.fit(rows["features"], _RARE_STATES, generator)
-    features = fallback.seen.standardize(rows["features"])
+    fallback.seen.fit(rows["features"][:, : fallback.size], _RARE_STATES, generator)
+    features = fallback.clone_inputs(rows["features"])
     with seeded(seed):
         fit_clone(fallback.clone, features, rows["action"], rows.get("action_mask"))

@@ -13,6 +13,7 @@ from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.jobs.rank import Trainee
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.models.networks import Critics, ValueNetwork
+from offline_rl.models.settings import ModelSettings
 from offline_rl.runs.job import Job
 
 _ADDED_TO_ALGORITHMS = ("normalize_rewards", "normalize_advantages", "target_every")
@@ -30,6 +31,16 @@ def _format_1_defaults(job: Job) -> dict[str, Any]:
     return next((values for kind, values in _FORMAT_1_DEFAULTS.items() if isinstance(job.algorithm, kind)), {})
 
 
+def _model_as_stored(model: ModelSettings, stored: dict[str, Any]) -> ModelSettings:
+    """Format 1 embedded nothing, and a job need not say so."""
+    is_unsaid = "one_hot_up_to" not in model.model_fields_set and stored.get("one_hot_up_to") is None
+    return model.model_copy(update={"one_hot_up_to": None}) if is_unsaid else model
+
+
+def models_agree(one: ModelSettings, other: ModelSettings) -> bool:
+    return _model_as_stored(one, other.model_dump()) == _model_as_stored(other, one.model_dump())
+
+
 def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
     """A job that resumes a run, and that run's stored job, each completed so that the two can be compared.
 
@@ -41,6 +52,11 @@ def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[st
     stored = {"fallback": False} | stored | {"algorithm": added | changed | stored["algorithm"]}
     inherited = {key: stored["algorithm"][key] for key in changed.keys() - algorithm.model_fields_set}
     update: dict[str, Any] = {"algorithm": algorithm.model_copy(update=inherited)}
+    update["model"] = _model_as_stored(job.model, stored["model"])
+    update["modules"] = modules = dict(job.modules)
+    for name, module in job.modules.items():
+        if module.model is not None and (model := stored["modules"].get(name, {}).get("model")):
+            modules[name] = module.model_copy(update={"model": _model_as_stored(module.model, model)})
     if job.fallback == "auto":
         update["fallback"] = stored["fallback"]
     return job.model_copy(update=update), stored
@@ -54,6 +70,12 @@ def as_format_1(job: Job) -> dict[str, Any]:
         (job.algorithm, document["algorithm"], _ADDED_TO_ALGORITHMS),
         (job.evaluation.estimates, document["evaluation"]["estimates"], ["max_seconds"]),
         (job.training, document["training"], ["compile"]),
+        (job.model, document["model"], ["one_hot_up_to"]),
+        *(
+            (module.model, document["modules"][name]["model"], ["one_hot_up_to"])
+            for name, module in job.modules.items()
+            if module.model
+        ),
     ):
         for key in set(added) - settings.model_fields_set:
             section.pop(key, None)

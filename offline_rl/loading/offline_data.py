@@ -64,6 +64,7 @@ class OfflineData:
         sequences: Sequences | None = None,
         look_back: int = 0,
         next_actions: bool = False,
+        one_hot_up_to: int | None = None,
         engine: Engine = "auto",
         memory: int | str = "2GB",
         device: torch.device | str = "cpu",
@@ -83,7 +84,7 @@ class OfflineData:
             self.connectors.keep_only_what_serves(())
         shapes = {name: self._format.columns[name][1] for name in self.connectors.reads}
         self.connectors.build(
-            Setup(self.spaces.observation, self.spaces.action, self.agents, discount, shapes), look_back
+            Setup(self.spaces.observation, self.spaces.action, self.agents, discount, shapes, one_hot_up_to), look_back
         )
         self._device = torch.device(device)
         self.connectors.to(self._device).requires_grad_(False)

@@ -107,7 +107,7 @@ def _read_by_a_piece(block: EpisodeBlock, name: str, shape: tuple[int, ...], ste
 
 
 def _decode_rows(unit: ReadUnit, rows: range | None, format: RowFormat) -> pa.Table:
-    block = unit.read(format.columns, rows)
+    block = unit.read({*format.columns, *unit.spaces.columns()}, rows)
     if block.spaces != format.spaces:
         block = moved_into(block, format.spaces)
     steps = block.step if rows is None else block.step + rows.start

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offline_rl.connectors.features import as_vector, channel_axis, is_image
+from offline_rl.connectors.features import as_vector, channel_axis, is_embedded, is_image
 from offline_rl.episodes.spaces import Leaf, Space, from_leaves, leaves, shape_of, to_leaves
 from offline_rl.episodes.validation import tensor_dtype
 from offline_rl.errors import InputError
+from offline_rl.models.embedding import CategoryEmbedding
 from offline_rl.references import Spec, resolve
 
 _SMALLEST_MAP = 6
@@ -38,29 +39,38 @@ class ImageEncoder(nn.Module):
 
 
 class DefaultEncoder(nn.Module):
-    """Images go through a CNN each; their features are joined with the other leaves."""
+    """Images go through a CNN each, and large categories through an embedding; the other leaves are joined on."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, one_hot_up_to: int | None) -> None:
         super().__init__()
         self._space, self._leaves = space, list(leaves(space, "obs").values())
         self.images = nn.ModuleDict(
             {str(at): ImageEncoder(leaf) for at, leaf in enumerate(self._leaves) if is_image(leaf)}
         )
+        self.embeddings = nn.ModuleDict(
+            {
+                str(at): CategoryEmbedding([leaf])
+                for at, leaf in enumerate(self._leaves)
+                if is_embedded(leaf, one_hot_up_to)
+            }
+        )
+
+    def _features(self, at: int, values: Tensor) -> Any:
+        if str(at) in self.embeddings:
+            return self.embeddings[str(at)](values[..., None].flatten(1))
+        return self.images[str(at)](values) if str(at) in self.images else as_vector(self._leaves[at], values)
 
     def forward(self, observations: Any) -> Tensor:
         tensors = (
             [observations] if isinstance(observations, Tensor) else to_leaves(self._space, observations, "obs").values()
         )
-        parts = [
-            self.images[str(at)](values) if str(at) in self.images else as_vector(leaf, values)
-            for at, (leaf, values) in enumerate(zip(self._leaves, tensors, strict=True))
-        ]
+        parts: list[Tensor] = [self._features(at, values) for at, values in enumerate(tensors)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
-def make_encoder(space: Space, spec: Spec | None) -> tuple[nn.Module, int]:
+def make_encoder(space: Space, spec: Spec | None, one_hot_up_to: int | None) -> tuple[nn.Module, int]:
     """An encoder, and how many features it puts out. A user's is made as `Class(space, **arguments)`."""
-    encoder = DefaultEncoder(space) if spec is None else _own_encoder(space, spec)
+    encoder = DefaultEncoder(space, one_hot_up_to) if spec is None else _own_encoder(space, spec)
     zeros = {
         name: torch.from_numpy(np.zeros((2, *shape_of(leaf)), tensor_dtype(leaf)))
         for name, leaf in leaves(space, "").items()

@@ -29,7 +29,7 @@ class Trunk(nn.Module):
 
     def __init__(self, space: Space, settings: ModelSettings) -> None:
         super().__init__()
-        self.encoder, self.size = make_encoder(space, settings.encoder)
+        self.encoder, self.size = make_encoder(space, settings.encoder, settings.one_hot_limit)
         self.memory: LSTMMemory | AttentionMemory | None = None
         if (memory := settings.memory) is not None:
             self.embedding = nn.Linear(self.size, memory.size)

@@ -61,6 +61,22 @@ class ModelSettings(Settings):
     """`lstm` or `attention`, alone or as `{type: ..., setting: ...}`."""
     encoder: Spec | None = None
     """Your own torch module, as `{type: module:Class, ...}`, in place of the default encoder."""
+    one_hot_up_to: PositiveInt | None = 128
+    """The default encoder embeds an observed category that has more values than this. `null` keeps all one-hot."""
+
+    @property
+    def one_hot_limit(self) -> int | None:
+        """A user's encoder gets every category as the pieces have always left it."""
+        return self.one_hot_up_to if self.encoder is None else None
+
+    @model_validator(mode="after")
+    def _embeds_only_by_default(self) -> Self:
+        if self.encoder is not None and self.one_hot_up_to not in (
+            None,
+            type(self).model_fields["one_hot_up_to"].default,
+        ):
+            raise ValueError("one_hot_up_to is for the default encoder. Leave it out")
+        return self
 
     @field_validator(
         "memory",

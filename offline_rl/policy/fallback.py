@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import History
-from offline_rl.connectors.features import as_vector, is_image, vector_size
-from offline_rl.episodes.spaces import Leaf, Space, leaves, to_leaves
+from offline_rl.connectors.connectors import Connectors
+from offline_rl.connectors.features import as_vector, is_embedded, is_image, vector_size
+from offline_rl.episodes.spaces import Leaf, leaves, to_leaves
 from offline_rl.models.clone import Clone
 from offline_rl.models.distributions import ActionDistribution
 from offline_rl.models.seen_states import SeenStates
@@ -37,32 +37,41 @@ class SwitchedDistribution:
         return self._pick(self.clone.log_prob(actions, bounds), self.learned.log_prob(actions, bounds))
 
 
-def vector_leaves(space: Space) -> dict[str, Leaf]:
-    """The parts of an observation by which a state is recognised: all but images."""
-    return {name: leaf for name, leaf in leaves(space, "obs").items() if not is_image(leaf)}
+def vector_leaves(connectors: Connectors) -> dict[str, Leaf]:
+    """The parts of the network's input by which a state is recognised: all but images and embedded categories."""
+    found, limit = leaves(connectors.network_spaces.observation, "obs"), connectors.setup.one_hot_up_to
+    return {name: leaf for name, leaf in found.items() if not is_image(leaf) and not is_embedded(leaf, limit)}
 
 
 class Fallback(nn.Module):
     """It sees the present step as the input pieces leave it, and has no memory."""
 
-    def __init__(self, space: Space, layout: ActionLayout) -> None:
+    def __init__(self, connectors: Connectors) -> None:
         super().__init__()
-        self._space, self._leaves = space, vector_leaves(space)
-        size = sum(map(vector_size, self._leaves.values()))
-        self.seen, self.clone = SeenStates(size), Clone(size, layout)
+        self._space, self._leaves = connectors.network_spaces.observation, vector_leaves(connectors)
+        found, limit = leaves(self._space, "obs"), connectors.setup.one_hot_up_to
+        self._embedded = {name: leaf for name, leaf in found.items() if is_embedded(leaf, limit)}
+        self.size = sum(map(vector_size, self._leaves.values()))
+        self.seen, self.clone = SeenStates(self.size), Clone(self.size, connectors.layout, [*self._embedded.values()])
 
     def features(self, observations: Any) -> Tensor:
-        """[rows, size], from a batch's observation entry."""
+        """[rows, size and then the embedded categories' values], from a batch's observation entry."""
         values = observations.values if isinstance(observations, History) else observations
         tensors = to_leaves(self._space, values, "obs")
-        features = torch.cat([as_vector(leaf, tensors[name]) for name, leaf in self._leaves.items()], dim=-1).float()
+        parts = [as_vector(leaf, tensors[name]).float() for name, leaf in self._leaves.items()]
+        parts += [tensors[name][..., None].flatten(parts[0].ndim - 1).float() for name in self._embedded]
+        features = torch.cat(parts, dim=-1)
         if isinstance(observations, History):
             return features.take_along_dim(observations.at[..., None], dim=1).flatten(0, 1)
         return features
+
+    def clone_inputs(self, features: Tensor) -> Tensor:
+        states = self.seen.standardize(features[:, : self.size])
+        return torch.cat([states, features[:, self.size :]], dim=1) if self._embedded else states
 
     def forward(
         self, observations: Any, action_mask: Tensor | None, learned: ActionDistribution
     ) -> SwitchedDistribution:
         features = self.features(observations)
-        clone = self.clone(self.seen.standardize(features), action_mask)
-        return SwitchedDistribution(self.seen.outside(features), clone, learned)
+        clone = self.clone(self.clone_inputs(features), action_mask)
+        return SwitchedDistribution(self.seen.outside(features[:, : self.size]), clone, learned)

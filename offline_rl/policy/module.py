@@ -59,7 +59,7 @@ class ModulePolicy(nn.Module):
     ) -> None:
         super().__init__()
         self.connectors, self.network, self.model = connectors, network, model
-        self.fallback = Fallback(connectors.network_spaces.observation, connectors.layout) if falls_back else None
+        self.fallback = Fallback(connectors) if falls_back else None
         self.masked = masked
         """Whether its training data had action masks."""
         setup = connectors.setup

@@ -105,10 +105,14 @@ def _describe(module: ModulePolicy) -> dict[str, Any]:
 
 
 def _rebuild(described: dict[str, Any]) -> ModulePolicy:
-    spaces, model = AgentSpaces.from_json(described["spaces"]), ModelSettings.model_validate(described["model"])
+    # Format 1 embedded nothing.
+    model = ModelSettings.model_validate({"one_hot_up_to": None} | described["model"])
+    spaces = AgentSpaces.from_json(described["spaces"])
     connectors = Connectors({name: described["connectors"][name] for name in _PIPELINES}, defaults=())
     columns = {name: tuple(shape) for name, shape in described["columns"].items()}
-    setup = Setup(spaces.observation, spaces.action, described["agents"], described["discount"], columns)
+    setup = Setup(
+        spaces.observation, spaces.action, described["agents"], described["discount"], columns, model.one_hot_limit
+    )
     connectors.build(setup, described["look_back"])
     networks = Networks(connectors.network_spaces.observation, connectors.layout, model)
     network, falls_back = networks.policy(squashed=described["squashed"]), described.get("fallback", False)

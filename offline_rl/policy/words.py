@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict
 
-from offline_rl.episodes.naming import FLAG_WORDS, column_key
+from offline_rl.episodes.naming import FLAG_WORDS, PACKED, column_key
 from offline_rl.episodes.spaces import AgentSpaces, from_leaves, to_leaves
 from offline_rl.errors import InputError, suggestion
 
@@ -31,12 +31,14 @@ def numbered_observation(observation: Any, spaces: AgentSpaces) -> Any:
 def _from_row(row: Mapping[str, Any], given: Any, columns: list[str], spaces: AgentSpaces) -> Any:
     is_dict = isinstance(spaces.observation, Dict)
     if lacking := [name for name in columns if column_key(name) not in row]:
-        # The dict that a single column held may be passed as it is.
-        if is_dict and len(columns) == 1:
+        # The dict that a single column held, or a stored observation, may be passed as it is.
+        if is_dict and (len(columns) == 1 or PACKED in given):
             return given
         raise InputError(f"The observation has no {lacking[0]!r}. It needs the columns {', '.join(columns)}.")
     if len(columns) == 1:
         return row[column_key(columns[0])]
+    if packed := spaces.naming.packed:
+        return {**row, PACKED: [_as_number(row[key]) for key in packed]}
     return row if is_dict else [_as_number(row[column_key(name)]) for name in columns]
 
 

@@ -66,7 +66,8 @@ def _clear(scratch: Path) -> None:
 def _remove_version(folder: AnyPath) -> None:
     """Only what was written here goes. Another version that shares a file has its own link to it."""
     parts = [path for path in entries(folder / "data") if fnmatchcase(path.name, "part-*.parquet")]
-    for path in [folder / MANIFEST, folder / INDEX, *parts]:
+    appended = [path for path in entries(folder) if fnmatchcase(path.name, "index-[0-9]*.parquet")]
+    for path in [folder / MANIFEST, folder / INDEX, *appended, *parts]:
         path.unlink(missing_ok=True)
     for emptied in (folder / "data", folder):
         with suppress(OSError):

@@ -17,7 +17,7 @@ from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.errors import NotFound
 from offline_rl.storage.browsing import stored_rows
 from offline_rl.storage.index import codes, episode_returns
-from offline_rl.storage.manifest import INDEX, MANIFEST, DataFile, read_manifest
+from offline_rl.storage.manifest import MANIFEST, DataFile, read_manifest
 from offline_rl.storage.parquet import open_parquet
 from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.reader import ReadUnit, read_units, readable_table
@@ -58,8 +58,11 @@ class Dataset:
     @cached_property
     def index(self) -> pa.Table:
         """One row per agent's trajectory."""
-        with open_parquet(self.path / INDEX) as parquet:
-            return parquet.read()
+        tables = []
+        for name in self.manifest.index_files():
+            with open_parquet(self.path / name) as parquet:
+                tables.append(parquet.read())
+        return pa.concat_tables(tables).combine_chunks()
 
     def returns(self) -> Array:
         """The return of each episode that has rewards, summed over its agents."""
@@ -71,7 +74,7 @@ class Dataset:
 
     def files(self) -> list[str]:
         """All that the version consists of, relative to its folder."""
-        return [*(own.path for own in self.manifest.files), INDEX, MANIFEST]
+        return [*(own.path for own in self.manifest.files), *self.manifest.index_files(), MANIFEST]
 
     def files_with_rows(self) -> list[tuple[DataFile, pa.Table]]:
         """Each data file, and its rows of the index."""

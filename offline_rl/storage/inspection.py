@@ -16,7 +16,6 @@ from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.engine import Runner
 from offline_rl.storage.fingerprint import fingerprint
 from offline_rl.storage.index import episode_digests
-from offline_rl.storage.manifest import INDEX
 from offline_rl.storage.paths import open_input
 from offline_rl.storage.reader import ReadUnit, read_together
 
@@ -46,7 +45,7 @@ def check(dataset: Dataset, engine: str) -> list[str]:
 
 
 def checksums(dataset: Dataset) -> dict[str, str]:
-    return {file.path: file.sha256 for file in dataset.manifest.files} | {INDEX: dataset.manifest.index_sha256}
+    return {file.path: file.sha256 for file in dataset.manifest.files} | dataset.manifest.index_files()
 
 
 def damaged_files(dataset: Dataset) -> dict[str, str]:

@@ -11,7 +11,7 @@ from offline_rl.errors import InputError
 from offline_rl.settings import explain
 from offline_rl.storage.paths import AnyPath
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 
@@ -87,6 +87,17 @@ class Manifest(BaseModel):
     """What the checks found in the stored content."""
     files: list[DataFile]
     index_sha256: str
+    appended_index_sha256: list[str] = []
+    """Each append puts its rows of the index in a file of its own, so that later versions can share them all."""
+
+    def index_files(self) -> dict[str, str]:
+        """In order, with their checksums."""
+        checksums = [self.index_sha256, *self.appended_index_sha256]
+        return {index_file(number): checksum for number, checksum in enumerate(checksums)}
+
+
+def index_file(number: int) -> str:
+    return f"index-{number:05d}.parquet" if number else INDEX
 
 
 @contextmanager

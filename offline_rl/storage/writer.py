@@ -1,5 +1,6 @@
 """Writes a dataset version: the data files first, then the index, and the manifest last."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -23,7 +24,7 @@ from offline_rl.storage.engine import Runner
 from offline_rl.storage.fingerprint import fingerprint
 from offline_rl.storage.index import INDEX_SCHEMA, episode_digests, index_rows, statistics
 from offline_rl.storage.inspection import inspect_files
-from offline_rl.storage.manifest import INDEX, MANIFEST, ColumnType, DataFile, Manifest
+from offline_rl.storage.manifest import MANIFEST, ColumnType, DataFile, Manifest, index_file
 from offline_rl.storage.notes import Notes
 from offline_rl.storage.parquet import write_parquet
 from offline_rl.storage.paths import AnyPath, share_file
@@ -54,7 +55,8 @@ class VersionWriter:
         self._files: list[_WrittenFile] = []
         self._notes: list[Notes] = []
         self._index: list[pa.Table] = []
-        self._parts = 0
+        self._shared_checksums: list[str] = []
+        self._parts = self._shared_rows = 0
 
     def write(self, parts: Sequence[Part], decoded_bytes: int) -> None:
         tasks = [
@@ -70,7 +72,7 @@ class VersionWriter:
         self._parts += len(parts)
 
     def start_from(self, parent: Dataset, spaces: dict[str, AgentSpaces]) -> None:
-        """Takes in the parent's files, as hard links where there are such, so that each folder stands alone.
+        """Takes in the parent's data and index, as hard links where there are such, so that each folder stands alone.
 
         `spaces` must cover the parent's, and leave the meaning of its values as it is.
         """
@@ -79,13 +81,17 @@ class VersionWriter:
             agents = rows["agent"].unique().to_pylist()
             if "action_mask" in file.columns:
                 check_masks_fit(parent.spaces[agents[0]], spaces[agents[0]])
-            own = file.model_copy(update={"path": f"data/part-{self._parts:05d}.parquet"})
-            share_file(parent.path / file.path, self.folder / own.path)
             self._files.append(
-                _WrittenFile(file=own, spaces=spaces[agents[0]].to_json(), agents=agents, findings=findings)
+                _WrittenFile(
+                    file=file.model_copy(), spaces=spaces[agents[0]].to_json(), agents=agents, findings=findings
+                )
             )
-            self._index.append(rows.set_column(rows.column_names.index("file"), "file", pa.repeat(own.path, len(rows))))
-            self._parts += 1
+            self._parts = max([self._parts, *(int(number) + 1 for number in re.findall(r"part-(\d+)", file.path))])
+        for path in parent.files():
+            if path != MANIFEST:
+                share_file(parent.path / path, self.folder / path)
+        self._index, self._shared_rows = [parent.index], len(parent.index)
+        self._shared_checksums = list(parent.manifest.index_files().values())
 
     def index(self) -> pa.Table:
         return pa.concat_tables([INDEX_SCHEMA.empty_table(), *self._index]).combine_chunks()
@@ -106,6 +112,9 @@ class VersionWriter:
                     raise InputError(f"The agent {agent!r} has different spaces in different parts of the data.")
         source = replace(source, warnings=list(dict.fromkeys([*source.warnings, *notes])))
         found = [(written.file.spaces, written.findings) for written in self._files]
+        checksums = list(self._shared_checksums)
+        if len(rows := index[self._shared_rows :]):
+            checksums.append(write_parquet(self.folder / index_file(len(checksums)), rows, [len(rows)])[0])
         manifest = Manifest(
             fingerprint=fingerprint({agent: spaces[at] for agent, at in agents.items()}, episode_digests(index)),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -118,7 +127,8 @@ class VersionWriter:
             source_warnings=source.warnings,
             check_warnings=all_warnings(spaces, found, index),
             files=[written.file for written in self._files],
-            index_sha256=write_parquet(self.folder / INDEX, index, [len(index)])[0],
+            index_sha256=checksums[0],
+            appended_index_sha256=checksums[1:],
         )
         write_atomically(self.folder / MANIFEST, manifest.model_dump_json(indent=1))
         return manifest

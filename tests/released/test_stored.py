@@ -34,6 +34,13 @@ def test_a_fingerprint_is_computed_as_it_was(expected):
         assert orl.filter_dataset(name, name="copy", min_length=1).fingerprint == content["fingerprint"]
 
 
+def test_a_dataset_is_appended_to_and_stays_as_it_was(expected):
+    Path("3.csv").write_text("size,kind,action,reward,action_prob,time\n4,lost,call,1,0.5,2024-01-03 00:00:00\n")
+    appended = orl.import_dataset("3.csv", name="words", append=True)
+    assert (appended.summary()["steps"], appended.manifest.format_version, orl.verify_dataset(appended)) == (25, 2, 5)
+    assert content_of(orl.open_dataset("words@2")) == expected["datasets"]["words@2"]
+
+
 def test_a_deleted_versions_number_stays_used():
     assert orl.filter_dataset("real", name="deleted", min_length=1).version == 2
 

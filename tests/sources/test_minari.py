@@ -252,5 +252,5 @@ def test_text_is_a_category(storage):
     theirs = minari.create_dataset_from_buffers("tests/grid-v0", buffers, data_format=storage, **spaces)
     dataset = orl.import_dataset(theirs, name="data")
     assert dataset.spaces["agent"].naming.vocabularies == {"obs.mission": missions}
-    policy = orl.load_policy(orl.train(small_job(dataset, {"type": "bc", "learning_rate": 0.03}, 60)).path)
+    policy = orl.load_policy(orl.train(small_job(dataset, {"name": "bc", "learning_rate": 0.03}, 60)).path)
     assert [policy.act({"mission": mission, "direction": 1})[0] for mission in missions] == [0, 1]

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.episodes.naming import column_key
+from offline_rl.episodes.naming import PACKED_LEAF, column_key
 from offline_rl.episodes.placeholders import Sighting
 from offline_rl.episodes.spaces import child_name
 from offline_rl.episodes.validation import Locate
@@ -28,6 +28,8 @@ from offline_rl.sources.tables.sheets import ArraySheet, Sheet
 from offline_rl.sources.tables.timestamps import guess_format
 
 _SAMPLE_ROWS, _SAMPLE_SHEETS = 2000, 50
+_MOST_LONE_NUMBERS = 100
+"""Each leaf of a Dict costs about as much to store, load and normalise as a whole vector does."""
 # Also a number with a unit or a currency, which must be refused and not taken for a category.
 _LIKE_A_NUMBER = r"^[^\w\s]{0,2}\s*(\d[\d.,' ]*|\.\d+)(e[-+]?\d+)?(\s*[^\w\s]\D{0,3}|\s+\D{1,3})?$|^-?inf"
 
@@ -274,17 +276,22 @@ def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[s
             replace(own, name=reduce(child_name, own.path, stem))
             for own in _leaves(Field(role, (name,)), values, name in categorical)
         ]
-    if (
-        len(names) > 1
-        and role not in ("info", "extra")
-        and all(not (own.path or own.shape or own.dtype == "word") for own in found)
-    ):
+    if len(names) > 1 and role not in ("info", "extra") and all(map(_is_number, found)):
         return [Field(role, tuple(names), (), (len(names),), max(own.dtype for own in found))]
+    numbers = [field for field in found if _is_number(field)]
+    if role == "obs" and len(numbers) > _MOST_LONE_NUMBERS:
+        columns = tuple(sorted((field.columns[0] for field in numbers), key=column_key))
+        packed = Field(PACKED_LEAF, columns, (), (len(columns),), max(field.dtype for field in numbers))
+        return [packed, *(field for field in found if not _is_number(field))]
     if found and role not in ("obs", "action", "info", "extra") and (len(found) > 1 or found[0].path):
         raise InputError(f"The {role} must be numbers, but {listing(names)} holds more than that.")
     if found and role in ("reward", "cost", "action_logp") and math.prod(found[0].shape) > 1:
         raise InputError(f"The {role} must be one number per row, but {names[0]!r} has the shape {found[0].shape}.")
     return found
+
+
+def _is_number(field: Field) -> bool:
+    return not (field.path or field.shape or field.dtype == "word")
 
 
 def _leaves(field: Field, values: pa.Array, categorical: bool) -> Iterator[Field]:

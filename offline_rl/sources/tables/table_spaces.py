@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from offline_rl.episodes.naming import Naming
+from offline_rl.episodes.naming import PACKED_LEAF, Naming, column_key
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
@@ -57,7 +57,8 @@ def table_spaces(
     # What one array is called says nothing about its elements, so a policy has no name to match.
     named = [role for role in ("obs", "action") if layout.array_starts is None or len(layout.roles[role]) > 1]
     numeric = [field.name for field in layout.fields if field.numeric]
-    naming = Naming({role: layout.roles[role] for role in named}, vocabularies, numeric)
+    packed = [column_key(name) for field in layout.fields if field.name == PACKED_LEAF for name in field.columns]
+    naming = Naming({role: layout.roles[role] for role in named}, vocabularies, numeric, packed)
     return AgentSpaces(_nest(found, "obs", declared.tuples), _nest(found, "action", declared.tuples), naming), warnings
 
 

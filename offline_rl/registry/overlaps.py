@@ -13,18 +13,21 @@ _FEW_REPEATS = 20
 def refuse_repeated_rows(index: pa.Table, earlier: int) -> None:
     """For episodes that are named by their file. Exports that overlap would put a row on both sides of a holdout."""
     files = pc.replace_substring_regex(index["episode_id"], r":[^:]*$|^[^:]*$", "")
-    sources = 2 * codes(files) + (np.arange(len(index)) >= earlier)
+    sources = 2 * codes(files).astype(np.int64) + (np.arange(len(index)) >= earlier)
     if sources.min() == sources.max():
         return
-    times = index["start_time"].cast(pa.int64()).fill_null(0).to_numpy()
-    _, firsts, content = np.unique(np.column_stack([codes(index["digest"]), times]), True, True, axis=0)
+    times = codes(index["start_time"].cast(pa.int64()).fill_null(0)).astype(np.int64)
+    _, firsts, content = np.unique(times * len(index) + codes(index["digest"]), True, True)
     first_in_source = np.zeros(len(index), bool)
-    first_in_source[np.unique(np.column_stack([content, sources]), True, axis=0)[1]] = True
+    first_in_source[np.unique(sources * len(index) + content, True)[1]] = True
     # Where a file repeats its own rows, as one of a few categories does, repeats between files prove nothing.
-    by_chance = np.bincount(sources, ~first_in_source)
+    within, sizes = np.bincount(sources, ~first_in_source), np.bincount(sources).astype(float)
+    # Rare coincidences add up too, as each new row is compared with ever more stored ones.
+    chance_per_pair = (within.sum() + 1) / max((sizes * (sizes - 1) / 2).sum(), 1)
+    by_chance = 10 * within + 3 * chance_per_pair * sizes * (len(index) - sizes)
     elsewhere = first_in_source & (sources[firsts[content]] != sources) & (np.arange(len(index)) >= earlier)
     counts = np.bincount(sources, elsewhere)
-    if (suspects := counts > _FEW_REPEATS + 10 * by_chance).any():
+    if (suspects := counts > _FEW_REPEATS + by_chance).any():
         row = int((elsewhere & (sources == suspects.argmax())).argmax())
         raise InputError(
             f"{int(counts[sources[row]]):,} episodes of one file repeat earlier ones exactly, as "

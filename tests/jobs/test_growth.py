@@ -124,3 +124,14 @@ def test_appends_share_their_parents_data_and_index(home):
     assert (len(orl.open_dataset("log").to_pandas()), orl.verify_dataset("log")) == (2 * 2400, 12)
     orl.delete_dataset("log")
     assert not list((home / "datasets").iterdir())
+
+
+def test_rows_that_repeat_by_chance_among_many_files_are_no_overlap():
+    Path("nights").mkdir()
+    sizes = np.random.default_rng(0).integers(50_000, size=(40, 200))
+    for night, size in enumerate(sizes):
+        pd.DataFrame({"obs": size, "action": 0}).to_csv(f"nights/{night}.csv", index=False)
+    assert orl.import_dataset("nights", name="log").summary()["steps"] == 8000
+    pd.DataFrame({"obs": sizes[3][::-1], "action": 0}).to_csv("again.csv", index=False)
+    with pytest.raises(orl.InputError, match="The exports overlap"):
+        orl.import_dataset("again.csv", name="log", append=True)

@@ -123,6 +123,8 @@ class DiscreteCQL(Objective):
 
 
 class ContinuousCQL(Objective):
+    """Entropy and the soft maximum are weighed against one step's reward, which can be far smaller than the unit."""
+
     def __init__(self, settings: CQL, networks: Networks) -> None:
         super().__init__()
         self.settings, self.dimensions = settings, networks.actions.dimensions
@@ -164,7 +166,9 @@ class ContinuousCQL(Objective):
         # All proposals are scored at s, those of the policy at s' too.
         scores = self.critics.score(features, torch.cat([batch["action"][:, None], *proposals], dim=1))
         taken = scores[..., 0]
-        penalty = (sampled_log_sum_exp(scores[..., 1:], torch.cat(log_densities, dim=1)) - taken).mean(dim=0)
+        softness = self.reward_scale.reward_spread
+        soft_maximum = softness * sampled_log_sum_exp(scores[..., 1:] / softness, torch.cat(log_densities, dim=1))
+        penalty = (soft_maximum - taken).mean(dim=0)
         step.log("q", self.reward_scale.value(taken.mean(dim=0)))
 
         losses = {"td": Loss((taken - targets).square().mean(dim=0), batch["has_target"])}
@@ -185,7 +189,7 @@ class ContinuousCQL(Objective):
         else:
             with frozen(self.critics.heads):
                 gain = self.critics.score(features, actions).amin(dim=0)
-        temperature = self.log_temperature.detach().exp()
+        temperature = self.reward_scale.reward_spread * self.log_temperature.detach().exp()
         step.log("temperature", temperature)
         step.log("entropy", -log_probabilities)
         return {

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-_ROUNDING, _SAME_REWARD = 1e-6, 0.01
+_ROUNDING, _SAME_REWARD, _LEAST_SPREAD = 1e-6, 0.01, 0.1
 
 
 class RewardScale(nn.Module):
@@ -23,6 +23,8 @@ class RewardScale(nn.Module):
     """1 if predictions count steps, and else 0."""
     span: Tensor
     """The size that values have beside their spread around the level, in the unit. It is 0 until fitted."""
+    reward_spread: Tensor
+    """How much one step's reward varies, in the unit. Below 1 where rare terminations make up most of the unit."""
 
     def __init__(self, *, counts_steps: bool = False, return_share: float = 0.0) -> None:
         """With `counts_steps`, a reward that every step pays until termination is the unit, and the level is 0.
@@ -31,7 +33,7 @@ class RewardScale(nn.Module):
         """
         super().__init__()
         self._counts_steps, self._return_share = counts_steps, return_share
-        for name, value in (("level", 0.0), ("unit", 1.0), ("counting", 0.0), ("span", 0.0)):
+        for name, value in (("level", 0.0), ("unit", 1.0), ("counting", 0.0), ("span", 0.0), ("reward_spread", 1.0)):
             self.register_buffer(name, torch.tensor(value))
 
     def fit(self, targets: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -59,6 +61,7 @@ class RewardScale(nn.Module):
         self.unit.fill_(unit := abs(reward) if counting else unit)
         # Where some steps terminate, the mean reward is what lasting is worth. Elsewhere it must have no effect.
         self.span.fill_(horizon * max(spread, abs(reward)) / unit if some_terminate else horizon)
+        self.reward_spread.fill_(min(max(spread, _LEAST_SPREAD * abs(reward)) / unit or 1, 1) if some_terminate else 1)
 
     def target(self, rewards: Tensor, discounts: Tensor, next_predictions: Tensor) -> Tensor:
         """`reward + discount * next value`, as a prediction. All are [rows]; the discount is 0 after termination."""

@@ -92,6 +92,16 @@ def test_the_unit_is_that_of_the_training_split_whatever_the_seed():
     assert first["level"] == pytest.approx(level)
 
 
+def test_cqls_temperature_starts_at_the_spread_of_a_reward_where_terminations_dwarf_that():
+    spaces = orl.AgentSpaces(NUMBER, Box(-1, 1, (1,)))
+    for end in ("terminated", "truncated"):
+        dataset = dataset_of(episode(np.arange(101), np.zeros((100, 1)), [2, 4] * 50, end), spaces=spaces)
+        run = orl.train(small_job(dataset, "cql", 1))
+        unit = float(final_state(run.path)["default/objective/reward_scale.unit"])
+        assert (unit > 10) == (end == "terminated")
+        assert run.metrics()[0]["temperature"] * unit == pytest.approx(1, rel=1e-3)
+
+
 def test_the_scale_is_the_mean_and_deviation_of_the_errors_of_a_constant():
     scale, rewards, discounts = orl.RewardScale(), torch.tensor([1.0, 2, 6, 3]), torch.tensor([0.5, 0.5, 0, 0.5])
     scale.fit(zip(rewards.split(3), discounts.split(3), strict=True))

@@ -12,6 +12,8 @@ from offline_rl.intervals import halves
 from offline_rl.learning.supervised import fit_clone
 from offline_rl.models.clone import Clone
 
+_SCORES_AT_ONCE = 2**22
+
 
 class BehaviourModel:
     """Two clones, each of one half of the episodes. Each is asked only about the other half."""
@@ -21,6 +23,7 @@ class BehaviourModel:
         self._logged, self._bounds = survey.steps["logged"], survey.number_bounds
         self._first_half = torch.from_numpy(np.repeat(halves(len(lengths))[0], lengths))
         self._clones = [Clone(self._features.shape[1], survey.layout) for _ in range(2)]
+        self._rows_at_once = max(1, _SCORES_AT_ONCE // (1 + sum(survey.layout.choices)))
 
     def fit(self, tick: Tick) -> None:
         """Each stops where its unseen half is predicted best, since an overconfident model makes wild weights."""
@@ -32,8 +35,9 @@ class BehaviourModel:
     @torch.no_grad()
     def log_probabilities(self, actions: Tensor, *, clipped: bool = False) -> Tensor:
         """[steps], of one action per step. If `clipped`, a number at its bound has the mass beyond it."""
-        first, second = (
-            clone.forward(self._features, self._masks).log_prob(actions, self._bounds if clipped else None)
-            for clone in self._clones
-        )
-        return torch.where(self._first_half, second, first)
+        bounds, chunks = self._bounds if clipped else None, []
+        for rows in torch.arange(len(actions)).split(self._rows_at_once):
+            inputs = self._features[rows], None if self._masks is None else self._masks[rows]
+            first, second = (clone.forward(*inputs).log_prob(actions[rows], bounds) for clone in self._clones)
+            chunks.append(torch.where(self._first_half[rows], second, first))
+        return torch.cat(chunks)

@@ -14,6 +14,8 @@ from offline_rl.intervals import SPLITS, halves
 MEMBERS = 2 * SPLITS
 BATCH_SIZE = 128
 _HIDDEN = (64, 64)
+_FEW_CHOICES = 256
+"""Up to this many, computing every choice's outputs costs less than picking out the weights of some."""
 
 
 class Ensemble(nn.Module):
@@ -35,7 +37,7 @@ class Ensemble(nn.Module):
         nn.init.zeros_(self.biases[-1])
         self._layers = list(zip(self.weights, self.biases, strict=True))
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def _hidden(self, inputs: Tensor) -> Tensor:
         values = inputs
         for weight, bias in self._layers[:-1]:
             values = torch.baddbmm(bias, values, weight)
@@ -43,9 +45,22 @@ class Ensemble(nn.Module):
                 values = nn.functional.layer_norm(values, values.shape[2:]).relu()
             else:
                 values = nn.functional.silu(values)
+        return values
+
+    def forward(self, inputs: Tensor) -> Tensor:
         weight, bias = self._layers[-1]
-        values = torch.baddbmm(bias, values, weight)
+        values = torch.baddbmm(bias, self._hidden(inputs), weight)
         return values if self.linear is None else torch.baddbmm(values, inputs, self.linear)
+
+    def of_choices(self, inputs: Tensor, choices: Tensor, width: int) -> Tensor:
+        """[members, rows, samples, width], of a bounded one with `width` outputs for each choice."""
+        weight, bias = self._layers[-1]
+        if weight.shape[2] <= _FEW_CHOICES * width:
+            every = self.forward(inputs).unflatten(2, (-1, width))
+            return every.gather(2, choices[..., None].expand(-1, -1, -1, width))
+        members = torch.arange(MEMBERS)[:, None, None]
+        weights, biases = (part.unflatten(2, (-1, width))[members, :, choices] for part in (weight, bias))
+        return torch.einsum("mrh,mrshw->mrsw", self._hidden(inputs), weights) + biases[:, :, :, 0]
 
 
 class Folds:

@@ -81,11 +81,12 @@ class FittedQ:
         self._states = standardized(torch.cat([survey.steps["features"], *([clock.float()] if is_cut else [])], dim=1))
         self._one_choice = self._layout.width == len(self._layout.choices) == 1
         described = sum(self._layout.choices) + self._layout.dimensions
-        logged = action_vectors(self._layout, survey.steps["logged"])
-        self._action_mean, deviation = logged.mean(dim=0), logged.std(dim=0, correction=0)
-        self._action_deviation = torch.where(
-            torch.arange(described) < sum(self._layout.choices), 1, deviation.clamp(min=0.05)
-        )
+        if not self._one_choice:
+            logged = action_vectors(self._layout, survey.steps["logged"])
+            self._action_mean, deviation = logged.mean(dim=0), logged.std(dim=0, correction=0)
+            self._action_deviation = torch.where(
+                torch.arange(described) < sum(self._layout.choices), 1, deviation.clamp(min=0.05)
+            )
         inputs, outputs = (0, described) if self._one_choice else (described, 1)
         self._network = Ensemble(self._states.shape[1] + inputs, outputs * 2 * len(discounts), bounded=True)
         self.usual_updates = int(np.clip(_UPDATES_PER_STEP * max(self._horizons), *_USUAL_UPDATES))
@@ -95,8 +96,7 @@ class FittedQ:
         """[members, rows, samples, 2, discounts] from steps [members, rows] and actions [members, rows, samples]."""
         states, heads = self._states[rows], (2, len(self._discounts))
         if self._one_choice:
-            values = network.forward(states).view(*rows.shape, -1, *heads)
-            return values.gather(2, actions[..., None, None].expand(-1, -1, -1, *heads))
+            return network.of_choices(states, actions, heads[0] * heads[1]).unflatten(3, heads)
         vectors = (action_vectors(self._layout, actions) - self._action_mean) / self._action_deviation
         inputs = torch.cat([states[:, :, None].expand(-1, -1, actions.shape[2], -1), vectors], dim=3)
         return network.forward(inputs.flatten(1, 2)).view(*actions.shape[:3], *heads)

@@ -36,6 +36,8 @@ def obstacle_to_replay(module: ModulePolicy, log: Log, running: bool, memory: in
     parts = leaves(module.spaces.observation, "obs").values()
     if any(map(is_image, parts)) or sum(map(vector_size, parts)) > _WIDEST:
         return f"The log can be replayed only if its states have no images, and at most {_WIDEST} features."
+    if sum(module.connectors.layout.choices) > _WIDEST:
+        return f"The log can be replayed only if its actions have at most {_WIDEST} choices."
     if log.has_action_masks and log.lengths.max() > 1:
         return "The log cannot be replayed, since it does not say which actions other states would allow."
     if len(log.lengths) < _FEWEST_EPISODES:

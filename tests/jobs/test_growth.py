@@ -7,9 +7,11 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 import offline_rl as orl
+from offline_rl.estimation.ensemble import MEMBERS, Ensemble
 from support.data import random_dataset, small_job
 from support.runs import final_state
 
@@ -78,6 +80,15 @@ class TestLargeCategory:
         assert (
             widest_input(orl.load_policy(orl.train(small_job(dataset, updates=6), out="run", resume=True).path)) == 301
         )
+
+
+def test_fqe_computes_only_the_outputs_of_the_choices_that_it_needs():
+    network, inputs = Ensemble(3, 300 * 4, bounded=True), torch.randn(MEMBERS, 5, 3)
+    for parameter in network.parameters():
+        torch.nn.init.normal_(parameter)
+    choices = torch.randint(300, (MEMBERS, 5, 2))
+    expected = network(inputs).view(MEMBERS, 5, 300, 4).take_along_dim(choices[..., None], dim=2)
+    torch.testing.assert_close(network.of_choices(inputs, choices, 4), expected, atol=1e-4, rtol=1e-4)
 
 
 class TestWideTable:

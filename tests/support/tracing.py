@@ -11,7 +11,9 @@ from support.runs import final_state
 
 REAL = orl.AgentSpaces(NUMBER, Box(0, 5, (2,)))
 CHOICE = orl.AgentSpaces(NUMBER, Discrete(3))
-IMAGES = orl.AgentSpaces(Dict(view=Box(0, 255, (8, 8, 3), np.uint8), speed=NUMBER), MultiDiscrete([2, 3]))
+IMAGES = orl.AgentSpaces(
+    Dict(view=Box(0, 255, (8, 8, 3), np.uint8), speed=NUMBER, site=Discrete(200)), MultiDiscrete([2, 3])
+)
 CASES = {
     "bc-images": (orl.BC(), IMAGES, None),
     "bc-lstm": (orl.BC(), CHOICE, {"type": "lstm", "size": 8, "burn_in": 1, "sequence_length": 2}),

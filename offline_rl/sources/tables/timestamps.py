@@ -1,5 +1,7 @@
 """A column of times as microseconds since 1970 in UTC."""
 
+from typing import cast
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,14 +17,16 @@ NO_TIME = np.iinfo(np.int64).max
 _MICROSECONDS_PER_UNIT = {"unix": 1e6, "unix-ms": 1e3, "unix-us": 1.0, "unix-ns": 1e-3, "spreadsheet": 86_400e6}
 _SPREADSHEET_1970, _SPREADSHEET_2100 = 25_569, 73_051
 _DATE_AS_NUMBER = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?$"
+_ABOVE_12 = r"(1[3-9]|2\d|3[01])"
 _HINT = "Say how times are written, as in --time-format '%d/%m/%Y %H:%M'."
 
 
 def guess_format(sample: pa.Array, name: str, locate: Locate) -> str | None:
-    """The unit of times that are numbers, which must be one for the whole column. Refuses what is unclear."""
+    """What must be one for the whole column: a number's unit, or the order of day and month. Refuses the unclear."""
     if not holds_numbers(sample):
-        as_times(sample, name, locate, None)
-        return None
+        time_format = _day_and_month_format(sample) if sample.type == pa.string() else None
+        as_times(sample, name, locate, time_format)
+        return time_format
     numbers, everywhere = as_numbers(sample, name, locate), sample.is_valid()
     if pc.all(pc.match_substring_regex(as_words(sample, name, locate), _DATE_AS_NUMBER)).as_py():
         refuse(sample, everywhere, name, locate, "which could be a date or a count. Pass --time-format %Y%m%d or unix.")
@@ -30,6 +34,19 @@ def guess_format(sample: pa.Array, name: str, locate: Locate) -> str | None:
         problem = "which could be seconds or a spreadsheet's days. Pass --time-format unix or spreadsheet."
         refuse(sample, everywhere, name, locate, problem)
     return list(_MICROSECONDS_PER_UNIT)[int(np.searchsorted([1e11, 1e14, 1e17], np.abs(numbers).max()))]
+
+
+def _day_and_month_format(sample: pa.Array) -> str | None:
+    """A number above 12 is the day."""
+    for day_first, pattern in (
+        (True, rf"^{_ABOVE_12}[/-]\d\d?[/-]\d{{4}}"),
+        (False, rf"^\d\d?[/-]{_ABOVE_12}[/-]\d{{4}}"),
+    ):
+        if len(telling := sample.filter(pc.match_substring_regex(sample, pattern))):
+            from pandas.tseries.api import guess_datetime_format
+
+            return cast(str | None, guess_datetime_format(telling[0].as_py().strip(), day_first))
+    return None
 
 
 def as_times(column: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
 from offline_rl.storage.running import is_running_log
-from support.data import outline, small_job, warned
+from support.data import outline, small_job, table, warned
 
 RANDOM = np.random.default_rng(0)
 
@@ -197,3 +197,16 @@ class TestEpisodes:
         outcome, said = self.with_done([20] * 6, last_reward=50), self.with_done([20] * 6)
         for dataset in (imported(outcome), imported(said, columns={"terminated": "done"})):
             assert dataset.summary()["ends"]["terminated"] == 6
+
+
+@pytest.mark.parametrize("written", ["%d/%m/%Y %H:%M", "%-m/%-d/%Y %H:%M:%S", "%m/%d/%Y %I:%M %p", "%d-%m-%Y %H:%M"])
+def test_a_day_above_12_settles_the_order_of_day_and_month(written):
+    times = pd.date_range("2024-03-11 09:30", periods=8, freq="7h", tz="UTC")
+    rows = [f"{time.strftime(written)},{step},0" for step, time in enumerate(times)]
+    (episode,) = table("\n".join(["time,obs,action", *rows]), max_gap="8h").episodes()
+    assert (episode.start_time, episode.end_time) == (times[0], times[-1])
+
+
+def test_dates_in_both_orders_are_refused():
+    with pytest.raises(orl.InputError, match="'03/14/2024' at line 3"):
+        table("time,obs,action\n13/03/2024,1,0\n03/14/2024,2,1", max_gap="2d")

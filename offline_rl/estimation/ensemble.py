@@ -56,11 +56,11 @@ class Ensemble(nn.Module):
         """[members, rows, samples, width], of a bounded one with `width` outputs for each choice."""
         weight, bias = self._layers[-1]
         if weight.shape[2] <= _FEW_CHOICES * width:
-            every = self.forward(inputs).unflatten(2, (-1, width))
+            every = torch.unflatten(self.forward(inputs), 2, (-1, width))
             return every.gather(2, choices[..., None].expand(-1, -1, -1, width))
         members = torch.arange(MEMBERS)[:, None, None]
         weights, biases = (part.unflatten(2, (-1, width))[members, :, choices] for part in (weight, bias))
-        return torch.einsum("mrh,mrshw->mrsw", self._hidden(inputs), weights) + biases[:, :, :, 0]
+        return torch.einsum("mrh,mrshw->mrsw", self._hidden(inputs), weights).add(biases[:, :, :, 0])
 
 
 class Folds:

@@ -96,7 +96,7 @@ class FittedQ:
         """[members, rows, samples, 2, discounts] from steps [members, rows] and actions [members, rows, samples]."""
         states, heads = self._states[rows], (2, len(self._discounts))
         if self._one_choice:
-            return network.of_choices(states, actions, heads[0] * heads[1]).unflatten(3, heads)
+            return torch.unflatten(network.of_choices(states, actions, heads[0] * heads[1]), 3, heads)
         vectors = (action_vectors(self._layout, actions) - self._action_mean) / self._action_deviation
         inputs = torch.cat([states[:, :, None].expand(-1, -1, actions.shape[2], -1), vectors], dim=3)
         return network.forward(inputs.flatten(1, 2)).view(*actions.shape[:3], *heads)

@@ -38,7 +38,7 @@ def _from_row(row: Mapping[str, Any], given: Any, columns: list[str], spaces: Ag
     if len(columns) == 1:
         return row[column_key(columns[0])]
     if packed := spaces.naming.packed:
-        return {**row, PACKED: [_as_number(row[key]) for key in packed]}
+        return {**row, PACKED: [_as_number(row[key][0] if np.shape(row[key]) == (1,) else row[key]) for key in packed]}
     return row if is_dict else [_as_number(row[column_key(name)]) for name in columns]
 
 

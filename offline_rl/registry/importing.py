@@ -129,13 +129,15 @@ def _named_environment(name: str, stored: EnvironmentSpec | None) -> Environment
 def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOptions:
     if "options" not in saved:
         return given
+    # Arrays' roles are told afresh for each file.
+    may_differ = {*_MAY_DIFFER_BY_FILE, *([] if "resolved" in saved else ["columns"])}
     for key, value in given.given().items():
-        if key not in _MAY_DIFFER_BY_FILE and value != saved["options"].get(key):
+        if key not in may_differ and value != saved["options"].get(key):
             raise InputError(
                 f"Appending reuses the dataset's options, in which {key} is {saved['options'].get(key, 'not set')}. "
                 f"Leave {key} out, or import everything again without --append."
             )
-    own = {key: value for key, value in given.given().items() if key in _MAY_DIFFER_BY_FILE}
+    own = {key: value for key, value in given.given().items() if key in may_differ}
     resolved = saved.get("resolved", {})
     if resolved.get("columns", {}).get("time"):
         # Format 1 cut its periods in UTC, whatever offset the times had.

@@ -14,7 +14,7 @@ def refuse_repeated_rows(index: pa.Table, earlier: int) -> None:
     """For episodes that are named by their file. Exports that overlap would put a row on both sides of a holdout."""
     files = pc.replace_substring_regex(index["episode_id"], r":[^:]*$|^[^:]*$", "")
     sources = 2 * codes(files).astype(np.int64) + (np.arange(len(index)) >= earlier)
-    if sources.min() == sources.max():
+    if not len(sources) or sources.min() == sources.max():
         return
     times = codes(index["start_time"].cast(pa.int64()).fill_null(0)).astype(np.int64)
     _, firsts, content = np.unique(times * len(index) + codes(index["digest"]), True, True)

@@ -19,11 +19,11 @@ from offline_rl.sources.access import check_files, check_source
 from offline_rl.sources.arrays.reader import read_array_dict, read_array_files
 from offline_rl.sources.files import SourceFile, find_files, is_workbook
 from offline_rl.sources.foreign_parquet import open_foreign
-from offline_rl.sources.known_files import Record, changed, new_files
+from offline_rl.sources.known_files import changed, new_files
 from offline_rl.sources.mirror import mirror
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.rllib import is_rllib_table, read_rllib
-from offline_rl.sources.rllib_writes import without_repeated_writes
+from offline_rl.sources.rllib_writes import new_writes
 from offline_rl.sources.tables.json_text import looks_like_json
 from offline_rl.sources.tables.opening import open_sheets
 from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_table
@@ -99,7 +99,9 @@ def _open_path(
         return minari_reader.read_minari(folder, options)
     if {MANIFEST, INDEX} <= {file.short_name.rpartition("/")[2] for file in found}:
         raise InputError(f"{path} holds a version that offline-rl stored. It needs no import: use its folder's path.")
-    files, repeats = _each_row_once([file for file in found if file not in others], known)
+    data = [file for file in found if file not in others]
+    by_rllib = data and all(file.head().startswith(b"PAR1") for file in data) and _is_rllib(data[0], "parquet")
+    files, repeats = (new_writes if by_rllib else new_files)(data, known)
     if not files:
         if known:
             return None
@@ -110,14 +112,6 @@ def _open_path(
     return replace(
         opened, origin=opened.origin | {"files": records}, warnings=opened.warnings + repeats + left_out * bool(others)
     )
-
-
-def _each_row_once(found: list[SourceFile], known: Sequence[Record]) -> tuple[dict[SourceFile, Record], list[str]]:
-    if not found or any(not file.head().startswith(b"PAR1") for file in found) or not _is_rllib(found[0], "parquet"):
-        return new_files(found, known)
-    # RLlib writes few rows to a file, often one, so two equal files may well be two steps.
-    found, warnings = without_repeated_writes(found, {record["place"] for record in known})
-    return new_files(found, known, keep_copies=True)[0], warnings
 
 
 def _container(file: SourceFile) -> str:

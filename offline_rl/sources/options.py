@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from offline_rl.errors import InputError, suggestion
 from offline_rl.restrictions import check_environment
@@ -81,9 +81,9 @@ class ImportOptions(Settings):
         Annotated[str, AfterValidator(lambda text: text if text in ("row", "file") else _duration(text))] | None
     ) = None
     """A period such as `1d` at which to cut a running log; `row` for one-step episodes; or `file`."""
-    episode_length: PositiveInt | None = None
+    episode_length: Annotated[int, Field(gt=0, lt=2**31)] | None = None
     """An episode that has not ended after this many rows is truncated, and the next one starts."""
-    reward_delay: NonNegativeInt = 0
+    reward_delay: int = Field(default=0, ge=0, lt=2**31)
     """How many rows after its action a reward is logged."""
     max_gap: Annotated[str, AfterValidator(_duration)] | None = None
     """Cuts wherever two rows are further apart than a period such as `30min`."""

@@ -1,7 +1,7 @@
 """RLlib's SampleBatch JSON, as columns of steps."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -21,20 +21,27 @@ _UNREAD = ("type", "infos", "seq_lens", "prev_actions")
 
 def batch_columns(file: SourceFile) -> Iterator[dict[str, pa.Array]]:
     """Short lines are converted together, since a conversion costs about the same whatever its length."""
-    waiting: dict[tuple[str | None, tuple[str, ...]], list[dict[str, Any]]] = {}
+    waiting: dict[str | None, list[dict[str, Any]]] = {}
     size, tuples = 0, set[str]()
     for record, length in chain(json_lines(file, LINE_BYTES), [({}, BATCH_BYTES)]):
-        for policy, batch in record["policy_batches"].items() if "policy_batches" in record else [(None, record)]:
-            if batch:
-                waiting.setdefault((policy, tuple(batch)), []).append(batch)
+        by_policy = record.get("policy_batches", {None: record})
+        if not (isinstance(by_policy, dict) and all(isinstance(batch, dict) for batch in by_policy.values())):
+            raise InputError(f"In {file.name}, 'policy_batches' does not hold a batch for each policy.")
+        for policy in filter(by_policy.get, by_policy):
+            waiting.setdefault(policy, []).append(by_policy[policy])
         if (size := size + length) >= BATCH_BYTES:
-            joined = (_joined(policy, batches, file.name, tuples) for (policy, _), batches in waiting.items())
-            yield from (columns for columns in joined if len(columns["agent_id"]))
+            for policy, batches in waiting.items():
+                joined = (_joined(policy, [*run], file.name, tuples) for _, run in groupby(batches, _column_names))
+                yield from (columns for columns in joined if len(columns["agent_id"]))
             waiting, size = {}, 0
 
 
+def _column_names(batch: dict[str, Any]) -> list[str]:
+    return [name for name in batch if name not in _UNREAD and not name.startswith(("state_in", "state_out"))]
+
+
 def _joined(policy: str | None, batches: Sequence[dict[str, Any]], file: str, tuples: set[str]) -> dict[str, pa.Array]:
-    names = [name for name in batches[0] if name not in _UNREAD and not name.startswith(("state_in", "state_out"))]
+    names = _column_names(batches[0])
     counted = next((name for name in ("rewards", "eps_id", "t", "obs") if name in names), None)
     if counted is None:
         raise InputError(f"{file} has a batch without observations.")
@@ -45,7 +52,7 @@ def _joined(policy: str | None, batches: Sequence[dict[str, Any]], file: str, tu
     }
     agents = columns.get("agent_index", pa.repeat(0, sum(counts))).cast(pa.string())
     columns.setdefault("agent_id", pc.binary_join_element_wise(policy or "agent", agents, "_"))
-    if any(any(batch.get("infos") or ()) for batch in batches):
+    if any(isinstance(infos := batch.get("infos"), list | str) and any(infos) for batch in batches):
         # Shown among the columns that were left out.
         columns["infos"] = pa.repeat("", sum(counts))
     return columns
@@ -80,9 +87,9 @@ def _column(chunks: Sequence[Any], counts: Sequence[int], where: str, tuples: se
 
 
 def _is_list_of_columns(values: Any, count: int) -> bool:
-    """With as many parts as steps, only parts of different types tell a tuple from rows."""
+    """With as many parts as steps, only parts of different shapes tell a tuple from rows."""
     if not (
         isinstance(values, list) and values and all(isinstance(part, list) and len(part) == count for part in values)
     ):
         return False
-    return len(values) != count or len({type(part[0]) for part in values}) > 1
+    return len(values) != count or len({isinstance(part[0], list) for part in values}) > 1

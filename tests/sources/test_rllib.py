@@ -136,6 +136,26 @@ def write_steps(folder, *transitions):
         pq.write_table(pa.table(step), f"{folder}/{number}.parquet")
 
 
+@pytest.mark.parametrize("folders", [["."], ["run-1"], ["a", "b"]])
+def test_writes_that_were_put_together_as_a_file_each_count_once(folders):
+    for folder in folders:
+        Path("log", folder).mkdir(parents=True, exist_ok=True)
+        for name, rows in (("z", 2), ("m", 6), ("a", 4)):
+            steps = {"eps_id": [folder] * rows, "obs": np.arange(rows), "new_obs": np.arange(rows) + 1}
+            pq.write_table(pa.table(steps | {"actions": [0] * rows}), f"log/{folder}/{name}.parquet")
+    assert orl.import_dataset("log", name="data").summary()["steps"] == 6 * len(folders)
+
+
+def test_lines_keep_their_order_whatever_columns_they_have():
+    lines = [
+        {"type": "SampleBatch", "eps_id": [0], "obs": [[t]], "new_obs": [[t + 1]], "actions": [0]} for t in range(4)
+    ]
+    lines[1] |= {"infos": [{"a": 1}], "vf_preds": [0.5]}
+    Path("lines.json").write_text("\n".join(map(json.dumps, lines)))
+    (episode,) = orl.import_dataset("lines.json", name="data").episodes()
+    assert episode.observations.ravel().tolist() == [0, 1, 2, 3, 4]
+
+
 def test_steps_that_really_repeat_are_kept():
     write_steps("log/run-1-1", (0, 1), (1, 0))
     write_steps("log/run-1-2", (0, 1), (1, 0))
@@ -146,8 +166,9 @@ def test_a_write_that_repeats_stored_rows_is_not_appended():
     write_steps("log/run-1-1", (0, 1), (1, 2))
     orl.import_dataset("log", name="data")
     write_steps("log/run-1-2", (0, 1), (1, 2), (2, 3))
-    with pytest.raises(orl.InputError, match="without --append"):
-        orl.import_dataset("log", name="data", append=True)
+    for source in ("log", "log/run-1-2"):
+        with pytest.raises(orl.InputError, match="without --append"):
+            orl.import_dataset(source, name="data", append=True)
     assert orl.import_dataset("log", name="data").summary()["steps"] == 3
 
 

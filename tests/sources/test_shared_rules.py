@@ -109,11 +109,11 @@ def test_rows_that_only_close_an_episode_do_not_count_towards_its_length():
 
 
 def test_a_terminal_without_done_at_irregular_steps_is_refused():
-    arrays = steps(7) | {"done": np.zeros(7), "terminal": [0, 1, 0, 0, 0, 0, 1]}
+    arrays = steps(6) | {"done": np.zeros(6), "terminal": [0, 1, 0, 0, 0, 1]}
     with pytest.raises(orl.InputError, match="--column truncated=terminal"):
         imported("dict", **arrays)
     dataset = imported("dict", {"columns": {"terminated": "terminal"}}, **arrays)
-    assert shapes(dataset) == [(2, "terminated"), (5, "terminated")]
+    assert shapes(dataset) == [(2, "terminated"), (4, "terminated")]
 
 
 @pytest.mark.parametrize("done", [np.zeros(10), every(10, 5)])
@@ -233,6 +233,7 @@ def test_an_append_may_spell_its_arrays_differently():
         ({"obs": np.ones((4, 5, 2)), "action": np.ones((4, 5), int)}, "4 episodes of 5 steps"),
         ({"obs": np.ones((4, 6)), "action": np.ones((4, 5, 2)), "reward": np.ones((4, 5))}, "--episode-length 5"),
         (steps(6) | {"obs": np.ones(9), "done": every(6, 3)}, "'(action|reward|done)' must be numbers with 9 rows"),
+        (steps(2) | {"done": [np.nan, 1]}, "'done' is NaN at row 0"),
         (steps(4), "nothing says where its episodes end"),
         ({"obs": np.ones(4), "action": [0, 1, 0, 1], "session_id": ["a", "a", "b", "b"]}, "episode=session_id"),
     ],
@@ -240,3 +241,59 @@ def test_an_append_may_spell_its_arrays_differently():
 def test_what_could_be_misread_is_refused(arrays, message):
     with pytest.raises(orl.InputError, match=message):
         imported("npz", **arrays)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"obs_rgb": np.ones((6, 8, 8, 3), np.uint8), "obs_mean": np.ones(3), "next_obs_mask": np.ones(6)},
+        {"timestep": np.arange(6) % 3 * 4, "log_prob": np.ones((6, 2)), "agent": np.ones((6, 2))},
+        {"not_done": np.full(6, 0.99), "Q": np.ones(6), "q": np.ones(6), "note": [b"\xff"] * 6},
+        {"infos/action_log_probs": [b"unknown"] * 6, "reward": np.ones(6, np.longdouble)},
+    ],
+)
+def test_incidental_arrays_change_no_episode(more):
+    dataset = imported("dict", **{"states": np.arange(6.0), "action": [0, 1] * 3, "terminals": every(6, 3)} | more)
+    assert outline(dataset) == {"0": ([0, 1, 2], "terminated"), "1": ([3, 4, 5], "terminated")}
+
+
+@pytest.mark.parametrize(
+    ("more", "options"),
+    [
+        ({"episode_id": [4, 4, 9, 9]}, {}),
+        ({"episode_starts": [1, 0, 1, 0]}, {}),
+        ({"not_done": [1, 0, 1, 0]}, {}),
+        ({"time": [0, 0.1, 0, 0.1]}, {"episode_length": 2}),
+        ({"indices": [2], "terminals": [True, False]}, {}),
+    ],
+)
+def test_final_observations_are_found_by_any_sign_of_an_end(more, options):
+    dataset = imported("npz", options, **steps(4) | {"obs": np.arange(6.0)} | more)
+    assert [observations for observations, _ in outline(dataset).values()] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_final_observation_without_a_delayed_reward_ends_the_episode_early():
+    dataset = imported("npz", {"reward_delay": 1}, **steps(3) | {"obs": np.arange(4.0), "done": [0, 0, 1]})
+    assert outline(dataset) == {"0": ([0, 1, 2], "truncated")}
+    with pytest.raises(orl.InputError, match="no episodes to store"):
+        imported("npz", {"reward_delay": 1}, **steps(3), done=np.ones(3))
+
+
+def test_files_that_differ_share_a_kind_of_action_and_no_episode():
+    Path("runs").mkdir()
+    np.savez("runs/a.npz", **steps(4) | {"action": [0.0, 1, 1, 0]}, episode=[0, 0, 1, 1])
+    np.savez("runs/b.npz", **steps(4) | {"action": [0.0, 1, 0, 0]}, episode=[0, 0, 1, 1])
+    np.savez("runs/c.npz", **steps(2) | {"action": [0.3, 0.4]}, episode=[0, 0], wind=[1, 2])
+    dataset = orl.import_dataset("runs", name="data")
+    assert (shapes(dataset), dataset.spaces["agent"].action) == ([(2, "unfinished")] * 5, Box(0, 1, (1,)))
+
+
+def test_controls_at_their_limits_stay_continuous():
+    dataset = imported("npz", **steps(6) | {"action": [[-1.0, 1], [1, -1]] * 3}, done=every(6, 6))
+    assert dataset.spaces["agent"].action == Box(-1, 1, (2,))
+
+
+def test_a_first_visit_starts_no_episode_and_a_last_episode_that_is_not_done_is_unfinished():
+    assert shapes(imported("parquet", **steps(3), propensity=[0.5] * 3, is_first=[1, 0, 0])) == [(1, "terminated")] * 3
+    dataset = imported("parquet", **steps(4), done=[0, 1, 0, 0], episode_start=[1, 0, 1, 0])
+    assert shapes(dataset) == [(2, "terminated"), (2, "unfinished")]

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from offline_rl.episodes.naming import column_key
 from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.validation import first_row
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.arrays.dialects import Steps
@@ -18,74 +20,104 @@ from offline_rl.sources.tables.sheets import BATCH_BYTES
 
 _MAY_NEST = ("obs", "next_obs", "action")
 _NEEDED = (*_MAY_NEST, "reward", "cost", *FLAG_ROLES)
+_ONE_VALUE = ("episode", "step", "time", "group", "agent", "action_logp", "cost")
 _KEEP_THEIR_SHAPE = ("obs", "next_obs", "action_mask", "info", "extra")
 
 
 class ArrayColumns:
     """Its rows are the observations', which may outnumber the steps by the final ones."""
 
+    _roles: dict[str, list[str]]
+    """The keys of each role's arrays."""
+
     def __init__(self, steps: Steps, name: str) -> None:
-        self._name, given = name, steps.options.columns
+        self._name, self._options = name, steps.options
         self._arrays = {key: array for key, array in steps.arrays.items() if array.shape}
-        self._keys = _keys_by_column(self._arrays, given)
-        if any(
-            not len(self._arrays[keys[0]]) for column, keys in self._keys.items() if role_of(column, given) == "obs"
-        ):
+        self._keys = _keys_by_column(self._arrays, self._options.columns)
+        if any(not len(array) and role_of(key, self._options.columns) == "obs" for key, array in self._arrays.items()):
             raise InputError(f"{name} holds no steps.")
-        roles = assign_roles(list(self._keys), given, name)
+        self._assign_roles()
+        steps = steps.with_roles(**dict.fromkeys(self._roles_by_coincidence(), ""))
+        self._options = steps.options
+        self._assign_roles()
+        self.rows, actions = (len(self._first(role)) for role in ("obs", "action"))
+        self._refuse_stacked_episodes()
+        self.final_rows = steps.final_rows if len(steps.final_rows) else self._final_rows(actions)
+        self._lengths = (self.rows, self.rows - len(self.final_rows))
+        for role in self._roles.keys() & {*_NEEDED, *self._options.columns}:
+            self._require_steps(role)
+        self._keys = {column: keys for column, keys in self._keys.items() if self._is_per_step(self._arrays[keys[0]])}
+        kept = {key for keys in self._keys.values() for key in keys}
+        self._roles = {role: keys for role, keys in self._roles.items() if kept.issuperset(keys)}
+        self.steps = self._settled(steps, [key for key in self._arrays if key not in kept])
+
+    def _assign_roles(self) -> None:
+        roles = assign_roles(list(self._keys), self._options.columns, self._name)
+        self._inverted = {role for role, columns in roles.items() if columns[0].startswith(INVERTED)}
         self._roles = {
             role: [key for column in columns for key in self._keys[column.removeprefix(INVERTED)]]
             for role, columns in roles.items()
         }
-        self.rows, actions = (len(self._arrays[self._roles[role][0]]) for role in ("obs", "action"))
-        self._refuse_stacked_episodes()
-        self.final_rows = steps.final_rows if len(steps.final_rows) else self._final_rows(actions)
-        self._lengths = (self.rows, self.rows - len(self.final_rows))
-        for role in self._roles.keys() & {*_NEEDED, *given}:
-            self._require_steps(role)
-        unfit = [key for key, array in self._arrays.items() if not self._is_per_step(array)]
-        self._keys = {column: keys for column, keys in self._keys.items() if keys[0] not in unfit}
-        self._roles = {role: keys for role, keys in self._roles.items() if not set(keys) <= set(unfit)}
-        self.steps = self._settled(steps, unfit)
+
+    def _first(self, role: str) -> Any:
+        return self._arrays[self._roles[role][0]]
+
+    def _roles_by_coincidence(self) -> Iterator[str]:
+        """Those that only an array's name suggests. Such an array is kept as an extra."""
+        options = self._options
+        in_order = options.episode_length or not self._roles.keys().isdisjoint(FLAG_ROLES)
+        by_time = options.period or options.max_gap or options.timezone or options.time_format
+        for role in sorted(self._roles.keys() - options.columns.keys()):
+            array = self._first(role)
+            is_number = array.dtype.kind in "biuf"
+            if (
+                (role in _ONE_VALUE and array.shape[1:] not in ((), (1,)))
+                # A simulator's clock starts again with each episode, and its steps may count frames.
+                or (role == "time" and in_order and not by_time)
+                or (role == "step" and in_order and is_number and np.median([1, *np.diff(array[:99].ravel())]) > 1)
+                or (role in self._inverted and is_number and not np.isin(array[:], (0, 1)).all())
+            ):
+                yield role
 
     def _settled(self, steps: Steps, unfit: list[str]) -> Steps:
         options, roles = steps.options, self._roles.keys()
-        by_time = options.period or options.max_gap or options.timezone or options.time_format
-        if not by_time and "time" in roles and not roles.isdisjoint(FLAG_ROLES):
-            # Flagged rows are in order as they are, and a simulator's clock starts again with each episode.
-            steps = steps.with_roles(time="")
         is_told = options.episode_every or options.episode_length or options.max_gap
-        signs = {"episode", "step", "group", "agent", "next_obs", "action_prob", "action_logp", *FLAG_ROLES}
-        if len(self.final_rows) and not is_told and roles.isdisjoint(signs - {"action_prob", "action_logp"}):
-            steps = replace(steps, options=steps.options.model_copy(update={"episode_every": "file"}))
-        elif not is_told and roles.isdisjoint(signs) and not roles.isdisjoint({"reward", "cost"}):
-            raise InputError(
-                f"{self._name} has no end flags, so nothing says where its episodes end. Pass --column done=ARRAY, "
-                "--episode-length N, --episode-every file or, for separate decisions, --episode-every row."
-            )
-        warning = f"These arrays do not hold numbers or text for each step, and were left out: {listing(unfit)}."
+        if not is_told and roles.isdisjoint({"episode", "step", "group", "agent", "next_obs", *FLAG_ROLES}):
+            if len(self.final_rows):
+                steps = replace(steps, options=options.model_copy(update={"episode_every": "file"}))
+            elif roles & {"reward", "cost"} and roles.isdisjoint({"action_prob", "action_logp"}):
+                raise InputError(
+                    f"{self._name} has no end flags, so nothing says where its episodes end. Pass --column done=ARRAY, "
+                    "--episode-length N, --episode-every file or, for separate decisions, --episode-every row."
+                )
+        warning = f"Arrays without a value for each step or a name of their own, left out: {listing(unfit)}."
         return replace(steps, warnings=(*steps.warnings, warning)) if unfit else steps
 
     def _refuse_stacked_episodes(self) -> None:
         """[episodes, steps, ...] would pass for one step per episode."""
-        observations, actions = (self._arrays[self._roles[role][0]].shape for role in ("obs", "action"))
-        scalars = [self._arrays[self._roles[role][0]].shape for role in self._roles.keys() & {"reward", *FLAG_ROLES}]
+        observations, actions = (self._first(role).shape for role in ("obs", "action"))
+        scalars = [self._first(role).shape for role in self._roles.keys() & {"reward", *FLAG_ROLES}]
         length = actions[1] if len(actions) > 1 else 0
         alike = length > 1 and observations[1:2] in ((length,), (length + 1,))
-        if alike and (any(shape[1:2] == (length,) for shape in scalars) or (not scalars and len(observations) == 3)):
+        is_unsaid = not (scalars or self._options.episode_every or self._options.episode_length)
+        if alike and (any(shape[1:2] == (length,) for shape in scalars) or (is_unsaid and len(observations) in (3, 5))):
             raise InputError(
                 f"{self._name} seems to hold {actions[0]:,} episodes of {length:,} steps side by side. Reshape each "
-                f"array to one row per step, and pass --episode-length {length}."
+                f"array to one row per step, and pass --episode-length {length}. If each row is a step, say where "
+                "episodes end, as with --episode-every row."
             )
 
     def _final_rows(self, actions: int) -> Array:
         """Observations may include the last one's successor, or each episode's."""
-        if (surplus := self.rows - actions) <= 1:
+        if (surplus := self.rows - actions) <= 1 or not actions:
             return np.arange(actions, self.rows)
         ended = np.arange(actions) == actions - 1
-        for role in self._roles.keys() & set(END_ROLES):
-            flags = self._arrays[self._roles[role][0]][:].ravel()
-            ended |= flags == 1 if len(flags) == actions else False
+        for role in self._roles.keys() & {*FLAG_ROLES, "episode"}:
+            if len(values := self._first(role)[:].ravel()) == actions:
+                marks = values != np.roll(values, 1) if role == "episode" else values == (role not in self._inverted)
+                ended |= marks if role in END_ROLES else np.roll(marks, -1)
+        if ended.sum() == 1 and (length := self._options.episode_length):
+            ended[length - 1 :: length] = True
         return np.flatnonzero(ended) + np.arange(1, surplus + 1) if ended.sum() == surplus else np.zeros(0, np.int64)
 
     def _is_per_step(self, array: Any) -> bool:
@@ -132,19 +164,21 @@ class ArrayColumns:
         by_step = len(array) < self.rows
         places = rows - np.searchsorted(self.final_rows, rows, side="right") if by_step else rows
         values = array[places[0] : places[-1] + 1]
-        if values.shape[1:] == (1,) and any(
-            key in keys for role, keys in self._roles.items() if role not in _KEEP_THEIR_SHAPE
-        ):
+        roles = {role for role, keys in self._roles.items() if key in keys}
+        if values.shape[1:] == (1,) and roles.difference(_KEEP_THEIR_SHAPE):
             values = values[:, 0]
-        elif (
-            values.dtype == np.uint8
-            and values.ndim == 1
-            and key in self._roles["obs"] + self._roles.get("next_obs", [])
-        ):
+        elif values.dtype == np.uint8 and values.ndim == 1 and roles & {"obs", "next_obs"}:
             values = values[:, None]
-        cells = _as_arrow(values)
-        if is_final.any() and (by_step or key in self._roles["action"]):
-            return cells.take(pa.array(places - places[0], mask=is_final))
+        if roles.intersection(FLAG_ROLES) and (row := first_row(values != values)) is not None:
+            raise InputError(f"{key!r} is NaN at row {places[0] + row} of {self._name}, but a flag is 0 or 1.")
+        try:
+            cells = _as_arrow(values if roles or values.dtype.kind not in "SO" else np.array([*map(str, values)]))
+        except pa.ArrowException as error:
+            raise InputError(f"{self._name}: {key!r} holds more than text, or is not UTF-8: {error}.") from None
+        if is_final.any() and (by_step or "action" in roles):
+            # A final observation belongs to the episode of the step before it.
+            is_blank = is_final & roles.isdisjoint({"episode", "group", "agent"})
+            return cells.take(pa.array(places - places[0], mask=is_blank))
         return cells
 
 
@@ -154,13 +188,11 @@ def _is_text_or_time(array: Any) -> bool:
 
 def _as_arrow(values: Array) -> pa.Array:
     if values.dtype.kind in "biuf":
-        return from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
+        dtype = np.float64 if values.itemsize > 8 else values.dtype.newbyteorder("=")
+        return from_numpy(values.astype(dtype, copy=False))
     if values.dtype.kind == "M":
         return pa.array(values.astype("datetime64[us]"))
-    try:
-        return pa.array(values, from_pandas=True).cast(pa.string())
-    except pa.ArrowException as error:
-        raise InputError(f"An array of text holds something else, or is not UTF-8: {error}.") from None
+    return pa.array(values, from_pandas=True).cast(pa.string())
 
 
 def _keys_by_column(arrays: Mapping[str, Any], given: Mapping[str, list[str]]) -> dict[str, list[str]]:
@@ -171,7 +203,9 @@ def _keys_by_column(arrays: Mapping[str, Any], given: Mapping[str, list[str]]) -
         group = key.partition("/")[0]
         is_whole = role_of(group, given) in _MAY_NEST and f"{group}/" not in patterns
         columns.setdefault(group if is_whole else key, []).append(key)
-    return columns
+    # Columns are matched whatever their letter case, so of `Q` and `q` only one can be read.
+    usable = {column_key(column): column for column in sorted(columns)}
+    return {column: keys for column, keys in columns.items() if usable[column_key(column)] == column}
 
 
 def _nested(cells: Mapping[str, pa.Array]) -> pa.Array:

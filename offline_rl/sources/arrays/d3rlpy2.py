@@ -46,7 +46,8 @@ def joined_episodes(arrays: Mapping[str, Any], name: str) -> dict[str, Any]:
             raise InputError(f"{name}: the episodes' {key} differ in shape.")
         joined[key] = _Concatenated(by_episode)
     starts = joined["actions"].starts
-    if any((array.starts != starts).any() for array in joined.values()) or not np.diff(starts).all():
+    lengths = {tuple(np.diff(array.starts - starts)) for array in joined.values()}
+    if not lengths <= {(0,) * len(episodes), (1,) * len(episodes)} or not np.diff(starts).all():
         raise InputError(f"{name}: an episode is empty, or its arrays differ in length.")
     terminals, timeouts = np.zeros((2, starts[-1]), bool)
     terminals[starts[1:] - 1] = [arrays[f"terminated_{episode}"][()] for episode in episodes]

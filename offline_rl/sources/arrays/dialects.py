@@ -12,7 +12,7 @@ from offline_rl.errors import InputError
 from offline_rl.sources.arrays.d3rlpy2 import joined_episodes
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.spaces import Declared
-from offline_rl.sources.tables.roles import FLAG_ROLES
+from offline_rl.sources.tables.roles import FLAG_ROLES, spellings
 
 _D4RL = {"obs": "observations", "next_obs": "next_observations", "action": "actions", "reward": "rewards"}
 _LOG_PROBABILITIES = "infos/action_log_probs"
@@ -34,21 +34,20 @@ class Steps:
     def with_roles(self, **roles: str) -> "Steps":
         """The user's own choice of a role, or of an array, comes first. An empty name means that no array has it."""
         given = self.options.columns
-        named = {name for names in given.values() for name in names} | ({"rewards"} if given.get("cost") else set())
+        named = {name for names in given.values() for name in names}
         columns = {role: [name] if name else [] for role, name in roles.items() if name not in named}
         return replace(self, options=self.options.model_copy(update={"columns": columns | given}))
 
 
 def interpreted(steps: Steps, name: str) -> Steps:
     arrays, options = steps.arrays, steps.options
+    if options.format != "d4rl" and "num_episodes" in arrays and "actions_0" in arrays:
+        steps = replace(steps, arrays=joined_episodes(arrays, name), declared=Declared(tuples=True), format="d3rlpy")
+    steps = _with_main_roles(steps)
     if options.columns.keys().isdisjoint(FLAG_ROLES):
-        if options.format != "d4rl" and "num_episodes" in arrays and "actions_0" in arrays:
-            steps = replace(
-                steps, arrays=joined_episodes(arrays, name), declared=Declared(tuples=True), format="d3rlpy"
-            )
-        elif options.format == "d3rlpy" or (options.format != "d4rl" and "episode_terminals" in arrays):
+        if options.format == "d3rlpy" != steps.format or (options.format != "d4rl" and "episode_terminals" in arrays):
             steps = _d3rlpy1(steps, name)
-        elif arrays.keys() >= {"obs", "acts", "indices", "terminal"}:
+        elif "indices" in arrays and arrays.keys() & {"terminal", "terminals"}:
             steps = _imitation(steps, name)
         elif arrays.keys() >= {"step_per_trajectory", "done", "terminal"}:
             steps = _scope_rl(steps)
@@ -56,12 +55,25 @@ def interpreted(steps: Steps, name: str) -> Steps:
             steps = _ogbench(steps)
     if "discrete_action" in arrays:
         steps = replace(steps, declared=replace(steps.declared, choices=bool(arrays["discrete_action"][()])))
-    steps = steps.with_roles(**{role: key for role, key in _D4RL.items() if key in steps.arrays})
     logps = arrays.get(_LOG_PROBABILITIES)
-    if logps is not None and logps.shape[1:] in ((), (1,)) and np.isfinite(logps[()]).all():
-        steps = steps if "action_prob" in options.columns else steps.with_roles(action_logp=_LOG_PROBABILITIES)
+    is_usable = logps is not None and logps.shape and logps.shape[1:] in ((), (1,)) and logps.dtype.kind in "iuf"
+    if is_usable and not options.columns.get("action_prob") and np.isfinite(arrays[_LOG_PROBABILITIES][()]).all():
+        steps = steps.with_roles(action_logp=_LOG_PROBABILITIES)
     kept = {key: array for key, array in steps.arrays.items() if key.partition("/")[0] not in _ABOUT_THE_FILE}
     return replace(steps, arrays=kept)
+
+
+def _with_main_roles(steps: Steps) -> Steps:
+    """An array with a whole usual name, D4RL's first, is not passed over for `obs_mean` or `next_obs_mask`."""
+    names, roles = {key.partition("/")[0] for key in steps.arrays}, {}
+    for role, preferred in _D4RL.items():
+        if found := [name for name in (preferred, *spellings(role)) if name in names]:
+            roles[role] = found[0]
+    if steps.options.columns.get("cost"):
+        roles.pop("reward", None)
+    if "obs" in steps.options.columns:
+        return steps.with_roles(**roles)
+    return steps.with_roles(**({"next_obs": ""} if "obs" in roles else {}) | roles)
 
 
 def _d3rlpy1(steps: Steps, name: str) -> Steps:
@@ -77,7 +89,12 @@ def _d3rlpy1(steps: Steps, name: str) -> Steps:
 def _imitation(steps: Steps, name: str) -> Steps:
     """It keeps T + 1 observations and one terminal flag per episode, and where to split the steps."""
     arrays = dict(steps.arrays)
-    count, observations, terminated = len(arrays["acts"]), len(arrays["obs"]), arrays.pop("terminal")[()].ravel()
+    count, observations = (
+        len(arrays.get([*steps.options.columns.get(role, ()), ""][0], ())) for role in ("action", "obs")
+    )
+    if count == observations:
+        return steps
+    terminated = arrays.pop("terminal" if "terminal" in arrays else "terminals")[()].ravel()
     stops = np.append(arrays.pop("indices")[()].ravel(), count).astype(np.int64)
     if observations != count + len(stops) or len(terminated) != len(stops) or (np.diff(stops, prepend=0) < 1).any():
         raise InputError(f"{name}: 'indices' does not split {count:,} actions and {observations:,} observations.")
@@ -108,13 +125,11 @@ def _ogbench(steps: Steps) -> Steps:
     """It has no rewards, and flags the final observation of episodes that all run to one length."""
     arrays = dict(steps.arrays)
     flags = arrays.pop("valids")[()] == 0 if "valids" in arrays else arrays["terminals"][()] == 1
-    ends = np.flatnonzero(flags)
+    ends = np.flatnonzero(flags := flags.ravel())
     lengths = np.diff(ends, prepend=-1)
-    if not (
-        flags.ndim == 1 and len(ends) and flags[-1] and lengths.min() > 1 and len(flags) == len(arrays["observations"])
-    ):
+    if not (len(ends) and flags[-1] and lengths.min() > 1 and len(flags) == len(arrays["observations"])):
         return steps
-    if steps.arrays.keys() == _OGBENCH and not (len(ends) > 1 and (lengths == lengths[0]).all()):
+    if steps.arrays.keys() == _OGBENCH and not (steps.format == "npz" and (lengths == lengths[0]).all()):
         return steps
     warning = (
         "The arrays are laid out as OGBench's, so a row with 'terminals' set is the final observation of a truncated "

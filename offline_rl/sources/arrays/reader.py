@@ -75,21 +75,29 @@ def _read(opened: Iterable[_Opened], work: Workspace) -> Source:
     alike: dict[str, list[_Opened]] = {}
     for file in opened:
         alike.setdefault(file.signature, []).append(file)
-    sources = []
-    for files in alike.values():
-        steps = files[0].steps
-        source = read_table([file.sheet for file in files], steps.options, work, steps.declared)
-        warnings = list(dict.fromkeys(warning for file in files for warning in file.steps.warnings))
-        # Each file's arrays are told by their own names, so the roles are not settled for later appends.
-        origin = {"format": steps.format, "roles": source.origin["resolved"]["columns"]}
-        sources.append(replace(source, origin=origin, warnings=source.warnings + warnings))
+    sources = [_read_alike(files, files[0].steps.declared, work) for files in alike.values()]
+    spaces = [pair for source in sources for pair in source.spaces.values()]
+    if len({(isinstance(pair.action, Box), bool(pair.naming.numeric)) for pair in spaces}) > 1:
+        # Some files had too few different actions to tell what kind they are.
+        choices = not any(isinstance(pair.action, Box) for pair in spaces)
+        sources = [
+            _read_alike(files, replace(files[0].steps.declared, choices=choices), work) for files in alike.values()
+        ]
     return concatenated(sources)
+
+
+def _read_alike(files: list[_Opened], declared: Declared, work: Workspace) -> Source:
+    source = read_table([file.sheet for file in files], files[0].steps.options, work, declared)
+    warnings = list(dict.fromkeys(warning for file in files for warning in file.steps.warnings))
+    # Each file's arrays are told by their own names, so the roles are not settled for later appends.
+    origin = {"format": files[0].steps.format, "roles": source.origin["resolved"]["columns"]}
+    return replace(source, origin=origin, warnings=source.warnings + warnings)
 
 
 def _open_npz(file: SourceFile, options: ImportOptions, work: Workspace) -> _Opened:
     arrays, warnings = load_npz(file, options)
-    opened = _spooled(Steps(arrays, options), file.name, file.short_name, work)
-    return replace(opened, steps=replace(opened.steps, format="npz", warnings=(*opened.steps.warnings, *warnings)))
+    opened = _spooled(Steps(arrays, options, format="npz"), file.name, file.short_name, work)
+    return replace(opened, steps=replace(opened.steps, warnings=(*opened.steps.warnings, *warnings)))
 
 
 def _spooled(steps: Steps, name: str, short_name: str, work: Workspace) -> _Opened:

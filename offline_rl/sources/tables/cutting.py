@@ -97,7 +97,7 @@ class Cutter:
         cut_short = (outages | (continues & ~_following(closing)) | is_running_log) & ~differs
         terminated = terminals & (flagged | ~same_owner)
         if self._options.reward_delay == 1:
-            terminated = terminated | _following(terminated & unrewarded)
+            terminated = terminated | _following(terminated & unrewarded & ~_following(closing))
         ends = end_kinds(terminated[lasts], (timeouts | cut_short)[lasts])
         return Cuts(firsts, lasts, ends, has_next[lasts], (followed & ~has_next)[lasts])
 
@@ -105,7 +105,8 @@ class Cutter:
         values, unset = self._rows.values, self._unset
         terminals, timeouts, done = (values.get(role, unset) for role in ("terminated", "truncated", "done"))
         if "start" in values:
-            done = done | np.where(same_owner, _following(values["start"]), self._layout.grouping == "order")
+            last_is_whole = self._layout.grouping == "order" and "done" not in values
+            done = done | np.where(same_owner, _following(values["start"]), last_is_whole)
         if "terminated" in values:
             return terminals, timeouts | (done & ~terminals)
         if self._layout.grouping == "row" and not values.keys() & {"done", "truncated"}:
@@ -128,6 +129,7 @@ class Cutter:
         episodes, places = np.cumsum(~_preceding(linked)), np.arange(rows.count)
         later = np.minimum(places + delay, rows.count - 1)
         has_reward = (episodes[later] == episodes) & (later == places + delay)
+        has_reward &= ~(closing & self._missing[field][:, 0])[later]
         rewards = rows.values[field.name]
         unclaimed = np.isin(places, later[has_reward], invert=True) & (np.nan_to_num(rewards.ravel()) != 0)
         self._notes.add_rows("Rewards that follow no action of their episode, left out: {}.", unclaimed, rows.locate)

@@ -201,8 +201,12 @@ def _usable(roles: dict[str, list[str]], sample: Sample, options: ImportOptions)
     for role in guessed & {"agent", "group", "action_prob", "action_logp", "action_mask"}:
         if not len(sample[roles[role][0]][0]):
             del roles[role]
-    if "start" in guessed and ("episode" in roles or not cells.holds_flags(sample[roles["start"][0]][0])):
-        del roles["start"]
+    if "start" in guessed:
+        (name,) = roles["start"]
+        # Beside propensities, as in a log of separate decisions, this may well be a customer's first visit.
+        is_feature = column_key(name) == "is_first" and roles.keys() & {"action_prob", "action_logp"}
+        if "episode" in roles or is_feature or not cells.holds_flags(sample[name][0]):
+            del roles["start"]
     if "step" in guessed:
         values, locate = sample[roles["step"][0]]
         is_time = pa.types.is_temporal(values.type) or (

@@ -1,6 +1,7 @@
 """Groups a table's rows into episodes in two passes, with the rows on disk in between."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -125,16 +126,18 @@ def read_table(
 
 def _terminal_is_step_limit(layout: Layout, surveys: Sequence[Survey]) -> bool:
     """As SCOPE-RL uses the two words. Elsewhere, `done` is set wherever `terminal` is."""
-    names = [column_key(layout.roles.get(role, [""])[0]) for role in END_ROLES]
+    names = [column_key(layout.roles.get(role, [""])[0]).removesuffix("s") for role in END_ROLES]
     if names != ["terminal", "", "done"] or "terminated" in layout.options.columns:
         return False
     terminals, dones = (sum(survey.flags.get(role, 0) for survey in surveys) for role in ("terminated", "done"))
     if dones or not terminals:
         return False
-    if sum(survey.rows for survey in surveys) % terminals:
+    spacing = math.gcd(*(survey.terminal_spacing for survey in surveys))
+    if sum(survey.rows for survey in surveys) // spacing != terminals:
+        (name,) = layout.roles["terminated"]
         raise InputError(
-            "'terminal' is set where 'done' is not. If it marks a step limit, pass --column truncated=terminal; if "
-            "nothing could have followed, --column terminated=terminal."
+            f"{name!r} is set where {layout.roles['done'][0]!r} is not. If it marks a step limit, pass --column "
+            f"truncated={name}; if nothing could have followed, --column terminated={name}."
         )
     return True
 

@@ -73,13 +73,17 @@ def assign_roles(names: Sequence[str], given: Mapping[str, list[str]], source: s
     return {role: own for role, own in roles.items() if own}
 
 
+def spellings(role: str) -> list[str]:
+    return _SPELLINGS[role].split()
+
+
 def role_of(name: str, given: Mapping[str, list[str]]) -> str | None:
     """The role for which a column is named outright, by the user or by a usual spelling."""
     key = column_key(name)
     for role, patterns in given.items():
         if key in {column_key(part) for pattern in patterns for part in pattern.split(",")}:
             return role
-    return next((role for role, usual in _SPELLINGS.items() if role not in given and key in usual.split()), None)
+    return next((role for role in _SPELLINGS if role not in given and key in spellings(role)), None)
 
 
 def paired_successors(observations: list[str], successors: list[str]) -> dict[str, str]:
@@ -114,7 +118,7 @@ def _numbered_in_order(names: list[str]) -> list[str]:
 def _usual(free: Sequence[str], role: str, names: Sequence[str], source: str) -> list[str]:
     spelled = {name: re.sub(r"[\s.\-/\[\]]+", "_", column_key(name)).strip("_") for name in free}
     candidates = []
-    for spelling in _SPELLINGS[role].split():
+    for spelling in spellings(role):
         prefix, stem = INVERTED * spelling.startswith(INVERTED), spelling.removeprefix(INVERTED)
         # obs_0 and obs_speed are parts of the observation, but action_prob is no part of the action.
         rest = (

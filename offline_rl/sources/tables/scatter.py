@@ -1,5 +1,6 @@
 """The first pass over a table: converts its rows, and deals them into partitions on disk by episode."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from offline_rl.sources.tables.layout import Field, Layout, by_key
 from offline_rl.sources.tables.nesting import is_text, leaves_of, parse_nested
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES, INVERTED
 from offline_rl.sources.tables.screening import element_name
-from offline_rl.sources.tables.sheets import Sheet
+from offline_rl.sources.tables.sheets import ArraySheet, Sheet
 from offline_rl.sources.tables.time_zones import HOUR, LocalClock, refuse_clock_change, written_offsets
 from offline_rl.sources.tables.timestamps import NO_TIME, as_times
 from offline_rl.sources.tables.unnamed_columns import refuse_episode_column, refuse_group_column
@@ -65,6 +66,8 @@ class Survey(BaseModel):
     rows: int = 0
     flags: dict[str, int] = {}
     """How often each is set."""
+    terminal_spacing: int = 0
+    """The greatest number by which every terminal's place in its file, counted from 1, divides."""
     columns: dict[str, str] = {}
     """Every column's name, by its key."""
     files_with_rows: set[int] = set()
@@ -162,6 +165,11 @@ class Scatter:
             columns["episode"] = (
                 pc.binary_join_element_wise(named, columns["episode"], ":") if "episode" in columns else named
             )
+        elif "episode" in columns and isinstance(rows.sheet, ArraySheet):
+            columns["episode"] = pc.binary_join_element_wise(rows.sheet.id_prefix, columns["episode"], "")
+        if "terminated" in columns:
+            spacing = np.gcd.reduce(rows.numbers[columns["terminated"]] + 1)
+            self._survey.terminal_spacing = math.gcd(self._survey.terminal_spacing, spacing)
         if "time" in layout.roles:
             columns |= self._times(rows, [columns[role] for role in ("episode", "group", "agent") if role in columns])
         if "group" in columns and len(self._survey.groups) < CATEGORIES:
@@ -247,7 +255,7 @@ class Scatter:
         if action.name in layout.placeholders and not action.numeric:
             acts = acts & ~any_in_row(np.isnan(from_binary(columns[action.name], np.dtype(action.dtype), action.shape)))
         starts = ended[:-1] & (acts & ~flagged)[1:] if "step" not in columns else np.diff(columns["step"]) < 0
-        if "start" in columns and layout.options.boundaries == "any":
+        if "start" in columns and "done" not in columns and layout.options.boundaries == "any":
             starts = starts | columns["start"][1:]
         firsts = np.where(np.append(False, starts) & ("agent" not in columns), numbers, self._run_start)
         keys = np.maximum.accumulate(firsts)

@@ -20,6 +20,9 @@ from offline_rl.sources.tables.scatter import ActionSurvey, Survey, check_vocabu
 
 _MOST_WHOLE_LEVELS, _SPARSE = 100, 10
 _MOST_LEVELS, _ROWS_PER_LEVEL = 12, 10
+_WHOLE_FLOATS = (
+    "The actions are whole numbers, so they are choices. If any number would do, pass --action-space box:LOW:HIGH."
+)
 
 
 def table_spaces(
@@ -47,6 +50,8 @@ def table_spaces(
             has_choices = declared.choices if known is None else not isinstance(known, Box)
             if has_choices is None:
                 has_choices = _are_choices(own, layout, sum(survey.rows for survey in surveys))
+                if has_choices and layout.array_starts is not None and not all(survey.integers for survey in own):
+                    warnings.append(_WHOLE_FLOATS)
             extremes = np.array([row for survey in own for row in survey.extremes] or [[0] * math.prod(field.shape)])
             found[field.name] = action_leaf(extremes.reshape(-1, *field.shape), has_choices)
 
@@ -81,7 +86,10 @@ def _distinct(surveys: Sequence[ActionSurvey]) -> Array:
 
 
 def _count_from_zero(values: Array) -> bool:
-    return bool(len(values) and (values % 1 == 0).all() and np.abs(values).max() < 2 * len(values))
+    """Or from below it with no gap: -1 and 1 alone are more likely a control at its limits."""
+    if not len(values) or (values % 1 != 0).any():
+        return False
+    return bool(np.abs(values).max() < 2 * len(values) and (values.min() >= 0 or np.ptp(values) == len(values) - 1))
 
 
 def _are_choices(surveys: Sequence[ActionSurvey], layout: Layout, rows: int) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import os
 import warnings
 from collections.abc import Iterable
 
@@ -52,7 +53,7 @@ def describe_error(error: BaseException) -> str | None:
     if isinstance(error, OfflineRLError):
         return "\n".join([str(error), *getattr(error, "__notes__", ())])
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"{error.strerror}. Free some room, then try again."
+        return f"{os.strerror(error.errno)}. Free some room, then try again."
     if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
         return f"Cannot use {error.filename or 'a file'}: {error.strerror}."
     return None

@@ -82,5 +82,7 @@ def run_on_ray(tasks: Sequence[Task], where: Placement) -> Generator[pa.Table]:
             yield from _ray_dataset(tasks, where).iter_batches(batch_size=None, batch_format="pyarrow")
         except RayTaskError as error:
             if isinstance(error.cause, OfflineRLError):
+                # Ray adds advice on retrying, which cannot help with bad input.
+                error.cause.__notes__ = []
                 raise error.cause from None
             raise

@@ -57,7 +57,7 @@ def test_train_evaluate_record_and_report(cli, job):
     [
         ("datasets import missing.h5 --name x", "missing.h5 does not exist"),
         ("datasets import cut.h5 --name x", "cut.h5 is cut off"),
-        ("datasets import nan.h5 --name x", "reward is NaN at row 1"),
+        ("datasets import nan.h5 --name x", "'rewards' is missing or NaN at row 1"),
         ("datasets import job.yaml --name x", "job.yaml has no header of column names"),
         ("datasets import flat.h5 --name x --engine spark", "Unknown engine 'spark'"),
         ("datasets show pol", "Did you mean 'pole'"),

@@ -70,7 +70,7 @@ def test_megabytes_of_recorded_episodes_are_written_through_ray(embedded_ray):
 
 
 def test_bad_input_on_a_ray_worker_is_the_same_clear_error(embedded_ray):
-    with pytest.raises(orl.InputError, match=r"^reward is NaN at row 1"):
+    with pytest.raises(orl.InputError, match=r"^'rewards' is missing or NaN at row 1.*leave the row out\.\Z"):
         orl.import_dataset(flat_file("flat.h5", rows=2, rewards=[1, np.nan]), name="data", engine="ray")
     assert orl.list_datasets() == []
 

@@ -31,7 +31,7 @@ def test_it_also_repairs_a_version_that_was_appended_to_that_one():
     (first.path / first.files()[0]).write_bytes(b"overwritten in place")
     with pytest.warns(orl.OfflineRLWarning, match="repaired"):
         table(LOG)
-    assert [orl.verify_dataset(f"data@{version}") for version in (1, 2)] == [2, 3]
+    assert [orl.verify_dataset(f"data@{version}") for version in (1, 2)] == [2, 4]
 
 
 def test_a_version_whose_folder_is_gone_is_stored_anew():

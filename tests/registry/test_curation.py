@@ -154,7 +154,7 @@ class TestAppend:
         assert second.to_pandas().obs.dropna().tolist() == ["on", "off", "eco", "on", "on"]
         assert second.spaces["agent"].action == Box(1.5, 2.5, (1,))
         assert (second.path / "data/part-00000.parquet").samefile(first.path / "data/part-00000.parquet")
-        assert (snapshot(first.path), orl.verify_dataset(second)) == (before, 3)
+        assert (snapshot(first.path), orl.verify_dataset(second)) == (before, 4)
         assert self.night(3, ["7"]).to_pandas().obs.dropna().tolist()[-1] == "7"
 
     def test_with_no_new_file_there_is_no_new_version(self, first):
@@ -205,7 +205,7 @@ class TestAppend:
             orl.delete_dataset("data")
         assert orl.delete_dataset("data@1") == ["data@1"]
         assert (first.path.exists(), snapshot(Path("logs"))) == (False, sources)
-        assert (orl.verify_dataset("data"), outline(orl.open_dataset("data"))) == (3, expected)
+        assert (orl.verify_dataset("data"), outline(orl.open_dataset("data"))) == (4, expected)
 
 
 def test_a_deleted_number_is_never_used_again_and_a_folder_cannot_be_deleted(dataset):

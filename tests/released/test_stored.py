@@ -74,7 +74,7 @@ def test_runs_go_on_with_the_scaling_that_they_began_with_from_the_job_as_a_user
             if key.endswith("reward_scale.unit"):
                 assert value == before.get(key.replace("reward_scale.unit", "unit.size"), 1)
             elif "reward_scale" in key:
-                assert value == 0
+                assert value == key.endswith("reward_spread")
         job["training"]["updates"] = 7
         assert orl.train(orl.Job(**job), out=folder, resume=True).record.updates == 7
         resumed.append(name)

@@ -53,8 +53,8 @@ def test_an_extension_type_is_refused_before_its_code_runs(dataset, watched):
 
 
 def test_a_newer_format_is_refused(dataset):
-    edit_manifest(dataset, lambda document: document.update(format_version=2))
-    with pytest.raises(orl.InputError, match=r"format version 2.*Upgrade"):
+    edit_manifest(dataset, lambda document: document.update(format_version=3))
+    with pytest.raises(orl.InputError, match=r"format version 3.*Upgrade"):
         orl.Dataset(dataset.path)
 
 

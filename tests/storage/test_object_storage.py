@@ -66,7 +66,7 @@ class TestDatasets:
         assert list(outline(orl.filter_dataset("data", name="some", exclude_ids=["a"]))) == ["b"]
         assert orl.delete_dataset("data@1") == ["data@1"]
         assert not locate(first["path"]).exists()
-        assert orl.verify_dataset(str(second.path)) == 3
+        assert orl.verify_dataset(str(second.path)) == 4
         assert not list(home.rglob("*.parquet"))
         assert not any(SECRET.encode() in file.read_bytes() for file in [*stored.files(), home / "registry.db"])
 
@@ -76,7 +76,7 @@ class TestDatasets:
             Path(f"{name}.csv").write_bytes(log(name))
             dataset = orl.import_dataset(f"{name}.csv", name="data", append=True)
             assert isinstance(dataset.path, Path) == (not storage)
-        assert (orl.verify_dataset("data"), sorted(outline(dataset))) == (4, ["a", "b", "c"])
+        assert (orl.verify_dataset("data"), sorted(outline(dataset))) == (6, ["a", "b", "c"])
 
     def test_a_refused_import_leaves_nothing(self, stored):
         with pytest.raises(orl.InputError, match="Two episodes"):

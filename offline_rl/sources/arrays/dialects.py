@@ -129,7 +129,9 @@ def _ogbench(steps: Steps) -> Steps:
     lengths = np.diff(ends, prepend=-1)
     if not (len(ends) and flags[-1] and lengths.min() > 1 and len(flags) == len(arrays["observations"])):
         return steps
-    if steps.arrays.keys() == _OGBENCH and not (steps.format == "npz" and (lengths == lengths[0]).all()):
+    if steps.arrays.keys() == _OGBENCH and not (
+        steps.format == "npz" and len(ends) > 1 and (lengths == lengths[0]).all()
+    ):
         return steps
     warning = (
         "The arrays are laid out as OGBench's, so a row with 'terminals' set is the final observation of a truncated "

@@ -8,7 +8,7 @@ import time
 from itertools import islice
 
 import offline_rl as orl
-from offline_rl.storage.ray_session import ray_session
+from offline_rl.distributed.ray_session import ensure_ray, ray_session
 
 BATCH = 256
 
@@ -20,7 +20,7 @@ def timed(batches):
 
 def memory(path):
     data = orl.OfflineData(path, connectors={"learner": ["n_step"], "env_to_module": [], "module_to_env": []})
-    data.prepare()
+    data.loader.preload()
     return timed(islice(data.batches(BATCH), 20_000))
 
 
@@ -30,7 +30,7 @@ def streamed(path):
         budget = orl.open_dataset(path).decoded_bytes // 3
         pieces = {"learner": ["n_step"], "env_to_module": [], "module_to_env": []}
         data = orl.OfflineData(path, connectors=pieces, engine="ray", memory=budget)
-        assert not data.resident
+        assert not data.loader.resident
         next(data.batches(BATCH))
         return timed(data.batches(BATCH, epochs=1))
 
@@ -39,6 +39,7 @@ def rays_own(path):
     import ray.data
 
     with ray_session():
+        ensure_ray()
         ray.data.DataContext.get_current().enable_progress_bars = False
         rows = ray.data.read_parquet(path)
         rows.take(1)

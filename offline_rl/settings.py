@@ -5,7 +5,9 @@ from typing import Any
 
 from pydantic import (
     BaseModel,
+    ByteSize,
     ConfigDict,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -63,3 +65,10 @@ def explain(error: ValidationError) -> str:
             message = f"{problem['msg']}, got {problem['input']!r}"
         lines.append(f"{key}: {message}" if key else message)
     return "\n".join(lines)
+
+
+def memory_bytes(memory: int | str) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(memory))
+    except ValidationError:
+        raise InputError(f"{memory!r} is not an amount of memory. Write it like 500MB or 2GB.") from None

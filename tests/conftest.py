@@ -14,8 +14,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from offline_rl.cli.main import main
-from offline_rl.storage.paths import locate
-from offline_rl.storage.ray_session import ray_session
+from offline_rl.distributed.ray_session import ensure_ray, ray_session
+from offline_rl.fs.paths import locate
 from support.databases import KINDS, new_database
 from support.s3 import BUCKET, s3_server
 
@@ -53,7 +53,7 @@ def home(tmp_path, monkeypatch):
 def _charts_only_where_they_are_looked_at(request, monkeypatch):
     """Drawing them takes longer than most of these runs train."""
     if "browser" not in request.fixturenames and request.path.name not in ("test_samples.py", "test_commands.py"):
-        monkeypatch.setattr("offline_rl.reports.report._charts", lambda content: defaultdict(list))
+        monkeypatch.setattr("offline_rl.reports.run_report._charts", lambda content: defaultdict(list))
 
 
 @pytest.fixture(params=KINDS)
@@ -80,6 +80,7 @@ def embedded_ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         with ray_session():
+            ensure_ray()
             yield
 
 

@@ -14,15 +14,15 @@ from starlette.responses import JSONResponse, Response
 
 import offline_rl as orl
 from offline_rl_api import monitoring
-from offline_rl_api.errors import ErrorBody, as_refusal, error_body
-from offline_rl_api.guards import Guards
+from offline_rl_api.app_state import Service
+from offline_rl_api.error_responses import ErrorBody, as_refusal, error_body
 from offline_rl_api.jobs.queue import Queue
-from offline_rl_api.pages import browsing, forms, signing_in
+from offline_rl_api.pages import forms, sign_in, views
 from offline_rl_api.pages.rendering import error_page
+from offline_rl_api.request_guards import Guards
 from offline_rl_api.rest import datasets, jobs, runs, uploading
 from offline_rl_api.sessions import Sessions
 from offline_rl_api.settings import ServiceSettings
-from offline_rl_api.state import Service
 
 _AN_ERROR = {
     "description": "An error",
@@ -51,7 +51,7 @@ def create_app(settings: ServiceSettings) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for part in (datasets, uploading, jobs, runs, monitoring, browsing, forms, signing_in):
+    for part in (datasets, uploading, jobs, runs, monitoring, views, forms, sign_in):
         app.include_router(part.router)
     for kind in (HTTPException, RequestValidationError, orl.OfflineRLError, Exception):
         app.add_exception_handler(kind, _refuse)

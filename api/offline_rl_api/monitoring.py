@@ -14,8 +14,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import offline_rl as orl
+from offline_rl_api.app_state import service_of
 from offline_rl_api.jobs import store
-from offline_rl_api.state import service_of
 
 router = APIRouter(tags=["monitoring"])
 _METHODS = ("GET", "HEAD", "POST", "DELETE")

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api import uploads
-from offline_rl_api.folders import service_folder
 from offline_rl_api.jobs import store
+from offline_rl_api.service_folders import service_folder
 from offline_rl_api.settings import ServiceSettings
 
 _SECONDS_FOR_OPEN_REQUESTS = 10

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Self
 
 import offline_rl as orl
-from offline_rl_api.folders import remove_stale, service_folder
-from offline_rl_api.refusals import Busy
+from offline_rl_api.exceptions import Busy
+from offline_rl_api.service_folders import remove_stale, service_folder
 
 SCHEME = "upload://"
 _PARTIAL = ".partial"

@@ -14,7 +14,7 @@ from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-from offline_rl.storage.ray_session import private_start
+from offline_rl.distributed.ray_session import private_start
 
 BATCH, UPDATES_PER_CALL = 256, 200
 

@@ -24,7 +24,7 @@ class Loss(NamedTuple):
     mask: Tensor | None = None
 
 
-class Follower(NamedTuple):
+class TargetPair(NamedTuple):
     """A target network, and how it follows its source."""
 
     target: nn.Module
@@ -62,7 +62,7 @@ class Objective(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.learning_rates: dict[nn.Parameter, float] = {}
-        self.followers: list[Follower] = []
+        self.target_pairs: list[TargetPair] = []
 
     def set_learning_rate(self, trained: nn.Module | nn.Parameter, rate: float) -> None:
         """For parameters that should not use the algorithm's `learning_rate`."""
@@ -72,7 +72,7 @@ class Objective(nn.Module, ABC):
     def target_of(self, network: Network, rate: float, every: int = 1) -> Network:
         """A copy that is not trained, but moves a share `rate` of the way to the network at one update in `every`."""
         target = copy.deepcopy(network).requires_grad_(False)
-        self.followers.append(Follower(target, network, rate, every))
+        self.target_pairs.append(TargetPair(target, network, rate, every))
         return target
 
     def phase(self, update: int) -> Hashable | None:

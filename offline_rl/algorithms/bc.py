@@ -15,10 +15,10 @@ class BC(Algorithm):
     discount: ClassVar[float] = 1.0  # type: ignore[misc]
 
     def build(self, networks: Networks) -> Objective:
-        return Cloning(networks)
+        return BCObjective(networks)
 
 
-class Cloning(Objective):
+class BCObjective(Objective):
     def __init__(self, networks: Networks) -> None:
         super().__init__()
         self.policy = networks.policy()

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step, frozen
-from offline_rl.algorithms.parts import require_bounds
+from offline_rl.algorithms.common import require_bounds
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
@@ -66,7 +66,7 @@ class CQL(RewardAlgorithm):
         return 1.0 if actions.choices else 5.0
 
     def build(self, networks: Networks) -> Objective:
-        return (DiscreteCQL if networks.actions.choices else ContinuousCQL)(self, networks)
+        return (DiscreteCQLObjective if networks.actions.choices else ContinuousCQLObjective)(self, networks)
 
 
 def double_q_value(online: Tensor, target: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def temperature_loss(log_temperature: Tensor, log_probabilities: Tensor, target_
     return -log_temperature * (log_probabilities.detach() + target_entropy)
 
 
-class DiscreteCQL(Objective):
+class DiscreteCQLObjective(Objective):
     """The policy's logits are Q. The loss is squared, since the paper's, Huber's, ignores rare and large rewards.
 
     Where every step pays the same, all safe actions are worth nearly the same, and a close fit leaves the choice among
@@ -122,7 +122,7 @@ class DiscreteCQL(Objective):
         }
 
 
-class ContinuousCQL(Objective):
+class ContinuousCQLObjective(Objective):
     """Entropy and the soft maximum are weighed against one step's reward, which can be far smaller than the unit."""
 
     def __init__(self, settings: CQL, networks: Networks) -> None:

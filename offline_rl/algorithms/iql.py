@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step
-from offline_rl.algorithms.parts import advantage_weights
+from offline_rl.algorithms.common import advantage_weights
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
@@ -44,7 +44,7 @@ class IQL(RewardAlgorithm):
     """The share of the way that the target networks move at every update."""
 
     def build(self, networks: Networks) -> Objective:
-        return ImplicitQ(self, networks)
+        return IQLObjective(self, networks)
 
 
 def expectile_loss(errors: Tensor, expectile: float) -> Tensor:
@@ -57,7 +57,7 @@ def dropout_factors(noise: Tensor, share: float) -> Tensor:
     return (noise >= 2 * share - 1) / (1 - share)
 
 
-class ImplicitQ(Objective):
+class IQLObjective(Objective):
     mean_square: Tensor
 
     def __init__(self, settings: IQL, networks: Networks) -> None:

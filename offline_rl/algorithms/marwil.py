@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step
-from offline_rl.algorithms.parts import advantage_weights
+from offline_rl.algorithms.common import advantage_weights
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
@@ -30,10 +30,10 @@ class MARWIL(RewardAlgorithm):
     """How fast the advantages' running mean square follows the batches."""
 
     def build(self, networks: Networks) -> Objective:
-        return WeightedCloning(self, networks)
+        return MARWILObjective(self, networks)
 
 
-class WeightedCloning(Objective):
+class MARWILObjective(Objective):
     mean_square: Tensor
 
     def __init__(self, settings: MARWIL, networks: Networks) -> None:

@@ -28,7 +28,7 @@ class ReBRAC(TD3Settings):
     """β₂, in the fitted unit of the rewards."""
 
     def build(self, networks: Networks) -> Objective:
-        return DoublyRegularisedTD3(self, networks)
+        return ReBRACObjective(self, networks)
 
 
 def squared_distance(actions: Tensor, recorded: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def squared_distance(actions: Tensor, recorded: Tensor) -> Tensor:
     return (actions - recorded).square().sum(dim=1)
 
 
-class DoublyRegularisedTD3(TD3Objective):
+class ReBRACObjective(TD3Objective):
     def __init__(self, settings: ReBRAC, networks: Networks) -> None:
         policy, critics = networks.deterministic_policy(), networks.critics(2, normalised=True)
         # A normalised layer's random slopes are steep, and the policy would climb them where no data corrects them.

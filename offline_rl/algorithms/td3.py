@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step, frozen
-from offline_rl.algorithms.parts import require_continuous, smoothed
+from offline_rl.algorithms.common import require_continuous, smoothed
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch

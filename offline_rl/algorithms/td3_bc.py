@@ -18,10 +18,10 @@ class TD3BC(TD3Settings):
     """The weight of Q against cloning. 0 is BC."""
 
     def build(self, networks: Networks) -> Objective:
-        return RegularisedTD3(self, networks)
+        return TD3BCObjective(self, networks)
 
 
-class RegularisedTD3(TD3Objective):
+class TD3BCObjective(TD3Objective):
     def __init__(self, settings: TD3BC, networks: Networks) -> None:
         super().__init__(settings, networks.deterministic_policy(), networks.critics(2))
         self.alpha = settings.alpha

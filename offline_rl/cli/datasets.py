@@ -4,7 +4,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli import curation
+from offline_rl.cli import dataset_curation
 from offline_rl.cli.options import DatasetArgument, EngineOption, Force, Name
 from offline_rl.cli.output import JsonFlag, print_dataset, print_result, table, working
 from offline_rl.errors import InputError
@@ -176,4 +176,4 @@ def verify(dataset: DatasetArgument, as_json: JsonFlag = False) -> None:
     print_result({"dataset": dataset, "files": files}, as_json, f"All {files:,} files match their checksums.")
 
 
-app.add_typer(curation.app)
+app.add_typer(dataset_curation.app)

@@ -7,7 +7,8 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli import datasets, judging, serving
+from offline_rl.cli import datasets, serve
+from offline_rl.cli import runs as run_commands
 from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, Force, MaxSteps, Name
 from offline_rl.cli.output import (
     JsonFlag,
@@ -20,7 +21,7 @@ from offline_rl.cli.output import (
     verdict_text,
     working,
 )
-from offline_rl.cli.startup import importing_torch
+from offline_rl.cli.torch_import import importing_torch
 from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, describe_error
 from offline_rl.formatting import number
 
@@ -101,8 +102,8 @@ def record(
     as_json: JsonFlag = False,
 ) -> None:
     """Play episodes in an environment and store them as a dataset."""
+    from offline_rl.config.job_file import parse_assignments, parse_yaml
     from offline_rl.jobs.record import record as run_record
-    from offline_rl.runs.job_file import parse_assignments, parse_yaml
 
     with working():
         dataset = run_record(
@@ -141,9 +142,9 @@ def train(
     """Train a policy on a dataset, or every trial of a sweep."""
     with importing_torch():
         from offline_rl.jobs.train import train as run_train
-    from offline_rl.runs.job_file import load_job, parse_assignments
+    from offline_rl.config.job_file import load_job, parse_assignments
+    from offline_rl.fs.paths import locate
     from offline_rl.runs.run import Run
-    from offline_rl.storage.paths import locate
 
     if resume and out is None and Run.is_at(beside := locate(job).parent):
         out = str(beside)
@@ -184,7 +185,7 @@ def _sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:
         raise OfflineRLError("\n".join(f"The trial {name} {why}" for name, why in result["failed"].items()))
 
 
-for command in (judging.evaluate, judging.report, judging.export, serving.serve):
+for command in (run_commands.evaluate, run_commands.report, run_commands.export, serve.serve):
     app.command()(command)
 
 

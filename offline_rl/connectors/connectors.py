@@ -10,7 +10,7 @@ from torch import nn
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.piece import ActionPiece, InputPiece, Piece, PipelineName, Setup, TargetPiece
 from offline_rl.connectors.pipeline import DEFAULTS, Pipeline, as_piece
-from offline_rl.connectors.targets import NStep, Returns
+from offline_rl.connectors.target_pieces import NStep, Returns
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import AgentSpaces, Space
 from offline_rl.errors import InputError, warn

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.connectors.window import Window
-from offline_rl.episodes.placeholders import Tally, placeholder_mask
+from offline_rl.episodes.placeholders import PlaceholderCounter, placeholder_mask
 from offline_rl.episodes.spaces import Space, to_leaves
 
 
@@ -52,7 +52,7 @@ def fit_moments(
             tensors = list(to_leaves(space, window[column], column).values())
             yield {number: tensors[int(number)][window[counted]] for number in moments}
 
-    tallies = {name: Tally() for name in moments}
+    tallies = {name: PlaceholderCounter() for name in moments}
     for chunk in chunks():
         for name, rows in chunk.items():
             moments[name].add(rows)

@@ -5,11 +5,11 @@ from typing import Any, Self, cast
 
 from torch import nn
 
-from offline_rl.connectors.actions import ChooseAction, ClipActions, UnsquashActions
-from offline_rl.connectors.history import FrameStacking
-from offline_rl.connectors.observations import FlattenObservations, MeanStdFilter
+from offline_rl.connectors.action_pieces import ChooseAction, ClipActions, UnsquashActions
+from offline_rl.connectors.history_pieces import FrameStacking
+from offline_rl.connectors.observation_pieces import FlattenObservations, MeanStdFilter
 from offline_rl.connectors.piece import BUILT_IN, Piece, PipelineName
-from offline_rl.connectors.targets import NStep, Returns
+from offline_rl.connectors.target_pieces import NStep, Returns
 from offline_rl.errors import InputError, suggestion
 from offline_rl.references import create
 

@@ -22,7 +22,7 @@ SMALLEST_PLACEHOLDER, _SMALLEST_REWARD = 999, 9999
 _FAR, _WIDEST, _IMAGE_SIDE = 3, 1024, 8
 
 
-class Sighting(BaseModel):
+class PlaceholderCount(BaseModel):
     """One well-known value in one column."""
 
     column: str
@@ -35,7 +35,7 @@ class Sighting(BaseModel):
         return f"{self.value:.7g} in {self.column}"
 
 
-class Tally(BaseModel):
+class PlaceholderCounter(BaseModel):
     """What the rule needs to know of an array. It adds up over batches, so their size does not change the verdict."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
@@ -44,7 +44,7 @@ class Tally(BaseModel):
     low: list[float] = []
     high: list[float] = []
     """The range of each element, without the well-known values."""
-    sightings: dict[str, Sighting] = {}
+    sightings: dict[str, PlaceholderCount] = {}
 
     def add(self, values: Array, column_name: Callable[[int], str], locate: Locate) -> None:
         """`values` is [rows, ...], and `column_name` names an element of a flattened row."""
@@ -61,14 +61,16 @@ class Tally(BaseModel):
             others, rows = column[~is_known & np.isfinite(column)], np.flatnonzero(is_known)
             low[element], high[element] = others.min(initial=np.inf), others.max(initial=-np.inf)
             sightings += [
-                Sighting(column=column_name(element), element=element, value=value, count=count, first=locate(rows[at]))
+                PlaceholderCount(
+                    column=column_name(element), element=element, value=value, count=count, first=locate(rows[at])
+                )
                 for value, at, count in zip(
                     *np.unique(column[rows], return_index=True, return_counts=True), strict=True
                 )
             ]
         self.extend(low.tolist(), high.tolist(), sightings)
 
-    def extend(self, low: list[float], high: list[float], sightings: Iterable[Sighting]) -> None:
+    def extend(self, low: list[float], high: list[float], sightings: Iterable[PlaceholderCount]) -> None:
         if low:
             self.low = np.minimum(self.low or low, low).tolist()
             self.high = np.maximum(self.high or high, high).tolist()
@@ -79,7 +81,7 @@ class Tally(BaseModel):
                 sighting if earlier is None else earlier.model_copy(update={"count": earlier.count + sighting.count})
             )
 
-    def placeholders(self) -> list[Sighting]:
+    def placeholders(self) -> list[PlaceholderCount]:
         return [
             sighting
             for sighting in self.sightings.values()
@@ -106,7 +108,7 @@ def _is_far(value: float, low: float, high: float) -> bool:
     return gap > _FAR * max(span, min(abs(value), abs(nearest)))
 
 
-def placeholder_mask(values: Array, placeholders: Iterable[Sighting]) -> Array:
+def placeholder_mask(values: Array, placeholders: Iterable[PlaceholderCount]) -> Array:
     """Where these placeholders are in `values`, which is [rows, ...]."""
     flat = values.reshape(len(values), -1)
     mask = np.zeros(flat.shape, bool)

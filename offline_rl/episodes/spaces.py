@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from numpy.typing import NDArray
 
-from offline_rl.episodes.naming import Naming
+from offline_rl.episodes.table_naming import TableNaming
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 
@@ -26,7 +26,7 @@ class AgentSpaces:
 
     observation: Space
     action: Space
-    naming: Naming = field(default_factory=Naming)
+    naming: TableNaming = field(default_factory=TableNaming)
 
     def columns(self) -> dict[str, Leaf]:
         return leaves(self.observation, "obs") | leaves(self.action, "action")
@@ -37,7 +37,7 @@ class AgentSpaces:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "AgentSpaces":
-        naming = Naming(
+        naming = TableNaming(
             data.get("columns", {}), data.get("vocabularies", {}), data.get("numeric", []), data.get("packed", [])
         )
         return cls(space_from_json(data["observation"]), space_from_json(data["action"]), naming)

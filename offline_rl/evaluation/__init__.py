@@ -1,1 +1,1 @@
-"""Running policies in environments."""
+"""How good a policy is: by rollouts, by logged episodes, and as one verdict."""

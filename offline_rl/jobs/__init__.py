@@ -1,1 +1,1 @@
-"""The verbs: record, train, evaluate."""
+"""The public verbs, each a thin function over the folders below."""

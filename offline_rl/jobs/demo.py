@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.config.job import Job
+from offline_rl.distributed.ray_session import ray_session
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
+from offline_rl.fs.paths import AnyPath
 from offline_rl.jobs.record import record
 from offline_rl.jobs.train import train
-from offline_rl.policy.acting import Decision
-from offline_rl.reports.pages import page_path
-from offline_rl.reports.report import report
-from offline_rl.runs.job import Job
+from offline_rl.policy.decision import Decision
+from offline_rl.reports.html_pages import page_path
+from offline_rl.reports.run_report import report
 from offline_rl.runs.run import Run
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.paths import AnyPath
-from offline_rl.storage.ray_session import ray_session
 
 RECORDING: dict[str, Any] = {
     "env": "CartPole-v1",

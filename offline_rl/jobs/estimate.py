@@ -6,24 +6,24 @@ from typing import Literal
 
 import numpy as np
 
+from offline_rl.config.job import EvaluationSettings
 from offline_rl.errors import InputError
-from offline_rl.estimation.assessor import Assessor, Evidence
-from offline_rl.estimation.results import Assessment
-from offline_rl.estimation.settings import USUAL_DISCOUNT, EstimateSettings
-from offline_rl.estimation.watch import FREE_SECONDS, Watch
+from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
+from offline_rl.evaluation.off_policy.holdout import Holdout, HoldoutSet, ids_digest, split_holdout
+from offline_rl.evaluation.off_policy.progress_monitor import FREE_SECONDS, ProgressMonitor
+from offline_rl.evaluation.off_policy.results import Assessment
+from offline_rl.evaluation.off_policy.settings import EstimateSettings, discount_for
+from offline_rl.fs.paths import AnyPath
 from offline_rl.jobs.evaluate import adding_to
-from offline_rl.jobs.progress import stages
-from offline_rl.loading.offline_data import memory_bytes
 from offline_rl.policy.saving import load_policy
+from offline_rl.progress import stages
 from offline_rl.registry.datasets import Reference, open_dataset, open_pinned
-from offline_rl.runs.holdout import Holdout, divide, ids_digest
-from offline_rl.runs.job import EvaluationSettings
 from offline_rl.runs.lineage import training_sets, without_trained
 from offline_rl.runs.resuming import check_same_split
 from offline_rl.runs.run import Run, open_run
 from offline_rl.runs.writer import RunWriter
+from offline_rl.settings import memory_bytes
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.paths import AnyPath
 
 
 def estimate(
@@ -53,17 +53,15 @@ def estimate(
     with stages("judging", progress) as tell:
         evidence = without_trained(_evidence(run, stored.holdout, dataset), policy, training_sets(record), memory)
         evidence = replace(evidence, running=record.terms.measure == "reward_per_step")
-        assessor = Assessor(
+        assessor = OffPolicyEvaluator(
             policy, evidence, settings, discount_for(settings, job["algorithm"].get("discount")), memory
         )
-        assessment = assessor.assess(policy, watch=Watch(tell, settings.max_seconds or FREE_SECONDS + trained))
+        assessment = assessor.assess(
+            policy, watch=ProgressMonitor(tell, settings.max_seconds or FREE_SECONDS + trained)
+        )
     with adding_to(run):
         RunWriter(run.path).add_assessment(assessment)
     return assessment
-
-
-def discount_for(settings: EstimateSettings, algorithms: float | None) -> float:
-    return next(own for own in (settings.discount, algorithms, USUAL_DISCOUNT) if own is not None)
 
 
 def _training_data(run: Run) -> Dataset:
@@ -74,12 +72,12 @@ def _training_data(run: Run) -> Dataset:
     return dataset
 
 
-def _evidence(run: Run, holdout: Holdout, named: Reference | None) -> Evidence:
+def _evidence(run: Run, holdout: Holdout, named: Reference | None) -> HoldoutSet:
     if named is None:
         if holdout is None:
             raise InputError(f"{run.path} has no holdout. Name the episodes to judge it by with --dataset.")
-        evidence = divide(_training_data(run), holdout)[1]
+        evidence = split_holdout(_training_data(run), holdout)[1]
         assert evidence is not None
         return evidence
     dataset = open_dataset(named)
-    return Evidence(dataset, np.ones(len(dataset.index), bool))
+    return HoldoutSet(dataset, np.ones(len(dataset.index), bool))

@@ -4,18 +4,20 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from offline_rl.config.job import EvaluationSettings
+from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError, OfflineRLError, warn
-from offline_rl.evaluation.animation import animation
-from offline_rl.evaluation.evaluator import Rollouts, open_evaluator
-from offline_rl.evaluation.results import Evaluation
+from offline_rl.evaluation.rollouts.animation import animation
+from offline_rl.evaluation.rollouts.evaluator import open_evaluator
+from offline_rl.evaluation.rollouts.results import Evaluation
+from offline_rl.evaluation.rollouts.rollout_spec import RolloutSpec
+from offline_rl.fs.atomic import write_atomically
+from offline_rl.fs.paths import AnyPath
 from offline_rl.policy.saving import Snapshot, load_policy
 from offline_rl.references import require_permission
-from offline_rl.reports.report import refresh_report
-from offline_rl.runs.job import EvaluationSettings
+from offline_rl.reports.run_report import refresh_report
 from offline_rl.runs.run import ANIMATION, Run, open_run
 from offline_rl.runs.writer import RunWriter
-from offline_rl.storage.atomic import write_atomically
-from offline_rl.storage.paths import AnyPath
 
 
 def evaluate(
@@ -53,8 +55,8 @@ def evaluate(
     given = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "runners": runners}
     asked = EvaluationSettings(**stored.model_dump() | {key: own for key, own in given.items() if own is not None})
     count = asked.episodes or EvaluationSettings().episodes
-    rollouts = Rollouts(env, arguments, asked.envs, asked.max_steps, count, asked.seed)
-    with open_evaluator(rollouts, asked.runners, callbacks) as evaluator:
+    rollouts = RolloutSpec(env, arguments, asked.envs, asked.max_steps, count, asked.seed)
+    with ray_session(), open_evaluator(rollouts, asked.runners, callbacks) as evaluator:
         evaluator.hooks.last_evaluation = run.evaluation
         evaluator.submit(Snapshot.take(policy.modules, policy.mapping, policy.updates))
         (evaluation,) = evaluator.collect(wait=True)

@@ -1,1 +1,1 @@
-"""The optimisation step, and its checkpoints."""
+"""Updates: the learner, its traced form, checkpoints, and the workers that run it."""

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from offline_rl.private_apis import torch_private
+
 _KEPT = ("step", "exp_avg", "exp_avg_sq")
 BETAS, EPSILON, NEGLIGIBLE = (0.9, 0.999), 1e-8, 1e-25
 _CONSTANTS = dict(beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON, weight_decay=0.0, amsgrad=False, maximize=False)  # noqa: C408
@@ -34,8 +36,10 @@ class Adam:
         for (rate, _), group in self._groups.items():
             if moving := [(gradient, *own) for own in group if (gradient := own[0].grad) is not None]:
                 gradients, parameters, steps, means, squares = zip(*moving, strict=True)
-                torch._foreach_add_(steps, 1)
-                torch._fused_adam_(parameters, gradients, means, squares, (), steps, lr=rate * factor, **_CONSTANTS)  # type: ignore[call-overload]
+                torch_private.foreach_add_(steps, 1)
+                torch_private.fused_adam_(
+                    parameters, gradients, means, squares, (), steps, lr=rate * factor, **_CONSTANTS
+                )
 
     def forget_negligible(self) -> None:
         """A dead unit's moments would decay to subnormal numbers and stay there, which Intel's CPUs are slow at."""

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import BaseModel
 from torch import Tensor
 
-from offline_rl.loading.plan import Position
+from offline_rl.fs.paths import AnyPath
+from offline_rl.fs.versioned_json import versioned_json
+from offline_rl.loading.read_plan import ReadPosition
 from offline_rl.policy.saving import under
 from offline_rl.policy.tensor_files import encode_tensors, read_tensors
-from offline_rl.storage.manifest import versioned_json
-from offline_rl.storage.paths import AnyPath
 
 FORMAT_VERSION = 2
 _PROGRESS, _TENSORS = "training.json", "training.safetensors"
@@ -19,11 +19,11 @@ _PROGRESS, _TENSORS = "training.json", "training.safetensors"
 class ModuleProgress(BaseModel):
     algorithm: str
     target_pieces: list[dict[str, Any]]
-    positions: list[Position]
+    positions: list[ReadPosition]
     """Of each learner's next batch."""
 
 
-class Progress(BaseModel):
+class TrainingProgress(BaseModel):
     format_version: int = FORMAT_VERSION
     updates: int
     seconds: float
@@ -33,7 +33,7 @@ class Progress(BaseModel):
 
 @dataclass(frozen=True)
 class TrainingState:
-    progress: Progress
+    progress: TrainingProgress
     tensors: dict[str, Tensor]
     """By `MODULE/PART/KEY`, and torch's own random state under `random.RANK`."""
 
@@ -53,7 +53,7 @@ class TrainingState:
     @classmethod
     def load(cls, folder: AnyPath) -> "TrainingState":
         with versioned_json(folder / _PROGRESS, FORMAT_VERSION) as document:
-            progress = Progress.model_validate(document)
+            progress = TrainingProgress.model_validate(document)
         return cls(progress, read_tensors(folder / _TENSORS, "Remove that checkpoint."))
 
 

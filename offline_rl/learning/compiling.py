@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-import torch._inductor
 from torch import Tensor, fx
 
 from offline_rl.learning.tracing import trace
+from offline_rl.private_apis import torch_private
 
 aten = torch.ops.aten
 _THIN = 8
@@ -21,10 +21,7 @@ def compiled(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable
     """For inputs with these shapes and strides."""
     rewritten = {aten.addmm.default: _addmm, aten.mm.default: _mm, aten.bmm.default: _mm}
     graph = trace(torch.func.functionalize(function), inputs, decomposition_table=rewritten)
-    known = torch._inductor.list_options()
-    options = {name: value for name, value in _OPTIONS.items() if name in known}
-    optimized: Callable[..., Any] = torch._inductor.compile(batch_products(graph), list(inputs), options)
-    return optimized
+    return torch_private.inductor_compile(batch_products(graph), inputs, _OPTIONS)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:

@@ -17,7 +17,7 @@ class Untraceable(Exception):
     """Why an objective must be trained one operation at a time."""
 
 
-class Layout:
+class TensorLayout:
     """Where named tensors lie in a vector of whole blocks."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -70,15 +70,15 @@ class FlatState:
         self.trained = [names[parameter] for parameter in first.trained]
         self.links = {
             names[follower]: TargetLink(names[followed], rate, every)
-            for target, source, rate, every in first.objective.followers
+            for target, source, rate, every in first.objective.target_pairs
             for follower, followed in zip(target.parameters(), source.parameters(), strict=True)
         }
         self.followed_buffers = {names[target]: names[source] for target, source in first.followed_buffers}
         sources = [link.source for link in self.links.values()]
         if self.links.keys() & {*sources, *self.trained}:
             raise Untraceable("one of its target networks is trained or has a target of its own")
-        self.weights = Layout({name: parameters[name] for name in (*self.trained, *sources)})
-        self.targets = Layout({name: parameters[name] for name in self.links})
+        self.weights = TensorLayout({name: parameters[name] for name in (*self.trained, *sources)})
+        self.targets = TensorLayout({name: parameters[name] for name in self.links})
         laid_out = self.weights.shapes | self.targets.shapes
         if any(parameters[name].dtype != torch.float32 for name in laid_out):
             raise Untraceable("not all of its parameters are float32")

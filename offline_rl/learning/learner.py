@@ -9,11 +9,12 @@ from offline_rl.algorithms.base import Algorithm, Objective
 from offline_rl.connectors.batch import Batch
 from offline_rl.learning.adam import FORGET_EVERY, Adam
 from offline_rl.learning.checkpoint import prefixed
+from offline_rl.learning.collectives import Collectives
 from offline_rl.learning.metrics import Failure, MetricTotals
 from offline_rl.learning.noise import noise_for
-from offline_rl.learning.peers import Peers
-from offline_rl.learning.step import Metrics, Precision, UpdateStep
+from offline_rl.learning.update_step import Metrics, Precision, UpdateStep
 from offline_rl.policy.saving import under
+from offline_rl.private_apis import torch_private
 
 
 class Learner:
@@ -27,22 +28,22 @@ class Learner:
         planned_updates: int,
         seed: int,
         precision: Precision = "float32",
-        peers: Peers | None = None,
+        peers: Collectives | None = None,
     ) -> None:
         self.objective, self.algorithm = objective, algorithm
         self.planned_updates, self.precision = planned_updates, precision
-        self._peers = peers or Peers()
+        self._peers = peers or Collectives()
         self._saved_names = set(objective.state_dict())
         self.trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         self.rates = [objective.learning_rates.get(parameter, algorithm.learning_rate) for parameter in self.trained]
         self.optimizer = Adam(self.trained, self.rates)
         self._followers: list[tuple[list[Tensor], list[Tensor], float, int]] = [
             (list(target.parameters()), list(source.parameters()), rate, every)
-            for target, source, rate, every in objective.followers
+            for target, source, rate, every in objective.target_pairs
         ]
         self.followed_buffers = [
             pair
-            for target, source, *_ in objective.followers
+            for target, source, *_ in objective.target_pairs
             for pair in zip(target.buffers(), source.buffers(), strict=True)
         ]
         self.noise = noise_for(seed, self.trained[0].device)
@@ -66,7 +67,7 @@ class Learner:
                 self.optimizer.forget_negligible()
             for targets, sources, rate, every in self._followers:
                 if self.updates % every == 0:
-                    torch._foreach_lerp_(targets, sources, rate)
+                    torch_private.foreach_lerp_(targets, sources, rate)
             for target, source in self.followed_buffers:
                 target.copy_(source)
 

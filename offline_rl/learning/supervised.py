@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.learning.adam import FORGET_EVERY, Adam
-from offline_rl.models.clone import Clone
+from offline_rl.models.behaviour_clone import BehaviourClone
+from offline_rl.private_apis import torch_private
 
 _CLONE_RATE, _CLONE_DECAY, _CLONE_BATCH = 5e-3, 0.3, 256
 _CLONE_UPDATES, _CLONE_EPOCHS = (100, 1000), 30
@@ -51,7 +52,7 @@ def descend(
         with torch.no_grad():
             optimizer.step(factor)
             if decay is not None:
-                torch._foreach_mul_(decayed, 1 - rate * factor * decay[1])
+                torch_private.foreach_mul_(decayed, 1 - rate * factor * decay[1])
             if update % FORGET_EVERY == FORGET_EVERY - 1:
                 optimizer.forget_negligible()
         optimizer.clear_gradients()
@@ -59,7 +60,7 @@ def descend(
 
 
 def fit_clone(
-    clone: Clone,
+    clone: BehaviourClone,
     features: Tensor,
     actions: Tensor,
     masks: Tensor | None,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from offline_rl.connectors.batch import Batch, map_tensors, tensors_in
 from offline_rl.errors import warn
+from offline_rl.learning.cuda_graphs import GraphCapturer
 from offline_rl.learning.flat_state import BLOCK, FlatState, Untraceable
-from offline_rl.learning.graphs import GraphCapturer
 from offline_rl.learning.learner import Learner
 from offline_rl.learning.noise import NoiseRequest
 from offline_rl.learning.pure_update import PureUpdate
@@ -31,7 +31,7 @@ class TracedLearner:
 
     def __init__(self, learners: Sequence[Learner], *, compile: bool, cuda_graphs: bool) -> None:
         self._learners, self._compile, self._cuda_graphs = learners, compile, cuda_graphs
-        self._runner: _Runner | None = None
+        self._runner: _ChunkExecutor | None = None
         self._unchecked = _CHECKED_UPDATES
         self.gave_up: str | None = None
 
@@ -68,7 +68,7 @@ class TracedLearner:
     def _update_and_check(self, chunks: Sequence[Batch]) -> int:
         self.flush_metrics()
         try:
-            runner = self._runner = self._runner or _Runner(self._learners, chunks[0], self._cuda_graphs)
+            runner = self._runner = self._runner or _ChunkExecutor(self._learners, chunks[0], self._cuda_graphs)
             before = runner.state.copy()
             if runner.learn_phase(chunks, self._compile):
                 self._unchecked = _CHECKED_UPDATES
@@ -104,7 +104,7 @@ class TracedLearner:
         warn(f"{name} is trained one operation at a time, which is slower on a GPU: {reason}.")
 
 
-class _Runner:
+class _ChunkExecutor:
     """Holds the memory that the updates read, an update for each phase, and a graph for each sequence of phases."""
 
     def __init__(self, learners: Sequence[Learner], chunk: Batch, cuda_graphs: bool) -> None:

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.connectors.batch import Batch, map_tensors, tensors_in
+from offline_rl.learning.collectives import Collectives
 from offline_rl.learning.flat_state import FlatState, Untraceable
 from offline_rl.learning.learner import Learner
 from offline_rl.learning.noise import NoiseRequest
-from offline_rl.learning.peers import Peers
-from offline_rl.learning.step import Metrics, Precision, UpdateStep
+from offline_rl.learning.update_step import Metrics, Precision, UpdateStep
+from offline_rl.private_apis import torch_private
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class TracedGradients:
 
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor], **options: Any) -> fx.GraphModule:
     """On fake tensors, so that nothing is computed, and a branch on a tensor's value is an error."""
-    traced = make_fx(lambda *given: function(*given), tracing_mode="fake", _allow_non_fake_inputs=True, **options)
-    graph: fx.GraphModule = traced(*inputs)
+    graph = torch_private.trace_on_fake_tensors(lambda *given: function(*given), inputs, **options)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
@@ -64,7 +63,7 @@ def trace_gradients(learner: Learner, state: FlatState, batch: Batch, update: in
         tensors = state.weights.views(weights) | state.targets.views(targets) | buffers
         trained = {name: tensors[name].detach().requires_grad_() for name in state.trained}
         named = {f"objective.{name}": tensor for name, tensor in (tensors | trained).items()}
-        step = UpdateStep(update, columns["mask"], lambda request, _: drawn[request], Peers())
+        step = UpdateStep(update, columns["mask"], lambda request, _: drawn[request], Collectives())
         terms, (metrics[:], means) = torch.func.functional_call(losses, named, (columns, step))
         found = torch.autograd.grad(terms, [*trained.values()], allow_unused=True) if terms else [None] * len(trained)
         with torch.no_grad():
@@ -96,7 +95,7 @@ def _requested_noise(losses: _Losses, batch: Batch, update: int) -> dict[NoiseRe
     # Twice, since the first call may fill a cache.
     for _ in range(2):
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            losses(batch, step := UpdateStep(update, batch["mask"], draw, Peers()))
+            losses(batch, step := UpdateStep(update, batch["mask"], draw, Collectives()))
         attributes.append(_python_state(losses.objective))
     if step.told_update and losses.objective.phase(update) is None:
         raise Untraceable("it reads step.update and has no phase(update)")
@@ -111,25 +110,24 @@ def _python_state(objective: Objective) -> dict[str, Any]:
         if isinstance(value, list | dict):
             return [summary(item) for item in (value.values() if isinstance(value, dict) else value)]
         if isinstance(value, Tensor):
-            return id(value), value._version
+            return id(value), torch_private.in_place_changes(value)
         return value if isinstance(value, int | float | str) else id(value)
 
     return {
         f"{prefix}.{name}".lstrip("."): summary(value)
         for prefix, module in objective.named_modules()
-        for name, value in vars(module).items()
-        if name not in ("_parameters", "_buffers")
+        for name, value in torch_private.plain_attributes(module).items()
     }
 
 
 @contextmanager
 def _without_fused_rnns(module: nn.Module) -> Iterator[None]:
     """Those of cuDNN and oneDNN read their weights' addresses. Convolutions must keep cuDNN's memory layout."""
-    usual = torch.backends.cudnn.enabled, torch._C._get_mkldnn_enabled()
+    usual = torch.backends.cudnn.enabled, torch_private.onednn_enabled()
 
     def enable(cudnn: bool, mkldnn: bool) -> None:
-        torch._C._set_cudnn_enabled(cudnn)
-        torch._C._set_mkldnn_enabled(mkldnn)
+        torch_private.set_cudnn_enabled(cudnn)
+        torch_private.set_onednn_enabled(mkldnn)
 
     for rnn in (part for part in module.modules() if isinstance(part, nn.RNNBase)):
         rnn.register_forward_pre_hook(lambda *_: enable(False, False))

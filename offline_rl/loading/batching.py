@@ -8,12 +8,13 @@ from torch import Tensor
 
 from offline_rl.connectors.batch import Batch, History, Sequences
 from offline_rl.connectors.connectors import Connectors, Stage, reach, run
-from offline_rl.connectors.targets import Returns
+from offline_rl.connectors.target_pieces import Returns
 from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import map_values
 from offline_rl.errors import InputError
-from offline_rl.loading.parts import Context
-from offline_rl.loading.pool import Pool
+from offline_rl.loading.episode_pool import EpisodePool
+from offline_rl.loading.shards import SampleContext
+from offline_rl.private_apis import torch_private
 
 CHUNK_BYTES = 8 * 2**20
 """About how much is gathered per call."""
@@ -35,17 +36,19 @@ class BatchMaker:
         self._target_back, self._ahead = reach(connectors.target_stages)
         self._lead = max(self._burn_in, self._target_back)
         final = open_ends and any(isinstance(stage.piece, Returns) for stage in self.stages)
-        self.context = Context(self._input_back + self._lead, self.length + self._ahead, self.length, final)
+        self.context = SampleContext(self._input_back + self._lead, self.length + self._ahead, self.length, final)
         self.sample_bytes = row_bytes * (self.context.back + self.context.ahead)
 
-    def steps(self, pool: Pool, rows: Tensor, stages: Sequence[Stage], then: Stage | None = None) -> Iterator[Window]:
+    def steps(
+        self, pool: EpisodePool, rows: Tensor, stages: Sequence[Stage], then: Stage | None = None
+    ) -> Iterator[Window]:
         """Each of the rows as `stages` leave it, in order. `then` is the stage that will read the windows."""
         back, ahead = reach([*stages, *([then] if then else [])])
         for chunk in rows.split(max(1, CHUNK_BYTES // (self._row_bytes * (back + 1 + ahead)))):
             window = run(stages, pool.window(chunk, back, ahead))
             yield then.focus(window) if then else window
 
-    def gather(self, pool: Pool, rows: Tensor) -> Batch:
+    def gather(self, pool: EpisodePool, rows: Tensor) -> Batch:
         """The steps, or the sequences, that start at the given rows."""
         raw = pool.window(rows, self._input_back + self._lead, self.length - 1 + self._ahead)
         seen = run(self._connectors.input_stages, raw)
@@ -83,7 +86,7 @@ class BatchMaker:
         acted, actions = _pick(window["acted"], at), _pick(self._connectors.layout.pack(inverted["action"]), at)
         return {"next_action": zero_unless(acted, actions), "has_next_action": acted}
 
-    def padding(self, pool: Pool, samples: int) -> Batch:
+    def padding(self, pool: EpisodePool, samples: int) -> Batch:
         """A batch in which no row counts, with which a learner that has none can still join the others."""
         batch = self.gather(pool, torch.ones(samples, dtype=torch.long, device=pool.device))
         return batch | {"mask": torch.zeros_like(batch["mask"])}
@@ -97,7 +100,7 @@ class BatchMaker:
     @staticmethod
     def _refuse_changed_observations(seen: Window, steps: Window) -> None:
         def check(before: Tensor, after: Tensor) -> None:
-            if not torch._C._is_alias_of(before, after):  # type: ignore[attr-defined]
+            if not torch_private.shares_memory(before, after):
                 raise InputError("A target or action piece changed the observation. Only an InputPiece may do that.")
 
         map_values(check, seen.columns["obs"], steps.columns["obs"])

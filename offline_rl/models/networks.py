@@ -15,7 +15,7 @@ from offline_rl.models.attention import AttentionMemory
 from offline_rl.models.distributions import ActionDistribution, per_choice
 from offline_rl.models.encoders import make_encoder
 from offline_rl.models.lstm import LSTMMemory
-from offline_rl.models.perceptron import Perceptron
+from offline_rl.models.mlp import MLP
 from offline_rl.models.settings import LSTMSettings, ModelSettings
 
 _LOG_STD_RANGE = (-5.0, 2.0)
@@ -68,7 +68,7 @@ class PolicyNetwork(nn.Module):
         self.layout, self.squashed = layout, squashed
         self.trunk = Trunk(space, settings)
         self._widths = [sum(layout.choices), layout.dimensions, layout.dimensions * squashed]
-        self.head = Perceptron([self.trunk.size, *settings.hidden], sum(self._widths))
+        self.head = MLP([self.trunk.size, *settings.hidden], sum(self._widths))
         self.log_std = nn.Parameter(torch.zeros(layout.dimensions)) if layout.dimensions and not squashed else None
 
     def forward(
@@ -98,14 +98,14 @@ class ValueNetwork(nn.Module):
     def __init__(self, space: Space, settings: ModelSettings) -> None:
         super().__init__()
         self.trunk = Trunk(space, settings)
-        self.head = Perceptron([self.trunk.size, *settings.hidden], 1)
+        self.head = MLP([self.trunk.size, *settings.hidden], 1)
 
     def forward(self, observations: Any) -> Tensor:
         values: Tensor = self.head(self.trunk(observations)).squeeze(1)
         return values
 
 
-class _Critic(Perceptron):
+class _Critic(MLP):
     def score(self, features: Tensor, actions: Tensor) -> Tensor:
         """[rows, samples] for actions [rows, samples, width]."""
         if actions.shape[1] == 1 or features.shape[1] <= _NARROW:

@@ -10,7 +10,7 @@ from offline_rl.connectors.batch import History
 from offline_rl.connectors.connectors import Connectors
 from offline_rl.connectors.features import as_vector, is_embedded, is_image, vector_size
 from offline_rl.episodes.spaces import Leaf, leaves, to_leaves
-from offline_rl.models.clone import Clone
+from offline_rl.models.behaviour_clone import BehaviourClone
 from offline_rl.models.distributions import ActionDistribution
 from offline_rl.models.seen_states import SeenStates
 
@@ -52,7 +52,10 @@ class Fallback(nn.Module):
         found, limit = leaves(self._space, "obs"), connectors.setup.one_hot_up_to
         self._embedded = {name: leaf for name, leaf in found.items() if is_embedded(leaf, limit)}
         self.size = sum(map(vector_size, self._leaves.values()))
-        self.seen, self.clone = SeenStates(self.size), Clone(self.size, connectors.layout, [*self._embedded.values()])
+        self.seen, self.clone = (
+            SeenStates(self.size),
+            BehaviourClone(self.size, connectors.layout, [*self._embedded.values()]),
+        )
 
     def features(self, observations: Any) -> Tensor:
         """[rows, size and then the embedded categories' values], from a batch's observation entry."""

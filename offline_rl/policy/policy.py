@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.connectors.mapping import AgentToModule
+from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.episodes.spaces import AgentSpaces, difference, map_values
 from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
-from offline_rl.policy.acting import Decision, Situation
-from offline_rl.policy.module import ModulePolicy, PolicyState
-from offline_rl.policy.words import numbered_observation, worded_action
+from offline_rl.policy.decision import ActorInput, Decision
+from offline_rl.policy.module_policy import ModulePolicy, PolicyState
+from offline_rl.policy.vocabulary import numbered_observation, worded_action
 
 
 class Policy:
@@ -107,13 +107,13 @@ class Policy:
             agent = agents[0]
         spaces = self.modules[self.mapping.module_of(str(agent))].spaces
         situations = [
-            Situation(str(agent), numbered_observation(observation, spaces), rng or self._rng, *rest)
+            ActorInput(str(agent), numbered_observation(observation, spaces), rng or self._rng, *rest)
             for observation, *rest in zip(observations, states, rewards, infos, masks, strict=True)
         ]
         decisions = self.decide(situations, sample)
         return [worded_action(own.action, spaces) for own in decisions], [own.state for own in decisions]
 
-    def decide(self, situations: Sequence[Situation], sample: bool | None = None) -> list[Decision]:
+    def decide(self, situations: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
         for situation in situations:
             if situation.agent in self._misfits:
                 raise self._misfits[situation.agent]

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offline_rl.connectors.actions import UnsquashActions
+from offline_rl.connectors.action_pieces import UnsquashActions
+from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.connectors.connectors import Connectors
-from offline_rl.connectors.mapping import AgentToModule
 from offline_rl.connectors.piece import Setup
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
+from offline_rl.fs.atomic import write_folder
+from offline_rl.fs.paths import AnyPath, locate
+from offline_rl.fs.versioned_json import versioned_json
 from offline_rl.models.networks import Networks
 from offline_rl.models.settings import ModelSettings
-from offline_rl.policy.module import ModulePolicy
+from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.tensor_files import encode_tensors, read_tensors
 from offline_rl.references import require_permission
-from offline_rl.storage.atomic import write_folder
-from offline_rl.storage.manifest import versioned_json
-from offline_rl.storage.paths import AnyPath, locate
 
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"

@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from offline_rl.errors import InputError
-from offline_rl.storage.paths import AnyPath
+from offline_rl.fs.paths import AnyPath
 
 _BLANK = "0" * 64
 """Stands in the checksum's place while that is computed."""

@@ -9,10 +9,10 @@ import sqlalchemy as sa
 
 from offline_rl.credentials import hide_in_text
 from offline_rl.errors import InputError, InUse, NotFound, suggestion
+from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.home import folder_at, home_folder, location_of
 from offline_rl.registry.schema import registry, versions
-from offline_rl.registry.usage import is_in_use
-from offline_rl.storage.paths import AnyPath
+from offline_rl.registry.usage_locks import is_in_use
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _MOST_SUGGESTED = 1000

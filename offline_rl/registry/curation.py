@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import to_jsonable_python
 
+from offline_rl.distributed.engine import Engine
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import by_episode
 from offline_rl.errors import InputError
@@ -19,13 +20,12 @@ from offline_rl.formatting import listing
 from offline_rl.registry.catalogue import check_name
 from offline_rl.registry.datasets import Reference, open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
-from offline_rl.sources.mending import common_spaces, joined
+from offline_rl.sources.repairs import common_spaces, joined
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.engine import Engine
 from offline_rl.storage.index import codes, episode_table
 from offline_rl.storage.reader import ReadUnit, read_together
-from offline_rl.storage.running import is_running_log
-from offline_rl.storage.source import Content, Part, Source
+from offline_rl.storage.running_log import is_running_log
+from offline_rl.storage.source import PartContent, Source, SourcePart
 from offline_rl.times import as_moment
 
 _NEEDED_TO_APPEND = ("options", "resolved", "time_limit", "files", "contents")
@@ -135,7 +135,7 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
         raise InputError("Merging needs at least two datasets.")
     parents = [open_dataset(own) for own in datasets]
     spaces = common_spaces(own.spaces for own in parents)
-    parts: list[Part] = []
+    parts: list[SourcePart] = []
     taken = pa.array([], pa.string())
     for number, parent in enumerate(parents, 1):
         ids, suffix = parent.index["episode_id"].unique(), f"~{number}"
@@ -203,7 +203,7 @@ def _subset(parent: Dataset, keep: Array, name: str, how: Mapping[str, Any], eng
         return draft.commit(replace(source, reference_scores=manifest.reference_scores))
 
 
-def _parts(dataset: Dataset, keep: Array) -> list[Part]:
+def _parts(dataset: Dataset, keep: Array) -> list[SourcePart]:
     """`keep` has a flag per episode."""
     bounds = np.cumsum([len(rows) for _, rows in dataset.files_with_rows()])
     flags = np.split(keep[codes(dataset.index["episode_id"])], bounds[:-1])
@@ -212,6 +212,6 @@ def _parts(dataset: Dataset, keep: Array) -> list[Part]:
     ]
 
 
-def _read_kept(units: Sequence[ReadUnit], keep: Array) -> Content:
+def _read_kept(units: Sequence[ReadUnit], keep: Array) -> PartContent:
     block = read_together(units).select(keep)
-    return Content([(block, by_episode(block))])
+    return PartContent([(block, by_episode(block))])

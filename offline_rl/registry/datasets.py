@@ -6,17 +6,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from offline_rl.distributed.engine import Engine
 from offline_rl.errors import InputError, NotFound, warn
 from offline_rl.formatting import listing
+from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.catalogue import NAME, find_by_fingerprint, find_version, remove_versions
-from offline_rl.registry.leftovers import Scratch, clear_leftovers
-from offline_rl.registry.usage import runs_that_used
+from offline_rl.registry.cleanup import Scratch, clear_leftovers
+from offline_rl.registry.usage_locks import runs_that_used
 from offline_rl.restrictions import Restrictions
-from offline_rl.storage import inspection
+from offline_rl.storage import verification
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.engine import Engine
 from offline_rl.storage.manifest import MANIFEST
-from offline_rl.storage.paths import AnyPath
 
 Reference = Dataset | AnyPath | str
 _NAMED = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
@@ -55,12 +55,12 @@ def parent_record(dataset: Dataset) -> dict[str, Any]:
 
 def check_dataset(dataset: Reference, *, engine: Engine = "auto") -> list[str]:
     """Runs the checks on the stored content again, and returns their warnings after those of the import."""
-    return inspection.check(open_dataset(dataset), engine)
+    return verification.check(open_dataset(dataset), engine)
 
 
 def verify_dataset(dataset: Reference) -> int:
     """Compares every file with its checksum, and returns how many there are. Damage is an InputError."""
-    return inspection.verify(open_dataset(dataset))
+    return verification.verify(open_dataset(dataset))
 
 
 def delete_dataset(dataset: Dataset | str, *, all_versions: bool = False) -> list[str]:

@@ -3,18 +3,19 @@
 import hashlib
 import json
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Self
 
+from offline_rl.distributed.engine import TaskRunner
+from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import OfflineRLError
+from offline_rl.fs.paths import remove_tree
 from offline_rl.registry.catalogue import add_version, check_name
+from offline_rl.registry.cleanup import Scratch, clear_leftovers
 from offline_rl.registry.home import storage_folder
-from offline_rl.registry.leftovers import Scratch, clear_leftovers
 from offline_rl.registry.repair import repair_from
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.engine import Runner
 from offline_rl.storage.index import content_hash
-from offline_rl.storage.paths import remove_tree
 from offline_rl.storage.source import Source
 from offline_rl.storage.writer import VersionWriter
 
@@ -24,12 +25,14 @@ class Draft:
 
     def __init__(self, name: str, engine: str) -> None:
         check_name(name)
-        self.name, self.runner = name, Runner(engine)
+        self.name, self.runner = name, TaskRunner(engine)
         self._folder = storage_folder() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
         clear_leftovers()
         self._scratch = Scratch(self._folder.name)
         self.scratch = self._scratch.path
         self.runner.paths.append(self.scratch)
+        self._session = ExitStack()
+        self._session.enter_context(ray_session())
         try:
             self._scratch.mark("draft", [self._folder])
             self.writer = VersionWriter(self._folder, self.runner)
@@ -45,7 +48,7 @@ class Draft:
 
     def close(self) -> None:
         try:
-            self.runner.close()
+            self._session.close()
         finally:
             # A store that is out of reach has failed the import already, and that error should be the one seen.
             with suppress(OfflineRLError):

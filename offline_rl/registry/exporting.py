@@ -7,8 +7,8 @@ from typing import Literal
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.errors import InputError, suggestion, warn
 from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.sources.d4rl_writer import write_d4rl
-from offline_rl.sources.minari_writer import minari_location, write_minari
+from offline_rl.sources.d4rl.writer import write_d4rl
+from offline_rl.sources.minari.writer import minari_location, write_minari
 from offline_rl.storage.dataset import Dataset
 
 _BYTES_PER_MINARI_EPISODE, _SPARE_BYTES = 32_000, 2**20

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from offline_rl.errors import InputError
-from offline_rl.storage.paths import AnyPath, locate
+from offline_rl.fs.paths import AnyPath, locate
 
 
 def home_folder() -> Path:

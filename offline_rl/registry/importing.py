@@ -8,22 +8,22 @@ from typing import Any
 
 from gymnasium.spaces import Box
 
+from offline_rl.distributed.engine import Engine
 from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, warn
+from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.catalogue import has_dataset, list_datasets
 from offline_rl.registry.datasets import open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
-from offline_rl.registry.overlaps import refuse_overlaps, refuse_repeated_rows
-from offline_rl.sources.detect import open_source
-from offline_rl.sources.mending import common_spaces, joined, mended
+from offline_rl.registry.duplicate_checks import refuse_overlaps, refuse_repeated_rows
+from offline_rl.sources.format_detection import open_source
 from offline_rl.sources.options import ROLES, ImportOptions
+from offline_rl.sources.repairs import common_spaces, joined, repaired
 from offline_rl.sources.tables.reader import Workspace
 from offline_rl.sources.time_limits import find_time_limit
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.engine import Engine
 from offline_rl.storage.index import content_hash
 from offline_rl.storage.manifest import EnvironmentSpec
-from offline_rl.storage.paths import AnyPath
 from offline_rl.storage.source import Source
 
 _MAY_DIFFER_BY_FILE = (
@@ -98,7 +98,7 @@ def _write(source: Any, draft: Draft, append: bool, options: dict[str, Any]) -> 
         settings = settings.model_copy(update={"time_limit": origin.setdefault("time_limit", saved["time_limit"])})
     if settings.env is not None:
         opened = replace(opened, environment=_named_environment(settings.env, opened.environment))
-    opened = replace(opened, origin=origin, parts=[partial(mended, part, settings) for part in opened.parts])
+    opened = replace(opened, origin=origin, parts=[partial(repaired, part, settings) for part in opened.parts])
     if settings.clip_actions and not any(
         isinstance(leaf, Box) for spaces in opened.spaces.values() for leaf in leaves(spaces.action, "").values()
     ):

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from offline_rl.errors import InputError, warn
+from offline_rl.fs.atomic import write_atomically
+from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.catalogue import version_folders
-from offline_rl.storage.atomic import write_atomically
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.inspection import checksums, damaged_files
-from offline_rl.storage.paths import AnyPath
+from offline_rl.storage.verification import checksums, damaged_files
 
 
 def repair_from(fresh: Dataset, name: str, identity: str) -> set[int]:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from offline_rl.estimation.results import Assessment
-from offline_rl.evaluation.results import Evaluation
-from offline_rl.intervals import Errors, over_seeds, paired_difference
-from offline_rl.runs.measures import MEASURE_TITLES, Measure, errors_of, is_doubted, measured
+from offline_rl.evaluation.off_policy.results import Assessment
+from offline_rl.evaluation.rollouts.results import Evaluation
+from offline_rl.evaluation.statistics import SplitErrors, over_seeds, paired_difference
+from offline_rl.runs.ranking_measures import MEASURE_TITLES, Measure, errors_of, is_doubted, measured
 from offline_rl.runs.run import Run
 
 _MOST_PAIRED = 5
@@ -128,7 +128,7 @@ def _pairs(
     groups: Sequence[dict[str, Any]], places: Sequence[list[int]], results: Sequence[_Judged], measure: Measure
 ) -> list[dict[str, Any]]:
     """How far each of the leading groups that can be trusted is above each of those after it."""
-    paired: dict[str, list[tuple[float, Errors]]] = {}
+    paired: dict[str, list[tuple[float, SplitErrors]]] = {}
     for group in groups:
         found = [(measured(measure, *results[at]), errors_of(measure, *results[at])) for at in places[group["number"]]]
         if not group["doubted"] and all(score and errors for score, errors in found):

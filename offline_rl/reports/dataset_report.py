@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, categories, shape_of
+from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.reports.pages import fill, page_path, write_page
+from offline_rl.reports.html_pages import fill, page_path, write_page
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import episode_table
-from offline_rl.storage.paths import AnyPath
 
 _BINS, _MOST_BARS, _MOST_CHARTS = 30, 30, 48
 _MOST_LABELS, _SAMPLED_UNITS = 8, 64

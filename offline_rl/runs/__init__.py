@@ -1,1 +1,1 @@
-"""A job's settings and the folder that a run writes."""
+"""The run folder: reading, writing, locking and resuming."""

@@ -9,16 +9,16 @@ import pyarrow.compute as pc
 
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError, warn
-from offline_rl.estimation.assessor import Evidence
-from offline_rl.estimation.log import Log
-from offline_rl.estimation.overlap import copied_episodes, repeated_steps
+from offline_rl.evaluation.off_policy.holdout import HoldoutSet, as_holdout, ids_digest, seen_in, split_holdout
+from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
+from offline_rl.evaluation.off_policy.training_overlap import copied_episodes, repeated_steps
+from offline_rl.fs.paths import locate
 from offline_rl.policy.policy import Policy
 from offline_rl.registry.datasets import open_pinned
-from offline_rl.runs.holdout import as_holdout, divide, ids_digest, seen_in
-from offline_rl.runs.run import Run, RunRecord, TrainingSet
+from offline_rl.runs.run import Run
+from offline_rl.runs.run_record import RunRecord, TrainingSet
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes
-from offline_rl.storage.paths import locate
 
 _SEEN_SHARE = 0.1
 """An episode with more of its steps among the training data is left out."""
@@ -48,7 +48,7 @@ def training_sets(record: RunRecord, visited: frozenset[str] = frozenset()) -> l
     return [direct, *(ancestors_of(job, visited) if record.ancestors is None else record.ancestors)]
 
 
-def without_trained(evidence: Evidence, policy: Policy, sets: Sequence[TrainingSet], memory: int) -> Evidence:
+def without_trained(evidence: HoldoutSet, policy: Policy, sets: Sequence[TrainingSet], memory: int) -> HoldoutSet:
     """If that would leave nothing to judge by, all episodes stay, and are marked as trained on."""
     judged, seen = evidence.dataset, np.zeros(len(evidence.chosen), bool)
     opened = list(_opened(sets, judged))
@@ -80,7 +80,7 @@ def _opened(sets: Sequence[TrainingSet], judged: Dataset) -> Iterator[tuple[Data
         holdout = None if isinstance(each.holdout, str) else as_holdout(each.holdout)
         if dataset is not None and dataset.fingerprint == each.fingerprint:
             same_ids = dataset.reference == each.dataset or ids_digest(dataset) == each.episode_ids
-            yield dataset, divide(dataset, holdout if same_ids else None)[0]
+            yield dataset, split_holdout(dataset, holdout if same_ids else None)[0]
         elif judged.fingerprint == each.fingerprint:
             # The same content may have other ids, and so another holdout.
             yield judged, np.ones(len(judged.index), bool)
@@ -89,10 +89,10 @@ def _opened(sets: Sequence[TrainingSet], judged: Dataset) -> Iterator[tuple[Data
 
 
 def _by_content(judged: Dataset, earlier: Dataset, trained: Array, policy: Policy, memory: int) -> Array:
-    def logs(dataset: Dataset) -> dict[str, Log]:
+    def logs(dataset: Dataset) -> dict[str, LoggedEpisodes]:
         agents, every = pc.unique(dataset.index["agent"]).to_pylist(), np.ones(len(dataset.index), bool)
         return {
-            name: Log(policy.modules[name], dataset, [agents[at] for at in places], every, 1, memory)
+            name: LoggedEpisodes(policy.modules[name], dataset, [agents[at] for at in places], every, 1, memory)
             for name, places in policy.mapping.to_modules(agents).items()
         }
 

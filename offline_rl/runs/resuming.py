@@ -5,7 +5,7 @@ from typing import Any
 
 from offline_rl.credentials import hide_in_document
 from offline_rl.errors import InputError
-from offline_rl.runs.run import RunRecord
+from offline_rl.runs.run_record import RunRecord
 
 MAY_CHANGE = (
     *("training.updates", "training.log_every", "training.checkpoint_every", "training.keep_checkpoints"),

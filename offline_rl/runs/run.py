@@ -1,80 +1,21 @@
 """A training run's folder, as it is read."""
 
-import hashlib
-import json
 from operator import attrgetter
-from typing import Any, Literal
-
-from pydantic import BaseModel
+from typing import Any
 
 from offline_rl.errors import InputError
-from offline_rl.estimation.results import Assessment
-from offline_rl.estimation.verdict import Terms
-from offline_rl.evaluation.results import Evaluation
-from offline_rl.intervals import Interval
-from offline_rl.runs.journal import Journal
-from offline_rl.runs.measures import Measure
+from offline_rl.evaluation.off_policy.results import Assessment
+from offline_rl.evaluation.rollouts.results import Evaluation
+from offline_rl.fs.jsonl import JsonLinesFile
+from offline_rl.fs.paths import AnyPath, locate
+from offline_rl.fs.versioned_json import versioned_json
+from offline_rl.runs.run_record import FORMAT_VERSION, RunRecord
 from offline_rl.runs.verdicts import judged, unlike_the_log
-from offline_rl.sources.d4rl import scores_fit_rollouts
-from offline_rl.storage.manifest import versioned_json
-from offline_rl.storage.paths import AnyPath, locate
+from offline_rl.sources.d4rl.catalogue import scores_fit_rollouts
 
-FORMAT_VERSION = 2
 RECORD, _METRICS, _EVALUATIONS = "run.json", "metrics.jsonl", "evaluations.jsonl"
 _ASSESSMENTS = "assessments.jsonl"
 ANIMATION = "rollout.gif"
-
-
-class Best(Interval):
-    """The score of the weights in `best/`."""
-
-    updates: int
-    doubted: bool = False
-    """If every score was doubted, none picked these weights: they are the final ones."""
-
-
-class TrainingSet(BaseModel):
-    """A dataset that was trained on, less its holdout."""
-
-    dataset: str
-    fingerprint: str
-    holdout: Any
-    episode_ids: str | None = None
-
-
-class RunRecord(BaseModel):
-    """`run.json`. It holds all that a report needs to know of the job and the dataset, and names no code to load."""
-
-    format_version: int = FORMAT_VERSION
-    status: Literal["running", "finished", "diverged", "interrupted", "failed"] = "running"
-    error: str | None = None
-    started: str
-    job: dict[str, Any]
-    dataset: dict[str, Any]
-    dataset_returns: list[float]
-    """Evenly spaced quantiles of the episodes' returns; all the returns, if there are few."""
-    episode_ids: str | None = None
-    """A digest of which episode has which id. Format 1 did not note it."""
-    terms: Terms = Terms()
-    ancestors: list[TrainingSet] | None = None
-    """What the runs that it started from were trained on. Format 1 did not note that."""
-    modules: dict[str, dict[str, Any]]
-    software: dict[str, str]
-    warnings: list[str] = []
-    updates: int = 0
-    """Of the weights in `policy/`."""
-    updates_per_second: float | None = None
-    """With data, metrics and checkpoints, but without evaluation."""
-    data_wait_fraction: float | None = None
-    ranked_by: Measure | None = None
-    best: Best | None = None
-
-    @property
-    def judging(self) -> str:
-        """A digest of the settings that decide what a judgement of the weights comes to."""
-        settings = self.job["evaluation"] | {"every": 0, "runners": 0, "animate": False, "rank_by": self.ranked_by}
-        settings["estimates"] = {key: value for key, value in settings["estimates"].items() if key != "max_seconds"}
-        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Run:
@@ -86,8 +27,8 @@ class Run:
             raise InputError(f"{path} is not a run's folder: it has no {RECORD}.")
         with versioned_json(self.path / RECORD, FORMAT_VERSION) as document:
             self.record = RunRecord.model_validate(document)
-        self._metrics, self._evaluations = Journal(self.path / _METRICS), Journal(self.path / _EVALUATIONS)
-        self._assessments = Journal(self.path / _ASSESSMENTS)
+        self._metrics, self._evaluations = JsonLinesFile(self.path / _METRICS), JsonLinesFile(self.path / _EVALUATIONS)
+        self._assessments = JsonLinesFile(self.path / _ASSESSMENTS)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, {self.record.status}, updates={self.record.updates})"

@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from offline_rl.errors import InputError
+from offline_rl.fs.paths import AnyPath, remove_tree
 from offline_rl.runs.run import Run
-from offline_rl.storage.paths import AnyPath, remove_tree
 
-Row = Mapping[str, float | None]
+MetricsRow = Mapping[str, float | None]
 
 
 def check_tensorboard(folder: AnyPath) -> None:
@@ -20,14 +20,14 @@ def check_tensorboard(folder: AnyPath) -> None:
 
 
 @contextmanager
-def tensorboard_events(run: Run) -> Iterator[Callable[[Row], None]]:
+def tensorboard_events(run: Run) -> Iterator[Callable[[MetricsRow], None]]:
     """Starts again from `metrics.jsonl`, so that the two agree after a run has gone back to a checkpoint."""
     from torch.utils.tensorboard import SummaryWriter
 
     remove_tree(folder := run.path / "tensorboard")
     with SummaryWriter(str(folder), flush_secs=10) as writer:
 
-        def write(row: Row) -> None:
+        def write(row: MetricsRow) -> None:
             for name, value in row.items():
                 if name != "update" and value is not None:
                     writer.add_scalar(name, value, row["update"])

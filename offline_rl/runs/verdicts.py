@@ -1,23 +1,21 @@
 """A run's verdict: from rollouts where they compare with the log, and else from logged episodes."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from offline_rl.credentials import hide_arguments
-from offline_rl.estimation.results import Assessment
-from offline_rl.estimation.verdict import Terms, Verdict, decide, more_episodes, unclear, verdict_sentence
-from offline_rl.evaluation.results import Evaluation
-from offline_rl.intervals import around, margin_of_mean, rescaled
-
-if TYPE_CHECKING:
-    from offline_rl.runs.run import RunRecord
+from offline_rl.evaluation.off_policy.results import Assessment
+from offline_rl.evaluation.rollouts.results import Evaluation
+from offline_rl.evaluation.statistics import around, margin_of_mean, rescaled
+from offline_rl.evaluation.verdict import Verdict, VerdictTerms, decide, more_episodes, unclear, verdict_sentence
+from offline_rl.runs.run_record import RunRecord
 
 _FEWEST_ROLLOUTS, _FEW_CUT_OFF = 5, 0.01
 
 
-def unlike_the_log(record: "RunRecord", evaluation: Evaluation) -> str | None:
+def unlike_the_log(record: RunRecord, evaluation: Evaluation) -> str | None:
     """Why the rollouts' returns do not compare with the dataset's, if they do not."""
     known = record.dataset["environment"]
     if known and (known["id"], hide_arguments(known["args"])) != (evaluation.env, evaluation.env_args):
@@ -37,7 +35,7 @@ def unlike_the_log(record: "RunRecord", evaluation: Evaluation) -> str | None:
     return None
 
 
-def _of_rollouts(record: "RunRecord", evaluation: Evaluation) -> Verdict:
+def _of_rollouts(record: RunRecord, evaluation: Evaluation) -> Verdict:
     data, measure = record.dataset, record.terms.measure
     if problem := unlike_the_log(record, evaluation):
         return unclear(measure, problem)
@@ -54,9 +52,9 @@ def _of_rollouts(record: "RunRecord", evaluation: Evaluation) -> Verdict:
     return decide(measure, gain, [more_episodes(gain, data["episodes"], "logged episodes")])
 
 
-def judged(record: "RunRecord", evaluation: Evaluation | None, assessment: Assessment | None) -> dict[str, Any]:
+def judged(record: RunRecord, evaluation: Evaluation | None, assessment: Assessment | None) -> dict[str, Any]:
     """`verdict` and `verdict_text`, which are None where there is nothing to judge by."""
-    found: tuple[Verdict, Terms] | None = None
+    found: tuple[Verdict, VerdictTerms] | None = None
     if assessment is not None and assessment.logged is not None:
         again = unclear(record.terms.measure, "These estimates came with no verdict. Run `evaluate` again to get one.")
         found = assessment.verdict or again, assessment.terms

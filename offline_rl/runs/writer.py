@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
+from offline_rl.config.job_file import dump_job
 from offline_rl.errors import InputError
-from offline_rl.estimation.results import Assessment
-from offline_rl.evaluation.results import Evaluation
-from offline_rl.intervals import Interval
+from offline_rl.evaluation.off_policy.results import Assessment
+from offline_rl.evaluation.rollouts.results import Evaluation
+from offline_rl.evaluation.statistics import Interval
+from offline_rl.fs.atomic import remove_leftovers, write_atomically
+from offline_rl.fs.paths import AnyPath, entries, remove_tree
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import DESCRIPTION, Snapshot
-from offline_rl.runs.claim import LOCK
-from offline_rl.runs.job_file import dump_job
-from offline_rl.runs.run import RECORD, Best, Run, RunRecord
-from offline_rl.storage.atomic import remove_leftovers, write_atomically
-from offline_rl.storage.paths import AnyPath, entries, remove_tree
+from offline_rl.runs.lock import LOCK
+from offline_rl.runs.run import RECORD, Run
+from offline_rl.runs.run_record import BestScore, RunRecord
 
 _JOB, _CHECKPOINTS = "job.yaml", "checkpoints"
 
@@ -79,7 +80,7 @@ class RunWriter(Run):
 
     def save_best(self, snapshot: Snapshot, score: Interval, doubted: bool) -> None:
         snapshot.save(self.path / "best")
-        self.update(best=Best(**score.model_dump(), updates=snapshot.updates, doubted=doubted))
+        self.update(best=BestScore(**score.model_dump(), updates=snapshot.updates, doubted=doubted))
 
     def save_policy(self, snapshot: Snapshot) -> None:
         snapshot.save(self.path / "policy")

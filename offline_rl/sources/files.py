@@ -17,7 +17,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from offline_rl.errors import InputError
-from offline_rl.sources.limits import check_expansion
+from offline_rl.sources.size_limits import check_expansion
 
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,

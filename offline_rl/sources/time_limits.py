@@ -5,15 +5,15 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.block import TERMINATED
-from offline_rl.storage.checks import likely_time_limit
-from offline_rl.storage.engine import Runner
-from offline_rl.storage.source import Part, Source
+from offline_rl.storage.quality_checks import likely_time_limit
+from offline_rl.storage.source import Source, SourcePart
 
 _OUTCOME_FACTOR = 3
 
 
-def find_time_limit(source: Source, runner: Runner) -> int | None:
+def find_time_limit(source: Source, runner: TaskRunner) -> int | None:
     """None also if the longest episodes end in an outcome, as a course of treatment does: that must count."""
     tables = runner.run([partial(_endings, part) for part in source.parts], source.decoded_bytes)
     table = pa.concat_tables([_ENDINGS.empty_table(), *tables])
@@ -27,7 +27,7 @@ def find_time_limit(source: Source, runner: Runner) -> int | None:
 _ENDINGS = pa.schema({"length": pa.int64(), "terminated": pa.bool_(), "last": pa.float64(), "before": pa.float64()})
 
 
-def _endings(part: Part) -> pa.Table:
+def _endings(part: SourcePart) -> pa.Table:
     """For each trajectory, how much the reward changes at its last step, and on average at those before."""
     tables = [_ENDINGS.empty_table()]
     for block, _ in part().blocks:

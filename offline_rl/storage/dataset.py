@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from offline_rl.credentials import hide_in_document
-from offline_rl.episodes.conversion import from_block
+from offline_rl.episodes.block_conversion import from_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.errors import NotFound
-from offline_rl.storage.browsing import stored_rows
+from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.storage.index import codes, episode_returns
 from offline_rl.storage.manifest import MANIFEST, DataFile, read_manifest
 from offline_rl.storage.parquet import open_parquet
-from offline_rl.storage.paths import AnyPath, locate
 from offline_rl.storage.reader import ReadUnit, read_units, readable_table
+from offline_rl.storage.row_reader import stored_rows
 
 if TYPE_CHECKING:
     import pandas
@@ -94,7 +94,7 @@ class Dataset:
 
     def to_ray(self) -> "ray.data.Dataset":
         """The same rows as a lazy Ray Dataset. If Ray is not running, an embedded one is started and left on."""
-        from offline_rl.storage.ray_engine import lasting_ray_dataset
+        from offline_rl.distributed.ray_engine import lasting_ray_dataset
 
         return lasting_ray_dataset([partial(readable_table, units) for units in self.units_by_file()], [self.path])
 

@@ -11,7 +11,7 @@ from offline_rl.episodes.episode import ENDS
 from offline_rl.episodes.spaces import Array
 from offline_rl.storage.columns import from_binary, to_binary
 from offline_rl.storage.fingerprint import DIGEST_BYTES, trajectory_digests
-from offline_rl.storage.manifest import Spread, Statistics
+from offline_rl.storage.manifest import Statistics, SummaryStatistics
 
 INDEX_SCHEMA = pa.schema(
     [
@@ -111,8 +111,8 @@ def statistics(index: pa.Table) -> Statistics:
     )
 
 
-def _spread(values: Array) -> Spread:
-    return Spread(
+def _spread(values: Array) -> SummaryStatistics:
+    return SummaryStatistics(
         mean=float(values.mean()),
         std=float(values.std()),
         min=float(values.min()),

@@ -1,15 +1,12 @@
 """`manifest.json`: what a dataset version holds and where it came from."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from offline_rl.errors import InputError
-from offline_rl.settings import explain
-from offline_rl.storage.paths import AnyPath
+from offline_rl.fs.paths import AnyPath
+from offline_rl.fs.versioned_json import versioned_json
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -47,7 +44,7 @@ class ReferenceScores(BaseModel):
     expert: float
 
 
-class Spread(BaseModel):
+class SummaryStatistics(BaseModel):
     mean: float
     std: float
     min: float
@@ -60,9 +57,9 @@ class Statistics(BaseModel):
     steps: int
     """Environment steps."""
     agent_steps: int
-    returns: Spread | None
+    returns: SummaryStatistics | None
     """Per episode, summed over the agents. None without rewards."""
-    lengths: Spread
+    lengths: SummaryStatistics
     ends: dict[str, int]
     """How many trajectories ended in each way."""
     steps_without_successor: int
@@ -98,22 +95,6 @@ class Manifest(BaseModel):
 
 def index_file(number: int) -> str:
     return f"index-{number:05d}.parquet" if number else INDEX
-
-
-@contextmanager
-def versioned_json(path: AnyPath, newest: int) -> Iterator[dict[str, Any]]:
-    """Yields a stored document. Whatever is wrong with its content, in the block too, is blamed on the file."""
-    try:
-        document = json.loads(path.read_bytes())
-        if (version := document["format_version"]) > newest:
-            raise InputError(f"{path} has format version {version}; this release reads {newest}. Upgrade offline-rl.")
-        yield document
-    except InputError:
-        raise
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged: {explain(error)}") from None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged or unreadable: {error!r}") from None
 
 
 def read_manifest(folder: AnyPath) -> Manifest:

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from offline_rl.errors import InputError
-from offline_rl.storage.atomic import write_atomically
-from offline_rl.storage.paths import AnyPath, open_input
+from offline_rl.fs.atomic import write_atomically
+from offline_rl.fs.paths import AnyPath, open_input
 
 _TAIL_BYTES = 2**16
 """Enough for most footers, so that one request to object storage fetches them."""

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from offline_rl.episodes.block import LABELS, EpisodeBlock
 from offline_rl.episodes.episode import ENDS
 from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.fs.paths import AnyPath
 from offline_rl.storage.columns import block_to_table, column_from_arrow
 from offline_rl.storage.manifest import ColumnType, DataFile
 from offline_rl.storage.parquet import open_parquet
-from offline_rl.storage.paths import AnyPath
 
 
 @dataclass(frozen=True)

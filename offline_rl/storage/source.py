@@ -8,26 +8,26 @@ from offline_rl.episodes.block import EpisodeBlock
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.episodes.validation import Locate
 from offline_rl.storage.manifest import EnvironmentSpec, ReferenceScores
-from offline_rl.storage.notes import Notes
+from offline_rl.storage.warning_counts import WarningCounts
 
 FILE_BYTES = 64 * 2**20
 """About how much decoded data a part should hold."""
 
 
 @dataclass(frozen=True)
-class Content:
+class PartContent:
     blocks: Sequence[tuple[EpisodeBlock, Locate]]
     """Each becomes one file."""
-    notes: Notes = field(default_factory=Notes)
+    notes: WarningCounts = field(default_factory=WarningCounts)
 
 
-Part = Callable[[], Content]
+SourcePart = Callable[[], PartContent]
 """Reads some whole trajectories. It may run on a Ray worker."""
 
 
 @dataclass(frozen=True)
 class Source:
-    parts: Sequence[Part] = ()
+    parts: Sequence[SourcePart] = ()
     decoded_bytes: int = 0
     origin: dict[str, Any] = field(default_factory=dict)
     environment: EnvironmentSpec | None = None

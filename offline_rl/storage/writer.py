@@ -11,24 +11,24 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from offline_rl.credentials import hide_in_document
+from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.block import EpisodeBlock, cut_by_size
-from offline_rl.episodes.combining import check_masks_fit
+from offline_rl.episodes.space_merging import check_masks_fit
 from offline_rl.episodes.spaces import AgentSpaces, Array
 from offline_rl.episodes.validation import Locate, validate
 from offline_rl.errors import InputError
-from offline_rl.storage.atomic import write_atomically
-from offline_rl.storage.checks import Findings, all_warnings, inspect
+from offline_rl.fs.atomic import write_atomically
+from offline_rl.fs.paths import AnyPath, share_file
 from offline_rl.storage.columns import block_to_table
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.engine import Runner
 from offline_rl.storage.fingerprint import fingerprint
 from offline_rl.storage.index import INDEX_SCHEMA, episode_digests, index_rows, statistics
-from offline_rl.storage.inspection import inspect_files
 from offline_rl.storage.manifest import MANIFEST, ColumnType, DataFile, Manifest, index_file
-from offline_rl.storage.notes import Notes
 from offline_rl.storage.parquet import write_parquet
-from offline_rl.storage.paths import AnyPath, share_file
-from offline_rl.storage.source import Part, Source
+from offline_rl.storage.quality_checks import QualityFindings, all_warnings, inspect
+from offline_rl.storage.source import Source, SourcePart
+from offline_rl.storage.verification import inspect_files
+from offline_rl.storage.warning_counts import WarningCounts
 
 ROW_GROUP_BYTES = 2**20
 """Row groups are the unit of shuffling for data that does not fit in memory, so they are small."""
@@ -39,26 +39,26 @@ class _WrittenFile(BaseModel):
     file: DataFile
     spaces: dict[str, Any]
     agents: list[str]
-    findings: Findings
+    findings: QualityFindings
 
 
 class _WrittenPart(BaseModel):
     files: list[_WrittenFile]
-    notes: Notes
+    notes: WarningCounts
 
 
 class VersionWriter:
-    def __init__(self, folder: AnyPath, runner: Runner) -> None:
+    def __init__(self, folder: AnyPath, runner: TaskRunner) -> None:
         self.folder, self._runner = folder.resolve(), runner
         (folder / "data").mkdir(parents=True)
         runner.paths.append(self.folder)
         self._files: list[_WrittenFile] = []
-        self._notes: list[Notes] = []
+        self._notes: list[WarningCounts] = []
         self._index: list[pa.Table] = []
         self._shared_checksums: list[str] = []
         self._parts = self._shared_rows = 0
 
-    def write(self, parts: Sequence[Part], decoded_bytes: int) -> None:
+    def write(self, parts: Sequence[SourcePart], decoded_bytes: int) -> None:
         tasks = [
             partial(_write_part, part, self.folder, f"data/part-{number:05d}", ROW_GROUP_BYTES)
             for number, part in enumerate(parts, self._parts)
@@ -97,7 +97,7 @@ class VersionWriter:
         return pa.concat_tables([INDEX_SCHEMA.empty_table(), *self._index]).combine_chunks()
 
     def finish(self, source: Source) -> Manifest:
-        notes = Notes.combine(self._notes).warnings()
+        notes = WarningCounts.combine(self._notes).warnings()
         if not self._files:
             raise InputError(" ".join(["There are no episodes to store.", *notes]))
         _refuse_shared_ids(index := self.index())
@@ -141,7 +141,7 @@ def _refuse_shared_ids(index: pa.Table) -> None:
         raise InputError(f"Two episodes would have the id {shared.as_py()!r}. Give each its own.")
 
 
-def _write_part(part: Part, folder: AnyPath, stem: str, row_group_bytes: int) -> pa.Table:
+def _write_part(part: SourcePart, folder: AnyPath, stem: str, row_group_bytes: int) -> pa.Table:
     """Returns the index rows of the part's files, after one row that carries what the manifest needs to know."""
     content = part()
     files, rows = [], []

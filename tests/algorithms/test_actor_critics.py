@@ -8,8 +8,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
+from offline_rl.algorithms.common import smoothed
 from offline_rl.algorithms.iql import dropout_factors, expectile_loss
-from offline_rl.algorithms.parts import smoothed
 from support.data import NUMBER, dataset_of, episode, in_order, small_job
 from support.learning import learner_for, put_out, update
 

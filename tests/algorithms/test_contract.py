@@ -27,7 +27,7 @@ SPACES = {
 }
 MEMORIES = [None, {"type": "lstm", "size": 8, "burn_in": 2}, {"type": "attention", "size": 8, "context": 2}]
 
-pytestmark = pytest.mark.parametrize("algorithm", [*ALGORITHMS, "support.own:SmoothedCloning"])
+pytestmark = pytest.mark.parametrize("algorithm", [*ALGORITHMS, "support.user_code:SmoothedCloning"])
 
 
 def refuses(algorithm, dataset):

@@ -82,7 +82,7 @@ def test_bad_input_exits_with_2_and_a_message_and_changes_nothing(cli, job, home
 
 
 def test_divergence_exits_with_1_and_says_where_the_last_good_policy_is(cli, job):
-    outcome = cli("train", job, "--out", "run", "--set", "algorithm={name: 'support.own:Explodes', at: 3}")
+    outcome = cli("train", job, "--out", "run", "--set", "algorithm={name: 'support.user_code:Explodes', at: 3}")
     assert outcome.status == 1
     assert "stopped being finite at update 3" in outcome.err
     assert str(Path("run/policy").resolve()) in outcome.err

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import offline_rl as orl
-from offline_rl.evaluation.recording import Recorder
+from offline_rl.recording.recorder import Recorder
 from support import strategies
 from support.acting import Tap, replay, untrained_policy
 from support.data import assert_same, dataset_of, in_order, random_episode

@@ -60,7 +60,7 @@ def test_a_piece_of_a_defaults_class_stands_in_for_it():
         orl.Pipeline.default("env_to_module", [orl.FrameStacking(2)]),
         orl.Connectors([orl.FrameStacking(2)]),
         own.stack_vectors,
-        "support.own:stack_vectors",
+        "support.user_code:stack_vectors",
         lambda observation_space, action_space: orl.FrameStacking(2),
     ],
 )
@@ -81,7 +81,7 @@ def test_every_way_of_supplying_a_piece_gives_the_same_pipeline(dataset, supplie
         (["frame_stack"], "Did you mean 'frame_stacking'"),
         ([{"type": "frame_stacking", "frame": 2}], "Did you mean 'frames'"),
         ([{"type": "frame_stacking", "frames": 0}], "frames: Input should be greater than 0"),
-        (["support.own:Projection"], r"is not a subclass of offline_rl\.Piece"),
+        (["support.user_code:Projection"], r"is not a subclass of offline_rl\.Piece"),
         ({"lerner": []}, "Did you mean 'learner'"),
         ({"learner": ["n_step", "returns"]}, "must come before n_step"),
     ],

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import offline_rl as orl
-from offline_rl.connectors.mapping import AgentToModule
+from offline_rl.connectors.agent_mapping import AgentToModule
 from support.acting import untrained_policy
 from support.data import NUMBER, column, dataset_of, episode, in_order, only, random_dataset
 

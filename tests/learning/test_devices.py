@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Discrete
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import offline_rl as orl
-from offline_rl.algorithms.bc import Cloning
+from offline_rl.algorithms.bc import BCObjective
 from offline_rl.algorithms.catalogue import ALGORITHMS
 from offline_rl.connectors.batch import map_tensors
 from offline_rl.learning.learner import Learner
@@ -60,7 +60,9 @@ def test_nor_does_an_update_with_memory(name, action, memory):
     ],
 )
 def test_that_check_exposes_both_faults(fault, message, monkeypatch):
-    losses = Cloning.losses
-    monkeypatch.setattr(Cloning, "losses", lambda *given: {"policy": orl.Loss(fault(losses(*given)["policy"].values))})
+    losses = BCObjective.losses
+    monkeypatch.setattr(
+        BCObjective, "losses", lambda *given: {"policy": orl.Loss(fault(losses(*given)["policy"].values))}
+    )
     with pytest.raises(RuntimeError, match=message):
         update_without_data(orl.BC(), Discrete(2))

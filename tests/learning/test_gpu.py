@@ -84,7 +84,7 @@ def test_learners_on_ray_train_stream_to_their_gpus_and_resume(name, learners, m
     pytest.importorskip("ray")
     if torch.cuda.device_count() < learners:
         pytest.skip(f"it needs {learners} GPUs")
-    monkeypatch.setattr("offline_rl.jobs.group.cluster_address", lambda: "as if there were a cluster")
+    monkeypatch.setattr("offline_rl.learning.group.cluster_address", lambda: "as if there were a cluster")
     dataset, resources = data(REAL.action), STREAMING | ON_GPU | {"learners": learners}
     for updates in (10, 20):
         run = orl.train(small_job(dataset, name, updates, resources=resources), out="run", resume=True)

@@ -5,16 +5,16 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import offline_rl as orl
-from offline_rl.algorithms.bc import Cloning
+from offline_rl.algorithms.bc import BCObjective
 from offline_rl.algorithms.td3 import TD3Objective
 from offline_rl.connectors.batch import map_tensors, tensors_in
-from offline_rl.jobs.lockstep import UpdateMode
 from offline_rl.learning import compiling, traced_learner
 from offline_rl.learning.flat_state import FlatState
+from offline_rl.learning.local_group import UpdateMode
 from offline_rl.learning.noise import BlockNoise, NoiseRequest
 from offline_rl.learning.pure_update import PureUpdate
+from offline_rl.learning.settings import TrainingSettings
 from offline_rl.learning.tracing import trace
-from offline_rl.runs.job import TrainingSettings
 from support.data import random_dataset, small_job
 from support.learning import learner_for
 from support.runs import STREAMING, Signals, assert_identical, data
@@ -75,7 +75,7 @@ def test_a_traced_run_resumes_exactly(resources, train_traced):
 
 
 def test_a_loss_that_diverges_in_a_chunk_is_named_with_its_update(train_traced, monkeypatch):
-    losses, build = Cloning.losses, Cloning.__init__
+    losses, build = BCObjective.losses, BCObjective.__init__
 
     def counting(self, networks):
         build(self, networks)
@@ -84,8 +84,8 @@ def test_a_loss_that_diverges_in_a_chunk_is_named_with_its_update(train_traced, 
     def exploding(self, batch, step):
         return {"policy": orl.Loss(losses(self, batch, step)["policy"].values / self.left.sub_(1).clone())}
 
-    monkeypatch.setattr(Cloning, "__init__", counting)
-    monkeypatch.setattr(Cloning, "losses", exploding)
+    monkeypatch.setattr(BCObjective, "__init__", counting)
+    monkeypatch.setattr(BCObjective, "losses", exploding)
     with pytest.raises(orl.TrainingDiverged, match="loss/policy stopped being finite at update 11,"):
         train_traced(small_job(data(), "bc", 30))
 
@@ -104,9 +104,9 @@ def counted_in_python(objective, loss):
     ],
 )
 def test_what_a_trace_would_get_wrong_is_trained_plainly(change, reason, train_traced, monkeypatch):
-    losses = Cloning.losses
+    losses = BCObjective.losses
     monkeypatch.setattr(
-        Cloning,
+        BCObjective,
         "losses",
         lambda self, *given: {"policy": orl.Loss(change(self, losses(self, *given)["policy"].values))},
     )

@@ -9,9 +9,9 @@ import torch
 
 import offline_rl as orl
 from offline_rl.connectors.batch import unstack_batch
-from offline_rl.loading.feed import Feed
-from offline_rl.loading.plan import Position, ReadPlan, Seat
+from offline_rl.loading.batch_feed import BatchFeed
 from offline_rl.loading.prefetch import prefetched
+from offline_rl.loading.read_plan import RankInfo, ReadPlan, ReadPosition
 from offline_rl.storage import writer
 from support.data import assert_same, column, dataset_of, episode, flat_file
 
@@ -43,7 +43,7 @@ def test_an_epoch_covers_every_step_with_its_own_successor(dataset, memory):
 
 @pytest.mark.parametrize("memory", ["2GB", STREAMING])
 def test_ray_and_local_give_the_same_batches(dataset, memory, embedded_ray, monkeypatch):
-    monkeypatch.setattr("offline_rl.loading.shelf._TASK_BYTES", 4000)
+    monkeypatch.setattr("offline_rl.loading.shard_reader._TASK_BYTES", 4000)
     local, ray = (
         orl.OfflineData(dataset, connectors=[orl.FrameStacking(2)], engine=engine, memory=memory)
         for engine in ("local", "ray")
@@ -84,9 +84,9 @@ def test_the_seed_decides_the_order(dataset):
 @pytest.mark.parametrize("memory", ["2GB", STREAMING])
 def test_a_stream_goes_on_from_a_position_with_exactly_the_next_batch(dataset, memory):
     def feed(start):
-        return Feed(orl.OfflineData(dataset, memory=memory).chunks(64, 0, start), start)
+        return BatchFeed(orl.OfflineData(dataset, memory=memory).chunks(64, 0, start), start)
 
-    whole = feed(Position())
+    whole = feed(ReadPosition())
     for _ in range(45):
         whole.take_one()
     resumed, taken = feed(whole.position), 0
@@ -137,7 +137,7 @@ def test_a_budget_that_is_too_small_says_what_is_needed(dataset):
 
 def test_learners_get_equal_disjoint_shares_in_windows_of_half_the_budget():
     sizes = tuple(np.random.default_rng(0).integers(1, 20, 50).tolist())
-    shares = [ReadPlan(sizes, sizes, 100, Seat(rank, 3), 3).windows(epoch=1) for rank in range(3)]
+    shares = [ReadPlan(sizes, sizes, 100, RankInfo(rank, 3), 3).windows(epoch=1) for rank in range(3)]
     rows = [
         [(part, row) for window in own for part, start, stop in window for row in range(start, stop)] for own in shares
     ]

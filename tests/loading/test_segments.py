@@ -6,8 +6,8 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from offline_rl.loading.plan import Seat
-from offline_rl.loading.pool import Pool
+from offline_rl.loading.episode_pool import EpisodePool
+from offline_rl.loading.read_plan import RankInfo
 from offline_rl.storage import writer
 from support.data import assert_same, column, dataset_of, episode
 
@@ -47,13 +47,13 @@ def samples(data):
 
 @pytest.fixture
 def pool_sizes(monkeypatch):
-    sizes, make = [], Pool.__init__
+    sizes, make = [], EpisodePool.__init__
 
     def record(pool, *arguments):
         make(pool, *arguments)
         sizes.append(sum(own.nbytes for own in pool.columns.values()))
 
-    monkeypatch.setattr(Pool, "__init__", record)
+    monkeypatch.setattr(EpisodePool, "__init__", record)
     return sizes
 
 
@@ -131,7 +131,7 @@ def test_learners_that_share_one_long_episode_serve_each_step_once(monkeypatch):
     for rank in range(3):
         data = orl.OfflineData(dataset, memory=50_000, discount=1)
         data.fit()
-        data.take_seat(Seat(rank, 3), torch.device("cpu"), 3)
+        data.take_seat(RankInfo(rank, 3), torch.device("cpu"), 3)
         assert data.resident
         seen += [(batch["obs"].item(), batch["returns"].item()) for batch in data.batches(3, epochs=1)]
     assert sorted(seen) == [(step, 1000 - step) for step in range(1000)]
@@ -147,8 +147,8 @@ def test_every_sequence_is_drawn_equally_often_with_any_number_of_learners(learn
     for rank in range(learners):
         data = orl.OfflineData(dataset, sequences=orl.Sequences(32, 0), memory=memory)
         data.fit()
-        data.take_seat(Seat(rank, learners), torch.device("cpu"), batch_size)
+        data.take_seat(RankInfo(rank, learners), torch.device("cpu"), batch_size)
         own = [value for batch in data.in_order() for value in column(batch["obs"].values[:, 0])]
-        assert len(own) == 512 * len(Seat(rank, learners).share_of(batch_size // 32)) // (batch_size // 32)
+        assert len(own) == 512 * len(RankInfo(rank, learners).share_of(batch_size // 32)) // (batch_size // 32)
         served += own
     assert sorted(served) == [1000 * at + step for at, steps in enumerate(lengths) for step in range(0, steps, 32)]

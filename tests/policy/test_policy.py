@@ -41,8 +41,8 @@ def play(policy):
 
 def test_a_policy_folder_alone_acts_the_same_in_a_new_process_without_ray(tmp_path):
     run = trained(
-        connectors=["support.own:Difference", "previous_actions_rewards"],
-        model={"hidden": [8], "memory": "lstm", "encoder": {"type": "support.own:Projection", "size": 5}},
+        connectors=["support.user_code:Difference", "previous_actions_rewards"],
+        model={"hidden": [8], "memory": "lstm", "encoder": {"type": "support.user_code:Projection", "size": 5}},
     )
     expected = play(orl.load_policy(run.path, allow=["support"]))
     folder = (run.path / "policy").rename(tmp_path / "deployed")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import offline_rl as orl
-from offline_rl.runs.job import EvaluationSettings
+from offline_rl.config.job import EvaluationSettings
 from support.data import outline, small_job, table
 
 LOG = "episode,obs,action,reward\n" + "\n".join(f"{row // 3},{row},{row % 2},1" for row in range(60))

@@ -43,7 +43,7 @@ def test_a_killed_import_leaves_the_registry_and_every_version_whole(home, large
 
 
 KILLED_WHILE_DELETING = """
-import os, offline_rl, offline_rl.registry.leftovers as leftovers
+import os, offline_rl, offline_rl.registry.cleanup as leftovers
 leftovers._remove_version = lambda folder: os.kill(os.getpid(), 9)
 offline_rl.delete_dataset("data")
 """

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import offline_rl as orl
-from offline_rl.estimation.assessor import Assessor
-from offline_rl.intervals import around, over_seeds
+from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
+from offline_rl.evaluation.statistics import around, over_seeds
 from offline_rl.reports.comparison import comparison
 from support import tabular
 from support.data import small_job
@@ -36,7 +36,7 @@ def test_a_doubted_score_does_not_outrank_a_trusted_one():
 
 
 def test_a_doubted_checkpoint_does_not_become_the_best(monkeypatch):
-    scores, assess = iter([(1, []), (9, ["Too few."]), (0, [])]), Assessor.assess
+    scores, assess = iter([(1, []), (9, ["Too few."]), (0, [])]), OffPolicyEvaluator.assess
 
     def scripted(self, *arguments):
         assessment = assess(self, *arguments)
@@ -44,7 +44,7 @@ def test_a_doubted_checkpoint_does_not_become_the_best(monkeypatch):
         estimate.value, estimate.doubts = next(scores)
         return assessment
 
-    monkeypatch.setattr(Assessor, "assess", scripted)
+    monkeypatch.setattr(OffPolicyEvaluator, "assess", scripted)
     run = clone(tabular.log(60, 0), holdout=0.5, every=20)
     assert (run.record.best.value, orl.load_policy(run.path / "best").updates) == (1, 20)
 

@@ -8,7 +8,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import offline_rl as orl
-from offline_rl.sources.d4rl import CATALOGUE
+from offline_rl.sources.d4rl.catalogue import CATALOGUE
 from offline_rl.storage.manifest import ReferenceScores
 from support import tabular
 from support.data import dataset_of, episode, small_job
@@ -66,7 +66,7 @@ def test_users_text_stays_text(visit):
 
 
 def test_returns_are_shown_per_module_and_per_tag(visit):
-    swept = countdown_run(3, callbacks=[{"type": "support.own:Sweep", "lengths": [2, 6]}])
+    swept = countdown_run(3, callbacks=[{"type": "support.user_code:Sweep", "lengths": [2, 6]}])
     team = orl.train(small_job(orl.record(COME_AND_GO, name="team", episodes=2), evaluation={"env": COME_AND_GO}))
     page = visit(orl.report(swept, team))
 
@@ -104,7 +104,7 @@ def test_a_datasets_report_draws_its_episodes_coverage_and_warnings(visit):
 
 def test_an_evaluation_under_other_conditions_is_listed_but_is_not_the_verdict(visit):
     run = countdown_run(9)
-    orl.evaluate(run, max_steps=1, callbacks=[{"type": "support.own:Sweep", "lengths": [2]}], allow=["support"])
+    orl.evaluate(run, max_steps=1, callbacks=[{"type": "support.user_code:Sweep", "lengths": [2]}], allow=["support"])
     page = visit(run.path / "report.html")
     assert "scores 9 (9 to 9) in" in " ".join(page.locator(".basis").inner_text().split())
     assert "cut off at 1 steps, with Sweep" in page.locator("table.evaluations").inner_text()

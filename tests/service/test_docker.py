@@ -25,7 +25,7 @@ DOCKER = Path(__file__).parents[2] / "docker"
 RAY = f"""#!{sys.executable}
 import os, types
 from unittest import mock
-from offline_rl.storage.ray_session import private_start
+from offline_rl.distributed.ray_session import private_start
 errors = os.dup(2)
 with private_start(), mock.patch("ray._private.node.Node.start_ray_client_server"):
     os.dup2(errors, 2)

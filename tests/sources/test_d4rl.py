@@ -11,7 +11,7 @@ import pytest
 from gymnasium.spaces import Box
 
 import offline_rl as orl
-from offline_rl.sources import d4rl
+from offline_rl.sources.d4rl import catalogue
 from support.data import column, dataset_of, episode, in_order, write_hdf5
 
 D4RL_PYTHON = Path(__file__).parents[2] / ".venv-d4rl" / "bin" / "python"
@@ -83,7 +83,7 @@ def test_a_flat_mirror_is_found_and_a_broken_transfer_is_tried_again(server):
 
 
 def test_the_pen_has_d4rls_step_limit():
-    limits = [d4rl.CATALOGUE[f"{task}-human-v1"].environment.args["max_episode_steps"] for task in ("pen", "door")]
+    limits = [catalogue.CATALOGUE[f"{task}-human-v1"].environment.args["max_episode_steps"] for task in ("pen", "door")]
     assert limits == [100, 200]
 
 
@@ -121,8 +121,8 @@ class TestAgainstTheRealPackage:
         urls, lows, highs = self.ask(
             "i = d4rl.infos; print(json.dumps([i.DATASET_URLS, i.REF_MIN_SCORE, i.REF_MAX_SCORE]))"
         )
-        assert len(d4rl.CATALOGUE) > 100
-        for name, entry in d4rl.CATALOGUE.items():
+        assert len(catalogue.CATALOGUE) > 100
+        for name, entry in catalogue.CATALOGUE.items():
             assert urls[name].endswith(f"/offline_rl/{entry.file}.hdf5")
             assert (entry.scores.random, entry.scores.expert) == (lows[name], highs[name])
 

@@ -16,8 +16,8 @@ import pytest
 
 import offline_rl as orl
 from offline_rl.sources.files import find_files
-from offline_rl.sources.plain_pickle import load_array
-from offline_rl.sources.rllib_batches import batch_columns
+from offline_rl.sources.rllib.safe_pickle import load_array
+from offline_rl.sources.rllib.sample_batches import batch_columns
 from support.data import assert_same, warned
 
 

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete, Text
 
 import offline_rl as orl
-from offline_rl.storage.atomic import staged_folder
+from offline_rl.fs.atomic import staged_folder
 from support.data import NUMBER, dataset_of, episode, warned
 
 

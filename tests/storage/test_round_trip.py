@@ -90,7 +90,7 @@ class TestFingerprint:
 
     def test_ignores_order_ids_and_file_boundaries(self, monkeypatch):
         plain = dataset_of(self.first, self.second)
-        monkeypatch.setattr("offline_rl.registry.live.FILE_BYTES", 1)
+        monkeypatch.setattr("offline_rl.registry.dataset_writer.FILE_BYTES", 1)
         other = dataset_of(replace(self.second, id="x"), self.first)
         assert len(other.manifest.files) == 2
         assert other.fingerprint == plain.fingerprint

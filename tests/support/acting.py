@@ -3,20 +3,20 @@
 import torch
 
 import offline_rl as orl
-from offline_rl.connectors.mapping import AgentToModule
+from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.episodes.spaces import map_values
 from offline_rl.models.settings import ModelSettings
-from offline_rl.policy.module import ModulePolicy
+from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.saving import Snapshot
 
 
 def untrained_policy(data, **model):
     """With the data's fitted connectors, after a trip through the saved form."""
-    data.prepare()
+    data.loader.preload()
     settings, connectors = ModelSettings(**{"hidden": [8]} | model), data.connectors
     torch.manual_seed(0)
     network = orl.Networks(connectors.network_spaces.observation, connectors.layout, settings).policy()
-    modules = {"default": ModulePolicy(connectors, network, settings, data.spaces.naming, False)}
+    modules = {"default": ModulePolicy(connectors, network, settings, data.spec.spaces.naming, False)}
     return Snapshot.take(modules, AgentToModule({"default": ["*"]}), 0).restore()
 
 

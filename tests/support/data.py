@@ -74,8 +74,8 @@ def only(**pipelines):
 
 def in_order(data):
     """Every step of a small dataset as one batch, episode after episode."""
-    data.prepare()
-    return data._maker.gather(data._pool, data._pool.starts(data._maker.length))
+    (batch,) = data.loader.in_order()
+    return batch
 
 
 def column(tensor):

@@ -13,10 +13,10 @@ from filelock import Timeout
 
 import offline_rl as orl
 from offline_rl_api import uploads
-from offline_rl_api.folders import remove_stale, service_folder
 from offline_rl_api.jobs import store, worker
-from offline_rl_api.jobs.desk import Desk
+from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.jobs.store import StoredJob
+from offline_rl_api.service_folders import remove_stale, service_folder
 from offline_rl_api.settings import ServiceSettings
 
 _MOST_DEATHS = 3
@@ -46,7 +46,7 @@ class Dispatcher:
         self.wake()
         self._thread.join()
         for job_id in self._children:
-            Desk(job_id).stop.touch()
+            JobFiles(job_id).stop.touch()
         deadline = time.monotonic() + worker.SECONDS_TO_STOP + 5
         with suppress(orl.OfflineRLError):
             while (self._tend() or self._children) and time.monotonic() < deadline:
@@ -76,7 +76,7 @@ class Dispatcher:
         running = [job for job in store.active() if job.status == "running" and self._is_alive(job)]
         for job in running:
             if job.cancelling or self._closing.is_set():
-                Desk(job.id).stop.touch()
+                JobFiles(job.id).stop.touch()
         return running
 
     def _is_alive(self, job: StoredJob) -> bool:
@@ -84,7 +84,7 @@ class Dispatcher:
         if job.id in self._children:
             return True
         try:
-            with Desk(job.id).lock(0):
+            with JobFiles(job.id).lock(0):
                 self._settle(job.id, worker.STOPPED)
         except Timeout:
             return True
@@ -93,7 +93,7 @@ class Dispatcher:
     def _settle(self, job_id: str, exit_status: int) -> None:
         if (job := store.find(job_id)).status != "running":
             return
-        deaths, outcome = job.deaths + (exit_status != worker.STOPPED), {"progress": Desk(job_id).progress()}
+        deaths, outcome = job.deaths + (exit_status != worker.STOPPED), {"progress": JobFiles(job_id).progress()}
         if job.cancelling:
             store.change(job_id, ["running"], status="cancelled", outcome=outcome)
         elif deaths < _MOST_DEATHS:
@@ -118,7 +118,7 @@ class Dispatcher:
                 running.append(job)
 
     def _launch(self, job: StoredJob) -> bool:
-        desk, attempt = Desk(job.id), job.attempts + 1
+        desk, attempt = JobFiles(job.id), job.attempts + 1
         desk.folder.mkdir(parents=True, exist_ok=True)
         desk.stop.unlink(missing_ok=True)
         if not store.change(job.id, ["queued"], status="running", attempts=attempt, started=job.started or store.now()):

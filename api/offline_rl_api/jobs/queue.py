@@ -8,13 +8,13 @@ from typing import Any
 import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api import uploads
+from offline_rl_api.exceptions import Busy, Conflict
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.dispatcher import Dispatcher
-from offline_rl_api.jobs.pinning import PinnedJob, registered
+from offline_rl_api.jobs.name_resolution import PinnedJob, registered
+from offline_rl_api.jobs.run_folders import find_run, new_location, policy_location
 from offline_rl_api.jobs.store import Kind, StoredJob
-from offline_rl_api.refusals import Busy, Conflict
-from offline_rl_api.requests import Estimation, Registration, Rollouts, check_plain
-from offline_rl_api.run_folders import find_run, new_location, policy_location
+from offline_rl_api.request_models import Estimation, Registration, Rollouts, check_plain
 from offline_rl_api.settings import ServiceSettings
 
 Prepare = Callable[[str], tuple[dict[str, Any], list[str]]]

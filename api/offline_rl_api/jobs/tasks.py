@@ -6,8 +6,8 @@ from typing import Any
 import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api import uploads
+from offline_rl_api.jobs.run_folders import run_folder
 from offline_rl_api.jobs.store import StoredJob
-from offline_rl_api.run_folders import run_folder
 
 
 def perform(job: StoredJob, modules: Sequence[str], on_progress: Callable[[int, int], None]) -> dict[str, Any]:

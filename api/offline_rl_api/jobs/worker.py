@@ -18,7 +18,7 @@ import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store
-from offline_rl_api.jobs.desk import Desk
+from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.jobs.tasks import perform
 
 STOPPED = 75
@@ -32,7 +32,7 @@ def main(job_id: str, attempt: str, *modules: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.nice(_NICENESS)
     sys.path.append(str(Path.cwd()))
-    desk = Desk(job_id)
+    desk = JobFiles(job_id)
     with desk.lock(SECONDS_TO_STOP):
         job = store.find(job_id)
         # A server that started since may have given this job to another process.
@@ -52,7 +52,7 @@ def main(job_id: str, attempt: str, *modules: str) -> int:
     return 0
 
 
-def _outcome(job: store.StoredJob, modules: tuple[str, ...], desk: Desk) -> dict[str, Any]:
+def _outcome(job: store.StoredJob, modules: tuple[str, ...], desk: JobFiles) -> dict[str, Any]:
     noted: list[str] = []
     usual = warnings.showwarning
 
@@ -78,7 +78,7 @@ def _outcome(job: store.StoredJob, modules: tuple[str, ...], desk: Desk) -> dict
         return {"error": message.encode(errors="replace").decode(), "warnings": noted}
 
 
-def _stop_when_asked(desk: Desk) -> None:
+def _stop_when_asked(desk: JobFiles) -> None:
     while not desk.stop.exists():
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -12,11 +12,11 @@ from starlette.responses import Response
 
 import offline_rl as orl
 from offline_rl_api import uploads
-from offline_rl_api.errors import as_refusal
+from offline_rl_api.app_state import service_of
+from offline_rl_api.error_responses import as_refusal
 from offline_rl_api.jobs import store
 from offline_rl_api.pages.rendering import page, see
-from offline_rl_api.requests import Registration, check_plain
-from offline_rl_api.state import service_of
+from offline_rl_api.request_models import Registration, check_plain
 
 router = APIRouter(include_in_schema=False)
 _CHUNK_BYTES = 2**20

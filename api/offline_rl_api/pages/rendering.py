@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from offline_rl import hosting
-from offline_rl_api.state import service_of
+from offline_rl_api.app_state import service_of
 
 
 def _number(value: float | None) -> str:

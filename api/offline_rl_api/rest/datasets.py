@@ -10,13 +10,13 @@ from fastapi import APIRouter, Path, Query, Request
 from starlette.responses import Response
 
 import offline_rl as orl
-from offline_rl_api import drawing
-from offline_rl_api.requests import NAME, REFERENCE, Registration
-from offline_rl_api.rest.files import REPORT, ZIP, Form, report_in, zipped
+from offline_rl_api import report_cache
+from offline_rl_api.app_state import service_of
+from offline_rl_api.request_models import NAME, REFERENCE, Registration
+from offline_rl_api.rest.downloads import REPORT, ZIP, Form, report_in, zipped
 from offline_rl_api.rest.jobs import Key, accepted
-from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NameCursor, NumberCursor, Page, numbered_page, page_of
-from offline_rl_api.rest.shapes import Ancestor, Deleted, JobDetail, Trajectory, Version, VersionDetail
-from offline_rl_api.state import service_of
+from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NameCursor, NumberCursor, Page, numbered_page, page_of
+from offline_rl_api.rest.response_models import Ancestor, Deleted, JobDetail, Trajectory, Version, VersionDetail
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 _LAST_VERSION = 2**31 - 1
@@ -122,7 +122,7 @@ def list_steps(name: Reference, number: int, cursor: NumberCursor = None, limit:
 @router.get("/{name}/report.{form}", response_class=Response, responses=REPORT)
 def get_dataset_report(name: Reference, form: Form) -> Response:
     """The first request for a version takes some seconds."""
-    return report_in(drawing.dataset_report(orl.open_dataset(name)), form)
+    return report_in(report_cache.dataset_report(orl.open_dataset(name)), form)
 
 
 @router.get("/{name}/download", response_class=Response, responses=ZIP)

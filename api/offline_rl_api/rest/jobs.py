@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request
 from starlette.responses import PlainTextResponse, Response
 
+from offline_rl_api.app_state import service_of
 from offline_rl_api.jobs import store
-from offline_rl_api.jobs.desk import Desk
-from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NumberCursor, Page, page_of
-from offline_rl_api.rest.shapes import JobDetail, JobSummary, described
-from offline_rl_api.state import service_of
+from offline_rl_api.jobs.job_files import JobFiles
+from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, page_of
+from offline_rl_api.rest.response_models import JobDetail, JobSummary, described
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 _LOG_BYTES = 2**20
@@ -50,7 +50,7 @@ def get_job(id: str) -> dict[str, Any]:
 @router.get("/{id}/logs", response_class=PlainTextResponse)
 def get_job_logs(id: str, offset: Offset = 0) -> Response:
     """Up to 1 MB of what the job printed. To follow it, give the answer's `Next-Offset` header as `offset`."""
-    content, end = Desk(store.find(id).id).read_log(offset, _LOG_BYTES)
+    content, end = JobFiles(store.find(id).id).read_log(offset, _LOG_BYTES)
     return PlainTextResponse(content, headers={"Next-Offset": str(end)})
 
 

@@ -6,16 +6,16 @@ from fastapi import APIRouter, Body, Query, Request
 from starlette.responses import PlainTextResponse, Response
 
 import offline_rl as orl
-from offline_rl_api import drawing
+from offline_rl_api import report_cache
+from offline_rl_api.app_state import service_of
+from offline_rl_api.exceptions import Conflict
+from offline_rl_api.jobs.run_folders import find_run, folder_of, location_of, run_folder
 from offline_rl_api.jobs.store import Status
-from offline_rl_api.refusals import Conflict
-from offline_rl_api.requests import Estimation, Rollouts
-from offline_rl_api.rest.files import REPORT, ZIP, Form, report_in, zipped
+from offline_rl_api.request_models import Estimation, Rollouts
+from offline_rl_api.rest.downloads import REPORT, ZIP, Form, report_in, zipped
 from offline_rl_api.rest.jobs import Key, Offset, accepted, cancel_job, get_job_logs, list_jobs
-from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
-from offline_rl_api.rest.shapes import JobDetail, JobSummary, described
-from offline_rl_api.run_folders import find_run, folder_of, location_of, run_folder
-from offline_rl_api.state import service_of
+from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
+from offline_rl_api.rest.response_models import JobDetail, JobSummary, described
 
 router = APIRouter(prefix="/v1", tags=["runs"])
 
@@ -98,7 +98,7 @@ def download_policy(id: str, trial: Trial = None, best: bool = False) -> Respons
 @router.get("/comparison.{form}", response_class=Response, responses=REPORT)
 def compare_runs(run: Compared, form: Form) -> Response:
     """One report on several runs. A sweep stands for its trials."""
-    return report_in(drawing.comparison(compared_folders(run)), form)
+    return report_in(report_cache.comparison(compared_folders(run)), form)
 
 
 def compared_folders(ids: list[str]) -> list[Any]:

@@ -8,9 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from offline_rl_api import uploads
-from offline_rl_api.rest.paging import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
-from offline_rl_api.rest.shapes import Deleted, Uploaded
-from offline_rl_api.state import service_of
+from offline_rl_api.app_state import service_of
+from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
+from offline_rl_api.rest.response_models import Deleted, Uploaded
 
 router = APIRouter(prefix="/v1/uploads", tags=["datasets"])
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}

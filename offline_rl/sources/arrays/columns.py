@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.episodes.naming import column_key
 from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.table_naming import column_key
 from offline_rl.episodes.validation import first_row
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
-from offline_rl.sources.arrays.dialects import Steps
-from offline_rl.sources.tables.nesting import from_numpy
+from offline_rl.sources.arrays.tool_conventions import Steps
+from offline_rl.sources.tables.nested_cells import from_numpy
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES, INVERTED, assign_roles, role_of
-from offline_rl.sources.tables.sheets import BATCH_BYTES
+from offline_rl.sources.tables.streams import BATCH_BYTES
 
 _MAY_NEST = ("obs", "next_obs", "action")
 _NEEDED = (*_MAY_NEST, "reward", "cost", *FLAG_ROLES)

@@ -9,8 +9,8 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import SourceFile
-from offline_rl.sources.limits import check_expansion
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.size_limits import check_expansion
 from offline_rl.sources.tables.roles import role_of
 
 

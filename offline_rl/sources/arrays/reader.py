@@ -11,24 +11,24 @@ from gymnasium.spaces import Box
 
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
-from offline_rl.sources import d4rl
 from offline_rl.sources.arrays.columns import ArrayColumns
-from offline_rl.sources.arrays.dialects import Steps, interpreted
 from offline_rl.sources.arrays.npz import load_npz
+from offline_rl.sources.arrays.tool_conventions import Steps, interpreted
+from offline_rl.sources.d4rl import catalogue
 from offline_rl.sources.files import SourceFile
-from offline_rl.sources.hdf5 import open_hdf5, own_arrays
-from offline_rl.sources.mending import concatenated
 from offline_rl.sources.options import ImportOptions
-from offline_rl.sources.spaces import Declared
+from offline_rl.sources.repairs import concatenated
+from offline_rl.sources.space_inference import Declared
 from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_table
-from offline_rl.sources.tables.sheets import ArraySheet, spooled_sheet
+from offline_rl.sources.tables.streams import ArrayStream, spooled_stream
+from offline_rl.sources.untrusted_hdf5 import open_hdf5, own_arrays
 from offline_rl.storage.manifest import ReferenceScores
 from offline_rl.storage.source import Source
 
 
 @dataclass(frozen=True)
 class _Opened:
-    sheet: ArraySheet
+    sheet: ArrayStream
     steps: Steps
     """Without the arrays, so that many files need not fit in memory together."""
     signature: str
@@ -52,7 +52,7 @@ def read_array_dict(source: Any, options: ImportOptions, work: Workspace) -> Sou
     bounds = [getattr(getattr(source, "action_space", None), side, None) for side in ("low", "high")]
     actions = None if any(side is None for side in bounds) else Box(*np.array(bounds, np.float32), dtype=np.float32)
     scores = [getattr(source, f"ref_{side}_score", None) for side in ("min", "max")]
-    entry = d4rl.CATALOGUE.get(getattr(getattr(source, "spec", None), "id", ""))
+    entry = catalogue.CATALOGUE.get(getattr(getattr(source, "spec", None), "id", ""))
     return replace(
         _read([_spooled(Steps(arrays, options, Declared(action=actions)), work.source, "arrays", work)], work),
         environment=entry and entry.environment,
@@ -102,7 +102,7 @@ def _open_npz(file: SourceFile, options: ImportOptions, work: Workspace) -> _Ope
 
 def _spooled(steps: Steps, name: str, short_name: str, work: Workspace) -> _Opened:
     columns = ArrayColumns(interpreted(steps, name), name)
-    return _described(columns, name, short_name, spooled_sheet(columns.tables(), name, work.scratch).read)
+    return _described(columns, name, short_name, spooled_stream(columns.tables(), name, work.scratch).read)
 
 
 def _open_hdf5(file: SourceFile, options: ImportOptions) -> _Opened:
@@ -124,7 +124,7 @@ def _hdf5_tables(file: SourceFile, options: ImportOptions) -> Iterator[pa.Table]
 
 
 def _described(columns: ArrayColumns, name: str, short_name: str, read: Any) -> _Opened:
-    sheet = ArraySheet(name, short_name, columns.nbytes, read, rows=columns.rows)
+    sheet = ArrayStream(name, short_name, columns.nbytes, read, rows=columns.rows)
     if not len(columns.steps.final_rows) and len(columns.final_rows) > 1:
         sheet = replace(sheet, place=partial(_step_row, columns.final_rows))
     return _Opened(sheet, replace(columns.steps, arrays={}), columns.signature())

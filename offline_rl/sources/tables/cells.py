@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.episodes.naming import FLAG_WORDS
 from offline_rl.episodes.spaces import Array
+from offline_rl.episodes.table_naming import FLAG_WORDS
 from offline_rl.episodes.validation import Locate, any_in_row, first_row
 from offline_rl.errors import InputError
-from offline_rl.sources.limits import CELL_BYTES, too_large
-from offline_rl.sources.tables.nesting import is_list, is_text
+from offline_rl.sources.size_limits import CELL_BYTES, too_large
+from offline_rl.sources.tables.nested_cells import is_list, is_text
 
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-"])

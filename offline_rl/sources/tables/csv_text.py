@@ -18,10 +18,10 @@ import pyarrow.csv
 
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
-from offline_rl.sources.limits import CELL_BYTES, too_large
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.size_limits import CELL_BYTES, too_large
 from offline_rl.sources.tables.encodings import not_in_encoding
-from offline_rl.sources.tables.sheets import Sheet, with_folder_columns
+from offline_rl.sources.tables.streams import TableStream, with_folder_columns
 
 _SAMPLE_BYTES, _SAMPLE_ROWS, _MOST_TITLE_ROWS = 2**20, 2000, 50
 _DELIMITERS = ",;\t|"
@@ -47,11 +47,11 @@ class _Dialect:
     """None where no number needs rewriting."""
 
 
-def csv_sheet(file: SourceFile, options: ImportOptions, unit: str = "line") -> Sheet:
+def csv_stream(file: SourceFile, options: ImportOptions, unit: str = "line") -> TableStream:
     """The file must be in UTF-8."""
     dialect = _sniff(file, options)
     read, place = partial(_read, file, dialect), partial(_place, file.path, dialect, unit)
-    return Sheet(file.name, file.short_name, file.path.stat().st_size, read, place=place)
+    return TableStream(file.name, file.short_name, file.path.stat().st_size, read, place=place)
 
 
 def _place(path: Path, dialect: _Dialect, unit: str, row: int) -> str:

@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
-from offline_rl.sources.limits import BATCH_BYTES as DOCUMENT_BYTES
-from offline_rl.sources.limits import CELL_BYTES, too_deep, too_large
-from offline_rl.sources.tables.nesting import from_python
-from offline_rl.sources.tables.sheets import BATCH_BYTES, Sheet, with_folder_columns
+from offline_rl.sources.size_limits import BATCH_BYTES as DOCUMENT_BYTES
+from offline_rl.sources.size_limits import CELL_BYTES, too_deep, too_large
+from offline_rl.sources.tables.nested_cells import from_python
+from offline_rl.sources.tables.streams import BATCH_BYTES, TableStream, with_folder_columns
 
 _ROWS_NOT_COLUMNS = "Save one object for each row, as pandas' to_json(orient='records') does."
 
@@ -27,11 +27,11 @@ def looks_like_json(file: SourceFile) -> bool:
     return re.match(rb"\{|\[\s*[{\[]", _start(file)) is not None
 
 
-def json_sheet(file: SourceFile) -> Sheet:
+def json_stream(file: SourceFile) -> TableStream:
     size = file.path.stat().st_size
     if _start(file).startswith(b"["):
-        return Sheet(file.name, file.short_name, size, partial(_read_array, file))
-    return Sheet(file.name, file.short_name, size, partial(_read_lines, file), place=partial(_line_of, file))
+        return TableStream(file.name, file.short_name, size, partial(_read_array, file))
+    return TableStream(file.name, file.short_name, size, partial(_read_lines, file), place=partial(_line_of, file))
 
 
 def _parsed(text: bytes, where: str) -> Any:

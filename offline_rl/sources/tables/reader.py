@@ -10,25 +10,25 @@ from pathlib import Path
 
 import numpy as np
 
+from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.episode import SINGLE_AGENT
-from offline_rl.episodes.naming import column_key
-from offline_rl.episodes.placeholders import Tally
+from offline_rl.episodes.placeholders import PlaceholderCounter
 from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.episodes.table_naming import column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ROLES, ImportOptions
-from offline_rl.sources.spaces import Declared, settle_spaces
-from offline_rl.sources.tables.gather import Gather
-from offline_rl.sources.tables.layout import Layout, plan_layout
+from offline_rl.sources.space_inference import Declared, settle_spaces
+from offline_rl.sources.tables.block_building import BlockBuilder
+from offline_rl.sources.tables.column_layout import ColumnLayout, plan_layout
+from offline_rl.sources.tables.partitioning import PARTITIONS, Partitioner, Spill, TableStatistics
+from offline_rl.sources.tables.placeholder_check import screen
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES
-from offline_rl.sources.tables.scatter import PARTITIONS, Scatter, Spill, Survey
-from offline_rl.sources.tables.screening import screen
-from offline_rl.sources.tables.sheets import ArraySheet, Sheet
 from offline_rl.sources.tables.sorted_rows import Slice
+from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.table_spaces import check_mask_width, has_few_levels, table_spaces
-from offline_rl.storage.engine import Runner
-from offline_rl.storage.notes import Notes
 from offline_rl.storage.source import FILE_BYTES, Source
+from offline_rl.storage.warning_counts import WarningCounts
 
 TABLE_OPTIONS = (
     *("boundaries", "columns", "categorical", "episode_every", "episode_length", "max_gap", "reward_delay"),
@@ -43,13 +43,13 @@ class Workspace:
     source: str
     """What the user called the source."""
     scratch: Path
-    runner: Runner
+    runner: TaskRunner
     earlier: Mapping[str, AgentSpaces] | None = None
     """The spaces of the dataset that is being appended to."""
 
 
 def read_table(
-    sheets: Sequence[Sheet], options: ImportOptions, work: Workspace, declared: Declared | None = None
+    sheets: Sequence[TableStream], options: ImportOptions, work: Workspace, declared: Declared | None = None
 ) -> Source:
     declared = declared or Declared()
     files = {sheet.name: sheet for sheet in sheets}
@@ -88,12 +88,12 @@ def read_table(
     check_mask_width(layout, spaces)
     warnings += doubts
 
-    gather = Gather(
+    gather = BlockBuilder(
         layout,
         spaces,
         several,
         [sheet.locate for sheet in files.values()],
-        [sheet.id_prefix if isinstance(sheet, ArraySheet) else f"{sheet.short_name}:" for sheet in files.values()],
+        [sheet.id_prefix if isinstance(sheet, ArrayStream) else f"{sheet.short_name}:" for sheet in files.values()],
     )
     runs, decoded_bytes = _partition_runs(spills), sum(spill.nbytes for spill in spills)
     counts = np.zeros((len(runs), len(files)), np.int64)
@@ -114,7 +114,10 @@ def read_table(
         [partial(gather, slices, before) for slices, before in zip(runs, counts.cumsum(axis=0), strict=True)],
         decoded_bytes,
         {"resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {})},
-        warnings=_about(layout, spaces) + Notes.combine(own.notes for own in surveys).warnings() + warnings + guesses,
+        warnings=_about(layout, spaces)
+        + WarningCounts.combine(own.notes for own in surveys).warnings()
+        + warnings
+        + guesses,
         unused_files={
             name for number, name in enumerate(files) if not any(number in own.files_with_rows for own in surveys)
         },
@@ -124,7 +127,7 @@ def read_table(
     )
 
 
-def _terminal_is_step_limit(layout: Layout, surveys: Sequence[Survey]) -> bool:
+def _terminal_is_step_limit(layout: ColumnLayout, surveys: Sequence[TableStatistics]) -> bool:
     """As SCOPE-RL uses the two words. Elsewhere, `done` is set wherever `terminal` is."""
     names = [column_key(layout.roles.get(role, [""])[0]).removesuffix("s") for role in END_ROLES]
     if names != ["terminal", "", "done"] or "terminated" in layout.options.columns:
@@ -142,29 +145,29 @@ def _terminal_is_step_limit(layout: Layout, surveys: Sequence[Survey]) -> bool:
     return True
 
 
-def _scatter(sheets: Sequence[Sheet], layout: Layout, work: Workspace) -> list[Survey]:
+def _scatter(sheets: Sequence[TableStream], layout: ColumnLayout, work: Workspace) -> list[TableStatistics]:
     numbers = {name: number for number, name in enumerate(dict.fromkeys(sheet.name for sheet in sheets))}
     # A second pass over the same files replaces the first one's rows, but other files' are left alone.
     stem = f"rows-{hashlib.sha256(sheets[0].name.encode(errors='replace')).hexdigest()[:16]}"
     tasks = [
-        partial(Scatter(layout, work.scratch / f"{stem}-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
+        partial(Partitioner(layout, work.scratch / f"{stem}-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
         for at, own in enumerate(_shares(sheets, layout))
     ]
     tables = work.runner.run(tasks, sum(sheet.nbytes for sheet in sheets))
-    return [Survey.model_validate_json(text) for table in tables for text in table["survey"].to_pylist()]
+    return [TableStatistics.model_validate_json(text) for table in tables for text in table["survey"].to_pylist()]
 
 
-def _tallies(surveys: Sequence[Survey]) -> dict[str, Tally]:
-    totals: dict[str, Tally] = {}
+def _tallies(surveys: Sequence[TableStatistics]) -> dict[str, PlaceholderCounter]:
+    totals: dict[str, PlaceholderCounter] = {}
     for survey in surveys:
         for name, tally in survey.tallies.items():
-            totals.setdefault(name, Tally()).extend(tally.low, tally.high, tally.sightings.values())
+            totals.setdefault(name, PlaceholderCounter()).extend(tally.low, tally.high, tally.sightings.values())
     return totals
 
 
-def _shares(sheets: Sequence[Sheet], layout: Layout) -> list[list[Sheet]]:
+def _shares(sheets: Sequence[TableStream], layout: ColumnLayout) -> list[list[TableStream]]:
     """Small files are read by one task, and so is a whole file whose rows' order makes the episodes."""
-    shares: list[list[Sheet]] = [[]]
+    shares: list[list[TableStream]] = [[]]
     size = 0
     for sheet in sheets:
         if size >= FILE_BYTES and not (sheet.first_row and layout.grouping == "order"):
@@ -186,7 +189,7 @@ def _partition_runs(spills: Sequence[Spill]) -> list[list[Slice]]:
     return [run for run in runs if run]
 
 
-def _about(layout: Layout, spaces: AgentSpaces) -> list[str]:
+def _about(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
     warnings, options = [], layout.options
     if layout.grouping == "row" and options.episode_every is None:
         warnings.append(

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from offline_rl.episodes.naming import column_key
+from offline_rl.episodes.table_naming import column_key
 from offline_rl.errors import InputError, suggestion
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
@@ -73,7 +73,7 @@ def assign_roles(names: Sequence[str], given: Mapping[str, list[str]], source: s
     return {role: own for role, own in roles.items() if own}
 
 
-def spellings(role: str) -> list[str]:
+def aliases(role: str) -> list[str]:
     return _SPELLINGS[role].split()
 
 
@@ -83,7 +83,7 @@ def role_of(name: str, given: Mapping[str, list[str]]) -> str | None:
     for role, patterns in given.items():
         if key in {column_key(part) for pattern in patterns for part in pattern.split(",")}:
             return role
-    return next((role for role in _SPELLINGS if role not in given and key in spellings(role)), None)
+    return next((role for role in _SPELLINGS if role not in given and key in aliases(role)), None)
 
 
 def paired_successors(observations: list[str], successors: list[str]) -> dict[str, str]:
@@ -118,7 +118,7 @@ def _numbered_in_order(names: list[str]) -> list[str]:
 def _usual(free: Sequence[str], role: str, names: Sequence[str], source: str) -> list[str]:
     spelled = {name: re.sub(r"[\s.\-/\[\]]+", "_", column_key(name)).strip("_") for name in free}
     candidates = []
-    for spelling in spellings(role):
+    for spelling in aliases(role):
         prefix, stem = INVERTED * spelling.startswith(INVERTED), spelling.removeprefix(INVERTED)
         # obs_0 and obs_speed are parts of the observation, but action_prob is no part of the action.
         rest = (

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.sources.files import natural_order
-from offline_rl.sources.tables.layout import Field, Layout
+from offline_rl.sources.tables.column_layout import ColumnLayout, Field
 from offline_rl.storage.columns import from_binary
 
 Slice = tuple[Path, int, int]
@@ -21,7 +21,11 @@ class SortedRows:
     """`values` holds each column as an array; a word is its number in `labels` or the vocabulary, or -1."""
 
     def __init__(
-        self, slices: Sequence[Slice], layout: Layout, vocabularies: Mapping[str, list[str]], files: Sequence[Locate]
+        self,
+        slices: Sequence[Slice],
+        layout: ColumnLayout,
+        vocabularies: Mapping[str, list[str]],
+        files: Sequence[Locate],
     ) -> None:
         self._files = files
         parts = []
@@ -50,13 +54,13 @@ class SortedRows:
         numbers: Array = pc.index_in(column, pa.array(self.labels[name], pa.string())).fill_null(-1).to_numpy()
         return numbers
 
-    def _owners(self, layout: Layout) -> list[str]:
+    def _owners(self, layout: ColumnLayout) -> list[str]:
         """The columns in which all rows of a trajectory agree."""
         if layout.grouping == "row":
             return ["file", "row"]
         return [name for name in ("episode", "group", "key", "agent") if name in self.values]
 
-    def _order(self, layout: Layout) -> Array:
+    def _order(self, layout: ColumnLayout) -> Array:
         by_step = layout.grouping == "episode" and "step" in self.values
         within = ["step"] if by_step else ["time"] if "time" in self.values else []
         self.ordered_by = within[0] if within and layout.grouping != "row" else None

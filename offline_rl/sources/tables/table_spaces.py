@@ -9,14 +9,14 @@ from urllib.parse import unquote
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from offline_rl.episodes.naming import PACKED_LEAF, Naming, column_key
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe
+from offline_rl.episodes.table_naming import PACKED_LEAF, TableNaming, column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
-from offline_rl.sources.spaces import Declared, action_leaf, observation_leaf
-from offline_rl.sources.tables.layout import Layout
-from offline_rl.sources.tables.scatter import ActionSurvey, Survey, check_vocabulary
+from offline_rl.sources.space_inference import Declared, action_leaf, observation_leaf
+from offline_rl.sources.tables.column_layout import ColumnLayout
+from offline_rl.sources.tables.partitioning import ActionStatistics, TableStatistics, check_vocabulary
 
 _MOST_WHOLE_LEVELS, _SPARSE = 100, 10
 _MOST_LEVELS, _ROWS_PER_LEVEL = 12, 10
@@ -26,7 +26,7 @@ _WHOLE_FLOATS = (
 
 
 def table_spaces(
-    layout: Layout, surveys: Sequence[Survey], earlier: AgentSpaces | None, declared: Declared
+    layout: ColumnLayout, surveys: Sequence[TableStatistics], earlier: AgentSpaces | None, declared: Declared
 ) -> tuple[AgentSpaces, list[str]]:
     """When appending, the `earlier` spaces settle whether an action is a choice."""
     found: dict[str, Leaf] = {}
@@ -63,11 +63,11 @@ def table_spaces(
     named = [role for role in ("obs", "action") if layout.array_starts is None or len(layout.roles[role]) > 1]
     numeric = [field.name for field in layout.fields if field.numeric]
     packed = [column_key(name) for field in layout.fields if field.name == PACKED_LEAF for name in field.columns]
-    naming = Naming({role: layout.roles[role] for role in named}, vocabularies, numeric, packed)
+    naming = TableNaming({role: layout.roles[role] for role in named}, vocabularies, numeric, packed)
     return AgentSpaces(_nest(found, "obs", declared.tuples), _nest(found, "action", declared.tuples), naming), warnings
 
 
-def has_few_levels(layout: Layout, surveys: Sequence[Survey], earlier: AgentSpaces | None) -> bool:
+def has_few_levels(layout: ColumnLayout, surveys: Sequence[TableStatistics], earlier: AgentSpaces | None) -> bool:
     """Whether the action is one of a few numbers that do not count from 0, as prices are."""
     if earlier is not None:
         return "action" in earlier.naming.numeric
@@ -81,7 +81,7 @@ def has_few_levels(layout: Layout, surveys: Sequence[Survey], earlier: AgentSpac
     return 1 < len(levels) <= min(_MOST_LEVELS, rows / _ROWS_PER_LEVEL) and not _count_from_zero(levels)
 
 
-def _distinct(surveys: Sequence[ActionSurvey]) -> Array:
+def _distinct(surveys: Sequence[ActionStatistics]) -> Array:
     return np.array(list({value for survey in surveys for value in survey.distinct}))
 
 
@@ -92,7 +92,7 @@ def _count_from_zero(values: Array) -> bool:
     return bool(np.abs(values).max() < 2 * len(values) and (values.min() >= 0 or np.ptp(values) == len(values) - 1))
 
 
-def _are_choices(surveys: Sequence[ActionSurvey], layout: Layout, rows: int) -> bool:
+def _are_choices(surveys: Sequence[ActionStatistics], layout: ColumnLayout, rows: int) -> bool:
     if "action_mask" in layout.roles or all(survey.integers for survey in surveys):
         return True
     # pandas and NumPy often save integers as floats.
@@ -118,7 +118,7 @@ def _about_blanks(column: str, words: set[str]) -> list[str]:
     return [f"In {column!r}, {listing(blanks)} is a category. Blank the cells if it means missing."] if blanks else []
 
 
-def _widen_to_masks(layout: Layout, found: dict[str, Leaf], vocabularies: Mapping[str, list[str]]) -> None:
+def _widen_to_masks(layout: ColumnLayout, found: dict[str, Leaf], vocabularies: Mapping[str, list[str]]) -> None:
     """A mask or a list of probabilities has an entry for every choice, also those that were never made."""
     leaf = found.get("action")
     for field in layout.of("action_mask") + layout.of("action_prob"):
@@ -130,7 +130,7 @@ def _widen_to_masks(layout: Layout, found: dict[str, Leaf], vocabularies: Mappin
             found["action"] = leaf = Discrete(max(int(leaf.n), math.prod(field.shape)), start=int(leaf.start))
 
 
-def check_mask_width(layout: Layout, spaces: AgentSpaces) -> None:
+def check_mask_width(layout: ColumnLayout, spaces: AgentSpaces) -> None:
     for field in layout.of("action_mask"):
         if (flags := math.prod(field.shape)) != sum(category_counts(spaces.action)):
             raise InputError(f"The action mask has {flags} flags, which does not fit {describe(spaces.action)}.")

@@ -12,8 +12,8 @@ from xml.etree.ElementTree import ParseError
 
 from offline_rl.errors import InputError, suggestion
 from offline_rl.sources.files import SourceFile
-from offline_rl.sources.limits import check_expansion
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.size_limits import check_expansion
 
 
 def worksheets(file: SourceFile, options: ImportOptions, scratch: Path) -> list[SourceFile]:

@@ -26,7 +26,7 @@ def steps_frame(lengths):
 def small_parts(monkeypatch):
     for module in ("scatter", "reader"):
         monkeypatch.setattr(f"offline_rl.sources.tables.{module}.FILE_BYTES", 2000)
-    monkeypatch.setattr("offline_rl.sources.tables.sheets.BATCH_BYTES", 500)
+    monkeypatch.setattr("offline_rl.sources.tables.streams.BATCH_BYTES", 500)
 
 
 @settings(max_examples=15)
@@ -55,7 +55,7 @@ def test_ray_groups_a_table_of_many_parts_as_one_process_does(dropped, embedded_
     frame.to_parquet("log.parquet", row_group_size=50)
     whole = orl.import_dataset("log.parquet", name="whole")
     small_parts(monkeypatch)
-    monkeypatch.setattr("offline_rl.sources.tables.sheets.FILE_BYTES", 1000)
+    monkeypatch.setattr("offline_rl.sources.tables.streams.FILE_BYTES", 1000)
     for engine in ("local", "ray"):
         split = orl.import_dataset("log.parquet", name=engine, engine=engine)
         assert len(split.manifest.files) > 5

@@ -1,0 +1,82 @@
+"""The one shape of every error, and which status each kind gets."""
+
+import errno
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+import offline_rl as orl
+from offline_rl_api.exceptions import Busy, Conflict
+
+_CODES = {
+    400: "malformed",
+    401: "unauthorized",
+    403: "not_allowed",
+    404: "not_found",
+    405: "wrong_method",
+    409: "conflict",
+    413: "too_large",
+    422: "invalid",
+    429: "busy",
+    500: "internal",
+    503: "unavailable",
+    507: "no_room",
+}
+_STATUSES = {
+    orl.NotFound: 404,
+    orl.NotAllowed: 403,
+    orl.InUse: 409,
+    Conflict: 409,
+    orl.InputError: 422,
+    orl.OfflineRLError: 503,
+}
+_LONGEST_MESSAGE = 4000
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+
+
+class ErrorBody(BaseModel):
+    error: Problem
+
+
+def as_refusal(error: Exception) -> HTTPException:
+    if isinstance(error, HTTPException):
+        return error
+    if isinstance(error, RequestValidationError):
+        return _invalid(error.errors())
+    if isinstance(error, Busy):
+        return HTTPException(429, str(error), {"Retry-After": "10"})
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return HTTPException(507, "The server's disk is full.")
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return HTTPException(status, str(error))
+    return HTTPException(500, "The server failed. Its log has the cause.")
+
+
+def error_body(refusal: HTTPException) -> ErrorBody:
+    # A message may quote the request, and half a surrogate pair cannot be sent back.
+    message = refusal.detail[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+    code = _CODES.get(refusal.status_code) or HTTPStatus(refusal.status_code).name.lower()
+    return ErrorBody(error=Problem(code=code, message=message))
+
+
+def _invalid(problems: Sequence[Mapping[str, Any]]) -> HTTPException:
+    lines, status = [], 422
+    for problem in problems:
+        cause = problem.get("ctx", {}).get("error")
+        if problem["type"] == "json_invalid":
+            return HTTPException(400, f"The body is not JSON: {cause}.")
+        if isinstance(problem.get("input"), bytes):
+            return HTTPException(415, "Send JSON, with the header Content-Type: application/json.")
+        status = 403 if isinstance(cause, orl.NotAllowed) else status
+        key = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
+        lines.append(f"{key}: {cause or problem['msg']}")
+    return HTTPException(status, "\n".join(lines))

@@ -1,0 +1,37 @@
+"""The sign-in, for a service that has a token."""
+
+import re
+from typing import Annotated
+
+from fastapi import APIRouter, Form, Request
+from starlette.responses import Response
+
+from offline_rl_api.app_state import service_of
+from offline_rl_api.pages.rendering import page, see
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/sign-in")
+def sign_in_form(request: Request, to: str = "/") -> Response:
+    return see("/") if service_of(request).sessions is None else page(request, "sign_in.html", to=to, wrong=False)
+
+
+@router.post("/sign-in")
+def sign_in(request: Request, token: Annotated[str, Form()] = "", to: Annotated[str, Form()] = "/") -> Response:
+    if (sessions := service_of(request).sessions) is None:
+        return see("/")
+    if not sessions.is_token(token):
+        return page(request, "sign_in.html", 401, to=to, wrong=True)
+    # Only to a page of this server.
+    response = see(to if re.fullmatch(r"/\w[\w@./?&=%+-]*", to) else "/")
+    sessions.begin(request, response)
+    return response
+
+
+@router.post("/sign-out")
+def sign_out(request: Request) -> Response:
+    response = see("/sign-in")
+    if (sessions := service_of(request).sessions) is not None:
+        sessions.end(response)
+    return response

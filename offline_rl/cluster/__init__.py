@@ -1,1 +1,0 @@
-"""Runs work in other processes, on Ray."""

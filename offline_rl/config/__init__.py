@@ -1,0 +1,1 @@
+"""The job: its settings, its YAML file and its trials."""

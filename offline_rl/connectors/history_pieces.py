@@ -1,0 +1,101 @@
+"""Input pieces that show the network earlier steps."""
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiDiscrete
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from offline_rl.connectors.features import (
+    StackedImages,
+    as_vector,
+    channel_axis,
+    is_embedded,
+    map_leaves,
+    vector_size,
+    vector_space,
+)
+from offline_rl.connectors.observation_pieces import ExtendingPiece
+from offline_rl.connectors.piece import InputPiece, Setup
+from offline_rl.connectors.window import Window, zero_unless
+from offline_rl.episodes.spaces import Leaf, Space, categories, leaves, map_space, shape_of, to_leaves
+from offline_rl.errors import InputError
+from offline_rl.references import checked
+
+
+class FrameStacking(InputPiece, built_in="frame_stacking"):
+    """The last `frames` observations, oldest first, with zeros before the episode's start.
+
+    Images are stacked along their channels, and embedded categories as indices. Every other leaf becomes one longer
+    vector, with categories one-hot.
+    """
+
+    @checked
+    def __init__(self, frames: PositiveInt = 4) -> None:
+        super().__init__()
+        self.frames = frames
+        self.look_back = frames - 1
+
+    def build(self, setup: Setup) -> Space:
+        self._space, self._one_hot_up_to = setup.observation_space, setup.one_hot_up_to
+        return map_space(self._stacked_space, self._space)
+
+    def _stacked_space(self, leaf: Leaf) -> Space:
+        axis = channel_axis(leaf)
+        if is_embedded(leaf, self._one_hot_up_to):
+            return MultiDiscrete(np.tile(categories(leaf)[0] + 1, self.frames))
+        if axis is None:
+            return vector_space(vector_size(leaf) * self.frames)
+        assert isinstance(leaf, Box)
+        shape = [*shape_of(leaf), 1] if axis == 0 else list(shape_of(leaf))
+        shape[axis or -1] *= self.frames
+        stacked = StackedImages(min(leaf.low.min(), 0), max(leaf.high.max(), 0), shape, np.dtype(leaf.dtype).type)
+        stacked.channel_axis = axis or -1
+        return stacked
+
+    def forward(self, window: Window) -> None:
+        shifts = range(1 - self.frames, 1)
+        exists = window.view("mask", shifts)
+
+        def stack(number: int, leaf: Leaf, frames: Tensor) -> Tensor:
+            axis = channel_axis(leaf)
+            if is_embedded(leaf, self._one_hot_up_to):
+                # From 1, so that 0 can stand for the steps before the start.
+                starts = torch.as_tensor(categories(leaf)[1], device=frames.device).reshape(shape_of(leaf))
+                indices: Tensor = zero_unless(exists, frames - starts + 1).flatten(2)
+                return indices
+            if axis is None:
+                stacked: Tensor = zero_unless(exists, as_vector(leaf, frames)).flatten(2)
+                return stacked
+            return frames.movedim(2, -1) if axis == 0 else torch.cat(frames.unbind(2), dim=axis)
+
+        window["obs"] = map_leaves(stack, self._space, window.view("obs", shifts))
+
+
+class PreviousActionsAndRewards(ExtendingPiece, built_in="previous_actions_rewards"):
+    """Adds the last `actions` actions (categories one-hot) and `rewards` rewards, oldest first, zero at the start."""
+
+    @checked
+    def __init__(self, actions: NonNegativeInt = 1, rewards: NonNegativeInt = 1) -> None:
+        super().__init__()
+        if actions == rewards == 0:
+            raise InputError(f"{self.name}: actions and rewards are both 0, so the piece would add nothing.")
+        self.actions, self.rewards = actions, rewards
+        self.look_back = max(actions, rewards)
+
+    def build(self, setup: Setup) -> Space:
+        self._action_space = setup.action_space
+        width = sum(vector_size(leaf) for leaf in leaves(setup.action_space, "action").values())
+        sizes = {"previous_actions": self.actions * width, "previous_rewards": self.rewards}
+        return self.extend_space(setup.observation_space, {key: size for key, size in sizes.items() if size})
+
+    def forward(self, window: Window) -> None:
+        added = {}
+        if self.actions:
+            shifts = range(-self.actions, 0)
+            tensors = to_leaves(self._action_space, window.view("action", shifts), "action")
+            vectors = [as_vector(leaf, tensors[name]) for name, leaf in leaves(self._action_space, "action").items()]
+            added["previous_actions"] = zero_unless(window.view("mask", shifts), torch.cat(vectors, dim=-1)).flatten(2)
+        if self.rewards:
+            added["previous_rewards"] = window.view("reward", range(-self.rewards, 0))
+        self.extend(window, added)

@@ -1,0 +1,1 @@
+"""Work in other processes: the Ray session, the task engines and the workers."""

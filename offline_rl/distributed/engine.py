@@ -1,0 +1,59 @@
+"""Runs reads and writes in order, in this process or through Ray Data."""
+
+from collections.abc import Generator, Sequence
+from typing import Literal
+
+import pyarrow as pa
+
+from offline_rl.distributed.tasks import Placement, Task
+from offline_rl.errors import InputError, suggestion
+from offline_rl.fs.paths import AnyPath
+
+Engine = Literal["auto", "local", "ray"]
+
+LOCAL_LIMIT_BYTES = 256_000_000
+
+
+def choose_engine(engine: str, decoded_bytes: int) -> Literal["local", "ray"]:
+    if engine == "auto":
+        return "local" if decoded_bytes < LOCAL_LIMIT_BYTES else "ray"
+    if engine == "local":
+        return "local"
+    if engine == "ray":
+        return "ray"
+    raise InputError(f"Unknown engine {engine!r}. {suggestion(engine, ['auto', 'local', 'ray'])}")
+
+
+class TaskRunner:
+    """Runs rounds of tasks, each on the engine that suits its size. Use it inside a `ray_session`."""
+
+    def __init__(self, engine: str) -> None:
+        choose_engine(engine, 0)
+        self._engine = engine
+        self.paths: list[AnyPath] = []
+        """What the tasks read and write. On a cluster, they run only on nodes that see all of these."""
+
+    def run(self, tasks: Sequence[Task], decoded_bytes: int) -> list[pa.Table]:
+        if not tasks:
+            return []
+        engine = choose_engine(self._engine, decoded_bytes)
+        return list(run_tasks(engine, tasks, placement(engine, self.paths)))
+
+
+def placement(engine: str, paths: Sequence[AnyPath]) -> Placement:
+    """Where tasks that use these paths can run. Only the process that was given the paths can tell."""
+    if engine == "local":
+        return Placement()
+    from offline_rl.distributed.ray_engine import placement_for
+
+    return placement_for(paths)
+
+
+def run_tasks(engine: Literal["local", "ray"], tasks: Sequence[Task], where: Placement) -> Generator[pa.Table]:
+    """The rows that the tasks return, in the tasks' order. Where one table ends and the next starts may differ."""
+    if engine == "local":
+        yield from (task() for task in tasks)
+    else:
+        from offline_rl.distributed.ray_engine import run_on_ray
+
+        yield from run_on_ray(tasks, where)

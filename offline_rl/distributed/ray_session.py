@@ -1,0 +1,164 @@
+"""Connects to Ray when a verb first needs it: the caller's Ray, the one in RAY_ADDRESS, or an embedded one."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from offline_rl.errors import InputError
+from offline_rl.private_apis import ray_private
+
+NODE_LABEL = "ray.io/node-id"
+"""The label by which a task or an actor chooses its node."""
+
+_SECONDS_TO_ANSWER = 15
+_OBJECT_STORE_BYTES = 512 * 2**20
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Or the processes that read would be started again for every window.
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+_lock = threading.RLock()
+_open_sessions = 0
+_started_here = False
+
+
+@contextmanager
+def ray_session() -> Iterator[None]:
+    """Each verb opens one. It starts nothing, but an embedded Ray stays up until the last open session ends."""
+    global _open_sessions
+    with _lock:
+        _open_sessions += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            release_ray()
+            _open_sessions -= 1
+
+
+def ensure_ray() -> None:
+    """Starts or joins Ray, unless that is done. An embedded Ray dies with the thread that started it."""
+    global _started_here
+    import ray
+
+    with _lock:
+        if not ray.is_initialized():
+            with _keeping_signal_handler():
+                _start()
+            _started_here = True
+
+
+def release_ray() -> None:
+    """Says that the caller's session is done with Ray, which stops if it was started here and has no other session."""
+    global _started_here
+    with _lock:
+        if _started_here and _open_sessions <= 1:
+            import ray
+
+            _started_here = False
+            ray.shutdown()
+
+
+def keep_ray_running() -> None:
+    """Hands Ray over to the user's program. It then stops with the process."""
+    global _started_here
+    with _lock:
+        ensure_ray()
+        _started_here = False
+
+
+def cluster_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Also undoes what Ray sets in the block."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _without_native_logs() -> Iterator[None]:
+    """Ray's C++ side writes to the standard error's descriptor before any log level applies. Failures still raise."""
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+@contextmanager
+def private_start() -> Iterator[None]:
+    """A Ray node that starts in this block listens on loopback and contacts nobody."""
+    with _environment(_EMBEDDED_ENVIRONMENT), ray_private.isolated_node(), _without_native_logs():
+        yield
+
+
+@contextmanager
+def _keeping_signal_handler() -> Iterator[None]:
+    """Ray's own answer to SIGTERM ends Ray first, under those who still need it to clean up."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself keeps trying an address at which nothing listens for many minutes."""
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS={address} is for Ray's client or job server, through which Ray Data does not work. "
+            "Run on a node of the cluster, or by `ray job submit`, with RAY_ADDRESS=auto or HOST:PORT."
+        )
+    host, _, port = address.rpartition(":")
+    if host and port.isdecimal() and int(port) < 2**16:
+        socket.create_connection((ray_private.resolve_host(host.strip("[]")), int(port)), _SECONDS_TO_ANSWER).close()
+    elif address != "auto":
+        raise InputError(f"RAY_ADDRESS={address} is neither HOST:PORT nor auto.")
+
+
+def _start() -> None:
+    import ray
+    import ray.data
+
+    for name in ("ray", "ray.data"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    # Ray Data would otherwise gather usage figures, and poll for a Prometheus server.
+    os.environ.setdefault("RAY_DATA_USAGE_DISABLED", "1")
+    if address := cluster_address():
+        try:
+            _check_reachable(address)
+            ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+        except OSError as error:
+            raise InputError(f"No Ray cluster answers at RAY_ADDRESS={address}: {error}") from None
+        return
+    with private_start():
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+            object_store_memory=_OBJECT_STORE_BYTES,
+        )

@@ -1,1 +1,0 @@
-"""What logged episodes say about a policy, with no environment."""

@@ -1,0 +1,73 @@
+"""Several small networks in batched products, each of which is fitted to a random half of the episodes."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.evaluation.statistics import SPLITS
+
+MEMBERS = 2 * SPLITS
+BATCH_SIZE = 128
+_HIDDEN = (64, 64)
+_FEW_CHOICES = 256
+"""Up to this many, computing every choice's outputs costs less than picking out the weights of some."""
+
+
+class Ensemble(nn.Module):
+    """[members, rows, inputs] to [members, rows, outputs], which start at zero.
+
+    A `bounded` one normalises its layers, which keeps its guesses about unseen inputs small. The other kind is smooth,
+    and has a linear term that carries trends on.
+    """
+
+    def __init__(self, inputs: int, outputs: int, *, bounded: bool) -> None:
+        super().__init__()
+        sizes = list(pairwise([inputs, *_HIDDEN, outputs]))
+        self.weights = nn.ParameterList(
+            torch.randn(MEMBERS, a, b) / math.sqrt(3 * a if bounded else a) for a, b in sizes
+        )
+        self.biases = nn.ParameterList(torch.randn(MEMBERS, 1, b) / math.sqrt(3 * a) for a, b in sizes)
+        self.linear = None if bounded else nn.Parameter(torch.zeros(MEMBERS, inputs, outputs))
+        nn.init.zeros_(self.weights[-1])
+        nn.init.zeros_(self.biases[-1])
+        self._layers = list(zip(self.weights, self.biases, strict=True))
+
+    def _hidden(self, inputs: Tensor) -> Tensor:
+        values = inputs
+        for weight, bias in self._layers[:-1]:
+            values = torch.baddbmm(bias, values, weight)
+            if self.linear is None:
+                values = nn.functional.layer_norm(values, values.shape[2:]).relu()
+            else:
+                values = nn.functional.silu(values)
+        return values
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight, bias = self._layers[-1]
+        values = torch.baddbmm(bias, self._hidden(inputs), weight)
+        return values if self.linear is None else torch.baddbmm(values, inputs, self.linear)
+
+    def of_choices(self, inputs: Tensor, choices: Tensor, width: int) -> Tensor:
+        """[members, rows, samples, width], of a bounded one with `width` outputs for each choice."""
+        weight, bias = self._layers[-1]
+        if weight.shape[2] <= _FEW_CHOICES * width:
+            every = torch.unflatten(self.forward(inputs), 2, (-1, width))
+            return every.gather(2, choices[..., None].expand(-1, -1, -1, width))
+        members = torch.arange(MEMBERS)[:, None, None]
+        weights, biases = (part.unflatten(2, (-1, width))[members, :, choices] for part in (weight, bias))
+        return torch.einsum("mrh,mrshw->mrsw", self._hidden(inputs), weights).add(biases[:, :, :, 0])
+
+
+def action_vectors(layout: ActionLayout, actions: Tensor) -> Tensor:
+    """Packed actions as a network's input, with choices one-hot."""
+    choices, numbers = layout.split(actions)
+    hot = [nn.functional.one_hot(choices[..., at], count) for at, count in enumerate(layout.choices)]
+    return torch.cat([*hot, numbers.float()], dim=-1)
+
+
+def standardized(values: Tensor) -> Tensor:
+    deviation, mean = torch.std_mean(values, dim=0, correction=0)
+    return (values - mean) / torch.where(deviation > 0, deviation, 1)

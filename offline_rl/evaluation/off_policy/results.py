@@ -1,0 +1,121 @@
+"""The outcome of judging a policy by logged episodes."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from offline_rl.evaluation.statistics import Interval, SplitErrors
+from offline_rl.evaluation.verdict import Verdict, VerdictTerms
+
+Estimator = Literal["is", "pdis", "wis", "dr", "fqe"]
+TITLES: dict[Estimator, str] = {
+    "is": "importance sampling",
+    "pdis": "per-decision importance sampling",
+    "wis": "weighted importance sampling",
+    "dr": "the doubly robust estimator",
+    "fqe": "fitted Q evaluation",
+}
+GainEstimator = Literal["dr", "fqe", "replay"]
+GAIN_TITLES: dict[GainEstimator, str] = {"dr": TITLES["dr"], "fqe": TITLES["fqe"], "replay": "model replay"}
+
+
+class Estimate(Interval):
+    """One estimator's value for an episode's discounted return."""
+
+    gain: Interval
+    """Over the logged policy, on the same episodes."""
+    policy: Literal["greedy", "stochastic"]
+    effective_sample_size: float | None
+    """How many episodes of the policy's own the weighted ones are worth. None where there are no weights."""
+    doubts: list[str]
+    """Why it should not be trusted. Empty if no check found a reason."""
+
+
+class Gain(Interval):
+    """One estimator's undiscounted gain over the log, in the verdict's measure."""
+
+    on_log: float
+    """The gain that it finds for the log's own policy, where the truth is 0."""
+    errors: SplitErrors
+    doubts: list[str]
+
+
+class Unavailable(BaseModel):
+    unavailable: str
+
+
+class Fit(BaseModel):
+    """How one module's greedy actions relate to the logged ones."""
+
+    steps: int
+    loss: float
+    """The mean negative log-likelihood of the logged actions."""
+    agreement: float
+    """The share of steps with the same choices, and with every number within 5% of its range."""
+    outside_range: float
+    """The share of steps with a choice that the log never made, or a number beyond all of the log's."""
+    at_bound: float | None = None
+    """The most of the steps that one number spends at one of its bounds, if the log has it there at under half."""
+
+
+class Series(BaseModel):
+    """One column over the steps of a stretch."""
+
+    name: str
+    logged: list[float]
+    replayed: list[float]
+
+
+class ActionCounts(BaseModel):
+    """How often the log and the policy take each value of one action, at the logged states."""
+
+    name: str
+    labels: list[str] | None
+    edges: list[float] | None
+    logged: list[int]
+    policy: list[int]
+
+
+class Assessment(BaseModel):
+    """What logged episodes say about a policy."""
+
+    dataset: str
+    fingerprint: str
+    held_out: bool
+    """Whether these are the run's `evaluation.holdout`."""
+    trained_on: bool
+    episodes: int
+    left_out: int = 0
+    """How many more were not counted, because the policy or one that it started from was trained on them."""
+    updates: int
+    """Of the weights that were judged."""
+    discount: float
+    behaviour: Literal["logged", "fitted"]
+    logged: Interval | None
+    """The logged policy's own discounted return. None without rewards."""
+    modules: dict[str, Fit]
+    estimates: dict[Estimator, Estimate | Unavailable]
+    errors: dict[Estimator, SplitErrors] = {}
+    """Of each estimate, by which it is paired with another policy's."""
+    gains: dict[GainEstimator, Gain | Unavailable] = {}
+    """What the verdict is made from."""
+    verdict: Verdict | None = None
+    terms: VerdictTerms = VerdictTerms()
+    stretches: list[list[Series]] = []
+    """A few held-out stretches, as logged and as replayed under the policy."""
+    actions: list[ActionCounts] = []
+    asked_by: str | None = None
+    """If training made it, a digest of the job's `evaluation` settings."""
+
+    @property
+    def conditions(self) -> object:
+        return self.fingerprint, self.episodes, self.discount, self.behaviour, self.logged and self.logged.value
+
+    def headline(self) -> Estimator | None:
+        """The one to go by: without doubts if any is, of the policy as deployed, and leaning least on a model."""
+        order: list[Estimator] = ["dr", "wis", "pdis", "is", "fqe"]
+        known = {name: estimate for name in order if isinstance(estimate := self.estimates[name], Estimate)}
+        trusted = [name for name, estimate in known.items() if not estimate.doubts]
+        if not trusted:
+            return "fqe" if "fqe" in known else next(iter(known), None)
+        return next((name for name in trusted if known[name].policy == "greedy"), trusted[0])

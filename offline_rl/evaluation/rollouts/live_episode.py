@@ -1,0 +1,121 @@
+"""Episodes while they run."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from offline_rl.episodes.episode import End
+from offline_rl.errors import InputError
+from offline_rl.evaluation.rollouts.env_adapters import Turn, View
+from offline_rl.policy.decision import ActorInput, Decision
+
+
+@dataclass
+class LiveTrajectory:
+    """One agent's part of a running episode."""
+
+    observations: list[Any] = field(default_factory=list)
+    infos: list[Mapping[str, Any]] = field(default_factory=list)
+    actions: list[Any] = field(default_factory=list)
+    """As the environment received them."""
+    sampled_actions: list[Any] = field(default_factory=list)
+    """As the network chose them, before scaling and clipping."""
+    log_probs: list[float | None] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    """For each action, all that arrived between it and the agent's next one."""
+    env_steps: list[int] = field(default_factory=list)
+    state: Any = None
+    """The policy's state after its last decision."""
+    end: End = "unfinished"
+
+    def see(self, view: View) -> None:
+        # Environments may reuse their buffers.
+        self.observations.append(copy.deepcopy(view[0]))
+        self.infos.append(_copy_data(view[1]))
+
+
+def _copy_data(value: Any) -> Any:
+    """Copies containers and arrays. An info may also hold objects that cannot be copied."""
+    if isinstance(value, Mapping):
+        return {key: _copy_data(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_copy_data(part) for part in value]
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+class LiveEpisode:
+    def __init__(self, index: int, seed: int) -> None:
+        self.index = index
+        """Its place among the episodes that were asked for."""
+        self.seed = seed
+        self.reset_options: dict[str, Any] | None = None
+        """Passed to the environment's reset; `on_episode_created` may set it."""
+        self.tags: dict[str, Any] = {}
+        """Stored with a recorded episode. An evaluation reports returns for each value of each tag."""
+        self.trajectories: dict[str, LiveTrajectory] = {}
+        self.steps = 0
+        self.to_act: list[str] = []
+        self._early_rewards: dict[str, float] = {}
+        # A stream of its own, or the policy's noise would repeat the numbers that the environment draws.
+        self._rng = np.random.default_rng([seed, 1])
+
+    @property
+    def total_reward(self) -> float:
+        return float(sum(sum(own.rewards) for own in self.trajectories.values()))
+
+    def situations(self) -> list[ActorInput]:
+        return [
+            ActorInput(
+                agent,
+                own.observations[-1],
+                self._rng,
+                own.state,
+                own.rewards[-1] if own.rewards else None,
+                own.infos[-1],
+            )
+            for agent in self.to_act
+            for own in [self.trajectories[agent]]
+        ]
+
+    def add_decisions(self, decisions: Mapping[str, Decision]) -> None:
+        for agent, decision in decisions.items():
+            own = self.trajectories[agent]
+            own.actions.append(copy.deepcopy(decision.action))
+            own.sampled_actions.append(own.actions[-1] if decision.sampled_action is None else decision.sampled_action)
+            own.log_probs.append(decision.log_prob)
+            # What arrived before an agent's first action counts towards it, so that no reward is lost.
+            own.rewards.append(self._early_rewards.pop(agent, 0.0))
+            own.env_steps.append(self.steps)
+            own.state = decision.state
+        self.steps += 1
+
+    def add_turn(self, turn: Turn) -> None:
+        for agent, reward in turn.rewards.items():
+            if not np.isfinite(reward):
+                raise InputError(
+                    f"The environment's reward is {reward} at step {self.steps - 1} of episode {self.index}."
+                )
+            if agent in self.trajectories and self.trajectories[agent].rewards:
+                self.trajectories[agent].rewards[-1] += reward
+            else:
+                self._early_rewards[agent] = self._early_rewards.get(agent, 0.0) + reward
+        for agent, (end, view) in turn.ended.items():
+            self.finish(agent, end, view)
+        for agent, view in turn.to_act.items():
+            own = self.trajectories.setdefault(agent, LiveTrajectory())
+            if own.end != "unfinished":
+                raise InputError(
+                    f"The agent {agent!r} came back after its end in episode {self.index}. Give it a new id."
+                )
+            own.see(view)
+        self.to_act = list(turn.to_act)
+
+    def finish(self, agent: str, end: End, view: View | None) -> None:
+        own = self.trajectories.get(agent)
+        if own is not None and own.end == "unfinished":
+            own.end = end
+            if view is not None and len(own.observations) == len(own.actions):
+                own.see(view)

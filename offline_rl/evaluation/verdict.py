@@ -1,0 +1,112 @@
+"""Whether a policy is better than the log, and how that is said."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from offline_rl.evaluation.statistics import Interval, episodes_to_settle, rescaled
+from offline_rl.formatting import number
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.running_log import is_running_log, plants
+from offline_rl.times import duration_in_microseconds
+
+VerdictMeasure = Literal["return", "reward_per_step"]
+
+_PERIODS = {"1min": "a minute", "1h": "an hour", "1d": "a day", "1w": "a week"}
+_HOPELESS = 100
+"""Beyond this many times the episodes at hand, a number of episodes is no advice."""
+
+
+class Verdict(BaseModel):
+    """Whether a policy is better than the one that made the log."""
+
+    decision: Literal["better", "worse", "unclear"]
+    against: Literal["log"] = "log"
+    measure: VerdictMeasure
+    """An episode's return, or for a running log the reward per step in the long run."""
+    gain: Interval | None
+    """Undiscounted, in the log's units. None if no estimate can be trusted."""
+    reasons: list[str]
+    """Why it is unclear, and what would settle it."""
+
+
+class VerdictTerms(BaseModel):
+    """The words in which a log's owner thinks of a gain."""
+
+    measure: VerdictMeasure = "return"
+    costs: bool = False
+    """Whether every return is a cost, so that a gain is a saving."""
+    period: str | None = None
+    """Of a running log, as in `a day`."""
+    period_steps: int = 1
+
+    @classmethod
+    def of(cls, dataset: Dataset, presumed_running: bool = False) -> "VerdictTerms":
+        highest = pc.max(dataset.index["return"]).as_py()
+        costs = highest is not None and highest <= 0
+        if not is_running_log(dataset, presumed_running):
+            return cls(costs=costs)
+        options, lengths = dataset.manifest.origin.get("options") or {}, dataset.index["length"].to_numpy()
+        # Outages and the log's two ends leave some periods short.
+        steps = int(np.quantile(lengths, 0.75, method="higher"))
+        period = f"per {steps:,} steps"
+        if (every := options.get("episode_every")) not in (None, "row"):
+            known = {duration_in_microseconds(text): words for text, words in _PERIODS.items()}
+            period = known.get(duration_in_microseconds(every), f"every {every}")
+        if plants(dataset.index).any():
+            period += " in each group"
+        return cls(measure="reward_per_step", costs=costs, period=period, period_steps=steps)
+
+
+def unclear(measure: VerdictMeasure, *reasons: str) -> Verdict:
+    return Verdict(decision="unclear", measure=measure, gain=None, reasons=list(dict.fromkeys(reasons)))
+
+
+def decide(measure: VerdictMeasure, gain: Interval, advice: Sequence[str]) -> Verdict:
+    """From a gain that can be trusted. `advice` is given if its interval holds 0."""
+    if gain.low > 0 or gain.high < 0:
+        return Verdict(decision="better" if gain.low > 0 else "worse", measure=measure, gain=gain, reasons=[])
+    return Verdict(decision="unclear", measure=measure, gain=gain, reasons=list(advice))
+
+
+def more_episodes(gain: Interval, episodes: int, kind: str) -> str:
+    needed = episodes_to_settle(gain, episodes)
+    if needed is None or needed > _HOPELESS * episodes:
+        return f"Any difference is so small that even {_HOPELESS} times as many {kind} would hardly show it."
+    more = max(needed - episodes, 1)
+    rounded = int(math.ceil(more / (unit := 10 ** max(len(str(more)) - 2, 0))) * unit)
+    return f"The interval holds 0. If the gain is as estimated, about {rounded:,} more {kind} would settle it."
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else number(value)
+
+
+def _gain_text(gain: Interval, terms: VerdictTerms, lost: bool) -> str:
+    if lost:
+        gain = rescaled(gain, -1)
+    verb = ("costs a further" if lost else "saves") if terms.costs else ("loses" if lost else "gains")
+    shown = rescaled(gain, terms.period_steps)
+    text = f"it {verb} {_amount(shown.value)} {terms.period or 'per episode'}"
+    text += f", {_amount(shown.low)} to {_amount(shown.high)}"
+    return text if terms.period is None else f"{text} ({_amount(gain.value)} per step, in the long run)"
+
+
+def verdict_sentence(verdict: Verdict, terms: VerdictTerms) -> str:
+    """One sentence. Only the first reason is in it."""
+    opening = {
+        "better": "Better than the log",
+        "worse": "Worse than the log",
+        "unclear": "Unclear whether it is better than the log",
+    }[verdict.decision]
+    clauses = [] if verdict.gain is None else [_gain_text(verdict.gain, terms, verdict.gain.value < 0)]
+    if verdict.reasons:
+        reason = verdict.reasons[0].rstrip(".").split(". ")
+        clauses += [
+            clause[:1].lower() + clause[1:] if clause[1:2] != " " or clause[0] == "A" else clause for clause in reason
+        ]
+    return f"{opening}: {'; '.join(clauses)}."

@@ -1,0 +1,136 @@
+"""One learner's share of the data, as shuffled and prefetched batches on its device."""
+
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from operator import itemgetter
+
+import torch
+
+from offline_rl.connectors.batch import Batch, map_tensors, stack_batches
+from offline_rl.connectors.window import Window
+from offline_rl.distributed.ray_session import ensure_ray
+from offline_rl.loading.batch_feed import Chunk
+from offline_rl.loading.batching import CHUNK_BYTES
+from offline_rl.loading.data_spec import DataSpec
+from offline_rl.loading.device_transfer import CAPTURE_LOCK, upload
+from offline_rl.loading.episode_pool import EpisodePool
+from offline_rl.loading.prefetch import prefetched
+from offline_rl.loading.read_plan import RankInfo, ReadPlan, ReadPosition, ShardSlice
+
+_MAX_BATCHES_PER_CHUNK = 64
+_MAX_ROWS_IN_ORDER = 4096
+_ONLY_LEARNER = RankInfo()
+
+
+class DataLoader:
+    """It moves the pieces to its device. They must be fitted before batches are asked for: see `fit_pieces`."""
+
+    def __init__(
+        self, spec: DataSpec, device: torch.device, rank: RankInfo = _ONLY_LEARNER, batch_size: int = 1
+    ) -> None:
+        """Each learner gets the same share of the data as it has of a batch of `batch_size` rows."""
+        self.spec, self.device, self._maker = spec, device, spec.maker
+        self._plan = spec.reader.plan(rank, spec.samples_in(batch_size))
+        self._resident_pool: EpisodePool | None = None
+        self._stages_in_pool = 0
+        spec.connectors.to(device)
+
+    @property
+    def resident(self) -> bool:
+        """Whether the data is read once and stays in memory."""
+        return self._plan.resident
+
+    @property
+    def streams_through_ray(self) -> bool:
+        return self.spec.engine == "ray" and not self.resident
+
+    def preload(self) -> None:
+        """Reads resident data now, and not with the first batch."""
+        if self.resident:
+            self._read(self._plan.windows(0)[0], len(self._maker.stages))
+
+    def _read(self, slices: Sequence[ShardSlice], stages: int) -> EpisodePool:
+        """A pool with the columns that the first `stages` stages add."""
+        if not self.resident:
+            pool = self.spec.reader.read(slices, self.device)
+            self.spec.sums.add_to(pool, range(stages))
+            return pool
+        if self._resident_pool is None:
+            self._resident_pool = self.spec.reader.read(slices, self.device)
+        self.spec.sums.add_to(self._resident_pool, range(self._stages_in_pool, stages))
+        self._stages_in_pool = max(self._stages_in_pool, stages)
+        return self._resident_pool
+
+    def every_step(self, stages: int | None = None) -> Iterator[Window]:
+        """Each step as the first `stages` stages leave it: by default all, and with 0 as it was recorded."""
+        applied = self._maker.stages[:stages]
+        next_stage = self._maker.stages[len(applied)] if len(applied) < len(self._maker.stages) else None
+        for slices in self._plan.windows(0):
+            pool = self._read(slices, len(applied))
+            yield from self._maker.steps(pool, torch.nonzero(pool.own).squeeze(1), applied, next_stage)
+            del pool
+
+    def in_order(self) -> Iterator[Batch]:
+        """Every step exactly once, in batches of no particular size."""
+        samples = max(1, min(CHUNK_BYTES // self._maker.sample_bytes, _MAX_ROWS_IN_ORDER // self._maker.length))
+        for slices in self._plan.windows(0):
+            pool = self._read(slices, len(self._maker.stages))
+            for rows in pool.starts(self._maker.length).split(samples):
+                if len(rows):
+                    yield self._maker.gather(pool, rows)
+
+    def chunks(self, batch_size: int, seed: int, start: ReadPosition, epochs: int | None = None) -> Generator[Chunk]:
+        """The batches from `start` on, several at a time."""
+        # Ray must be started by this thread and not by a prefetching one, with which it would die.
+        if self.streams_through_ray:
+            ensure_ray()
+        self.preload()
+        plan = replace(self._plan, seed=seed)
+        samples = len(plan.seat.share_of(self.spec.samples_in(batch_size)))
+        yield from prefetched(self._chunks(plan, samples, start, epochs), ahead=2, device=self.device)
+
+    def _pools(
+        self, plan: ReadPlan, start: ReadPosition, epochs: int | None
+    ) -> Generator[tuple[int, int, EpisodePool]]:
+        """Each pool with its epoch and its window's number."""
+        resident_windows = plan.windows(0) if self.resident else None
+        for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
+            for window, slices in enumerate(resident_windows or plan.windows(epoch)):
+                if (epoch, window) >= (start.epoch, start.window):
+                    yield epoch, window, self._read(slices, len(self._maker.stages))
+
+    def _chunks(self, plan: ReadPlan, samples: int, start: ReadPosition, epochs: int | None) -> Generator[Chunk]:
+        pools, starts = self._pools(plan, start, epochs), None
+        with closing(pools if self.resident else prefetched(pools, ahead=1, device=self.device)) as ready_pools:
+            for epoch, window, pool in ready_pools:
+                # Finding the starts makes a GPU finish all its work, so a resident pool's are kept.
+                if starts is None or not self.resident:
+                    starts = pool.starts(self._maker.length)
+                # A rank without data runs fully masked batches, so that the all-reduce does not hang.
+                if not samples:
+                    yield from itertools.repeat(Chunk(stack_batches(self._maker.padding(pool, 1), 1), [start]))
+                position = start if (epoch, window) == (start.epoch, start.window) else ReadPosition(epoch, window)
+                if len(starts):
+                    yield from self._chunks_of_pool(pool, starts, plan, samples, position)
+                elif plan.seat.learners > 1 and position.batch == 0:
+                    yield Chunk(stack_batches(self._maker.padding(pool, samples), 1), [position._replace(batch=1)])
+                del pool
+
+    def _chunks_of_pool(
+        self, pool: EpisodePool, starts: torch.Tensor, plan: ReadPlan, samples: int, position: ReadPosition
+    ) -> Iterator[Chunk]:
+        """A chunk's batches are gathered, and go through the pieces, all at once."""
+        epoch, window, served = position
+        per_chunk = min(max(1, CHUNK_BYTES // (samples * self._maker.sample_bytes)), _MAX_BATCHES_PER_CHUNK)
+        order = upload({"order": plan.batches(epoch, window, len(starts), samples)}, self.device)["order"]
+        # A resumed run gets the same chunks, since a batch's place in memory can change how sums round.
+        for first in range(served - served % per_chunk, len(order), per_chunk):
+            chosen, skipped = order[first : first + per_chunk], max(served - first, 0)
+            if skipped >= len(chosen):
+                continue
+            with CAPTURE_LOCK if chosen.is_cuda else nullcontext():
+                batches = stack_batches(self._maker.gather(pool, starts.take(chosen.flatten())), len(chosen))
+            positions = [ReadPosition(epoch, window, first + number + 1) for number in range(skipped, len(chosen))]
+            yield Chunk(map_tensors(itemgetter(slice(skipped, None)), batches), positions)

@@ -1,0 +1,111 @@
+"""An immutable description of what one module trains on. Each learner makes a `DataLoader` of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.connectors.agent_mapping import matches
+from offline_rl.connectors.batch import Sequences
+from offline_rl.connectors.connectors import Connectors, make_connectors
+from offline_rl.connectors.piece import Setup
+from offline_rl.connectors.pipeline import DEFAULTS
+from offline_rl.distributed.engine import Engine
+from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.errors import InputError
+from offline_rl.loading.batching import BatchMaker
+from offline_rl.loading.episode_selection import EpisodeSelection
+from offline_rl.loading.read_plan import RankInfo
+from offline_rl.loading.row_decoding import row_format
+from offline_rl.loading.shard_reader import ShardReader
+from offline_rl.loading.trajectory_sums import TrajectorySums
+from offline_rl.storage.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """It holds no rows, so it can be sent to other processes. Fitting sets the pieces' own state, and nothing else."""
+
+    agents: list[str]
+    spaces: AgentSpaces
+    connectors: Connectors
+    maker: BatchMaker
+    reader: ShardReader
+    sums: TrajectorySums
+
+    @property
+    def engine(self) -> str:
+        return self.reader.engine
+
+    @property
+    def has_rewards(self) -> bool:
+        return "reward" in self.reader.row_format.columns
+
+    @property
+    def has_action_masks(self) -> bool:
+        return "action_mask" in self.reader.row_format.columns
+
+    def samples_in(self, batch_size: int) -> int:
+        """How many steps, or whole sequences, make a batch of at least this many rows."""
+        return math.ceil(batch_size / self.maker.length)
+
+    def for_remote_learners(self, learners: int) -> Self:
+        return replace(self, reader=self.reader.for_remote_learners(learners))
+
+
+def describe_data(
+    dataset: Dataset,
+    *,
+    connectors: Any,
+    agents: str | Sequence[str],
+    discount: float,
+    sequences: Sequences | None,
+    look_back: int,
+    next_actions: bool = False,
+    one_hot_up_to: int | None,
+    engine: Engine,
+    memory: int,
+    selection: EpisodeSelection | None = None,
+) -> DataSpec:
+    """Builds copies of the pieces, and checks all that can be checked without reading a data file."""
+    agents = _matching_agents(dataset, agents)
+    selection = selection or EpisodeSelection(np.ones(len(dataset.index), bool))
+    spaces = selection.spaces or dataset.spaces[agents[0]]
+    pipelines = (
+        Connectors(defaults=["learner"]) if connectors is None else make_connectors(connectors, spaces, DEFAULTS)
+    )
+    rows = row_format(dataset, agents, pipelines.reads, selection)
+    if "reward" not in rows.columns:
+        pipelines.keep_only_what_serves(())
+    shapes = {name: rows.columns[name][1] for name in pipelines.reads}
+    pipelines.build(Setup(spaces.observation, spaces.action, agents, discount, shapes, one_hot_up_to), look_back)
+    pipelines.requires_grad_(False)
+
+    index = dataset.index.filter(selection.chosen)
+    ends = index.filter(pc.is_in(index["agent"], pa.array(agents)))["end"]
+    if len(ends) == 0:
+        raise InputError(f"None of the chosen episodes has the agent {agents[0]!r}.")
+    open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
+    maker = BatchMaker(pipelines, sequences, rows.row_bytes, open_ends, next_actions)
+    reader = ShardReader.of(selection.of(dataset), rows, maker.context, memory, engine)
+    # Planning refuses a budget that is too small, which should be said before anything is read.
+    reader.plan(RankInfo())
+    return DataSpec(agents, spaces, pipelines, maker, reader, TrajectorySums(maker, reader.shards))
+
+
+def _matching_agents(dataset: Dataset, patterns: str | Sequence[str]) -> list[str]:
+    known = dataset.manifest.agents
+    chosen = [agent for agent in known if matches(agent, [patterns] if isinstance(patterns, str) else patterns)]
+    if not chosen:
+        raise InputError(f"No agent of the dataset matches {patterns!r}. Its agents are: {', '.join(known)}.")
+    for agent in chosen:
+        if known[agent] != known[chosen[0]]:
+            raise InputError(
+                f"The agents {chosen[0]!r} and {agent!r} have different spaces, so they cannot share batches or a "
+                "module. Choose agents that are alike."
+            )
+    return chosen

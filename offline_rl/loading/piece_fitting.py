@@ -1,0 +1,38 @@
+"""Fits a module's connector pieces to its data, one after another."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from offline_rl.connectors.connectors import Connectors
+from offline_rl.connectors.piece import EpisodePiece
+from offline_rl.loading.data_loader import DataLoader
+from offline_rl.loading.data_spec import DataSpec
+
+
+def fit_pieces(
+    spec: DataSpec,
+    device: torch.device,
+    fitted: Connectors | None = None,
+    target_state: Mapping[str, torch.Tensor] | None = None,
+) -> DataLoader:
+    """Returns a loader of all the data. Its `spec` is the one from which other learners' loaders are made.
+
+    If given, `fitted` supplies the state of the input and action pieces, and `target_state` that of the others.
+    """
+    loader, connectors = DataLoader(spec, device), spec.connectors
+    if fitted is not None:
+        connectors.env_to_module.load_state_dict(fitted.env_to_module.state_dict())
+        connectors.module_to_env.load_state_dict(fitted.module_to_env.state_dict())
+    if target_state is not None:
+        connectors.learner.load_state_dict(target_state)
+    for number, stage in enumerate(spec.maker.stages):
+        given_state = target_state if stage.piece.pipeline == "learner" else fitted
+        if given_state is None:
+            stage.piece.fit(partial(loader.every_step, number))
+        if isinstance(stage.piece, EpisodePiece) and spec.reader.has_segments:
+            spec = replace(spec, sums=spec.sums.with_cuts_of(number, spec.reader.segment_pools(device)))
+            loader = DataLoader(spec, device)
+    return loader

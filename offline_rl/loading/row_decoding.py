@@ -1,0 +1,146 @@
+"""Decodes stored trajectories into the columns of a pool. This runs on Ray workers, so it imports no torch."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from offline_rl.episodes.block import TERMINATED, EpisodeBlock
+from offline_rl.episodes.infos import from_json_cell
+from offline_rl.episodes.space_merging import moved_into
+from offline_rl.episodes.spaces import AgentSpaces, Array, category_counts, shape_of
+from offline_rl.episodes.validation import any_in_row, finite_numbers, tensor_dtype
+from offline_rl.errors import InputError, suggestion
+from offline_rl.fs.remote import RemotePath
+from offline_rl.loading.episode_selection import NUMBER, EpisodeSelection
+from offline_rl.loading.shards import Shard
+from offline_rl.storage.columns import to_binary
+from offline_rl.storage.dataset import Dataset
+from offline_rl.storage.reader import ReadUnit
+
+_REQUESTS_AT_ONCE = 8
+_BOOKKEEPING = {
+    "mask": np.bool_,
+    "acted": np.bool_,
+    "terminated": np.bool_,
+    "has_target": np.bool_,
+    "step": np.int32,
+    "remaining": np.int32,
+    "agent": np.int32,
+}
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """Which agents' rows a pool holds, and the type and shape of each of its columns."""
+
+    agents: tuple[str, ...]
+    columns: dict[str, tuple[np.dtype[np.generic], tuple[int, ...]]]
+    spaces: AgentSpaces
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.columns.values())
+
+    def agent_numbers(self, unit: ReadUnit) -> Array:
+        """Per trajectory; -1 for those of other agents, and those that are not chosen."""
+        numbers: Array = pc.index_in(unit.trajectories["agent"], pa.array(self.agents)).fill_null(-1).to_numpy()
+        return np.where(unit.trajectories[NUMBER].to_numpy() < 0, -1, numbers)
+
+    def lengths_in(self, unit: ReadUnit) -> Array:
+        return np.asarray(unit.trajectories["length"].to_numpy()[self.agent_numbers(unit) >= 0])
+
+
+def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str], selection: EpisodeSelection) -> RowFormat:
+    spaces = selection.spaces or dataset.spaces[agents[0]]
+    files = [file for file in dataset.manifest.files if file.spaces == dataset.manifest.agents[agents[0]]]
+    stored = {name for file in files for name in file.columns}
+    columns = {name: (tensor_dtype(leaf), shape_of(leaf)) for name, leaf in spaces.columns().items()}
+    columns |= {name: (np.dtype(kind), ()) for name, kind in _BOOKKEEPING.items()}
+    if selection.numbered:
+        columns["trajectory"] = (np.dtype(np.int32), ())
+    if "reward" in stored:
+        columns["reward"] = (np.dtype(np.float32), ())
+    if all("action_logp" in file.columns for file in files):
+        columns["action_logp"] = (np.dtype(np.float32), ())
+    if "action_mask" in stored:
+        columns["action_mask"] = (np.dtype(bool), (sum(category_counts(spaces.action)),))
+    for name in reads:
+        kinds = [file.columns[name] for file in files if name in file.columns]
+        if not kinds or name in columns:
+            hint = suggestion(name, (known for known in stored if known.startswith(("info.", "extra."))))
+            raise InputError(
+                f"A connector piece reads {name!r}, which is no info or extra column of the dataset. {hint}"
+            )
+        # A key that is 0 at a reset and 0.5 later is stored as JSON, with no shape.
+        shapes = {kind.shape for kind in kinds if kind.dtype != "object"} or {()}
+        if len(shapes) > 1:
+            raise InputError(f"A connector piece reads {name!r}, but its values differ in shape: {sorted(shapes)}.")
+        columns[name] = (np.dtype(np.float32), shapes.pop())
+    return RowFormat(tuple(agents), columns, spaces)
+
+
+def decode(parts: Sequence[Shard], format: RowFormat) -> pa.Table:
+    """One cell of raw bytes per row and column: the receiver needs only to copy them."""
+    reads = [
+        (part.unit, rows if part.is_segment else None) for part in parts for rows in (part.loaded, part.tail) if rows
+    ]
+    if not isinstance(parts[0].unit.path, RemotePath):
+        return pa.concat_tables(_decode_rows(*read, format) for read in reads)
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return pa.concat_tables(threads.map(lambda read: _decode_rows(read[0], read[1], format), reads))
+
+
+def _read_by_a_piece(block: EpisodeBlock, name: str, shape: tuple[int, ...], steps: Array) -> Array:
+    column = block.columns[name]
+    as_json = column.values.dtype == object
+    values = np.zeros((block.rows, *shape), np.float32) if as_json else column.values
+    for row in np.flatnonzero(column.present if as_json else any_in_row(~np.isfinite(values))).tolist():
+        value = from_json_cell(column.values[row]) if as_json else values[row].tolist()
+        episode = block.labels["episode_id"][int(block.trajectory[row])]
+        values[row] = finite_numbers(value, shape, f"At step {steps[row]} of episode {episode}, {name}")
+    return values
+
+
+def _decode_rows(unit: ReadUnit, rows: range | None, format: RowFormat) -> pa.Table:
+    block = unit.read({*format.columns, *unit.spaces.columns()}, rows)
+    if block.spaces != format.spaces:
+        block = moved_into(block, format.spaces)
+    steps = block.step if rows is None else block.step + rows.start
+    values = {name: column.values for name, column in block.columns.items()}
+    for name in (name for name in values if name.startswith(("info.", "extra."))):
+        values[name] = _read_by_a_piece(block, name, format.columns[name][1], steps)
+    remaining = unit.trajectories["length"].to_numpy()[block.trajectory] - steps
+    terminated = (remaining == 1) & (block.ends == TERMINATED)[block.trajectory]
+    has_target = (remaining > 0) & (terminated | np.roll(block.observed, -1))
+    if "reward" in format.columns:
+        has_target &= block.columns["reward"].present if "reward" in values else False
+    if "action_mask" in format.columns:
+        masks = values.get("action_mask", np.zeros((block.rows, *format.columns["action_mask"][1]), bool))
+        values["action_mask"] = masks | ~masks.any(axis=1, keepdims=True)
+    if "action_logp" in format.columns:
+        unknown = (remaining > 0) & ~block.columns["action_logp"].present
+        values["action_logp"] = np.where(unknown, np.nan, values["action_logp"])
+    values |= {
+        "mask": block.observed,
+        "acted": remaining > 0,
+        "terminated": terminated,
+        "has_target": has_target,
+        "step": steps,
+        "remaining": remaining,
+        "trajectory": unit.trajectories[NUMBER].to_numpy()[block.trajectory],
+        "agent": format.agent_numbers(unit)[block.trajectory],
+    }
+    wanted = slice(None) if (values["agent"] >= 0).all() else values["agent"] >= 0
+    return pa.table(
+        {
+            name: to_binary(
+                (values[name] if name in values else np.zeros((block.rows, *shape)))[wanted].astype(dtype, copy=False)
+            )
+            for name, (dtype, shape) in format.columns.items()
+        }
+    )

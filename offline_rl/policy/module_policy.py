@@ -1,0 +1,237 @@
+"""One module's connectors and network, acting on live trajectories."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+
+from offline_rl.connectors.action_pieces import OutputWindow
+from offline_rl.connectors.connectors import Connectors, reach, run
+from offline_rl.connectors.window import Window, nested_window
+from offline_rl.episodes.episode import find_action_mask, flat_mask
+from offline_rl.episodes.infos import info_leaves
+from offline_rl.episodes.spaces import (
+    AgentSpaces,
+    Array,
+    Leaf,
+    categories,
+    category_counts,
+    describe,
+    from_leaves,
+    leaves,
+    map_values,
+    shape_of,
+    to_leaves,
+)
+from offline_rl.episodes.table_naming import TableNaming
+from offline_rl.episodes.validation import as_leaf_values, finite_numbers, first_row, stored_dtype, tensor_dtype
+from offline_rl.errors import InputError, warn
+from offline_rl.models.distributions import ActionDistribution
+from offline_rl.models.networks import PolicyNetwork
+from offline_rl.models.settings import ModelSettings
+from offline_rl.policy.decision import ActorInput, Decision
+from offline_rl.policy.fallback import Fallback, SwitchedDistribution
+
+
+@dataclass(frozen=True)
+class PolicyState:
+    """All that a policy remembers of one trajectory. Its size does not grow, and acting does not change it."""
+
+    steps: int
+    history: dict[str, Array]
+    """The last steps, as far back as the connectors look."""
+    memory: Tensor | None
+
+
+class ModulePolicy(nn.Module):
+    def __init__(
+        self,
+        connectors: Connectors,
+        network: PolicyNetwork,
+        model: ModelSettings,
+        naming: TableNaming,
+        masked: bool,
+        falls_back: bool = False,
+    ) -> None:
+        super().__init__()
+        self.connectors, self.network, self.model = connectors, network, model
+        self.fallback = Fallback(connectors) if falls_back else None
+        self.masked = masked
+        """Whether its training data had action masks."""
+        setup = connectors.setup
+        self.spaces = AgentSpaces(setup.observation_space, setup.action_space, naming)
+        self.agents = list(setup.agents)
+        self._observation_leaves = leaves(self.spaces.observation, "obs")
+        self._action_leaves = leaves(self.spaces.action, "action")
+        self._choices = category_counts(self.spaces.action)
+        self._infos = {name: setup.columns[name] for piece in connectors.env_to_module for name in piece.reads}
+        kinds: dict[str, tuple[Any, tuple[int, ...]]] = {
+            **{name: (tensor_dtype(leaf), shape_of(leaf)) for name, leaf in self.spaces.columns().items()},
+            **{name: (np.float32, shape) for name, shape in self._infos.items()},
+            "reward": (np.float32, ()),
+            "mask": (bool, ()),
+            "step": (np.int32, ()),
+            "agent": (np.int32, ()),
+        }
+        look_back, memory = reach(connectors.input_stages)[0], network.trunk.memory
+        self.initial_state = PolicyState(
+            0,
+            {name: np.zeros((look_back, *shape), dtype) for name, (dtype, shape) in kinds.items()},
+            None if memory is None else torch.zeros(memory.state_shape),
+        )
+
+    @torch.no_grad()
+    def decide(self, situations: Sequence[ActorInput], sample: bool | None) -> list[Decision]:
+        states = [self._state_of(situation) for situation in situations]
+        columns = self._extend(situations, states)
+        memories = [state.memory for state in states if state.memory is not None]
+        width = self.connectors.layout.width
+        output, memory = self.respond(
+            self._window(columns, situations, states),
+            torch.stack(memories) if memories else None,
+            self._action_masks(situations),
+            torch.from_numpy(np.stack([each.rng.standard_normal(width, np.float32) for each in situations])),
+            sample,
+        )
+        actions = self._environment_actions(output["action"])
+        for name, values in actions.items():
+            columns[name][:, -1] = values
+        sampled = map_values(lambda leaf: leaf[:, 0].numpy(), output.columns.get("sampled_action", output["action"]))
+        log_probs = output["action_logp"][:, 0].tolist() if "action_logp" in output else [None] * len(states)
+        return [
+            Decision(
+                action=self._action_at(actions, row),
+                log_prob=log_probs[row],
+                state=PolicyState(
+                    state.steps + 1,
+                    {name: column[row, 1:] for name, column in columns.items()},
+                    None if memory is None else memory[row],
+                ),
+                sampled_action=map_values(lambda leaf, row=row: leaf[row], sampled),
+            )
+            for row, state in enumerate(states)
+        ]
+
+    def respond(
+        self, window: Window, memory: Tensor | None, action_mask: Tensor | None, noise: Tensor, sample: bool | None
+    ) -> tuple[OutputWindow, Tensor | None]:
+        """The pieces and the network, on a window that ends with the present step. An export holds just this."""
+        seen = run(self.connectors.input_stages, window)
+        observations = map_values(
+            lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], seen["obs"]
+        )
+        features, memory = self.network.trunk.step(observations, memory)
+        output = OutputWindow({name: column for name, column in seen.columns.items() if name != "action"}, self.agents)
+        output.distribution = self.distribution(observations, features, action_mask)
+        output.noise, output.sample = noise, sample
+        for piece in self.connectors.module_to_env:
+            piece.forward(output)
+        if "action" not in output:
+            raise InputError("The module_to_env pipeline chooses no action. Add the choose_action piece.")
+        return output, memory
+
+    def distribution(
+        self, observations: Any, features: Tensor, action_mask: Tensor | None
+    ) -> ActionDistribution | SwitchedDistribution:
+        """Of the deployed policy, from the network's input and its trunk's features."""
+        learned = self.network.distribution(features, action_mask)
+        return learned if self.fallback is None else self.fallback.forward(observations, action_mask, learned)
+
+    def _state_of(self, situation: ActorInput) -> PolicyState:
+        state = self.initial_state if situation.state is None else situation.state
+        if (
+            not isinstance(state, PolicyState)
+            or state.history["mask"].shape != self.initial_state.history["mask"].shape
+        ):
+            raise InputError("state must be None at an episode's start, and after that what act() last returned.")
+        return state
+
+    def _extend(self, situations: Sequence[ActorInput], states: Sequence[PolicyState]) -> dict[str, Array]:
+        """Each trajectory's history with the present step added, as the learner would gather it."""
+        columns = {
+            name: np.zeros((len(states), len(past) + 1, *past.shape[1:]), past.dtype)
+            for name, past in self.initial_state.history.items()
+        }
+        for row, (situation, state) in enumerate(zip(situations, states, strict=True)):
+            if len(state.history["mask"]):
+                for name, past in state.history.items():
+                    columns[name][row, :-1] = past
+                if state.steps and situation.reward is not None:
+                    columns["reward"][row, -2] = finite_numbers(situation.reward, (), "The reward")
+            for name, value in info_leaves(situation.info) if self._infos and situation.info else ():
+                if name in self._infos:
+                    columns[name][row, -1] = finite_numbers(value, self._infos[name], name)
+        observations = [to_leaves(self.spaces.observation, each.observation, "obs") for each in situations]
+        for name, leaf in self._observation_leaves.items():
+            columns[name][:, -1] = _checked(name, leaf, [observation[name] for observation in observations])
+        columns["mask"][:, -1] = True
+        columns["step"][:, -1] = [state.steps for state in states]
+        columns["agent"][:, -1] = [
+            self.agents.index(each.agent) if each.agent in self.agents else -1 for each in situations
+        ]
+        return columns
+
+    def _window(
+        self, columns: dict[str, Array], situations: Sequence[ActorInput], states: Sequence[PolicyState]
+    ) -> Window:
+        """What the caller did not pass is left out, so that a piece that reads it fails instead of seeing zeros."""
+        missing = set(self._infos) if any(situation.info is None for situation in situations) else set()
+        if any(state.steps and situation.reward is None for situation, state in zip(situations, states, strict=True)):
+            missing.add("reward")
+        # Copies, or a piece that works in place would change the history.
+        tensors = {name: torch.tensor(column) for name, column in columns.items() if name not in missing}
+        return nested_window(tensors, self.spaces, self.agents)
+
+    def _action_masks(self, situations: Sequence[ActorInput]) -> Tensor | None:
+        masks = None
+        for row, situation in enumerate(situations if self._choices else ()):
+            given = situation.action_mask
+            if given is None and (given := find_action_mask(situation.observation, situation.info)) is None:
+                if self.masked:
+                    warn("This policy was trained with action masks, but got none. Pass action_mask= or info=.")
+                continue
+            mask = flat_mask(given)
+            if len(mask) != sum(self._choices):
+                raise InputError(
+                    f"The action mask has {len(mask)} flags, but there are {sum(self._choices)} discrete values."
+                )
+            if not all(part.any() for part in np.split(mask, np.cumsum(self._choices)[:-1])):
+                raise InputError("The action mask allows no action.")
+            masks = np.ones((len(situations), len(mask)), bool) if masks is None else masks
+            masks[row] = mask
+        return None if masks is None else torch.from_numpy(masks)
+
+    def _environment_actions(self, action: Any) -> dict[str, Array]:
+        arrays = {}
+        for name, tensor in to_leaves(self.spaces.action, action, "action").items():
+            dtype = stored_dtype(self._action_leaves[name])
+            rounded = tensor.round() if tensor.is_floating_point() and dtype.kind != "f" else tensor
+            arrays[name] = rounded[:, 0].numpy().astype(dtype)
+        return arrays
+
+    def _action_at(self, actions: dict[str, Array], row: int) -> Any:
+        values = {
+            name: int(actions[name][row]) if isinstance(leaf, Discrete) else np.array(actions[name][row])
+            for name, leaf in self._action_leaves.items()
+        }
+        return from_leaves(self.spaces.action, values, "action")
+
+
+def _checked(name: str, leaf: Leaf, values: Sequence[Any]) -> Array:
+    """One leaf of each trajectory's observation, as [trajectories, *shape]."""
+    array, shape = as_leaf_values(name, leaf, values, lambda row: "this step"), shape_of(leaf)
+    if array.shape[1:] != shape and (array[0].size != 1 or np.prod(shape) != 1):
+        hint = " For several observations, use act_batch." if array.shape[2:] == shape else ""
+        raise InputError(f"{name} has shape {array.shape[1:]}, but the policy was trained on {describe(leaf)}.{hint}")
+    array = array.reshape(len(array), *shape)
+    wrong = ~np.isfinite(array)
+    if not isinstance(leaf, Box):
+        counts, starts = (part.reshape(shape) for part in categories(leaf))
+        wrong = (array < starts) | (array >= starts + counts)
+    if (row := first_row(wrong)) is not None:
+        raise InputError(f"{name} is {array[row]}, which is NaN, infinite or outside {describe(leaf)}.")
+    return array

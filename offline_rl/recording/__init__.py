@@ -1,0 +1,1 @@
+"""Records episodes from an environment."""

@@ -1,0 +1,101 @@
+"""Keeps two processes from training in one folder."""
+
+import hashlib
+import json
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from offline_rl.errors import InputError, OfflineRLError, StorageError
+from offline_rl.fs.paths import AnyPath
+from offline_rl.fs.remote import RemotePath
+from offline_rl.registry.home import home_folder
+
+LOCK = ".lock"
+_RENEW_SECONDS, _LEASE_SECONDS = 10, 60
+
+
+@contextmanager
+def locked(folder: AnyPath) -> Iterator[Callable[[], None]]:
+    """Makes the folder and holds it. Yields a function that raises if another process has taken it over."""
+    name = hashlib.sha256(str(folder).encode()).hexdigest()[:32]
+    path = folder / LOCK if isinstance(folder, Path) else home_folder() / "locks" / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is training in {folder}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot make the run's folder {folder}: {error.strerror}.") from None
+    with lock:
+        if isinstance(folder, Path):
+            yield lambda: None
+        else:
+            with _Lease(folder / LOCK, f"{socket.gethostname()}:{path}") as lease:
+                yield lease.check
+
+
+class _Lease:
+    """Object storage has no locks, so the holder keeps renewing a note. `machine` names the lock that it holds."""
+
+    def __init__(self, path: RemotePath, machine: str) -> None:
+        self._path, self._token = path, uuid.uuid4().hex
+        self._machine = hashlib.sha256(machine.encode()).hexdigest()[:32]
+        self._released, self._lost, self._until = threading.Event(), False, 0.0
+        self._renewer = threading.Thread(target=self._keep, name="offline-rl-lease", daemon=True)
+
+    def __enter__(self) -> "_Lease":
+        holder = self._holder()
+        # A note from this machine is a dead process's, or its file lock would have kept us out.
+        if holder and holder["machine"] != self._machine and (left := float(holder["until"]) - time.time()) > 0:
+            raise InputError(
+                f"Another machine is training in {self._path.parent}. If it has died, try again in {left:.0f} seconds."
+            )
+        self._renew()
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._released.set()
+        self._renewer.join()
+        with suppress(StorageError):
+            if self._is_ours():
+                self._path.unlink(missing_ok=True)
+
+    def check(self) -> None:
+        # After a sleep, the lease may have run out before the renewer has noticed.
+        if not self._lost and time.time() > self._until - _RENEW_SECONDS:
+            self._lost = not self._is_ours()
+        if self._lost:
+            raise RunTakenOver(f"Another machine has taken over {self._path.parent}, so training here has stopped.")
+
+    def _holder(self) -> dict[str, str] | None:
+        with suppress(FileNotFoundError, ValueError):
+            return dict(json.loads(self._path.read_bytes()))
+        return None
+
+    def _is_ours(self) -> bool:
+        return (holder := self._holder()) is not None and holder["token"] == self._token
+
+    def _renew(self) -> None:
+        until = time.time() + _LEASE_SECONDS
+        self._path.write_bytes(json.dumps({"machine": self._machine, "token": self._token, "until": until}).encode())
+        self._until = until
+
+    def _keep(self) -> None:
+        while not self._lost and not self._released.wait(_RENEW_SECONDS):
+            with suppress(OfflineRLError):
+                self._lost = not self._is_ours()
+                if not self._lost:
+                    self._renew()
+
+
+class RunTakenOver(OfflineRLError):
+    """The folder is another process's now, and nothing more may be written to it."""

@@ -1,0 +1,65 @@
+"""`run.json`: the job, the dataset and the status of a run."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from offline_rl.evaluation.statistics import Interval
+from offline_rl.evaluation.verdict import VerdictTerms
+from offline_rl.runs.ranking_measures import Measure
+
+FORMAT_VERSION = 2
+
+
+class BestScore(Interval):
+    """The score of the weights in `best/`."""
+
+    updates: int
+    doubted: bool = False
+    """If every score was doubted, none picked these weights: they are the final ones."""
+
+
+class TrainingSet(BaseModel):
+    """A dataset that was trained on, less its holdout."""
+
+    dataset: str
+    fingerprint: str
+    holdout: Any
+    episode_ids: str | None = None
+
+
+class RunRecord(BaseModel):
+    """`run.json`. It holds all that a report needs to know of the job and the dataset, and names no code to load."""
+
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "finished", "diverged", "interrupted", "failed"] = "running"
+    error: str | None = None
+    started: str
+    job: dict[str, Any]
+    dataset: dict[str, Any]
+    dataset_returns: list[float]
+    """Evenly spaced quantiles of the episodes' returns; all the returns, if there are few."""
+    episode_ids: str | None = None
+    """A digest of which episode has which id. Format 1 did not note it."""
+    terms: VerdictTerms = VerdictTerms()
+    ancestors: list[TrainingSet] | None = None
+    """What the runs that it started from were trained on. Format 1 did not note that."""
+    modules: dict[str, dict[str, Any]]
+    software: dict[str, str]
+    warnings: list[str] = []
+    updates: int = 0
+    """Of the weights in `policy/`."""
+    updates_per_second: float | None = None
+    """With data, metrics and checkpoints, but without evaluation."""
+    data_wait_fraction: float | None = None
+    ranked_by: Measure | None = None
+    best: BestScore | None = None
+
+    @property
+    def judging(self) -> str:
+        """A digest of the settings that decide what a judgement of the weights comes to."""
+        settings = self.job["evaluation"] | {"every": 0, "runners": 0, "animate": False, "rank_by": self.ranked_by}
+        settings["estimates"] = {key: value for key, value in settings["estimates"].items() if key != "max_seconds"}
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]

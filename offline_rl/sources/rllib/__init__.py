@@ -1,0 +1,1 @@
+"""Reads RLlib's recordings, without RLlib."""

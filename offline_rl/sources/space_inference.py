@@ -1,0 +1,120 @@
+"""The spaces of imported data: as declared where they are, and else as the values suggest."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from offline_rl.episodes.environments import EnvironmentUnavailable, make_environment, spaces_of
+from offline_rl.episodes.episode import SINGLE_AGENT
+from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe, leaves, shape_of
+from offline_rl.errors import InputError
+from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.size_limits import CATEGORIES
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a source says of its own spaces."""
+
+    observation: Space | None = None
+    action: Space | None = None
+    choices: bool | None = None
+    """Whether the actions are discrete, where no more is known."""
+    tuples: bool = False
+    """Whether the keys 0, 1 and so on stand for the places in a tuple."""
+
+    def applied_to(self, found: AgentSpaces) -> tuple[AgentSpaces, bool]:
+        """The declared spaces where they fit the data, and whether the action's does."""
+        fitting = {
+            role: space
+            for role, space in (("observation", self.observation), ("action", self.action))
+            if space is not None and _layout(space) == _layout(getattr(found, role))
+        }
+        spaces = AgentSpaces(
+            fitting.get("observation", found.observation), fitting.get("action", found.action), found.naming
+        )
+        return spaces, "action" in fitting
+
+
+def observation_leaf(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Box:
+    if dtype == np.uint8:
+        return Box(0, 255, shape or (1,), np.uint8)
+    return Box(-np.inf, np.inf, shape or (1,), np.float32 if np.can_cast(dtype, np.float32) else np.float64)
+
+
+def action_leaf(actions: Array, discrete: bool) -> Leaf:
+    """From rows of actions; their extremes will do. A value that is not finite is refused later, with its row."""
+    if discrete:
+        flat = np.nan_to_num(actions.reshape(len(actions), -1), posinf=0, neginf=0).clip(-(2**61), 2**61).astype(int)
+        starts = np.minimum(flat.min(axis=0), 0)
+        counts = flat.max(axis=0) - starts + 1
+        return (
+            Discrete(int(counts[0]), start=int(starts[0])) if len(counts) == 1 else MultiDiscrete(counts, start=starts)
+        )
+    with np.errstate(over="ignore"):
+        values = np.nan_to_num(actions.reshape(len(actions), *(actions.shape[1:] or (1,))).astype(np.float32))
+    return Box(values.min(axis=0), values.max(axis=0), dtype=np.float32)
+
+
+def settle_spaces(
+    options: ImportOptions, found: AgentSpaces, *, declared: bool = False, agent: str = SINGLE_AGENT
+) -> tuple[AgentSpaces, list[str]]:
+    """Lets the options override the spaces that were `found`, and warns of whatever remains a guess."""
+    spaces, warnings = found, []
+    if options.env is not None:
+        try:
+            spaces, declared = _environment_spaces(options.env, found, agent), True
+        except EnvironmentUnavailable as error:
+            warnings.append(f"{error} Its name is kept, but the spaces come from the data.")
+    if options.action_space is not None:
+        spaces, declared = replace(spaces, action=_parse_action_space(options.action_space, found.action)), True
+    for name, leaf in spaces.columns().items():
+        if name in spaces.naming.vocabularies and leaf != found.columns()[name]:
+            raise InputError(f"{name} holds text with {found.columns()[name]} as its space, not {describe(leaf)}.")
+    if not declared and max(category_counts(spaces.action), default=0) > CATEGORIES:
+        raise InputError(
+            f"The actions are whole numbers in {spaces.action}, too many to guess that they are choices. Pass "
+            "--action-space discrete:N or box:LOW:HIGH or, if they are ids in a table, --categorical COLUMN."
+        )
+    if not declared and any(isinstance(leaf, Box) for leaf in leaves(spaces.action, "").values()):
+        warnings.append(
+            f"The actions are continuous, with bounds taken from the data: {describe(spaces.action)}. "
+            "If that is wrong, pass --env ID, or --action-space box:LOW:HIGH or discrete:N."
+        )
+    return spaces, warnings
+
+
+def _environment_spaces(name: str, found: AgentSpaces, agent: str) -> AgentSpaces:
+    env = make_environment(name, {})
+    by_agent = spaces_of(env)
+    env.close()
+    if (own := by_agent.get(agent) or by_agent.get(SINGLE_AGENT)) is None:
+        raise InputError(f"The environment {name!r} has the agents {', '.join(by_agent)}, but the data has {agent!r}.")
+    for role in ("observation", "action"):
+        ours, theirs = getattr(found, role), getattr(own, role)
+        if _layout(ours) != _layout(theirs):
+            raise InputError(
+                f"The {role} space of {name!r} is {describe(theirs)}, but the data's is {describe(ours)}. "
+                "Name the environment that the data came from, or none."
+            )
+    return replace(own, naming=found.naming)
+
+
+def _layout(space: Space) -> dict[str, list[int]]:
+    return {name: [size for size in shape_of(leaf) if size > 1] for name, leaf in leaves(space, "").items()}
+
+
+def _parse_action_space(text: str, found: Space) -> Leaf:
+    if not isinstance(found, Leaf):
+        raise InputError(f"--action-space is for flat actions, but these are {describe(found)}.")
+    shape = shape_of(found) or (1,)
+    try:
+        match text.split(":"):
+            case ["discrete", count] if int(count) > 0:
+                return Discrete(int(count)) if shape == (1,) else MultiDiscrete(np.full(shape, int(count)))
+            case ["box", low, high] if float(low) < float(high):
+                return Box(float(low), float(high), shape, np.float32)
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"The action space {text!r} is neither discrete:N nor box:LOW:HIGH with LOW below HIGH.")

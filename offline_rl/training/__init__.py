@@ -1,0 +1,1 @@
+"""From a job to a finished run: set-up, the loop, the evaluation schedule and sweeps."""

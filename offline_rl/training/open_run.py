@@ -1,0 +1,262 @@
+"""Opens a run for training: checks the job, fits it, locks the folder, and records how training ended."""
+
+import platform
+import traceback
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+import numpy as np
+import torch
+from pydantic_core import to_jsonable_python
+
+from offline_rl.algorithms.catalogue import name_of
+from offline_rl.config.job import Job
+from offline_rl.connectors.pipeline import DEFAULTS
+from offline_rl.credentials import hide_in_document
+from offline_rl.episodes.environments import EnvironmentUnavailable, WrongArguments
+from offline_rl.errors import InputError, NotAllowed, OfflineRLError, TrainingDiverged, warn
+from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
+from offline_rl.evaluation.off_policy.holdout import ids_digest
+from offline_rl.evaluation.off_policy.settings import EstimateSettings, discount_for
+from offline_rl.evaluation.rollouts.animation import animation
+from offline_rl.evaluation.rollouts.callbacks import CallbackList
+from offline_rl.evaluation.rollouts.evaluator import RolloutEvaluator, open_evaluator
+from offline_rl.evaluation.rollouts.rollout_spec import RolloutSpec
+from offline_rl.evaluation.verdict import VerdictTerms
+from offline_rl.fs.atomic import write_atomically
+from offline_rl.fs.paths import AnyPath, locate
+from offline_rl.fs.remote import RemotePath
+from offline_rl.learning.checkpoint import TrainingState
+from offline_rl.learning.hardware import Hardware
+from offline_rl.learning.worker import LearnerSpec
+from offline_rl.loading.data_loader import DataLoader
+from offline_rl.policy.preflight import check_can_act
+from offline_rl.policy.saving import Snapshot
+from offline_rl.references import PermissionNeeded, require_permission
+from offline_rl.registry.datasets import open_pinned
+from offline_rl.registry.home import storage_folder
+from offline_rl.registry.usage_locks import note_run, using
+from offline_rl.reports.run_report import refresh_report
+from offline_rl.runs.lineage import ancestors_of, training_sets, without_trained
+from offline_rl.runs.lock import locked
+from offline_rl.runs.resuming import carried_on, check_resumable
+from offline_rl.runs.run import ANIMATION, Run
+from offline_rl.runs.run_record import RunRecord
+from offline_rl.runs.tensorboard import check_tensorboard
+from offline_rl.runs.writer import RunWriter
+from offline_rl.settings import memory_bytes
+from offline_rl.storage.dataset import Dataset
+from offline_rl.training.evaluation_budget import EvaluationBudget
+from offline_rl.training.evaluation_scheduler import EvaluationScheduler, choose_measure
+from offline_rl.training.format_upgrades import upgraded_state, with_stored_defaults
+from offline_rl.training.loop import TrainingLoop
+from offline_rl.training.setup import TrainingSetup
+
+_RETURN_QUANTILES = 2000
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    path: AnyPath
+    loop: TrainingLoop
+    hardware: Hardware
+    loaders: dict[str, DataLoader]
+    """By module, for a learner in this process."""
+    state: TrainingState | None
+    """What it goes on from."""
+    needs_ray: bool
+    """Whether training itself does, now that the pieces are fitted and resident data is read."""
+
+
+def algorithm_title(job: Job) -> str:
+    return name_of(job.algorithm).rpartition(":")[2].rpartition(".")[2]
+
+
+@contextmanager
+def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collection[str]) -> Iterator[OpenRun]:
+    """A run that is ready to be trained in the block. Its record and report then say how the block ended."""
+    dataset = open_pinned(job.dataset, job.fingerprint)
+    if job.fingerprint not in (None, dataset.fingerprint):
+        raise InputError(
+            f"The job is pinned to the fingerprint {job.fingerprint}, but {dataset.reference} has "
+            f"{dataset.fingerprint}. Name the version that it was made for, or remove `fingerprint`."
+        )
+    folder = _new_folder(dataset, algorithm_title(job)) if out is None else locate(out)
+    if isinstance(folder, RemotePath) and not folder.replaces_atomically:
+        raise InputError(f"A run cannot be kept in {folder.store}, where a stop could empty its files. Pass --out.")
+    if job.training.tensorboard:
+        check_tensorboard(folder)
+
+    with ExitStack() as stack:
+        stack.enter_context(using(dataset.name, dataset.version))
+        earlier = None
+        if resume and Run.is_at(folder):
+            check_claim = stack.enter_context(locked(folder))
+            earlier = RunWriter(folder)
+            job, earlier.record.job = with_stored_defaults(job, earlier.record.job)
+        else:
+            RunWriter.check_free(folder, resume)
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.manual_seed(job.training.seed)
+        hardware = Hardware.find(job.resources)
+        checkpoint = None if earlier is None else earlier.newest_checkpoint()
+        assembly = TrainingSetup(job, dataset, allow, hardware, checkpoint)
+        untrained = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
+        check_can_act(untrained)
+        evaluator, warnings = _open_evaluator(job, dataset, allow, stack)
+        if evaluator is not None:
+            untrained.check_spaces(evaluator.spaces)
+        if job.evaluation.animate:
+            if evaluator is None:
+                raise InputError("evaluation.animate needs rollouts, and this job has none.")
+            animation(untrained, evaluator.rollouts, steps=1)
+
+        record = _first_record(assembly, hardware, dataset, evaluator, warnings)
+        state = None if checkpoint is None else TrainingState.load(checkpoint)
+        if earlier is not None:
+            check_resumable(earlier.record, record, 0 if state is None else state.progress.updates)
+        if state is not None:
+            state = upgraded_state(state, assembly.trainees)
+        work, loaders = _fit_and_load(assembly, hardware, checkpoint, state)
+        has_runners = evaluator is not None and job.evaluation.runners > 0
+        needs_ray = hardware.remote or has_runners or any(loader.streams_through_ray for loader in loaders.values())
+        if assembly.holdout is not None:
+            stack.enter_context(using(assembly.holdout.dataset.name, assembly.holdout.dataset.version))
+        assessor = _open_assessor(job, assembly, record)
+        record.ranked_by = choose_measure(job.evaluation.rank_by, evaluator, assessor)
+
+        if earlier is None:
+            check_claim = stack.enter_context(locked(folder))
+            RunWriter.check_free(folder, resume)
+        else:
+            record = carried_on(earlier.record, record)
+        run = RunWriter.create(folder, record)
+        note_run(dataset.name, dataset.version, run.path)
+        hooks = CallbackList(job.callbacks) if evaluator is None else evaluator.hooks
+        time = EvaluationBudget(job.evaluation.estimates.max_seconds, job.training.updates)
+        loop = TrainingLoop(job, work, run, EvaluationScheduler(run, evaluator, assessor, time), hooks, check_claim)
+        try:
+            yield OpenRun(run.path, loop, hardware, loaders, state, needs_ray)
+            if job.evaluation.animate and evaluator is not None and loop.newest is not None:
+                write_atomically(run.path / ANIMATION, animation(loop.newest.restore(), evaluator.rollouts))
+        except BaseException as error:
+            check_claim()
+            _close_stopped(run, loop, error)
+            raise
+        rates = {"updates_per_second": loop.updates / loop.seconds, "data_wait_fraction": loop.waited / loop.seconds}
+        run.update(status="finished", **rates)
+        refresh_report(run)
+
+
+def _fit_and_load(
+    setup: TrainingSetup, hardware: Hardware, checkpoint: AnyPath | None, state: TrainingState | None
+) -> tuple[LearnerSpec, dict[str, DataLoader]]:
+    """Remote learners read their own shares, so for them the rows that fitting read are dropped."""
+    loaders = setup.fit(checkpoint, state)
+    spec = setup.learner_spec(loaders)
+    if hardware.remote:
+        return spec, {}
+    for loader in loaders.values():
+        loader.preload()
+    return spec, loaders
+
+
+def _open_assessor(job: Job, assembly: TrainingSetup, record: RunRecord) -> OffPolicyEvaluator | None:
+    settings = job.evaluation.estimates
+    if assembly.holdout is None:
+        if settings != EstimateSettings():
+            warn("evaluation.estimates will apply only to `evaluate --dataset`, since the job has no holdout.")
+        return None
+    policy = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
+    discount = discount_for(settings, job.algorithm.model_dump().get("discount"))
+    memory = memory_bytes(job.resources.memory)
+    evidence = without_trained(assembly.holdout, policy, training_sets(record), memory)
+    evidence = replace(evidence, running=record.terms.measure == "reward_per_step")
+    return OffPolicyEvaluator(policy, evidence, settings, discount, memory)
+
+
+def _new_folder(dataset: Dataset, algorithm: str) -> AnyPath:
+    return (
+        storage_folder()
+        / "runs"
+        / f"{dataset.name or 'dataset'}-{algorithm}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+    )
+
+
+def _open_evaluator(
+    job: Job, dataset: Dataset, allow: Collection[str], stack: ExitStack
+) -> tuple[RolloutEvaluator | None, list[str]]:
+    """The job's own environment must be there. The dataset's is used if it can be."""
+    settings, stored = job.evaluation, dataset.manifest.environment
+    name = settings.env or (stored.id if stored else None)
+    if settings.episodes == 0:
+        return None, []
+    if name is None:
+        for key in (key for key in ("env_args", "runners") if getattr(settings, key)):
+            raise InputError(f"evaluation.{key} are set, but neither the job nor the dataset names an environment.")
+        return None, []
+    arguments = (stored.args if stored and stored.id == name else {}) | settings.env_args
+    try:
+        if settings.env is None:
+            require_permission(name, allow, f"The dataset {dataset.reference}")
+        rollouts = RolloutSpec(name, arguments, settings.envs, settings.max_steps, settings.episodes, settings.seed)
+        return stack.enter_context(open_evaluator(rollouts, settings.runners, job.callbacks)), []
+    except (EnvironmentUnavailable, PermissionNeeded, NotAllowed) as error:
+        if settings.env is not None or (settings.env_args and isinstance(error, WrongArguments)):
+            raise
+        warn(message := f"Training without rollouts. {error}")
+        return None, [message]
+
+
+def _first_record(
+    assembly: TrainingSetup,
+    hardware: Hardware,
+    dataset: Dataset,
+    evaluator: RolloutEvaluator | None,
+    warnings: list[str],
+) -> RunRecord:
+    job, returns = assembly.resolved_job(), np.sort(dataset.returns())
+    if evaluator is not None:
+        rollouts = evaluator.rollouts
+        job["evaluation"] |= {"env": rollouts.env, "env_args": to_jsonable_python(rollouts.env_args, fallback=repr)}
+    if len(returns) > _RETURN_QUANTILES:
+        returns = np.quantile(returns, (np.arange(_RETURN_QUANTILES) + 0.5) / _RETURN_QUANTILES)
+    modules = {
+        name: {
+            "agents": module.agents,
+            "frozen": name not in assembly.trainees,
+            "engine": assembly.trainees[name].data.engine if name in assembly.trainees else None,
+            "pipelines": [repr(getattr(module.connectors, pipeline)) for pipeline in DEFAULTS],
+        }
+        for name, module in assembly.modules.items()
+    }
+    software = {name: version(name) for name in ("offline-rl", "torch", "gymnasium", "numpy")}
+    return RunRecord(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        job=hide_in_document(job),
+        dataset=dataset.summary(),
+        dataset_returns=returns.tolist(),
+        episode_ids=ids_digest(dataset),
+        terms=VerdictTerms.of(dataset),
+        ancestors=ancestors_of(job),
+        modules=modules,
+        software=software | {"python": platform.python_version(), "device": str(hardware.device)},
+        warnings=warnings,
+    )
+
+
+def _close_stopped(run: RunWriter, loop: TrainingLoop, error: BaseException) -> None:
+    diverged = isinstance(error, TrainingDiverged)
+    status = "diverged" if diverged else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+    if (snapshot := loop.last_good if diverged else loop.newest) is not None:
+        run.save_policy(snapshot)
+    cause = str(error) if isinstance(error, OfflineRLError) else "".join(traceback.format_exception_only(error)).strip()
+    if status == "interrupted":
+        cause = f"Training was stopped. To go on, repeat the command with --out {run.path} --resume."
+        error.add_note(cause)
+    run.update(status=status, error=cause)
+    refresh_report(run)

@@ -1,0 +1,29 @@
+"""Trains one run from start to end."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from offline_rl.config.job import Job
+from offline_rl.distributed.ray_session import release_ray
+from offline_rl.fs.paths import AnyPath
+from offline_rl.learning.group import started_group
+from offline_rl.progress import progress_bar
+from offline_rl.runs.run import Run
+from offline_rl.training.open_run import algorithm_title, opened_run
+
+
+def train_run(
+    job: Job,
+    out: AnyPath | str | None,
+    resume: bool,
+    allow: Collection[str],
+    progress: bool = False,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Run:
+    with opened_run(job, out, resume, allow) as opened:
+        if not opened.needs_ray:
+            release_ray()
+        start_group = partial(started_group, opened.hardware, opened.loop.work, opened.loaders)
+        show = partial(progress_bar, algorithm_title(job), job.training.updates, "updates", progress, tell=on_progress)
+        opened.loop.train(start_group, opened.state, show)
+    return Run(opened.path)

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import offline_rl as orl
+from offline_rl.distributed.ray_session import ray_session
+from support.s3 import free_ports
+
+SCRIPT = """
+import psutil, ray
+from offline_rl.distributed.ray_session import ray_session
+
+with ray_session():
+    with ray_session():
+        pass
+    assert ray.get(ray.put(7)) == 7
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    assert not any("dashboard.py" in " ".join(own.cmdline()) for own in processes[1:])
+    listening = {each.laddr.ip for own in processes for each in own.net_connections() if each.status == "LISTEN"}
+assert not ray.is_initialized()
+print(*sorted({address.removeprefix("::ffff:") for address in listening} - {"::1"}))
+print(*(own.pid for own in processes[1:]))
+"""
+
+
+def test_an_embedded_ray_starts_quietly_listens_on_loopback_alone_and_stops(tmp_path):
+    # In a new home folder Ray has no token yet, and would announce the one that it makes.
+    environment = os.environ | {"HOME": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    addresses, children = done.stdout.splitlines()
+    assert addresses == "127.0.0.1"
+    assert children
+    assert psutil.wait_procs([own for own in psutil.process_iter() if str(own.pid) in children.split()], 20)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("127.0.0.1:{}", "No Ray cluster answers"),
+        ("ray://127.0.0.1:{}", "Run on a node"),
+        ("head", "neither HOST:PORT"),
+    ],
+)
+def test_an_address_without_a_cluster_is_refused_at_once(address, message, monkeypatch):
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setenv("RAY_ADDRESS", address.format(free_ports(1)[0]))
+    with pytest.raises(orl.InputError, match=message), ray_session():
+        pass

@@ -1,0 +1,93 @@
+"""Estimates against values that are known exactly."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+
+import offline_rl as orl
+from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
+from offline_rl.evaluation.off_policy.holdout import HoldoutSet
+from offline_rl.evaluation.off_policy.settings import EstimateSettings
+from support import tabular
+from support.data import NUMBER, dataset_of, episode, small_job
+from support.tabular import DISCOUNT, GOOD, LOGGER, true_value
+
+
+def assess(run, dataset, discount=DISCOUNT, **settings):
+    policy, evidence = orl.load_policy(run.path), HoldoutSet(dataset, np.ones(len(dataset.index), bool))
+    return OffPolicyEvaluator(policy, evidence, EstimateSettings(**settings), discount, 10**9).assess(policy)
+
+
+@pytest.fixture
+def good():
+    run = tabular.run_of(GOOD)
+    assert [orl.load_policy(run.path).act(state)[0] for state in range(3)] == [1, 0, 1]
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("behaviour", ["logged", "fitted"])
+def test_every_estimator_converges_on_the_true_value(good, behaviour):
+    truth = true_value(GOOD)
+    assert truth > 1.5 * true_value(LOGGER)
+    logs = (tabular.log(count, 0, probabilities=behaviour == "logged") for count in (200, 20_000))
+    few, many = (assess(good, log, behaviour=behaviour) for log in logs)
+    assert (many.behaviour, many.logged.value) == (behaviour, pytest.approx(true_value(LOGGER), rel=0.02))
+    for name, estimate in many.estimates.items():
+        assert estimate.value == pytest.approx(truth, rel=0.05), name
+        assert estimate.high - estimate.low < (few.estimates[name].high - few.estimates[name].low) / 2, name
+        assert (estimate.doubts, estimate.policy, estimate.gain.low > 0) == ([], "greedy", True)
+
+
+@pytest.mark.slow
+def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, monkeypatch):
+    # None of these four uses the replay, whose fit would take most of the time.
+    monkeypatch.setattr("offline_rl.evaluation.off_policy.evaluator.obstacle_to_replay", lambda *_: "left out")
+    truth, covered = true_value(GOOD), dict.fromkeys(["is", "pdis", "wis", "dr"], 0)
+    for seed in range(100):
+        # The doubly robust interval must hold however poor Q is.
+        estimates = assess(good, tabular.log(500, seed), fqe_updates=10).estimates
+        for name in covered:
+            covered[name] += estimates[name].low <= truth <= estimates[name].high
+    assert min(covered.values()) >= 90, covered
+
+
+@pytest.mark.slow
+def test_a_policy_that_is_deployed_sampling_is_judged_so():
+    run = tabular.run_of(0.6 * GOOD + 0.2, connectors=[orl.ChooseAction(sample=True)])
+    policy, rng = orl.load_policy(run.path), np.random.default_rng(0)
+    ones = np.array([policy.act_batch([state] * 4000, rng=rng)[0].mean() for state in range(4)])
+    truth = true_value(np.stack([1 - ones, ones], axis=1))
+    assert truth < 0.85 * true_value(GOOD)
+    for name, estimate in assess(run, tabular.log(8000, 0)).estimates.items():
+        assert (estimate.value, estimate.policy) == (pytest.approx(truth, rel=0.05), "stochastic"), name
+
+
+@pytest.mark.slow
+def test_continuous_actions_are_weighted_as_sampled_and_fitted_as_deployed():
+    """Two steps that each pay 4 less the squared distance from 12, with actions logged evenly from 8 to 16."""
+    spaces, rng = orl.AgentSpaces(NUMBER, Box(8, 16, (1,))), np.random.default_rng(0)
+
+    def log(actions, name):
+        logps = np.full(2, -np.log(8))
+        made = (episode([0, 1, 2], own, 4 - (own[:, 0] - 12) ** 2, action_logps=logps) for own in actions.astype("f"))
+        return dataset_of(*made, spaces=spaces, name=name)
+
+    shown = log(rng.normal(12.5, 0.8, (500, 2, 1)), "shown")
+    run = orl.train(small_job(shown, {"name": "bc", "learning_rate": 0.05}, 200, {"batch_size": 128}))
+    policy, truth = orl.load_policy(run.path), {}
+    for kind, sample in (("greedy", False), ("stochastic", True)):
+        actions = policy.act_batch(np.tile([[0.0], [1.0]], (4000, 1)), sample=sample, rng=rng)[0]
+        truth[kind] = 2 * (4 - (actions - 12) ** 2).mean()
+    assert truth["greedy"] > truth["stochastic"] + 1
+    estimates = assess(run, log(rng.uniform(8, 16, (10_000, 2, 1)), "log"), discount=1).estimates
+    for name, estimate in estimates.items():
+        assert estimate.policy == ("greedy" if name == "fqe" else "stochastic")
+        assert estimate.value == pytest.approx(truth[estimate.policy], abs=0.4), name
+
+
+def test_a_log_that_never_does_what_the_policy_does_is_not_trusted(good):
+    assessment = assess(good, tabular.log(300, 0, np.eye(2)[[0, 0, 1, 0]]), fqe_updates=200)
+    assert 0.2 < assessment.modules["default"].agreement < 0.6
+    assert "what the log hardly ever did there" in assessment.estimates["fqe"].doubts[0]
+    assert all("the log lacks what the policy does" in assessment.estimates[name].doubts[-1] for name in ("is", "dr"))

@@ -1,0 +1,250 @@
+"""Two learners on Ray Train."""
+
+import copy
+import os
+import random
+import re
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+import offline_rl as orl
+from offline_rl.algorithms.catalogue import ALGORITHMS
+from offline_rl.learning.group import RemoteLearnerGroup
+from offline_rl.learning.hardware import Hardware
+from offline_rl.learning.worker import LearnerWorker
+from offline_rl.loading.read_plan import RankInfo
+from offline_rl.runs.writer import RunWriter
+from offline_rl.training.setup import TrainingSetup
+from support.data import column, dataset_of, episode, small_job
+from support.environments import COME_AND_GO, TURNS
+from support.learning import CONTINUOUS_ONLY
+from support.runs import STREAMING, Signals, assert_all_end, assert_identical, data, start_training, wait_for_rows
+
+pytestmark = pytest.mark.usefixtures("jobs_use_the_pair")
+
+CPU = torch.device("cpu")
+LAGRANGE = {"name": "cql", "lagrange_threshold": 1}
+
+
+def job_for_two(dataset, algorithm="bc", updates=5, training=None, resources=None, **more):
+    resources = {"learners": 2, "device": "cpu", **(resources or {})}
+    return small_job(dataset, algorithm, updates, training, resources=resources, **more)
+
+
+def next_batches(desk):
+    return {name: feed.take_one() for name, feed in desk.kept.ranks[0].feeds.items()}
+
+
+def update_on(rank, batches):
+    results = {}
+    for name, learner in rank.learners.items():
+        learner.update(batches[name])
+        gradients = {key: own.grad for key, own in learner.objective.named_parameters() if own.requires_grad}
+        results[name] = {"gradients": gradients, "metrics": learner.drain()[0]}
+    return results
+
+
+def one_update(desk):
+    batches = next_batches(desk)
+    return batches, update_on(desk.kept.ranks[0], batches)
+
+
+def everything_learned(desk):
+    return {name: learner.state() for name, learner in desk.kept.ranks[0].learners.items()}
+
+
+def learned_after_more_updates(desk):
+    for _ in range(4):
+        one_update(desk)
+    return everything_learned(desk)
+
+
+def joined(first, second):
+    if isinstance(first, dict):
+        return {key: joined(own, second[key]) for key, own in first.items()}
+    if isinstance(first, orl.History):
+        return orl.History(**joined(vars(first), vars(second)))
+    return torch.cat([first, second])
+
+
+def seated(pair, job):
+    """Gives the pair the job, and returns a lone learner with the same."""
+    hardware = Hardware(job.resources, True, CPU)
+    work = TrainingSetup(job, orl.open_dataset(job.dataset), ["support"], hardware).workload(None, None)
+    RemoteLearnerGroup(pair, work, None)
+    return LearnerWorker(copy.deepcopy(work), RankInfo(), CPU, None)
+
+
+@pytest.mark.parametrize("memory", [None, "lstm", "attention"])
+@pytest.mark.parametrize(
+    ("algorithm", "agents"),
+    [
+        (name, agents)
+        for name in ALGORITHMS
+        for agents in (["continuous"] if name in CONTINUOUS_ONLY else ["discrete", "continuous", "several"])
+    ],
+)
+def test_two_learners_take_the_step_of_one_and_stay_identical(pair, algorithm, agents, memory):
+    if agents == "several":
+        dataset = orl.record(COME_AND_GO, name="data", episodes=9)
+    else:
+        dataset = data(Discrete(3) if agents == "discrete" else Box(0, 5, (2,)), lengths=(30, 7, 3, 11, 1))
+    model = {"hidden": [16], "memory": memory and {"type": memory, "sequence_length": 5}}
+    algorithm = LAGRANGE if (algorithm, agents) == ("cql", "continuous") else algorithm
+    # 25 rows, or 5 sequences, cannot be shared evenly.
+    job = job_for_two(dataset, algorithm, training={"batch_size": 25}, model=model, resources={"engine": "local"})
+    with seated(pair, job) as alone:
+        (first, left), (second, right) = pair.call(one_update)
+        expected = update_on(alone, joined(first, second))
+    torch.testing.assert_close(left, right, rtol=0, atol=0)
+    torch.testing.assert_close(left, expected, rtol=1e-5, atol=1e-5)
+    assert all(any(own.abs().max() > 1e-3 for own in module["gradients"].values()) for module in left.values())
+    torch.testing.assert_close(*pair.call(learned_after_more_updates), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
+def test_each_learner_reads_its_own_share_through_ray(pair, resources):
+    seated(
+        pair, job_for_two(dataset := data(lengths=(20,) * 16), connectors={"env_to_module": []}, resources=resources)
+    )
+
+    def epoch(desk):
+        loader = desk.kept.ranks[0]._work.trainees["default"].data
+        seen = {float(batch["obs"]) for batch in loader.batches(2, epochs=1)}
+        return os.getpid(), loader.engine, loader.resident, seen
+
+    (first, *how, left), (second, *_, right) = pair.call(epoch)
+    assert len({first, second, os.getpid()}) == 3
+    assert how == ["ray", not resources]
+    assert (len(left), len(right)) == (160, 160)
+    assert left | right == {value for own in dataset.episodes() for value in column(own.observations[:-1])}
+
+
+@pytest.mark.parametrize("algorithm", ["marwil", "cql"])
+@pytest.mark.parametrize(
+    ("steps", "batch_size", "memory"), [(1, 8, None), (3, 64, "lstm"), (3, 64, "attention"), (9, 1, None)]
+)
+def test_a_learner_without_rows_joins_in_and_changes_nothing(pair, algorithm, steps, batch_size, memory):
+    dataset, model = dataset_of(episode(range(steps + 1), end="truncated")), {"hidden": [8], "memory": memory}
+    job = job_for_two(dataset, algorithm, 5, {"batch_size": batch_size}, {"engine": "local"}, model=model)
+    with seated(pair, job) as alone:
+        answers = pair.call(one_update)
+        assert sorted(bool(own["default"]["mask"].any()) for own, _ in answers) == [False, True]
+        busy = next(own for own, _ in answers if own["default"]["mask"].any())
+        torch.testing.assert_close(answers[0][1], update_on(alone, busy), rtol=1e-5, atol=1e-5)
+    assert orl.train(job).record.status == "finished"
+
+
+def test_a_module_with_one_row_and_masks_never_hangs(pair):
+    dataset = orl.record(TURNS, name="data", episodes=1)
+    modules = {name: {"agents": name} for name in ("first", "second")}
+    job = job_for_two(
+        dataset, "cql", modules=modules, model={"hidden": [8], "memory": "lstm"}, evaluation={"env": TURNS}
+    )
+    assert orl.train(job).evaluation.updates == 5
+    torch.testing.assert_close(*pair.call(everything_learned), rtol=0, atol=0)
+
+
+class Normalising(torch.nn.Sequential):
+    """Keeps statistics of its own, and draws random numbers."""
+
+    def __init__(self, space):
+        super().__init__(torch.nn.Linear(1, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.5))
+
+
+@pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
+def test_two_learners_stop_on_a_signal_and_resume_exactly(pair, resources):
+    dataset, model = data(lengths=(20,) * 11 + (150,)), {"hidden": [8], "encoder": f"{__name__}:Normalising"}
+
+    def job(*callbacks):
+        return job_for_two(
+            dataset, "marwil", 30, {"log_every": 10}, resources | {"engine": "local"}, model=model, callbacks=callbacks
+        )
+
+    orl.train(job(), out="whole")
+    left, right = pair.call(everything_learned)
+    torch.testing.assert_close(left, right, rtol=0, atol=0)
+    assert any("running_mean" in key and own.any() for key, own in left["default"].items())
+    with pytest.raises(KeyboardInterrupt):
+        orl.train(job(Signals(10)), out="parts")
+    assert 10 < orl.load_policy("parts", allow=[__name__]).updates <= 20
+    orl.train(job(), out="parts", resume=True)
+    assert_identical("whole", "parts")
+
+
+def test_the_learners_listen_on_loopback_only(pair):
+    def addresses(desk):
+        return {link.laddr.ip for link in psutil.Process().net_connections() if link.status == psutil.CONN_LISTEN}
+
+    assert {address.removeprefix("::ffff:") for found in pair.call(addresses) for address in found} == {"127.0.0.1"}
+
+
+def children_of(process):
+    """With their command lines."""
+    children = {}
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            children[child] = " ".join(child.cmdline())
+    assert sum("RayTrainWorker" in line for line in children.values()) == 2
+    return children
+
+
+@pytest.mark.slow
+def test_kills_and_signals_change_nothing_and_leave_no_process():
+    """The command has learners of its own."""
+    training = {"log_every": 5, "checkpoint_every": 10, "batch_size": 4}
+    job = job_for_two(data(), "marwil", 120, training, STREAMING)
+    rng = random.Random(1)
+    with start_training(job, "parts") as process:
+        wait_for_rows(process, "parts", rng.randint(3, 6))
+        children = children_of(process)
+        time.sleep(rng.uniform(0, 0.05))
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    # Ray's two agents spend a minute on telling the dead cluster of its death.
+    for agent in (own for own, line in children.items() if "Agent" in line):
+        agent.kill()
+    assert_all_end(children)
+
+    with start_training(job, "parts", stderr=subprocess.PIPE, text=True) as process:
+        wait_for_rows(process, "parts", len(orl.Run("parts").metrics()) + 1)
+        children = children_of(process)
+        # To the whole group, as a terminal or `timeout` sends it.
+        os.killpg(process.pid, signal.SIGTERM)
+        assert re.fullmatch(r"(marwil: .* left\n)*Error: Training was stopped\..*\n", process.communicate()[1])
+    assert_all_end(children)
+    stopped = orl.Run("parts")
+    assert (stopped.record.status, int(RunWriter(stopped.path).newest_checkpoint().name)) == (
+        "interrupted",
+        stopped.record.updates,
+    )
+
+    orl.train(job, out="parts", resume=True)
+    orl.train(job, out="whole")
+    assert_identical("whole", "parts")
+
+
+def test_what_the_pieces_learn_does_not_depend_on_the_learners():
+    class Local(orl.MeanStdFilter):
+        """No other process could import this."""
+
+    dataset = data()
+    fitted = [
+        orl.load_policy(orl.train(job).path, allow=[__name__]).modules["default"].connectors.state_dict()
+        for job in (small_job(dataset, connectors=[Local()]), job_for_two(dataset, connectors=[Local()]))
+    ]
+    torch.testing.assert_close(*fitted, rtol=0, atol=0)
+    assert np.any([own.any() for own in fitted[0].values()])
+
+
+def test_a_loss_that_diverges_on_the_learners_is_named():
+    with pytest.raises(orl.TrainingDiverged, match="loss/policy stopped being finite at update 3"):
+        orl.train(job_for_two(data(), {"name": "support.user_code:Explodes", "at": 3}))

@@ -14,7 +14,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from offline_rl.cli.main import main
-from offline_rl.distributed.ray_session import ensure_ray, ray_session
+from offline_rl.distributed.ray_session import ensure_ray, ray_session, release_ray
 from offline_rl.fs.paths import locate
 from support.databases import KINDS, new_database
 from support.s3 import BUCKET, s3_server
@@ -31,6 +31,12 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 def pytest_collection_finish():
     # The libraries are loaded by now, and need not be searched for cycles again and again.
     gc.freeze()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("charts")
 
 
 def pytest_runtest_setup(item):
@@ -50,9 +56,9 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _charts_only_where_they_are_looked_at(request, monkeypatch):
-    """Drawing them takes longer than most of these runs train."""
-    if "browser" not in request.fixturenames and request.path.name not in ("test_samples.py", "test_commands.py"):
+def _skip_charts(request, monkeypatch):
+    """Drawing a report's charts takes longer than most of these runs train, so only marked tests do it."""
+    if not request.node.get_closest_marker("charts"):
         monkeypatch.setattr("offline_rl.reports.run_report._charts", lambda content: defaultdict(list))
 
 
@@ -74,14 +80,27 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _one_ray_per_worker():
+    """The Ray that the first test to need one starts stays up for the others."""
+    with ray_session():
+        yield
+
+
 @pytest.fixture(scope="module")
 def embedded_ray():
-    """Keeps one Ray up for a file's tests."""
+    """For tests that use Ray directly, and not through a verb."""
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
-        with ray_session():
-            ensure_ray()
-            yield
+        ensure_ray()
+
+
+@pytest.fixture
+def no_shared_ray():
+    """For tests that connect to a cluster, or whose Ray must inherit their environment."""
+    release_ray()
+    yield
+    release_ray()
 
 
 @pytest.fixture(scope="session")

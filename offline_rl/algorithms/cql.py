@@ -20,6 +20,10 @@ from offline_rl.models.networks import Networks
 _CONTINUOUS_ONLY = ("actor_learning_rate", "temperature_learning_rate", "samples", "lagrange_threshold", "bc_warmup")
 _MAX_LOG_MULTIPLIER = math.log(1e6)
 _DISCRETE_WEIGHT, _CONTINUOUS_WEIGHT = 0.2, 0.5
+RAW_TEMPERATURE_RATE = 1e-4
+"""The default without a fitted unit. Format 1 wrote it into every job, also for discrete actions."""
+_FITTED_TEMPERATURE_RATE = 1e-3
+"""In the fitted unit the temperature starts high, and must come down within a short job."""
 
 
 class CQL(RewardAlgorithm):
@@ -37,8 +41,8 @@ class CQL(RewardAlgorithm):
     """The share of the way that the target networks move at every update."""
     actor_learning_rate: PositiveFloat = 3e-4
     """Continuous only. The policy's step size; `learning_rate` is that of the Q-functions."""
-    temperature_learning_rate: PositiveFloat = 1e-4
-    """Continuous only. The step size of the entropy temperature and of the Lagrange multiplier."""
+    temperature_learning_rate: PositiveFloat | None = None
+    """Continuous only. Step size of the temperature and the Lagrange multiplier: 0.001, or 0.0001 in raw units."""
     samples: PositiveInt = 2
     """Continuous only. How many actions each of the three proposals contributes to the sum. The paper has 10."""
     lagrange_threshold: float | None = None
@@ -53,10 +57,24 @@ class CQL(RewardAlgorithm):
                 "Use iql, marwil or bc."
             )
         require_bounds(self, actions)
-        for name in _CONTINUOUS_ONLY if actions.choices else ():
-            if getattr(self, name) != type(self).model_fields[name].default:
+        resolved = {"conservative_weight": self.weight_for(actions)}
+        if actions.choices:
+            self._refuse_continuous_settings()
+        else:
+            resolved["temperature_learning_rate"] = self.temperature_rate()
+        return self.model_copy(update=resolved)
+
+    def _refuse_continuous_settings(self) -> None:
+        for name in _CONTINUOUS_ONLY:
+            value = getattr(self, name)
+            is_format_1_default = name == "temperature_learning_rate" and value == RAW_TEMPERATURE_RATE
+            if value != type(self).model_fields[name].default and not is_format_1_default:
                 raise InputError(f"algorithm.{name} is for continuous actions, but these are discrete. Remove it.")
-        return self.model_copy(update={"conservative_weight": self.weight_for(actions)})
+
+    def temperature_rate(self) -> float:
+        if self.temperature_learning_rate is not None:
+            return self.temperature_learning_rate
+        return _FITTED_TEMPERATURE_RATE if self.normalize_rewards else RAW_TEMPERATURE_RATE
 
     def weight_for(self, actions: ActionLayout) -> float:
         if self.conservative_weight is not None:
@@ -135,10 +153,10 @@ class ContinuousCQLObjective(Objective):
         self.targets = self.target_of(self.critics, settings.target_rate)
         self.log_temperature = nn.Parameter(torch.zeros(()))
         self.set_learning_rate(self.policy, settings.actor_learning_rate)
-        self.set_learning_rate(self.log_temperature, settings.temperature_learning_rate)
+        self.set_learning_rate(self.log_temperature, settings.temperature_rate())
         if settings.lagrange_threshold is not None:
             self.log_multiplier = nn.Parameter(torch.zeros(()))
-            self.set_learning_rate(self.log_multiplier, settings.temperature_learning_rate)
+            self.set_learning_rate(self.log_multiplier, settings.temperature_rate())
 
     def phase(self, update: int) -> bool:
         return update < self.settings.bc_warmup

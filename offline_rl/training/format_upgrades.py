@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from offline_rl.algorithms.catalogue import name_of
-from offline_rl.algorithms.cql import CQL, DiscreteCQLObjective
+from offline_rl.algorithms.cql import CQL, RAW_TEMPERATURE_RATE, DiscreteCQLObjective
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.config.job import Job
@@ -17,7 +17,9 @@ from offline_rl.models.networks import Critics, ValueNetwork
 from offline_rl.models.settings import ModelSettings
 
 _ADDED_TO_ALGORITHMS = ("normalize_rewards", "normalize_advantages", "target_every")
-_FORMAT_1_DEFAULTS: dict[type, dict[str, Any]] = {CQL: {"normalize_rewards": False}}
+_FORMAT_1_DEFAULTS: dict[type, dict[str, Any]] = {
+    CQL: {"normalize_rewards": False, "temperature_learning_rate": RAW_TEMPERATURE_RATE}
+}
 """Of the settings that format 1 lacked or that had another default, where today's default would train otherwise."""
 _BECAME_AUTO = (
     ("training", "cuda_graphs", False),
@@ -82,6 +84,8 @@ def as_format_1(job: Job) -> dict[str, Any]:
     for section_name, key, default in _BECAME_AUTO:
         if document[section_name][key] == "auto":
             document[section_name][key] = default
+    if isinstance(job.algorithm, CQL) and job.algorithm.temperature_learning_rate is None:
+        document["algorithm"]["temperature_learning_rate"] = RAW_TEMPERATURE_RATE
     return document
 
 

@@ -6,16 +6,18 @@ import psutil
 import pytest
 
 import offline_rl as orl
-from offline_rl.distributed.ray_session import ray_session
+from offline_rl.distributed.ray_session import ensure_ray
 from support.s3 import free_ports
 
 SCRIPT = """
 import psutil, ray
-from offline_rl.distributed.ray_session import ray_session
+from offline_rl.distributed.ray_session import ensure_ray, ray_session, release_ray
 
 with ray_session():
+    assert not ray.is_initialized()
     with ray_session():
-        pass
+        ensure_ray()
+        release_ray()
     assert ray.get(ray.put(7)) == 7
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     assert not any("dashboard.py" in " ".join(own.cmdline()) for own in processes[1:])
@@ -45,8 +47,8 @@ def test_an_embedded_ray_starts_quietly_listens_on_loopback_alone_and_stops(tmp_
         ("head", "neither HOST:PORT"),
     ],
 )
-def test_an_address_without_a_cluster_is_refused_at_once(address, message, monkeypatch):
+def test_an_address_without_a_cluster_is_refused_at_once(address, message, no_shared_ray, monkeypatch):
     monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
     monkeypatch.setenv("RAY_ADDRESS", address.format(free_ports(1)[0]))
-    with pytest.raises(orl.InputError, match=message), ray_session():
-        pass
+    with pytest.raises(orl.InputError, match=message):
+        ensure_ray()

@@ -12,7 +12,7 @@ from ray.cluster_utils import Cluster
 
 import offline_rl as orl
 from offline_rl.distributed.engine import placement
-from offline_rl.distributed.ray_session import private_start, ray_session
+from offline_rl.distributed.ray_session import private_start, release_ray
 from support.data import small_job
 from support.environments import COUNTDOWN
 from support.runs import STREAMING, assert_identical, data
@@ -46,6 +46,7 @@ class TwoNodes:
 
 @pytest.fixture(scope="module")
 def nodes():
+    release_ray()
     started = TwoNodes()
     yield started
     started.cluster.shutdown()
@@ -53,7 +54,7 @@ def nodes():
 
 
 @pytest.fixture(autouse=True)
-def address(home, nodes, monkeypatch):
+def address(home, nodes, no_shared_ray, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", nodes.cluster.address)
     # Or Ray would take 127.0.0.1 to mean this machine's outer address.
     monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
@@ -88,9 +89,8 @@ def test_a_job_reads_from_s3_and_survives_the_loss_of_a_node(s3, nodes, monkeypa
 
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="it needs a path that only one process sees")
 def test_local_files_are_read_only_by_the_nodes_that_see_them(tmp_path):
-    with ray_session():
-        assert len(placement("ray", [tmp_path]).nodes) == 2
-        assert len(placement("ray", [Path(f"/proc/self/task/{os.getpid()}")]).nodes) == 1
+    assert len(placement("ray", [tmp_path]).nodes) == 2
+    assert len(placement("ray", [Path(f"/proc/self/task/{os.getpid()}")]).nodes) == 1
 
 
 def test_the_address_alone_moves_one_learner_and_the_runners_to_the_cluster():

@@ -128,7 +128,7 @@ def test_the_same_content_with_the_same_options_is_the_same_version(home):
 
 
 def test_a_dataset_opens_as_a_data_frame_and_as_a_ray_dataset(dataset, embedded_ray, monkeypatch):
-    monkeypatch.setattr("offline_rl.distributed.ray_session._ours", True)
+    monkeypatch.setattr("offline_rl.distributed.ray_session._started_here", True)
     frame = dataset.to_pandas()
     assert frame.groupby("episode_id").reward.sum().tolist() == list(range(1, 11))
     assert dataset.to_ray().select_columns(["step"]).to_pandas().step.tolist() == frame.step.tolist()

@@ -65,7 +65,8 @@ def test_runs_go_on_with_the_scaling_that_they_began_with_from_the_job_as_a_user
         stored, before = orl.Run(folder).record.job, final_state(folder)
         if (name := stored["algorithm"]["name"]) == "bc":
             continue
-        written = {key: value for key, value in stored["algorithm"].items() if key != "conservative_weight"}
+        changed_defaults = ("conservative_weight", "temperature_learning_rate")
+        written = {key: value for key, value in stored["algorithm"].items() if key not in changed_defaults}
         job = {**stored, "algorithm": written, "training": stored["training"] | {"updates": 6}}
         run = orl.train(orl.Job(**job), out=folder, resume=True)
         assert run.record.job["algorithm"].items() >= stored["algorithm"].items()

@@ -86,34 +86,42 @@ GIVEN_OUT = {
 }
 GIVEN_OUT |= {"Networks", "Step", "History"}
 """The library makes these, so their constructors are not public."""
-_INTERNAL_ARGUMENTS = {"self", "args", "kwargs", "selection"}
+_INTERNAL_ARGUMENTS = {"self", "args", "kwargs"}
 
 
 def named(name):
     return getattr(hosting if name in hosting.__all__ else orl, name)
 
 
-def parameters(own):
+def parameters(public):
     """None for what users do not call."""
-    if not callable(own) or own.__name__ in GIVEN_OUT or (inspect.isclass(own) and issubclass(own, Exception)):
+    if (
+        not callable(public)
+        or public.__name__ in GIVEN_OUT
+        or (inspect.isclass(public) and issubclass(public, Exception))
+    ):
         return None
-    return [each for each in inspect.signature(own).parameters.values() if each.name not in _INTERNAL_ARGUMENTS]
+    return [
+        parameter
+        for parameter in inspect.signature(public).parameters.values()
+        if parameter.name not in _INTERNAL_ARGUMENTS
+    ]
 
 
-def _call(name, own):
-    if (taken := parameters(own)) is None:
+def _call(name, public):
+    if (arguments := parameters(public)) is None:
         return f"`{name}`"
-    if inspect.isclass(own) and issubclass(own, Settings):
+    if inspect.isclass(public) and issubclass(public, Settings):
         return f"`{name}(**settings)`"
-    plain = [each.replace(annotation=each.empty) for each in taken]
+    plain = [parameter.replace(annotation=parameter.empty) for parameter in arguments]
     return f"`{name}{inspect.Signature(plain)}`".replace("<factory>", "...")
 
 
 def _row(name, members):
-    own = named(name)
-    summary = " ".join(re.split(r"(?<=[^A-Z]\.)\s", own.__doc__)[0].split()).replace("|", r"\|")
-    listed = ", ".join(_call(member, getattr(own, member, None)) for member in members.split())
-    return f"| {_call(name, own)} | {summary}{f' Has {listed}.' if listed else ''} |"
+    public = named(name)
+    summary = " ".join(re.split(r"(?<=[^A-Z]\.)\s", public.__doc__)[0].split()).replace("|", r"\|")
+    listed = ", ".join(_call(member, getattr(public, member, None)) for member in members.split())
+    return f"| {_call(name, public)} | {summary}{f' Has {listed}.' if listed else ''} |"
 
 
 def page():

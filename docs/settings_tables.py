@@ -25,7 +25,7 @@ def table(settings, base=None):
 
 
 def refreshed(text):
-    return _TABLE.sub(lambda found: found[1] + table(*map(resolve, found[2].split())), text)
+    return _TABLE.sub(lambda match: match[1] + table(*map(resolve, match[2].split())), text)
 
 
 if __name__ == "__main__":

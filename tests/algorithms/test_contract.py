@@ -68,20 +68,37 @@ def test_the_seed_alone_decides_the_weights(algorithm, spaces):
 @pytest.mark.parametrize("memory", MEMORIES, ids=["plain", "lstm", "attention"])
 def test_trains_in_bfloat16(algorithm, memory):
     model, training = {"hidden": [8], "memory": memory}, {"precision": "bfloat16"}
-    for spaces in ["nested numbers", *["nested choices"] * (algorithm not in CONTINUOUS_ONLY)]:
+    for spaces in ["nested numbers"] if algorithm in CONTINUOUS_ONLY else ["nested numbers", "nested choices"]:
         run = orl.train(small_job(random_dataset(SPACES[spaces]), algorithm, model=model, training=training))
         assert all(map(math.isfinite, run.metrics()[0].values()))
 
 
-@pytest.mark.parametrize(("space", "best"), [(Discrete(2), [0, 1]), (Box(0, 10, (1,)), [[2.0], [8.0]])], ids=str)
-def test_learns_the_rewarded_action_of_each_state(algorithm, space, best):
-    steps = [episode([state, 0], [best[state]], [1]) for state in (0, 1)] * 3
-    steps += [episode([state, 0], [best[1 - state]], [0]) for state in (0, 1)] * isinstance(space, Discrete)
-    dataset = dataset_of(*steps, spaces=orl.AgentSpaces(NUMBER, space))
+def actions_after_training(algorithm, dataset):
+    """In the states 0 and 1, and whether the algorithm learns from rewards."""
+    job = small_job(dataset, algorithm, 300, {"batch_size": 64}, model={"hidden": [64, 64]})
+    policy = orl.load_policy(orl.train(job).path)
+    return np.ravel([policy.act([state])[0] for state in (0, 1)]), bool(job.algorithm.needs)
+
+
+def test_takes_the_rewarded_choice_over_the_common_one_unless_it_clones(algorithm):
+    rewarded = [episode([state, 0], [state], [1]) for state in (0, 1)]
+    common = [episode([state, 0], [1 - state], [0]) for state in (0, 1)]
+    dataset = dataset_of(*rewarded * 2, *common * 3)
     if refuses(algorithm, dataset):
         return
-    policy = orl.load_policy(orl.train(small_job(dataset, algorithm, 300, model={"hidden": [64, 64]})).path)
-    assert np.array([policy.act([state])[0] for state in (0, 1)]) == pytest.approx(np.array(best), abs=0.9)
+    actions, uses_rewards = actions_after_training(algorithm, dataset)
+    assert actions.tolist() == ([0, 1] if uses_rewards else [1, 0])
+
+
+def test_moves_from_the_logs_mean_action_towards_the_rewarded_one_unless_it_clones(algorithm):
+    best, logged = np.array([2.0, 8.0]), np.linspace(0.5, 9.5, 19)
+    steps = [episode([state, 0], [[action]], [-abs(action - best[state])]) for state in (0, 1) for action in logged]
+    dataset = dataset_of(*steps, spaces=orl.AgentSpaces(NUMBER, Box(0, 10, (1,))))
+    actions, uses_rewards = actions_after_training(algorithm, dataset)
+    if uses_rewards:
+        assert actions == pytest.approx(best, abs=1.5)
+    else:
+        assert actions == pytest.approx([logged.mean()] * 2, abs=0.5)
 
 
 def test_never_takes_a_masked_action(algorithm):

@@ -16,7 +16,7 @@ ALGORITHMS_AND_ACTIONS = pytest.mark.parametrize(
     ("name", "action"),
     [(name, Box(0, 5, (2,))) for name in ALGORITHMS]
     + [(name, Discrete(3)) for name in ALGORITHMS if name not in CONTINUOUS_ONLY],
-    ids=lambda own: own if isinstance(own, str) else type(own).__name__,
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 
 
@@ -28,11 +28,11 @@ def update_without_data(algorithm, action, memory=None):
     """A fake tensor has no values to read back, and refuses to meet one from another device."""
     model = ModelSettings(hidden=[8], memory=memory)
     dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
-    data = orl.OfflineData(dataset, connectors=[], sequences=memory and model.memory.sequences, next_actions=True)
+    sequences = None if memory is None else model.memory.sequences
+    data = orl.OfflineData(dataset, connectors=[], sequences=sequences, next_actions=True)
     batch, connectors = in_order(data), data.connectors
-    objective = algorithm.build(orl.Networks(connectors.network_spaces.observation, connectors.layout, model)).to(
-        "meta"
-    )
+    networks = orl.Networks(connectors.network_spaces.observation, connectors.layout, model)
+    objective = algorithm.build(networks).to("meta")
     learner = Learner(objective, algorithm, planned_updates=2, seed=0)
     # The meta device has no generator.
     learner.noise.draw = lambda request, update: torch.empty(request.shape, device="meta")
@@ -62,7 +62,7 @@ def test_nor_does_an_update_with_memory(name, action, memory):
 def test_that_check_exposes_both_faults(fault, message, monkeypatch):
     losses = BCObjective.losses
     monkeypatch.setattr(
-        BCObjective, "losses", lambda *given: {"policy": orl.Loss(fault(losses(*given)["policy"].values))}
+        BCObjective, "losses", lambda *arguments: {"policy": orl.Loss(fault(losses(*arguments)["policy"].values))}
     )
     with pytest.raises(RuntimeError, match=message):
         update_without_data(orl.BC(), Discrete(2))

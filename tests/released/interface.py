@@ -18,28 +18,36 @@ PINNED = Path(__file__).with_name("interface.txt")
 REFERENCE = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "python_reference.py"))
 
 
-def _arguments(name, own):
+def _arguments(name, function):
     """The line of those that are required changes if one is added."""
-    if (taken := REFERENCE["parameters"](own)) is None:
+    if (parameters := REFERENCE["parameters"](function)) is None:
         return
-    required = [each.name for each in taken if each.default is each.empty and "VAR" not in each.kind.name]
+    required = [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty and "VAR" not in parameter.kind.name
+    ]
     yield f"{name} requires ({', '.join(required)})"
-    for place, each in enumerate(taken):
-        yield f"{name} takes {each.name}" + f" at {place}" * (each.kind == each.POSITIONAL_OR_KEYWORD)
+    for position, parameter in enumerate(parameters):
+        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD:
+            yield f"{name} takes {parameter.name} at {position}"
+        else:
+            yield f"{name} takes {parameter.name}"
 
 
 def _python():
     for names in REFERENCE["PUBLIC"].values():
         for name, members in names.items():
-            own = REFERENCE["named"](name)
-            name = "hosting." * (name in REFERENCE["hosting"].__all__) + name
+            public = REFERENCE["named"](name)
+            if name in REFERENCE["hosting"].__all__:
+                name = f"hosting.{name}"
             yield name
-            if inspect.isclass(own) and issubclass(own, Exception):
-                yield from (f"{name} is a {base.__name__}" for base in own.__mro__[1:-2])
-            yield from _arguments(name, own)
+            if inspect.isclass(public) and issubclass(public, Exception):
+                yield from (f"{name} is a {base.__name__}" for base in public.__mro__[1:-2])
+            yield from _arguments(name, public)
             for member in members.split():
                 yield f"{name}.{member}"
-                yield from _arguments(f"{name}.{member}", getattr(own, member, None))
+                yield from _arguments(f"{name}.{member}", getattr(public, member, None))
 
 
 def _within(annotation):
@@ -59,10 +67,12 @@ def _job_keys(settings, prefix=""):
 
 
 def _commands(command, name="offline-rl"):
-    yield f"{name} requires ({', '.join(own.opts[0] for own in command.params if own.required)})"
-    yield from (f"{name} {flag}" for own in command.params for flag in own.opts + own.secondary_opts if flag[0] == "-")
-    for word, own in getattr(command, "commands", {}).items():
-        yield from _commands(own, f"{name} {word}")
+    yield f"{name} requires ({', '.join(option.opts[0] for option in command.params if option.required)})"
+    yield from (
+        f"{name} {flag}" for option in command.params for flag in option.opts + option.secondary_opts if flag[0] == "-"
+    )
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from _commands(subcommand, f"{name} {word}")
 
 
 def _routes():
@@ -71,22 +81,26 @@ def _routes():
     def fields(schema, prefix=""):
         if (name := schema.get("$ref", "").rpartition("/")[2]) and name != "JobFile":
             schema = document["components"]["schemas"][name]
-        for name, own in schema.get("properties", {}).items():
+        for name, inner in schema.get("properties", {}).items():
             yield prefix + name
-            yield from fields(own, f"{prefix}{name}.")
-        for own in [*schema.get("anyOf", ()), *filter(None, [schema.get("items")])]:
-            yield from fields(own, prefix)
+            yield from fields(inner, f"{prefix}{name}.")
+        for inner in [*schema.get("anyOf", ()), *filter(None, [schema.get("items")])]:
+            yield from fields(inner, prefix)
 
     def body(message):
         return fields(message.get("content", {}).get("application/json", {}).get("schema", {}))
 
     for path, methods in document["paths"].items():
-        for method, own in methods.items():
-            route, status = f"{method.upper()} {path}", min(own["responses"])
+        for method, operation in methods.items():
+            route, status = f"{method.upper()} {path}", min(operation["responses"])
             yield f"{route} answers {status}"
-            yield from (f"{route} takes {each['name']}" for each in own.get("parameters", ()) if each["in"] != "path")
-            yield from (f"{route} takes {name}" for name in body(own.get("requestBody", {})))
-            yield from (f"{route} gives {name}" for name in body(own["responses"][status]))
+            yield from (
+                f"{route} takes {parameter['name']}"
+                for parameter in operation.get("parameters", ())
+                if parameter["in"] != "path"
+            )
+            yield from (f"{route} takes {name}" for name in body(operation.get("requestBody", {})))
+            yield from (f"{route} gives {name}" for name in body(operation["responses"][status]))
 
 
 def current():

@@ -79,7 +79,7 @@ def use_the_service(folder):
     with Server(folder).running() as server:
         jobs = [server.ended(server.submit("/v1/datasets", {"name": "served", "source": server.upload(LOG)}))]
         jobs.append(server.ended(server.submit("/v1/runs", job_of("served"))))
-    return [{key: own[key] for key in ("id", "kind", "status", "created")} for own in jobs]
+    return [{key: record[key] for key in ("id", "kind", "status", "created")} for record in jobs]
 
 
 def main(archive):
@@ -88,9 +88,9 @@ def main(archive):
         os.environ["OFFLINE_RL_HOME"] = str(Path(folder, "home"))
         store_datasets()
         expected = {"jobs": use_the_service(Path(folder))}
-        versions = [f"{own['name']}@{own['version']}" for own in orl.list_datasets()]
+        versions = [f"{entry['name']}@{entry['version']}" for entry in orl.list_datasets()]
         expected["datasets"] = {name: content_of(orl.open_dataset(name)) for name in versions}
-        runs = {name: orl.train(job(**own), out=f"runs/{name}") for name, own in JOBS.items()}
+        runs = {name: orl.train(job(**settings), out=f"runs/{name}") for name, settings in JOBS.items()}
         expected["decisions"] = {name: decisions_of(run.path) for name, run in runs.items()}
         swept = job(dataset="real", algorithm="bc", sweep={"seeds": [0, 1], "at_once": 1})
         orl.sweep(swept, out="sweep")

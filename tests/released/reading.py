@@ -13,7 +13,7 @@ _LABELS = ("id", "group", "start_time", "end_time", "tags")
 
 
 def _plain(value):
-    return json.loads(json.dumps(value, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)))
+    return json.loads(json.dumps(value, default=lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else str(leaf)))
 
 
 def _trajectories(dataset):
@@ -22,27 +22,30 @@ def _trajectories(dataset):
 
 
 def content_of(dataset):
-    episodes = [[agent, *(getattr(own, name) for name in _FIELDS + _LABELS)] for agent, own in _trajectories(dataset)]
+    episodes = [
+        [agent, *(getattr(trajectory, name) for name in _FIELDS + _LABELS)]
+        for agent, trajectory in _trajectories(dataset)
+    ]
     return _plain({"fingerprint": dataset.fingerprint, "episodes": episodes})
 
 
 def decisions_of(run):
     """A greedy and a drawn action at each step of its training data, with memory carried along."""
-    policy, found = orl.load_policy(run), []
+    policy, actions = orl.load_policy(run), []
     dataset = orl.open_dataset(orl.load_job(run / "job.yaml").dataset)
-    for agent, own in _trajectories(dataset):
+    for agent, trajectory in _trajectories(dataset):
         state, vocabularies = None, dataset.summary()["agents"][agent]["vocabularies"]
-        for step in range(len(own)):
-            observation = map_values(itemgetter(step), own.observations)
+        for step in range(len(trajectory)):
+            observation = map_values(itemgetter(step), trajectory.observations)
             for key in (name.removeprefix("obs.") for name in vocabularies if name.startswith("obs.")):
                 observation[key] = vocabularies[f"obs.{key}"][observation[key]]
-            given = {
+            context = {
                 "agent": agent,
-                "reward": own.rewards[step - 1] if step else None,
-                "info": own.infos[step] if own.infos else None,
-                "action_mask": None if own.action_masks is None else own.action_masks[step],
+                "reward": trajectory.rewards[step - 1] if step else None,
+                "info": trajectory.infos[step] if trajectory.infos else None,
+                "action_mask": None if trajectory.action_masks is None else trajectory.action_masks[step],
             }
-            found.append(policy.act(observation, state, sample=True, rng=np.random.default_rng(step), **given)[0])
-            action, state = policy.act(observation, state, **given)
-            found.append(action)
-    return _plain(found)
+            actions.append(policy.act(observation, state, sample=True, rng=np.random.default_rng(step), **context)[0])
+            action, state = policy.act(observation, state, **context)
+            actions.append(action)
+    return _plain(actions)

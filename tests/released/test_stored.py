@@ -23,7 +23,7 @@ def expected(request, tmp_path):
 
 
 def test_the_registry_lists_its_datasets_and_each_holds_what_it_held(expected):
-    assert [f"{own['name']}@{own['version']}" for own in orl.list_datasets()] == list(expected["datasets"])
+    assert [f"{entry['name']}@{entry['version']}" for entry in orl.list_datasets()] == list(expected["datasets"])
     for name, content in expected["datasets"].items():
         assert orl.verify_dataset(name)
         assert content_of(orl.open_dataset(name)) == content

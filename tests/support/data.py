@@ -115,4 +115,4 @@ def table(text, path="log.csv", name="data", **options):
 
 def outline(dataset):
     """Each episode's observations and end, by id."""
-    return {own.id: (own.observations.ravel().tolist(), own.end) for own in dataset.episodes()}
+    return {stored.id: (stored.observations.ravel().tolist(), stored.end) for stored in dataset.episodes()}

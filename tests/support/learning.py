@@ -32,7 +32,7 @@ def update(learner, batch):
     return learner.drain()[0]
 
 
-def put_out(perceptron, outputs):
+def put_out(mlp, outputs):
     """Makes a network's outputs these numbers, whatever its input."""
-    perceptron.output.weight.data.zero_()
-    perceptron.output.bias.data.copy_(torch.tensor(outputs))
+    mlp.output.weight.data.zero_()
+    mlp.output.bias.data.copy_(torch.tensor(outputs))

@@ -64,7 +64,7 @@ def warn(message: str) -> None:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
+    """A sentence that suggests the choice nearest to a misspelt word, or else lists the choices."""
     known = sorted(choices)
     if nearest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {nearest[0]!r}?"

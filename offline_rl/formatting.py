@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats numbers and lists for messages."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,11 @@ def number(value: float | None) -> str:
 
 
 def sentence(text: str) -> str:
+    """Capitalises the first letter, and leaves the rest unchanged."""
     return text[:1].upper() + text[1:]
 
 
-def listing(items: Sequence[object], most: int = 10) -> str:
-    shown = ", ".join(map(str, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+def listing(items: Sequence[object], limit: int = 10) -> str:
+    """Joins the first `limit` items with commas, and says how many more there are."""
+    joined = ", ".join(map(str, items[:limit]))
+    return joined if len(items) <= limit else f"{joined} and {len(items) - limit:,} more"

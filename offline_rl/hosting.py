@@ -1,4 +1,4 @@
-"""What a server needs of the library, beside the top-level names. The service is built on these two alone."""
+"""What a server needs from the library besides its top-level names. The REST service imports nothing else."""
 
 from offline_rl.errors import describe_error
 from offline_rl.formatting import number as format_number
@@ -32,7 +32,7 @@ def dataset_name_pattern() -> str:
 
 def algorithm_names() -> list[str]:
     """The names of the built-in algorithms."""
-    # Here, since they need torch and most of a server's processes do not.
+    # Imported lazily: the algorithms need torch, and most of a server's processes do not.
     from offline_rl.algorithms.catalogue import ALGORITHMS
 
     return list(ALGORITHMS)

@@ -1,4 +1,4 @@
-"""Users' own code, named as `module:name` with JSON arguments beside it."""
+"""Resolves `module:name` references to users' code, and builds objects from JSON specs."""
 
 import importlib
 import inspect
@@ -18,10 +18,10 @@ from offline_rl.settings import explain
 
 Arguments = ParamSpec("Arguments")
 Spec = dict[str, Any]
-"""`{"type": NAME, **arguments}`: all that is needed to make an object again."""
+"""`{"type": NAME, **arguments}`: all that is needed to rebuild an object."""
 
 # Lets a class that was defined inside a function or a notebook be found again in the same process.
-_named_here: dict[str, Any] = {}
+_known_objects: dict[str, Any] = {}
 
 
 class PermissionNeeded(InputError):
@@ -29,31 +29,31 @@ class PermissionNeeded(InputError):
 
 
 def reference_to(target: Any) -> str:
-    # A class that was sent from another process has lost part of its name.
-    known = (reference for reference, own in _named_here.items() if own is target)
-    reference = next(known, f"{target.__module__}:{target.__qualname__}")
-    _named_here[reference] = target
+    # Prefer a known reference: a class that was pickled in another process has lost part of its qualified name.
+    known_references = (reference for reference, known_object in _known_objects.items() if known_object is target)
+    reference = next(known_references, f"{target.__module__}:{target.__qualname__}")
+    _known_objects[reference] = target
     return reference
 
 
 def named_in(document: Any) -> dict[str, Any]:
-    """What the references anywhere in a JSON value stand for, if another process might not find it by itself."""
+    """The objects that a JSON value refers to and that another process might not be able to import, by reference."""
     if isinstance(document, Mapping | list):
-        parts = document.values() if isinstance(document, Mapping) else document
-        return {reference: target for part in parts for reference, target in named_in(part).items()}
-    if isinstance(document, str) and (document in _named_here or document.startswith("__main__:")):
+        children = document.values() if isinstance(document, Mapping) else document
+        return {reference: target for child in children for reference, target in named_in(child).items()}
+    if isinstance(document, str) and (document in _known_objects or document.startswith("__main__:")):
         with suppress(InputError):
             return {document: resolve(document)}
     return {}
 
 
-def remember(named: Mapping[str, Any]) -> None:
-    """Makes objects from another process resolve here as they did there."""
-    _named_here.update(named)
+def remember(objects: Mapping[str, Any]) -> None:
+    """Registers objects from another process, so that their references resolve in this one too."""
+    _known_objects.update(objects)
 
 
 def is_known(reference: str) -> bool:
-    return reference in _named_here
+    return reference in _known_objects
 
 
 def search_folder(folder: Path) -> None:
@@ -76,21 +76,21 @@ def import_module(name: str) -> Any:
 def resolve(reference: str) -> Any:
     """The object that `module:name` names. Call `require_permission` first if it came from a dataset or policy."""
     check_code(reference)
-    if reference in _named_here:
-        return _named_here[reference]
+    if reference in _known_objects:
+        return _known_objects[reference]
     module, _, name = reference.partition(":")
     target = import_module(module)
     for part in name.split("."):
         if not hasattr(target, part):
-            public = [known for known in dir(target) if not known.startswith("_")]
-            raise InputError(f"Module {module!r} has no {name!r}. {suggestion(part, public)}")
+            public_names = [attribute for attribute in dir(target) if not attribute.startswith("_")]
+            raise InputError(f"Module {module!r} has no {name!r}. {suggestion(part, public_names)}")
         target = getattr(target, part)
     check_code(reference, target)
     return target
 
 
 def require_permission(reference: str, allow: Collection[str], named_by: str) -> None:
-    """Refuses a module that a stored file names unless the user allowed it, or a package that holds it."""
+    """Refuses a reference from a stored file, unless the user allowed its module or a parent package."""
     module, colon, _ = reference.partition(":")
     allowed = [allow] if isinstance(allow, str) else allow
     if colon and not is_within(module, allowed):
@@ -107,20 +107,20 @@ def find_class(name: Any, base: type, built_in: Mapping[str, type], kind: str) -
             return built_in[name]
         hint = f"{suggestion(str(name), built_in)} " if built_in else ""
         raise InputError(f"Unknown {kind} {name!r}. {hint}Name one of your own as module:Class.")
-    found = resolve(name)
-    if not (isinstance(found, type) and issubclass(found, base)):
+    resolved = resolve(name)
+    if not (isinstance(resolved, type) and issubclass(resolved, base)):
         raise InputError(f"{name!r} is not a subclass of offline_rl.{base.__name__}, as every {kind} must be.")
-    return found
+    return resolved
 
 
 class Configured:
-    """An object that remembers its constructor's arguments, so that it can be saved as JSON and made again."""
+    """An object that records its constructor's arguments, so that it can be saved as JSON and rebuilt."""
 
-    _given: tuple[tuple[Any, ...], dict[str, Any]]
+    _constructor_arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
-        instance.__dict__["_given"] = (args, kwargs)
+        instance.__dict__["_constructor_arguments"] = (args, kwargs)
         return instance
 
     @classmethod
@@ -136,12 +136,13 @@ class Configured:
         return inspect.Signature([] if inherited else parameters)
 
     def arguments(self) -> dict[str, Any]:
-        bound = self._signature().bind(*self._given[0], **self._given[1])
+        args, kwargs = self._constructor_arguments
+        bound = self._signature().bind(*args, **kwargs)
         bound.apply_defaults()
         values: dict[str, Any] = {}
         for name, value in bound.arguments.items():
-            collects = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            values.update(value if collects else {name: value})
+            is_kwargs = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            values.update(value if is_kwargs else {name: value})
         return values
 
     def spec(self) -> Spec:
@@ -160,32 +161,34 @@ def checked(constructor: Callable[Arguments, None]) -> Callable[Arguments, None]
 
     @wraps(constructor)
     def construct(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        named = signature.bind(*args, **kwargs).arguments
+        arguments = signature.bind(*args, **kwargs).arguments
         try:
-            cast(Any, validated)(**named)
+            cast(Any, validated)(**arguments)
         except ValidationError as error:
-            raise InputError(f"{named['self'].type_name()}: {explain(error)}") from None
+            raise InputError(f"{arguments['self'].type_name()}: {explain(error)}") from None
 
     return construct
 
 
 def create(spec: Any, base: type[Configured], built_in: Mapping[str, type], kind: str) -> Any:
-    """Makes an object from its spec, or from its bare name."""
+    """Builds an object from its spec, or from its bare name."""
     if isinstance(spec, str):
         spec = {"type": spec}
     if not isinstance(spec, Mapping) or "type" not in spec:
         raise InputError(f"Expected a {kind}, its name or {{type: NAME, ...}}, got {spec!r}.")
     arguments = {key: value for key, value in spec.items() if key != "type"}
-    found = find_class(spec["type"], base, built_in, kind)
-    signature = found._signature()
-    if not any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-        for key in arguments.keys() - signature.parameters.keys():
-            raise InputError(f"{spec['type']}: unknown key {key!r}. {suggestion(str(key), signature.parameters)}")
+    object_class = find_class(spec["type"], base, built_in, kind)
+    signature = object_class._signature()
+    takes_kwargs = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    unknown_keys = arguments.keys() - signature.parameters.keys()
+    if unknown_keys and not takes_kwargs:
+        key = next(iter(unknown_keys))
+        raise InputError(f"{spec['type']}: unknown key {key!r}. {suggestion(str(key), signature.parameters)}")
     try:
         signature.bind(**arguments)
     except TypeError as error:
         raise InputError(f"{spec['type']}: {error}.") from None
     try:
-        return found(**arguments)
+        return object_class(**arguments)
     except ValidationError as error:
         raise InputError(f"{spec['type']}: {explain(error)}") from None

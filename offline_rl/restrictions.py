@@ -1,4 +1,4 @@
-"""What a process that serves other people may read and import. It is checked wherever either is done."""
+"""Path and import allow-lists for a server process. They are enforced when a file is opened or a module is imported."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from typing import Any
 
 from offline_rl.errors import NotAllowed
 
-# In the environment, so that threads, child processes and a sweep's trials are bound by it too.
-_VARIABLE = "OFFLINE_RL_RESTRICTIONS"
+# An environment variable, so that the restrictions also apply to threads, child processes and a sweep's trials.
+_ENVIRONMENT_VARIABLE = "OFFLINE_RL_RESTRICTIONS"
 _PLAIN_WORD = re.compile(r"(\w[\w .+-]*)?")
 
 
@@ -21,11 +21,12 @@ class Restrictions:
 
     @classmethod
     def in_force(cls) -> "Restrictions | None":
-        return cls(**json.loads(text)) if (text := os.environ.get(_VARIABLE)) else None
+        text = os.environ.get(_ENVIRONMENT_VARIABLE)
+        return cls(**json.loads(text)) if text else None
 
 
 def is_within(module: str, packages: Iterable[str]) -> bool:
-    return any(module == own or module.startswith(f"{own}.") for own in packages)
+    return any(module == package or module.startswith(f"{package}.") for package in packages)
 
 
 def restrict(*, roots: Iterable[str] = (), modules: Iterable[str] = ()) -> None:
@@ -33,32 +34,42 @@ def restrict(*, roots: Iterable[str] = (), modules: Iterable[str] = ()) -> None:
 
     A root is a folder, a URI prefix, `d4rl://` or `minari://`. A module is `package.module`, or just `module:name`.
     """
-    places = [own if "://" in own else os.path.realpath(os.path.expanduser(own)) for own in map(str, roots)]  # noqa: PTH111
-    os.environ[_VARIABLE] = json.dumps({"roots": places, "modules": list(modules)})
+    resolved_roots = [
+        root if "://" in root else os.path.realpath(os.path.expanduser(root))  # noqa: PTH111
+        for root in map(str, roots)
+    ]
+    os.environ[_ENVIRONMENT_VARIABLE] = json.dumps({"roots": resolved_roots, "modules": list(modules)})
 
 
-def check_code(reference: str, found: object = None) -> None:
-    """Call it before the import, and again with what was `found`: a module also holds whatever it imported itself."""
+def check_code(reference: str, resolved: object = None) -> None:
+    """Enforces the import allow-list.
+
+    Call it before the import, and again with the `resolved` object: an allowed module also exposes whatever it imported
+    itself.
+    """
     module, colon, name = reference.partition(":")
-    if (limits := Restrictions.in_force()) is None or not colon or reference in limits.modules:
+    restrictions = Restrictions.in_force()
+    if restrictions is None or not colon or reference in restrictions.modules:
         return
-    is_own = found is None or (callable(found) and is_within(str(getattr(found, "__module__", "")), limits.modules))
-    if not (is_within(module, limits.modules) and is_own) or "." in name or "__" in reference:
+    defined_in_allowed_module = resolved is None or (
+        callable(resolved) and is_within(str(getattr(resolved, "__module__", "")), restrictions.modules)
+    )
+    if not (is_within(module, restrictions.modules) and defined_in_allowed_module) or "." in name or "__" in reference:
         raise NotAllowed(f"The code {reference!r} is not on this server's allow-list (serve --allow-module).")
 
 
 def check_environment(name: str | None, arguments: Mapping[str, Any]) -> None:
-    """Some environments take an argument that names a file, or another environment."""
+    """Allows only plain words as string arguments, since some environments take a path or another environment."""
     check_code(name or "")
     if Restrictions.in_force() is not None:
-        for text in _texts(arguments):
+        for text in _strings_in(arguments):
             if not _PLAIN_WORD.fullmatch(text):
                 raise NotAllowed(f"On this server an environment's argument must be a plain word, unlike {text!r}.")
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(part)
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings_in(child)

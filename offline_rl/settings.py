@@ -1,4 +1,4 @@
-"""The base of every group of settings: checked, frozen, and refused with a readable message."""
+"""The base class of all settings: validated, frozen, and with readable error messages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ class Settings(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            forbidden = any(isinstance(own.get("ctx", {}).get("error"), NotAllowed) for own in error.errors())
+            forbidden = any(isinstance(problem.get("ctx", {}).get("error"), NotAllowed) for problem in error.errors())
             raise (NotAllowed if forbidden else InputError)(explain(error)) from None
 
     # Without this mark pydantic would call __init__ for nested settings too, and errors would lose their key.
@@ -43,11 +43,11 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _refuse_flags_as_numbers(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        checked = validate(value)
-        if isinstance(value, bool) and not isinstance(checked, bool):
+    def _refuse_booleans_as_numbers(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        validated = validate(value)
+        if isinstance(value, bool) and not isinstance(validated, bool):
             raise ValueError(f"expected a number, got {value}")
-        return checked
+        return validated
 
 
 def explain(error: ValidationError) -> str:

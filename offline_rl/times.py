@@ -1,4 +1,4 @@
-"""Periods and moments as people write them."""
+"""Parses durations, timestamps and time zones."""
 
 import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -6,28 +6,32 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from offline_rl.errors import InputError, suggestion
 
-_SECONDS = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 def duration_in_microseconds(text: str) -> int:
-    found = re.fullmatch(rf"\s*(\d+(?:\.\d+)?)\s*({'|'.join(_SECONDS)})\s*", text.lower())
-    if found is None or not 0 < (count := round(float(found[1]) * _SECONDS[found[2]] * 1e6)) < 2**62:
-        raise InputError(f"{text!r} is not a period. Write a number and one of {', '.join(_SECONDS)}, as in 30min.")
-    return count
+    match = re.fullmatch(rf"\s*(\d+(?:\.\d+)?)\s*({'|'.join(_SECONDS_PER_UNIT)})\s*", text.lower())
+    if match is not None:
+        microseconds = round(float(match[1]) * _SECONDS_PER_UNIT[match[2]] * 1e6)
+        if 0 < microseconds < 2**62:
+            return microseconds
+    units = ", ".join(_SECONDS_PER_UNIT)
+    raise InputError(f"{text!r} is not a period. Write a number and one of {units}, as in 30min.")
 
 
-def as_moment(given: datetime | str) -> datetime:
-    """A time without a zone is in UTC."""
+def as_datetime(time: datetime | str) -> datetime:
+    """Parses an ISO 8601 time. One without a zone is taken to be in UTC."""
     try:
-        moment = given if isinstance(given, datetime) else datetime.fromisoformat(str(given))
+        parsed = time if isinstance(time, datetime) else datetime.fromisoformat(str(time))
     except ValueError:
-        raise InputError(f"{given!r} is not a time. Write it like 2024-05-31 or 2024-05-31T14:30+02:00.") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        raise InputError(f"{time!r} is not a time. Write it like 2024-05-31 or 2024-05-31T14:30+02:00.") from None
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
 def as_zone(name: str) -> tzinfo:
     if offset := re.fullmatch(r"([-+])([01]\d):?([0-5]\d)", name):
-        return timezone(timedelta(hours=int(offset[2]), minutes=int(offset[3])) * (-1 if offset[1] == "-" else 1))
+        sign = -1 if offset[1] == "-" else 1
+        return timezone(sign * timedelta(hours=int(offset[2]), minutes=int(offset[3])))
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError):

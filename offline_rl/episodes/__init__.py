@@ -1,1 +1,1 @@
-"""Spaces and episodes, one at a time and in blocks."""
+"""Spaces, episodes, and columnar blocks of episodes."""

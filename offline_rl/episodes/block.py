@@ -1,4 +1,4 @@
-"""Many trajectories in flat arrays."""
+"""Many trajectories, stored column by column in flat arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,42 +27,45 @@ LABELS = pa.schema(
 
 
 def label_table(**columns: Any) -> pa.Table:
-    """One row of labels per trajectory, null where none are given."""
+    """One row of labels per trajectory. Columns that are not given are null."""
     count = len(columns["episode_id"])
-    return pa.Table.from_arrays([_label(columns.get(own.name), own.type, count) for own in LABELS], schema=LABELS)
+    arrays = [_label_array(columns.get(field.name), field.type, count) for field in LABELS]
+    return pa.Table.from_arrays(arrays, schema=LABELS)
 
 
-def _label(given: Any, kind: pa.DataType, count: int) -> Any:
-    # Arrow's guessing of types and casting would be most of the cost of storing a short episode.
-    if given is None or (isinstance(given, list) and given == [None]):
-        return pa.nulls(count, kind)
-    if isinstance(given, list) and count == 1 and type(given[0]) is str and kind == pa.string():
-        return pa.array(given, kind)
-    return (given if isinstance(given, pa.Array | pa.ChunkedArray) else pa.array(given)).cast(kind)
+def _label_array(values: Any, arrow_type: pa.DataType, count: int) -> Any:
+    # Two fast paths: Arrow's type inference and casting would be most of the cost of storing a short episode.
+    if values is None or (isinstance(values, list) and values == [None]):
+        return pa.nulls(count, arrow_type)
+    if isinstance(values, list) and count == 1 and type(values[0]) is str and arrow_type == pa.string():
+        return pa.array(values, arrow_type)
+    return (values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)).cast(arrow_type)
 
 
 @cache
-def _name_of(dtype: np.dtype[Any]) -> str:
+def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
 @dataclass(frozen=True)
 class Column:
-    """One value per row, and whether the row has one. Absent values are zero. Object arrays hold JSON text."""
+    """One value per row, and a mask of the rows that have one. Absent values are zero. Object arrays hold JSON text."""
 
     values: Array
     present: Array
 
     @classmethod
-    def scatter(cls, rows: int, at: Array | slice, values: Array) -> "Column":
+    def scatter(cls, rows: int, positions: Array | slice, values: Array) -> "Column":
+        """A column of `rows` rows that has `values` at `positions`, and is absent elsewhere."""
         column = cls(np.zeros((rows, *values.shape[1:]), values.dtype), np.zeros(rows, bool))
-        column.values[at] = values
-        column.present[at] = True
+        column.values[positions] = values
+        column.present[positions] = True
         return column
 
     @property
     def kind(self) -> tuple[str, tuple[int, ...]]:
-        return _name_of(self.values.dtype), self.values.shape[1:]
+        """The dtype's name, and the shape of one row."""
+        return _dtype_name(self.values.dtype), self.values.shape[1:]
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class EpisodeBlock:
 
     @property
     def observed(self) -> Array:
-        """Which rows have an observation: all but the closing rows whose final observation is not known."""
+        """Mask of the rows with an observation: all but the closing rows whose final observation is unknown."""
         return self.columns[next(iter(self.spaces.columns()))].present
 
     @property
@@ -115,7 +118,7 @@ class EpisodeBlock:
         return sum(column.values.nbytes for column in self.columns.values())
 
     def returns(self) -> Array:
-        """Per trajectory; NaN where it has no rewards."""
+        """The undiscounted return of each trajectory, or NaN if it has no rewards."""
         if "reward" not in self.columns:
             return np.full(len(self), np.nan)
         rewards, starts = self.columns["reward"], self.offsets[:-1]
@@ -133,7 +136,7 @@ class EpisodeBlock:
         )
 
     def select(self, keep: Array) -> "EpisodeBlock":
-        """The trajectories whose flag is set."""
+        """The trajectories for which the boolean mask `keep` is true."""
         rows = keep[self.trajectory]
         return EpisodeBlock(
             self.spaces,
@@ -145,7 +148,7 @@ class EpisodeBlock:
 
     @classmethod
     def concatenate(cls, blocks: Sequence["EpisodeBlock"]) -> "EpisodeBlock":
-        """Joins blocks with the same spaces. A column that some lack is absent in their rows."""
+        """Joins blocks with the same spaces. A column that a block lacks is absent in that block's rows."""
         if len(blocks) == 1:
             return blocks[0]
         starts = np.cumsum([0, *(block.rows for block in blocks)])
@@ -166,7 +169,7 @@ class EpisodeBlock:
 
 
 def cut_by_size(offsets: Array, rows: int) -> list[tuple[int, int]]:
-    """Runs of whole trajectories, each of about `rows` rows: a run ends with the trajectory that fills it."""
-    _, firsts = np.unique(offsets[:-1] // max(rows, 1), return_index=True)
-    bounds = [*firsts.tolist(), len(offsets) - 1]
+    """Splits trajectories into (start, stop) ranges of about `rows` rows. No trajectory is cut."""
+    _, first_trajectories = np.unique(offsets[:-1] // max(rows, 1), return_index=True)
+    bounds = [*first_trajectories.tolist(), len(offsets) - 1]
     return list(pairwise(bounds))

@@ -14,14 +14,14 @@ from offline_rl.references import import_module, is_known, resolve
 from offline_rl.restrictions import check_environment
 
 WRAPPERS = "gymnasium_wrappers"
-"""An argument that lists wrappers to apply, each as its name and its arguments."""
+"""The key of the environment argument that lists wrappers to apply, as (name, arguments) pairs."""
 REPEATABLE_WRAPPERS = (
     *("ClipAction", "RescaleAction", "ClipReward", "TimeLimit", "RecordEpisodeStatistics", "TimeAwareObservation"),
     *("FlattenObservation", "FilterObservation", "RescaleObservation", "ReshapeObservation", "ResizeObservation"),
     *("GrayscaleObservation", "FrameStackObservation", "DelayObservation", "MaxAndSkipObservation"),
     *("AtariPreprocessing", "StickyAction"),
 )
-"""Those of Gymnasium's that their arguments describe in full, and that write no files."""
+"""The Gymnasium wrappers that can be rebuilt from their arguments alone, and that write no files."""
 
 
 class EnvironmentUnavailable(InputError):
@@ -29,13 +29,14 @@ class EnvironmentUnavailable(InputError):
 
 
 class WrongArguments(EnvironmentUnavailable):
-    """They may be mistyped, or stored for another version of the environment."""
+    """The environment rejects its arguments, which may be mistyped or stored for another version of it."""
 
 
 def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     """`name` is anything that `gymnasium.make` takes, or `module:name` of a class or function that makes one."""
     check_environment(name, arguments)
-    for key in (key for key, value in arguments.items() if HIDDEN in repr(value)):
+    if hidden_keys := [key for key, value in arguments.items() if HIDDEN in repr(value)]:
+        key = hidden_keys[0]
         raise EnvironmentUnavailable(
             f"The argument {key} of {name!r} is a credential, and was not stored. "
             f"Give it again, as --env-arg {key}=... or in evaluation.env_args."
@@ -48,8 +49,8 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
-            given = {key: value for key, value in arguments.items() if key != WRAPPERS}
-            env = resolve(name)(**given) if is_factory else gym.make(name, **given)
+            env_kwargs = {key: value for key, value in arguments.items() if key != WRAPPERS}
+            env = resolve(name)(**env_kwargs) if is_factory else gym.make(name, **env_kwargs)
             for wrapper, options in arguments.get(WRAPPERS, ()):
                 if wrapper not in REPEATABLE_WRAPPERS:
                     raise ValueError(f"{wrapper!r} is not one of {', '.join(REPEATABLE_WRAPPERS)}")
@@ -59,10 +60,14 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
     except (TypeError, ValueError, KeyError, AssertionError) as error:
         if not arguments and not isinstance(error, TypeError):
             raise
-        shown, cause = hide_arguments(arguments), repr(error)
-        for key in (key for key in shown if HIDDEN in repr(shown[key])):
-            cause = cause.replace(repr(arguments[key]), repr(shown[key])).replace(str(arguments[key]), HIDDEN)
-        raise WrongArguments(f"The environment {name!r} cannot be made with the arguments {shown}: {cause}") from None
+        redacted = hide_arguments(arguments)
+        cause = repr(error)
+        for key in redacted:
+            if HIDDEN in repr(redacted[key]):
+                cause = cause.replace(repr(arguments[key]), repr(redacted[key])).replace(str(arguments[key]), HIDDEN)
+        raise WrongArguments(
+            f"The environment {name!r} cannot be made with the arguments {redacted}: {cause}"
+        ) from None
     if not isinstance(env, gym.Env) and not hasattr(env, "possible_agents"):
         raise InputError(f"{name!r} gave a {type(env).__name__}, not a Gymnasium or PettingZoo environment.")
     return env

@@ -1,4 +1,4 @@
-"""Finished episodes, as users make and read them."""
+"""The episode classes that users create and read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ SINGLE_AGENT = "agent"
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Labels:
-    """What identifies an episode, apart from its steps."""
+    """An episode's metadata."""
 
     id: str | None = None
     """Generated from the episode's position in the dataset when not given."""
@@ -50,10 +50,10 @@ class Episode(Labels):
     """The environment's step count at each action, where that is not 0, 1, 2, ..."""
 
     def __len__(self) -> int:
-        part = self.actions
-        while isinstance(part, dict | tuple):
-            part = next(iter(part.values())) if isinstance(part, dict) else part[0]
-        return len(part)
+        actions = self.actions
+        while isinstance(actions, dict | tuple):
+            actions = next(iter(actions.values())) if isinstance(actions, dict) else actions[0]
+        return len(actions)
 
     @property
     def total_reward(self) -> float | None:
@@ -68,12 +68,15 @@ class MultiAgentEpisode(Labels):
 
     def __len__(self) -> int:
         """The number of environment steps."""
-        return max(len(own) if own.env_steps is None else int(own.env_steps[-1]) + 1 for own in self.agents.values())
+        return max(
+            len(trajectory) if trajectory.env_steps is None else int(trajectory.env_steps[-1]) + 1
+            for trajectory in self.agents.values()
+        )
 
     @property
     def total_reward(self) -> float | None:
-        """Summed over the agents."""
-        totals = [total for own in self.agents.values() if (total := own.total_reward) is not None]
+        """The undiscounted return, summed over the agents."""
+        totals = [total for trajectory in self.agents.values() if (total := trajectory.total_reward) is not None]
         return sum(totals) if totals else None
 
 
@@ -82,10 +85,10 @@ def trajectories_of(episode: Episode | MultiAgentEpisode) -> Mapping[str, Episod
 
 
 def find_action_mask(observation: Any, info: Mapping[str, Any] | None) -> Any:
-    """The mask in either of the two places where environments put one, or None."""
-    for holder in (info, observation):
-        if isinstance(holder, Mapping) and "action_mask" in holder:
-            return holder["action_mask"]
+    """The `action_mask` entry of the info, or else of the observation, or None."""
+    for container in (info, observation):
+        if isinstance(container, Mapping) and "action_mask" in container:
+            return container["action_mask"]
     return None
 
 

@@ -1,4 +1,4 @@
-"""Gymnasium spaces as JSON, and nested values as named leaves."""
+"""Gymnasium spaces: flattening nested ones into named leaves, comparing them, and converting them to and from JSON."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -32,8 +32,8 @@ class AgentSpaces:
         return leaves(self.observation, "obs") | leaves(self.action, "action")
 
     def to_json(self) -> dict[str, Any]:
-        named = {key: value for key, value in asdict(self.naming).items() if value}
-        return {"observation": space_to_json(self.observation), "action": space_to_json(self.action), **named}
+        naming = {key: value for key, value in asdict(self.naming).items() if value}
+        return {"observation": space_to_json(self.observation), "action": space_to_json(self.action), **naming}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "AgentSpaces":
@@ -44,7 +44,7 @@ class AgentSpaces:
 
 
 def children(space: Space) -> dict[Any, Space] | None:
-    """The parts of a Dict, by sorted key, or of a Tuple, by position. None for a leaf."""
+    """The subspaces of a Dict, by sorted key, or of a Tuple, by position. None for a leaf."""
     if isinstance(space, Dict):
         if not all(isinstance(key, str) for key in space.spaces):
             raise InputError(f"The keys of a Dict space must be text, got {list(space.spaces)}.")
@@ -60,55 +60,60 @@ def children(space: Space) -> dict[Any, Space] | None:
 
 
 def child_name(parent: str, key: object) -> str:
-    """A column's name. Dots part the levels, so a dot inside a key is escaped."""
+    """The column name of a subspace. Dots separate the levels, so a dot inside a key is escaped."""
     return f"{parent}.{str(key).replace('%', '%25').replace('.', '%2E')}"
 
 
 def leaves(space: Space, name: str) -> dict[str, Leaf]:
+    """Flattens a space into its leaf spaces, keyed by column name. `name` is the prefix."""
     if name.count(".") > MAX_DEPTH:
         raise InputError(f"{name} is nested more than {MAX_DEPTH} levels deep, which is the limit.")
-    parts = children(space)
-    if parts is None:
+    subspaces = children(space)
+    if subspaces is None:
         assert isinstance(space, Leaf)
         return {name: space}
-    return {column: leaf for key, part in parts.items() for column, leaf in leaves(part, child_name(name, key)).items()}
+    return {
+        column: leaf
+        for key, subspace in subspaces.items()
+        for column, leaf in leaves(subspace, child_name(name, key)).items()
+    }
 
 
 def to_leaves(space: Space, value: Any, name: str) -> dict[str, Any]:
-    """A nested value, by the column name of each leaf."""
-    parts = children(space)
-    if parts is None:
+    """Flattens a nested value into its leaves, keyed by column name."""
+    subspaces = children(space)
+    if subspaces is None:
         return {name: value}
-    found: dict[str, Any] = {}
-    for key, part in parts.items():
+    columns: dict[str, Any] = {}
+    for key, subspace in subspaces.items():
         try:
-            inner = value[key]
+            child = value[key]
         except (KeyError, IndexError, TypeError):
             raise InputError(f"{name} has no part {key!r}; its space is {describe(space)}.") from None
-        found |= to_leaves(part, inner, child_name(name, key))
-    return found
+        columns |= to_leaves(subspace, child, child_name(name, key))
+    return columns
 
 
 def from_leaves(space: Space, columns: Mapping[str, Any], name: str) -> Any:
-    parts = children(space)
-    if parts is None:
+    subspaces = children(space)
+    if subspaces is None:
         return columns[name]
-    values = {key: from_leaves(part, columns, child_name(name, key)) for key, part in parts.items()}
+    values = {key: from_leaves(subspace, columns, child_name(name, key)) for key, subspace in subspaces.items()}
     return values if isinstance(space, Dict) else tuple(values.values())
 
 
 def map_space(function: Callable[[Leaf], Space], space: Space) -> Space:
-    """The same structure with every leaf replaced."""
-    parts = children(space)
-    if parts is None:
+    """Applies a function to every leaf of a space, and keeps the structure."""
+    subspaces = children(space)
+    if subspaces is None:
         assert isinstance(space, Leaf)
         return function(space)
-    mapped = {key: map_space(function, part) for key, part in parts.items()}
+    mapped = {key: map_space(function, subspace) for key, subspace in subspaces.items()}
     return Dict(mapped) if isinstance(space, Dict) else Tuple(mapped.values())
 
 
 def map_values(function: Callable[..., Any], value: Any, *others: Any) -> Any:
-    """Applies a function to every leaf of one nested value, or of several alike."""
+    """Applies a function to every leaf of one nested value, or of several with the same structure."""
     if isinstance(value, dict):
         return {key: map_values(function, part, *(other[key] for other in others)) for key, part in value.items()}
     if isinstance(value, tuple):
@@ -143,12 +148,12 @@ def shape_of(leaf: Leaf) -> tuple[int, ...]:
     return tuple(int(size) for size in leaf.shape or ())
 
 
-def describe(space: Space, most: int = 1000) -> str:
-    """A space in one line, with at most `most` parts of each Dict or Tuple."""
-    parts = children(space)
-    if parts is not None:
-        inner = [f"{key}: {describe(part, most)}" for key, part in parts.items()]
-        return f"{type(space).__name__}({listing(inner, most)})"
+def describe(space: Space, limit: int = 1000) -> str:
+    """A space in one line, with at most `limit` subspaces of each Dict or Tuple."""
+    subspaces = children(space)
+    if subspaces is not None:
+        descriptions = [f"{key}: {describe(subspace, limit)}" for key, subspace in subspaces.items()]
+        return f"{type(space).__name__}({listing(descriptions, limit)})"
     if isinstance(space, Box):
         bounds = f", {space.low.min():g} to {space.high.max():g}" if space.is_bounded() else ""
         return f"Box(shape {shape_of(space)}, {space.dtype}{bounds})"
@@ -156,9 +161,9 @@ def describe(space: Space, most: int = 1000) -> str:
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
-    parts = children(space)
-    if parts is not None:
-        encoded = {key: space_to_json(part) for key, part in parts.items()}
+    subspaces = children(space)
+    if subspaces is not None:
+        encoded = {key: space_to_json(subspace) for key, subspace in subspaces.items()}
         if isinstance(space, Dict):
             return {"type": "Dict", "spaces": encoded}
         return {"type": "Tuple", "spaces": list(encoded.values())}
@@ -176,9 +181,9 @@ def space_to_json(space: Space) -> dict[str, Any]:
 def space_from_json(data: Mapping[str, Any]) -> Space:
     match data["type"]:
         case "Dict":
-            return Dict({key: space_from_json(part) for key, part in data["spaces"].items()})
+            return Dict({key: space_from_json(subspace) for key, subspace in data["spaces"].items()})
         case "Tuple":
-            return Tuple(space_from_json(part) for part in data["spaces"])
+            return Tuple(space_from_json(subspace) for subspace in data["spaces"])
         case "Box":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             low, high = (np.resize(np.array(data[side], dtype=dtype), shape) for side in ("low", "high"))
@@ -193,7 +198,7 @@ def space_from_json(data: Mapping[str, Any]) -> Space:
 
 
 def _bound_to_json(bound: Array) -> list[Any]:
-    """Flat, with a single entry where all are equal. JSON has no infinity, so that is written as text."""
+    """A Box's bound as a flat list, with one entry if all are equal. JSON has no infinity, so that becomes text."""
     flat = bound.ravel()
     values = flat[:1] if (flat == flat[:1]).all() else flat
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
@@ -206,22 +211,24 @@ def difference(policy: AgentSpaces, other: AgentSpaces, *, bounds: bool = True) 
     taken from recorded actions are.
     """
     for role in ("observation", "action"):
-        ours, theirs = getattr(policy, role), getattr(other, role)
-        left, right = leaves(ours, role), leaves(theirs, role)
-        inside = bounds and role == "action"
-        if left.keys() != right.keys() or not all(_fits(left[name], right[name], inside) for name in left):
-            return f"the {role} space is {describe(theirs)}, not {describe(ours)}"
+        policy_space, other_space = getattr(policy, role), getattr(other, role)
+        policy_leaves, other_leaves = leaves(policy_space, role), leaves(other_space, role)
+        check_bounds = bounds and role == "action"
+        compatible = policy_leaves.keys() == other_leaves.keys() and all(
+            _fits(leaf, other_leaves[name], check_bounds) for name, leaf in policy_leaves.items()
+        )
+        if not compatible:
+            return f"the {role} space is {describe(other_space)}, not {describe(policy_space)}"
     return None
 
 
-def _fits(ours: Leaf, theirs: Leaf, inside_bounds: bool) -> bool:
-    if not (isinstance(ours, Box) and isinstance(theirs, Box)):
-        return space_to_json(ours) == space_to_json(theirs)
-    if ours.shape != theirs.shape or (ours.dtype == np.uint8) != (theirs.dtype == np.uint8):
+def _fits(leaf: Leaf, other: Leaf, check_bounds: bool) -> bool:
+    if not (isinstance(leaf, Box) and isinstance(other, Box)):
+        return space_to_json(leaf) == space_to_json(other)
+    if leaf.shape != other.shape or (leaf.dtype == np.uint8) != (other.dtype == np.uint8):
         return False
-    slack = 1e-6 * (
-        1 + np.abs(np.nan_to_num(np.stack([theirs.low, theirs.high]).astype(np.float64), posinf=0, neginf=0))
-    )
-    return not inside_bounds or bool(
-        (ours.low >= theirs.low - slack[0]).all() and (ours.high <= theirs.high + slack[1]).all()
-    )
+    if not check_bounds:
+        return True
+    finite_bounds = np.nan_to_num(np.stack([other.low, other.high]).astype(np.float64), posinf=0, neginf=0)
+    tolerance = 1e-6 * (1 + np.abs(finite_bounds))
+    return bool((leaf.low >= other.low - tolerance[0]).all() and (leaf.high <= other.high + tolerance[1]).all())

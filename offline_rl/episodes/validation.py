@@ -1,4 +1,4 @@
-"""Refuses values that no learner could use, and says where they are."""
+"""Validates episodes' values against their spaces, with errors that say where a bad value is."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def as_leaf_values(name: str, leaf: Leaf, values: Any, locate: Locate = "row {}".format) -> Array:
-    """Rows of values in the leaf's type. Refuses a cast that would change a whole number."""
+    """Casts rows of values to the leaf's stored dtype. A cast to an integer type must change no value."""
     try:
         array = np.asarray(values)
     except ValueError:
@@ -31,18 +31,18 @@ def as_leaf_values(name: str, leaf: Leaf, values: Any, locate: Locate = "row {}"
     return cast
 
 
-def finite_numbers(value: Any, shape: tuple[int, ...], what: str) -> Array:
+def finite_numbers(value: Any, shape: tuple[int, ...], description: str) -> Array:
     try:
         array = np.asarray(value, np.float32).reshape(shape)
     except (TypeError, ValueError):
         array = np.array(np.nan)
     if not np.isfinite(array).all():
-        raise InputError(f"{what} is {value!r}, but a connector piece needs finite numbers of shape {shape}.")
+        raise InputError(f"{description} is {value!r}, but a connector piece needs finite numbers of shape {shape}.")
     return array
 
 
 def stored_dtype(leaf: Leaf) -> np.dtype[Any]:
-    """Only a Box says its own type in the manifest; whole-number spaces have Gymnasium's default."""
+    """The manifest records a dtype only for a Box. Discrete spaces use Gymnasium's default."""
     if isinstance(leaf, Box):
         return np.dtype(leaf.dtype)
     return np.dtype(np.int8 if isinstance(leaf, MultiBinary) else np.int64)
@@ -58,16 +58,18 @@ def first_row(flags: Array) -> int | None:
 
 
 def by_episode(block: EpisodeBlock) -> Locate:
+    """A `Locate` that describes a row by its step and episode id."""
     return lambda row: f"step {block.step[row]} of episode {block.labels['episode_id'][int(block.trajectory[row])]}"
 
 
 def validate(block: EpisodeBlock, locate: Locate) -> None:
     space_columns = block.spaces.columns()
     for name, column in block.columns.items():
-        values, leaf = column.values, space_columns.get(name)
+        values = column.values
+        leaf = space_columns.get(name)
         # Learners work in float32, where a larger number is infinite too.
-        checked = values.dtype.kind == "f" and (leaf is not None or name in ("reward", "action_logp"))
-        if checked and (row := first_row(~(np.abs(values) <= np.float64(_FLOAT32_MAX)))) is not None:
+        must_be_finite = values.dtype.kind == "f" and (leaf is not None or name in ("reward", "action_logp"))
+        if must_be_finite and (row := first_row(~(np.abs(values) <= np.float64(_FLOAT32_MAX)))) is not None:
             problem = "NaN" if np.isnan(values[row]).any() else "infinite"
             raise InputError(f"{name} is {problem} at {locate(row)}. Mend or remove that step, then try again.")
         if leaf is not None and not isinstance(leaf, Box):
@@ -78,18 +80,20 @@ def validate(block: EpisodeBlock, locate: Locate) -> None:
     if "action_mask" in block.columns:
         masks = block.columns["action_mask"]
         allowed = np.take_along_axis(masks.values, mask_positions(block), axis=1)
-        if (row := first_row(~allowed & (masks.present & block.columns["env_step"].present)[:, None])) is not None:
+        has_mask_and_action = masks.present & block.columns["env_step"].present
+        if (row := first_row(~allowed & has_mask_and_action[:, None])) is not None:
             raise InputError(f"The action at {locate(row)} is one that its action mask forbids.")
 
 
 def mask_positions(block: EpisodeBlock) -> Array:
-    """[rows, discrete elements]: where each recorded choice lies in an action mask."""
-    positions, offset = [np.zeros((block.rows, 0), np.int64)], 0
+    """The index of each recorded discrete choice in the action mask, as [rows, discrete elements]."""
+    positions = [np.zeros((block.rows, 0), np.int64)]
+    offset = 0
     for name, leaf in leaves(block.spaces.action, "action").items():
         if not isinstance(leaf, Box):
             counts, starts = categories(leaf)
-            chosen = np.clip(block.columns[name].values.reshape(block.rows, -1) - starts, 0, counts - 1)
-            positions.append(chosen + offset + np.cumsum(counts) - counts)
+            choices = np.clip(block.columns[name].values.reshape(block.rows, -1) - starts, 0, counts - 1)
+            positions.append(choices + offset + np.cumsum(counts) - counts)
             offset += int(counts.sum())
     return np.concatenate(positions, axis=1)
 

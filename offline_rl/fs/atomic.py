@@ -1,4 +1,4 @@
-"""Writes that are seen whole or not at all."""
+"""Atomic writes: readers see the old file or folder, or the complete new one."""
 
 import os
 import shutil
@@ -10,14 +10,14 @@ from pathlib import Path
 from offline_rl.fs.paths import AnyPath, share_file
 
 
-def _sibling(path: Path, purpose: str) -> Path:
+def _temporary_sibling(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{purpose}")
 
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    """Yields where to write a file that takes the place of `path` if the block succeeds."""
-    partial = _sibling(path, "partial")
+    """Yields a temporary path, whose file replaces `path` if the block succeeds."""
+    partial = _temporary_sibling(path, "partial")
     try:
         yield partial
         with partial.open("r+b") as file:
@@ -35,8 +35,8 @@ def write_atomically(path: AnyPath, content: str | bytes | memoryview) -> None:
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` if the block succeeds, and is removed if not."""
-    staging, replaced = _sibling(path, "partial"), _sibling(path, "replaced")
+    """Yields an empty folder, which replaces `path` if the block succeeds and is removed if not."""
+    staging, replaced = _temporary_sibling(path, "partial"), _temporary_sibling(path, "replaced")
     staging.mkdir(parents=True)
     try:
         yield staging
@@ -49,36 +49,37 @@ def staged_folder(path: Path) -> Iterator[Path]:
 
 
 def write_folder(path: AnyPath, files: Mapping[str, str | bytes]) -> None:
-    """Other files in it are kept.
+    """Writes `files` into a folder, and keeps the other files that are there.
 
     Object storage cannot rename a folder, so readers must take the last file as the sign that all are there.
     """
     with staged_folder(path) if isinstance(path, Path) else nullcontext(path) as target:
         target.mkdir(exist_ok=True)
         if isinstance(path, Path) and isinstance(target, Path) and path.is_dir():
-            _link_others(path, target, files)
+            _link_other_files(path, target, files)
         for name, content in files.items():
             write_atomically(target / name, content)
 
 
-def _link_others(folder: Path, staging: Path, replaced: Collection[str]) -> None:
+def _link_other_files(folder: Path, staging: Path, replaced_names: Collection[str]) -> None:
     shutil.copytree(
         folder,
         staging,
         symlinks=True,
-        ignore=lambda parent, _: replaced if Path(parent) == folder else (),
+        ignore=lambda parent, _: replaced_names if Path(parent) == folder else (),
         copy_function=lambda source, target: share_file(Path(source), Path(target)),
         dirs_exist_ok=True,
     )
 
 
 def remove_leftovers(folder: AnyPath) -> None:
-    """Of writes whose process was killed. Nothing may be writing in the folder."""
+    """Cleans up after atomic writes whose process was killed. Nothing may be writing in the folder."""
     if not isinstance(folder, Path):
         return
     for path in [*folder.glob(".*.partial"), *folder.glob(".*.replaced")]:
-        # A kill between the two renames leaves the old folder as the only one.
-        if path.suffix == ".replaced" and not (original := folder / path.name[1:].rsplit(".", 2)[0]).exists():
+        original = folder / path.name[1:].rsplit(".", 2)[0]
+        # A kill between the two renames of `staged_folder` leaves the old folder as the only copy.
+        if path.suffix == ".replaced" and not original.exists():
             path.rename(original)
         elif path.is_dir():
             shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""A JSON Lines file that grows."""
+"""A JSON Lines file that can be appended to, locally or in object storage."""
 
 import json
 import time
@@ -13,14 +13,14 @@ _SECONDS_BETWEEN_UPLOADS = 10
 
 
 class JsonLinesFile:
-    """An object in a bucket cannot be appended to, so there new lines wait a little, and it is written again."""
+    """Object storage cannot append, so there new lines are buffered and the whole file is periodically rewritten."""
 
     def __init__(self, path: AnyPath) -> None:
         self._path = path
-        self._waiting = b""
-        self._uploaded = -float("inf")
+        self._buffer = b""
+        self._last_upload = -float("inf")
 
-    def _stored(self) -> bytes:
+    def _read_complete_lines(self) -> bytes:
         try:
             content = self._path.read_bytes()
         except FileNotFoundError:
@@ -30,7 +30,7 @@ class JsonLinesFile:
 
     def read(self) -> list[dict[str, Any]]:
         try:
-            return [json.loads(line) for line in (self._stored() + self._waiting).split(b"\n")[:-1]]
+            return [json.loads(line) for line in (self._read_complete_lines() + self._buffer).split(b"\n")[:-1]]
         except ValueError as error:
             raise InputError(f"{self._path} is damaged: {error}") from None
 
@@ -39,17 +39,19 @@ class JsonLinesFile:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(line + "\n")
             return
-        self._waiting += line.encode() + b"\n"
-        if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
+        self._buffer += line.encode() + b"\n"
+        if time.monotonic() - self._last_upload > _SECONDS_BETWEEN_UPLOADS:
             self.flush()
 
     def flush(self) -> None:
-        if self._waiting:
-            self._replace(self._stored() + self._waiting)
+        if self._buffer:
+            self._replace(self._read_complete_lines() + self._buffer)
 
     def keep_up_to(self, key: str, value: int) -> None:
+        """Drops the lines whose `key` is greater than `value`."""
         self._replace("".join(json.dumps(line) + "\n" for line in self.read() if line[key] <= value).encode())
 
     def _replace(self, content: bytes) -> None:
         write_atomically(self._path, content)
-        self._waiting, self._uploaded = b"", time.monotonic()
+        self._buffer = b""
+        self._last_upload = time.monotonic()

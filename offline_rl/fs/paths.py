@@ -1,4 +1,4 @@
-"""A place on this machine or in object storage, and what is done differently in the two."""
+"""Paths that are local or in object storage, and the operations that differ between the two."""
 
 import os
 import re
@@ -39,14 +39,14 @@ def locate(place: AnyPath | str) -> AnyPath:
 
 
 def entries(folder: AnyPath) -> list[AnyPath]:
-    """In the order of their names. A folder that does not exist has none."""
+    """A folder's entries, sorted by name. Empty if the folder does not exist."""
     with suppress(FileNotFoundError):
         return sorted(folder.iterdir(), key=lambda path: path.name)
     return []
 
 
 def open_input(path: AnyPath) -> Any:
-    """An Arrow file that can seek."""
+    """Opens a seekable Arrow file for reading."""
     import pyarrow as pa
 
     return path.open_input() if isinstance(path, RemotePath) else pa.OSFile(str(path))
@@ -60,7 +60,7 @@ def remove_tree(folder: AnyPath) -> None:
 
 
 def share_file(source: AnyPath, target: AnyPath) -> None:
-    """Gives `target` the content of a file that never changes, moving as little data as the two places allow."""
+    """Copies an immutable file as cheaply as possible: by a hard link or a server-side copy where there is one."""
     if isinstance(target, RemotePath):
         if isinstance(source, RemotePath) and (source.store, source.query) == (target.store, target.query):
             source.copy_within_store(target)

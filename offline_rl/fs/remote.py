@@ -1,4 +1,4 @@
-"""Paths in object storage, on pyarrow's filesystems, with the part of pathlib that makes sense there."""
+"""Paths in object storage: a subset of pathlib on top of pyarrow's filesystems."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ _S3_VARIABLES = {
 }
 _S3_QUERY_KEYS = ("endpoint_override", "region", "scheme", "anonymous")
 _S3_ATTEMPTS = 5
-_REFUSALS = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "NO_SUCH_BUCKET")
+_USER_ERROR_CODES = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "NO_SUCH_BUCKET")
 
 Options = tuple[tuple[str, str], ...]
 
@@ -31,17 +31,17 @@ Options = tuple[tuple[str, str], ...]
 @dataclass(frozen=True, order=True)
 class RemotePath:
     store: str
-    """As in `s3://bucket`."""
+    """The scheme and authority, such as `s3://bucket`."""
     key: str
     query: str = ""
     options: Options = field(default=(), compare=False)
-    """How to connect. They travel with the path, so that a cluster's nodes need no settings of their own."""
+    """Connection options. They are pickled with the path, so that a cluster's nodes need no configuration."""
 
     @classmethod
     def parse(cls, uri: str) -> "RemotePath":
-        address, mark, query = uri.rpartition("?")
+        address, question_mark, query = uri.rpartition("?")
         # A question mark that starts no KEY=VALUE belongs to a glob.
-        if not mark or "=" not in query.partition("/")[0]:
+        if not question_mark or "=" not in query.partition("/")[0]:
             address, query = uri, ""
         scheme, _, rest = address.partition("://")
         authority, _, key = rest.partition("/")
@@ -57,10 +57,11 @@ class RemotePath:
         storage = os.environ.get("OFFLINE_RL_STORAGE", "")
         if HIDDEN in query and HIDDEN not in storage and storage.startswith(f"{scheme}://{authority}/"):
             query = cls.parse(storage).query
-        return cls(f"{scheme}://{authority}", "", query, _s3_options(query) if scheme == "s3" else ()) / key
+        options = _s3_options(query) if scheme == "s3" else ()
+        return cls(f"{scheme}://{authority}", "", query, options) / key
 
     def __str__(self) -> str:
-        return hide_in_text(f"{self.store}/{self.key}" + f"?{self.query}" * bool(self.query))
+        return hide_in_text(_with_query(f"{self.store}/{self.key}", self.query))
 
     def __repr__(self) -> str:
         return f"RemotePath({str(self)!r})"
@@ -85,15 +86,15 @@ class RemotePath:
 
     @property
     def replaces_atomically(self) -> bool:
-        """On Azure, Arrow empties a blob before it writes it."""
+        """False on Azure, where Arrow empties a blob before it writes it."""
         return not self.store.startswith(("abfs://", "abfss://", "az://"))
 
     def resolve(self) -> "RemotePath":
         return self
 
     @contextmanager
-    def _reached(self) -> Iterator[tuple[Any, str]]:
-        """Yields the filesystem and the path in it. Failures in the block name this path."""
+    def _filesystem(self) -> Iterator[tuple[Any, str]]:
+        """Yields the Arrow filesystem and the path within it. Errors in the block are re-raised naming this path."""
         try:
             filesystem, root = _connect(self.store, self.query, self.options)
             yield filesystem, "/".join(part for part in (root, self.key) if part) or "/"
@@ -102,77 +103,82 @@ class RemotePath:
         except (OSError, ValueError) as error:
             if isinstance(error, InputError):
                 raise
-            if isinstance(error, ValueError) or any(code in str(error) for code in _REFUSALS):
+            if isinstance(error, ValueError) or any(code in str(error) for code in _USER_ERROR_CODES):
                 raise InputError(f"Cannot use {self}. Check the address and your credentials. {error}") from None
             raise StorageError(f"Cannot reach {self}: {error}") from None
 
-    def _kind(self) -> str:
-        with self._reached() as (filesystem, path):
+    def _file_type(self) -> str:
+        with self._filesystem() as (filesystem, path):
             return str(filesystem.get_file_info(path).type.name)
 
     def exists(self) -> bool:
-        return self._kind() != "NotFound"
+        return self._file_type() != "NotFound"
 
     def is_file(self) -> bool:
-        return self._kind() == "File"
+        return self._file_type() == "File"
 
     def is_dir(self) -> bool:
-        return self._kind() == "Directory"
+        return self._file_type() == "Directory"
 
     def _listing(self, recursive: bool) -> list[tuple["RemotePath", bool]]:
+        """Each entry's path, and whether it is a file."""
         from pyarrow.fs import FileSelector
 
-        with self._reached() as (filesystem, path):
-            found = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
-        return [(self / own.path.removeprefix(path), own.is_file) for own in found]
+        with self._filesystem() as (filesystem, path):
+            infos = filesystem.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+        return [(self / info.path.removeprefix(path), info.is_file) for info in infos]
 
     def iterdir(self) -> Iterator["RemotePath"]:
         return (path for path, _ in self._listing(recursive=False))
 
     def files(self) -> list["RemotePath"]:
-        """At any depth."""
+        """All files under this path, recursively."""
         return [path for path, is_file in self._listing(recursive=True) if is_file]
 
     def mkdir(self, *, parents: bool = False, exist_ok: bool = False) -> None:
-        """A store with real folders gets them, parents included. In a bucket, they are only parts of names."""
-        with self._reached() as (filesystem, path):
+        """Creates the folder and its parents. Does nothing on S3 and GCS, where folders are only key prefixes."""
+        with self._filesystem() as (filesystem, path):
             if filesystem.type_name not in ("s3", "gcs"):
                 filesystem.create_dir(path)
 
     def open_input(self) -> Any:
-        with self._reached() as (filesystem, path):
+        with self._filesystem() as (filesystem, path):
             return filesystem.open_input_file(path)
 
     def read_bytes(self) -> bytes:
-        with self._reached() as (filesystem, path), filesystem.open_input_file(path) as file:
+        with self._filesystem() as (filesystem, path), filesystem.open_input_file(path) as file:
             return bytes(file.read())
 
     def read_text(self) -> str:
         return self.read_bytes().decode()
 
     def write_bytes(self, content: bytes | memoryview) -> None:
-        """An object appears whole or not at all."""
-        with self._reached() as (filesystem, path), filesystem.open_output_stream(path, compression=None) as file:
+        """The object becomes visible only once it is complete."""
+        with self._filesystem() as (filesystem, path), filesystem.open_output_stream(path, compression=None) as file:
             file.write(content)
 
-    def download(self, to: os.PathLike[str]) -> None:
+    def download(self, destination: os.PathLike[str]) -> None:
         import pyarrow as pa
 
-        with self.open_input() as source, pa.OSFile(os.fspath(to), "wb") as target:
+        with self.open_input() as source, pa.OSFile(os.fspath(destination), "wb") as target:
             while True:
-                with self._reached():
+                with self._filesystem():
                     chunk = source.read(16 * 2**20)
                 if not chunk:
                     return
                 target.write(chunk)
 
-    def copy_within_store(self, to: "RemotePath") -> None:
-        with to._reached() as (_, target), self._reached() as (filesystem, path):
+    def copy_within_store(self, destination: "RemotePath") -> None:
+        with destination._filesystem() as (_, target), self._filesystem() as (filesystem, path):
             filesystem.copy_file(path, target)
 
     def unlink(self, *, missing_ok: bool = False) -> None:
-        with suppress(*[FileNotFoundError] * missing_ok), self._reached() as (filesystem, path):
-            filesystem.delete_file(path)
+        try:
+            with self._filesystem() as (filesystem, path):
+                filesystem.delete_file(path)
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
 
     def rmdir(self) -> None:
         if self.files():
@@ -180,16 +186,24 @@ class RemotePath:
         self.remove_tree()
 
     def remove_tree(self) -> None:
-        with suppress(FileNotFoundError), self._reached() as (filesystem, path):
+        with suppress(FileNotFoundError), self._filesystem() as (filesystem, path):
             filesystem.delete_dir(path)
 
 
+def _with_query(address: str, query: str) -> str:
+    return f"{address}?{query}" if query else address
+
+
 def _s3_options(query: str) -> Options:
-    given = dict(parse_qsl(query))
-    for key in given.keys() - _S3_QUERY_KEYS:
+    from_query = dict(parse_qsl(query))
+    if unknown_keys := from_query.keys() - _S3_QUERY_KEYS:
+        key = next(iter(unknown_keys))
         raise InputError(f"An s3:// address has no option {key!r}. {suggestion(key, _S3_QUERY_KEYS)}")
-    found = {key: os.environ[name] for key, names in _S3_VARIABLES.items() for name in names[::-1] if os.getenv(name)}
-    return tuple(sorted((found | given).items()))
+    # Reversed, so that the first variable that is set wins.
+    from_environment = {
+        key: os.environ[name] for key, names in _S3_VARIABLES.items() for name in reversed(names) if os.getenv(name)
+    }
+    return tuple(sorted((from_environment | from_query).items()))
 
 
 @lru_cache(maxsize=32)
@@ -202,14 +216,17 @@ def _connect(store: str, query: str, options: Options) -> tuple[Any, str]:
             f"The credentials for {store} were not stored. Give them in OFFLINE_RL_STORAGE or the address."
         )
     if scheme != "s3":
-        filesystem, root = fs.FileSystem.from_uri(f"{store}/" + f"?{query}" * bool(query))
+        filesystem, root = fs.FileSystem.from_uri(_with_query(f"{store}/", query))
         return filesystem, root.rstrip("/")
     arguments: dict[str, Any] = dict(options)
     if arguments.pop("anonymous", "").lower() in ("1", "true"):
-        arguments = {key: own for key, own in arguments.items() if key in _S3_QUERY_KEYS} | {"anonymous": True}
-    # A bucket on AWS is in its own region, whichever the user's is.
+        arguments = {key: value for key, value in arguments.items() if key in _S3_QUERY_KEYS} | {"anonymous": True}
+    # A bucket on AWS may be in another region than the user's default, which is only the fallback.
     if "endpoint_override" not in arguments and "region" not in dict(parse_qsl(query)):
-        with suppress(*[OSError] * ("region" in arguments)):
+        try:
             arguments["region"] = fs.resolve_s3_region(bucket)
+        except OSError:
+            if "region" not in arguments:
+                raise
     retries = fs.AwsStandardS3RetryStrategy(max_attempts=_S3_ATTEMPTS)
     return fs.S3FileSystem(**{"region": "us-east-1"} | arguments, retry_strategy=retries), bucket

@@ -14,7 +14,7 @@ from offline_rl.settings import explain
 
 @contextmanager
 def versioned_json(path: AnyPath, newest: int) -> Iterator[dict[str, Any]]:
-    """Yields a stored document. Whatever is wrong with its content, in the block too, is blamed on the file."""
+    """Yields the parsed document. Errors from bad content, in the block too, become an InputError naming the file."""
     try:
         document = json.loads(path.read_bytes())
         if (version := document["format_version"]) > newest:

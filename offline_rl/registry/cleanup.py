@@ -1,4 +1,4 @@
-"""Clears what killed imports and deletions left behind."""
+"""Removes what killed imports and deletions left behind."""
 
 import json
 from contextlib import suppress
@@ -14,11 +14,11 @@ from offline_rl.fs.paths import AnyPath, entries, remove_tree
 from offline_rl.registry.home import folder_at, home_folder, location_of
 from offline_rl.storage.manifest import INDEX, MANIFEST
 
-_NOTE = "unwanted.json"
+_REMOVAL_LIST = "unwanted.json"
 
 
-class Scratch:
-    """A folder for temporary files, locked while its process lives. The next writer clears one that is not locked."""
+class ScratchFolder:
+    """A folder for temporary files, locked while its process lives. The next writer clears any that is unlocked."""
 
     def __init__(self, name: str) -> None:
         self.path = home_folder() / "scratch" / name
@@ -27,13 +27,14 @@ class Scratch:
         self._lock.acquire()
         self.path.mkdir()
 
-    def mark(self, kind: Literal["draft", "deleted"], folders: list[AnyPath]) -> None:
-        """They will be removed when this is closed, or else after its process has died."""
+    def schedule_removal(self, kind: Literal["draft", "deleted"], folders: list[AnyPath]) -> None:
+        """The folders are removed on `close`, or by the next writer if this process dies first."""
         # Relative, so that a copy of the home folder never clears the original's.
-        write_atomically(self.path / _NOTE, json.dumps({"kind": kind, "folders": list(map(location_of, folders))}))
+        locations = list(map(location_of, folders))
+        write_atomically(self.path / _REMOVAL_LIST, json.dumps({"kind": kind, "folders": locations}))
 
-    def unmark(self) -> None:
-        (self.path / _NOTE).unlink(missing_ok=True)
+    def cancel_removal(self) -> None:
+        (self.path / _REMOVAL_LIST).unlink(missing_ok=True)
 
     def close(self) -> None:
         try:
@@ -43,19 +44,19 @@ class Scratch:
 
 
 def clear_leftovers() -> None:
-    for lock in (home_folder() / "scratch").glob("*.lock"):
+    for lock_file in (home_folder() / "scratch").glob("*.lock"):
         # A lock without its folder may be about to be taken.
         with suppress(Timeout, OfflineRLError, OSError):
-            if lock.with_suffix("").is_dir():
-                with FileLock(lock, blocking=False):
-                    _clear(lock.with_suffix(""))
+            if lock_file.with_suffix("").is_dir():
+                with FileLock(lock_file, blocking=False):
+                    _clear(lock_file.with_suffix(""))
 
 
 def _clear(scratch: Path) -> None:
-    if (scratch / _NOTE).is_file():
-        note = json.loads((scratch / _NOTE).read_text())
-        for folder in map(folder_at, note["folders"]):
-            if note["kind"] == "draft":
+    if (scratch / _REMOVAL_LIST).is_file():
+        removal = json.loads((scratch / _REMOVAL_LIST).read_text())
+        for folder in map(folder_at, removal["folders"]):
+            if removal["kind"] == "draft":
                 remove_tree(folder)
             else:
                 _remove_version(folder)
@@ -64,11 +65,11 @@ def _clear(scratch: Path) -> None:
 
 
 def _remove_version(folder: AnyPath) -> None:
-    """Only what was written here goes. Another version that shares a file has its own link to it."""
-    parts = [path for path in entries(folder / "data") if fnmatchcase(path.name, "part-*.parquet")]
-    appended = [path for path in entries(folder) if fnmatchcase(path.name, "index-[0-9]*.parquet")]
-    for path in [folder / MANIFEST, folder / INDEX, *appended, *parts]:
+    """Removes only the files that offline-rl wrote. Another version that shares a file has its own link to it."""
+    data_files = [path for path in entries(folder / "data") if fnmatchcase(path.name, "part-*.parquet")]
+    appended_indices = [path for path in entries(folder) if fnmatchcase(path.name, "index-[0-9]*.parquet")]
+    for path in [folder / MANIFEST, folder / INDEX, *appended_indices, *data_files]:
         path.unlink(missing_ok=True)
-    for emptied in (folder / "data", folder):
+    for parent in (folder / "data", folder):
         with suppress(OSError):
-            emptied.rmdir()
+            parent.rmdir()

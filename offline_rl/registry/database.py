@@ -16,28 +16,28 @@ from offline_rl.errors import InputError, StorageError
 from offline_rl.registry.home import home_folder
 
 URL_VARIABLE = "OFFLINE_RL_DATABASE_URL"
-_WRITERS_LOCK = int.from_bytes(b"offl-rl")
-"""The key of PostgreSQL's advisory lock."""
+_ADVISORY_LOCK_KEY = int.from_bytes(b"offl-rl")
+"""The key of the PostgreSQL advisory lock that serialises writers."""
 
 # Alembic keeps its context in globals.
-_migrating = Lock()
+_migration_lock = Lock()
 
 
 @dataclass(frozen=True)
 class Tables:
-    """A set of tables in the registry's database. They are migrated whenever they are found out of date."""
+    """A set of tables in the registry's database. They are migrated on connection if they are out of date."""
 
     migrations: str
     """Alembic's scripts, as `package:folder`."""
     revision: str
-    """The newest. Knowing it saves importing Alembic on every command."""
+    """The newest revision. Knowing it saves importing Alembic on every command."""
     version_table: str
 
     def reading(self) -> AbstractContextManager[sa.Connection]:
         return self._connection(writes=False)
 
     def writing(self) -> AbstractContextManager[sa.Connection]:
-        """One transaction. Writers take turns, so what is read in it stays true until it ends."""
+        """One transaction. Writers are serialised, so what is read in it stays true until it ends."""
         return self._connection(writes=True)
 
     @contextmanager
@@ -45,20 +45,22 @@ class Tables:
         engine = _engine(_url(), os.getpid())
         try:
             with engine.connect() as connection:
-                if self._found(connection) != self.revision:
-                    with _migrating, _turn(connection):
+                if self._stored_revision(connection) != self.revision:
+                    with _migration_lock, _write_transaction(connection):
                         self._migrate(connection)
                 if writes:
-                    with _turn(connection):
+                    with _write_transaction(connection):
                         yield connection
                 else:
                     yield connection
         except sa.exc.DatabaseError as error:
             unwritable = getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_READONLY", "SQLITE_FULL"))
-            kind = StorageError if isinstance(error, sa.exc.OperationalError) and not unwritable else InputError
-            raise kind(f"The registry {_name(engine.url)} cannot be used: {str(error.orig).strip()}.") from None
+            error_class = StorageError if isinstance(error, sa.exc.OperationalError) and not unwritable else InputError
+            raise error_class(
+                f"The registry {_display_name(engine.url)} cannot be used: {str(error.orig).strip()}."
+            ) from None
 
-    def _found(self, connection: sa.Connection) -> Any:
+    def _stored_revision(self, connection: sa.Connection) -> Any:
         if connection.dialect.name == "sqlite":
             exists = sa.text("SELECT 1 FROM sqlite_master WHERE name = :name")
         else:
@@ -71,10 +73,11 @@ class Tables:
         from alembic import command
         from alembic.config import Config
 
-        if (found := self._found(connection)) is not None and found > self.revision:
+        stored_revision = self._stored_revision(connection)
+        if stored_revision is not None and stored_revision > self.revision:
             raise InputError(
-                f"The registry {_name(connection.engine.url)} was written by a newer release (revision {found}). "
-                "Upgrade offline-rl."
+                f"The registry {_display_name(connection.engine.url)} was written by a newer release "
+                f"(revision {stored_revision}). Upgrade offline-rl."
             )
         config = Config(attributes={"connection": connection, "version_table": self.version_table})
         config.set_main_option("script_location", self.migrations)
@@ -82,13 +85,13 @@ class Tables:
 
 
 @contextmanager
-def _turn(connection: sa.Connection) -> Iterator[None]:
+def _write_transaction(connection: sa.Connection) -> Iterator[None]:
     connection.rollback()
     with connection.begin():
         if connection.dialect.name == "sqlite":
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         else:
-            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_WRITERS_LOCK)))
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK_KEY)))
         yield
 
 
@@ -111,17 +114,17 @@ def _url() -> sa.URL:
     )
 
 
-def _name(url: sa.URL) -> str:
-    """Without a password, which may also be in the query."""
+def _display_name(url: sa.URL) -> str:
+    """The database's name for messages, without the password or the query, which may also hold one."""
     return str(url.database) if url.drivername == "sqlite" else f"postgresql://{url.host or ''}/{url.database or ''}"
 
 
 @lru_cache(maxsize=2)
-def _engine(url: sa.URL, process: int) -> sa.Engine:
-    """One for each process, since a forked one must not share connections."""
+def _engine(url: sa.URL, pid: int) -> sa.Engine:
+    """Cached per process id, since a forked process must not share connections."""
     if url.drivername == "sqlite":
         return sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": 60, "isolation_level": None})
     if find_spec("psycopg") is None:
         raise InputError("PostgreSQL needs one more package: pip install 'psycopg[binary]'")
-    waiting = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
-    return sa.create_engine(url, pool_pre_ping=True, pool_size=8, max_overflow=40, connect_args=waiting)
+    connect_args = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
+    return sa.create_engine(url, pool_pre_ping=True, pool_size=8, max_overflow=40, connect_args=connect_args)

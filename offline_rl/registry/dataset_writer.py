@@ -1,4 +1,4 @@
-"""Datasets that are written episode by episode."""
+"""Writes a dataset episode by episode."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -35,12 +35,11 @@ class DatasetWriter:
     ) -> None:
         if env is None and env_args:
             raise InputError("env_args were given without the env that they are for.")
-        if not all(
-            isinstance(own, AgentSpaces) for own in (spaces.values() if isinstance(spaces, Mapping) else [spaces])
-        ):
+        spaces_by_agent = spaces if isinstance(spaces, Mapping) else {SINGLE_AGENT: spaces}
+        if not all(isinstance(agent_spaces, AgentSpaces) for agent_spaces in spaces_by_agent.values()):
             raise InputError("spaces must be offline_rl.AgentSpaces(observation, action), or a dict of those by agent.")
         arguments = to_jsonable_python(dict(env_args or {}), fallback=repr)
-        self._buffer = EpisodeBuffer({SINGLE_AGENT: spaces} if isinstance(spaces, AgentSpaces) else spaces)
+        self._buffer = EpisodeBuffer(spaces_by_agent)
         self.source = Source(
             origin={"format": "episodes"}, environment=EnvironmentSpec(id=env, args=arguments) if env else None
         )
@@ -51,8 +50,8 @@ class DatasetWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, *exception: object) -> None:
-        if self._draft is not None and (kind is None or self._buffer.added):
+    def __exit__(self, exception_type: type | None, *exception: object) -> None:
+        if self._draft is not None and (exception_type is None or self._buffer.added):
             self.close()
         self.discard()
 
@@ -60,7 +59,7 @@ class DatasetWriter:
         return self._buffer.added
 
     def add(self, episode: Episode | MultiAgentEpisode) -> None:
-        """An episode that is refused leaves the writer as it was."""
+        """Adds one episode. If it is refused, the writer is unchanged and can still be used."""
         draft = self._open_draft()
         self._buffer.add(episode)
         if self._buffer.nbytes >= FILE_BYTES:
@@ -69,7 +68,8 @@ class DatasetWriter:
     def close(self) -> Dataset:
         if self.dataset is None:
             try:
-                self._flush(draft := self._open_draft())
+                draft = self._open_draft()
+                self._flush(draft)
                 self.dataset = draft.commit(self.source)
             finally:
                 self.discard()
@@ -92,7 +92,7 @@ class DatasetWriter:
             draft.writer.write([partial(PartContent, content.blocks)], size)
 
     def add_all(self, episodes: Iterable[Episode | MultiAgentEpisode]) -> Dataset:
-        """Registers all of these, or none."""
+        """Adds the episodes and closes the writer. If any of them fails, nothing is registered."""
         try:
             for episode in episodes:
                 self.add(episode)

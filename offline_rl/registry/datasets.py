@@ -11,7 +11,7 @@ from offline_rl.errors import InputError, NotFound, warn
 from offline_rl.formatting import listing
 from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.catalogue import NAME, find_by_fingerprint, find_version, remove_versions
-from offline_rl.registry.cleanup import Scratch, clear_leftovers
+from offline_rl.registry.cleanup import ScratchFolder, clear_leftovers
 from offline_rl.registry.usage_locks import runs_that_used
 from offline_rl.restrictions import Restrictions
 from offline_rl.storage import verification
@@ -19,27 +19,27 @@ from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.manifest import MANIFEST
 
 Reference = Dataset | AnyPath | str
-_NAMED = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
+_NAME_AND_VERSION = re.compile(rf"({NAME.pattern})(?:@(\d{{1,9}}))?")
 
 
 def open_dataset(dataset: Reference) -> Dataset:
     """Opens `NAME` (its newest version), `NAME@3`, or the path or URI of a version's folder."""
     if isinstance(dataset, Dataset):
         return dataset
-    named = _NAMED.fullmatch(dataset) if isinstance(dataset, str) else None
-    if named is None:
+    match = _NAME_AND_VERSION.fullmatch(dataset) if isinstance(dataset, str) else None
+    if match is None:
         return Dataset(dataset)
     try:
-        version, folder = find_version(named[1], None if named[2] is None else int(named[2]))
+        version, folder = find_version(match[1], None if match[2] is None else int(match[2]))
     except InputError:
-        if Restrictions.in_force() is None and (Path(named[0]) / MANIFEST).is_file():
+        if Restrictions.in_force() is None and (Path(match[0]) / MANIFEST).is_file():
             return Dataset(dataset)
         raise
-    return Dataset(folder, name=named[1], version=version)
+    return Dataset(folder, name=match[1], version=version)
 
 
 def open_pinned(reference: str, fingerprint: str | None) -> Dataset:
-    """If that version was deleted, another of the same name and fingerprint stands in."""
+    """Opens a run's dataset. If that version was deleted, falls back to one with the same name and fingerprint."""
     try:
         return open_dataset(reference)
     except NotFound:
@@ -66,16 +66,18 @@ def verify_dataset(dataset: Reference) -> int:
 def delete_dataset(dataset: Dataset | str, *, all_versions: bool = False) -> list[str]:
     """Deletes `NAME@3`, or `NAME` if it has one version or `all_versions` is set. Returns what was deleted."""
     reference = dataset.reference if isinstance(dataset, Dataset) else str(dataset)
-    if (named := _NAMED.fullmatch(reference)) is None or (all_versions and named[2]):
+    match = _NAME_AND_VERSION.fullmatch(reference)
+    if match is None or (all_versions and match[2]):
         raise InputError("Only a registered dataset can be deleted: name it as NAME@VERSION, or NAME with --all.")
+    name = match[1]
     clear_leftovers()
-    with closing(Scratch(f"deleting-{uuid.uuid4().hex[:12]}")) as scratch:
-        removed = remove_versions(named[1], None if named[2] is None else int(named[2]), all_versions)
-        scratch.mark("deleted", list(removed.values()))
+    with closing(ScratchFolder(f"deleting-{uuid.uuid4().hex[:12]}")) as scratch:
+        removed = remove_versions(name, None if match[2] is None else int(match[2]), all_versions)
+        scratch.schedule_removal("deleted", list(removed.values()))
     for version in removed:
-        if runs := runs_that_used(named[1], version):
+        if runs := runs_that_used(name, version):
             warn(
-                f"These runs need {named[1]}@{version} to resume, or to be judged by their holdout: {listing(runs)}. "
+                f"These runs need {name}@{version} to resume, or to be judged by their holdout: {listing(runs)}. "
                 "Importing the same data again serves them too."
             )
-    return [f"{named[1]}@{version}" for version in removed]
+    return [f"{name}@{version}" for version in removed]

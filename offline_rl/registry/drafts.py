@@ -1,4 +1,4 @@
-"""A version while it is being written. Its name appears only once it is whole."""
+"""A version that is being written. It is registered under its name only once it is complete."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import OfflineRLError
 from offline_rl.fs.paths import remove_tree
 from offline_rl.registry.catalogue import add_version, check_name
-from offline_rl.registry.cleanup import Scratch, clear_leftovers
+from offline_rl.registry.cleanup import ScratchFolder, clear_leftovers
 from offline_rl.registry.home import storage_folder
 from offline_rl.registry.repair import repair_from
 from offline_rl.storage.dataset import Dataset
@@ -25,16 +25,17 @@ class Draft:
 
     def __init__(self, name: str, engine: str) -> None:
         check_name(name)
-        self.name, self.runner = name, TaskRunner(engine)
+        self.name = name
+        self.runner = TaskRunner(engine)
         self._folder = storage_folder() / "datasets" / f"{name}-{uuid.uuid4().hex[:12]}"
         clear_leftovers()
-        self._scratch = Scratch(self._folder.name)
+        self._scratch = ScratchFolder(self._folder.name)
         self.scratch = self._scratch.path
         self.runner.paths.append(self.scratch)
         self._session = ExitStack()
         self._session.enter_context(ray_session())
         try:
-            self._scratch.mark("draft", [self._folder])
+            self._scratch.schedule_removal("draft", [self._folder])
             self.writer = VersionWriter(self._folder, self.runner)
         except BaseException:
             self.close()
@@ -50,7 +51,7 @@ class Draft:
         try:
             self._session.close()
         finally:
-            # A store that is out of reach has failed the import already, and that error should be the one seen.
+            # An unreachable store has already failed the import, and a second error would hide that one.
             with suppress(OfflineRLError):
                 self._scratch.close()
 
@@ -62,12 +63,15 @@ class Draft:
         """
         self.writer.write(source.parts, source.decoded_bytes)
         manifest = self.writer.finish(source)
-        counts, identity, damaged = manifest.statistics, None, set[int]()
+        statistics = manifest.statistics
+        identity = None
+        damaged: set[int] = set()
         if reuse:
-            identity = _identity(fresh := Dataset(self._folder))
+            fresh = Dataset(self._folder)
+            identity = _identity(fresh)
             damaged = repair_from(fresh, self.name, identity)
-        # Before it is registered, so that a kill can leave a stray folder, but never cost a version.
-        self._scratch.unmark()
+        # Before registering, so that a kill can leave a stray folder, but never removes a registered version.
+        self._scratch.cancel_removal()
         try:
             version, folder = add_version(
                 self.name,
@@ -76,22 +80,22 @@ class Draft:
                 identity,
                 damaged,
                 fingerprint=manifest.fingerprint,
-                episodes=counts.episodes,
-                steps=counts.steps,
-                mean_return=None if counts.returns is None else counts.returns.mean,
+                episodes=statistics.episodes,
+                steps=statistics.steps,
+                mean_return=None if statistics.returns is None else statistics.returns.mean,
                 created=manifest.created,
             )
         except OfflineRLError:
             remove_tree(self._folder)
             raise
         if folder != self._folder:
-            self._scratch.mark("draft", [self._folder])
+            self._scratch.schedule_removal("draft", [self._folder])
         return Dataset(folder, name=self.name, version=version)
 
 
 def _identity(dataset: Dataset) -> str:
-    """The fingerprint, and all else that an import decides except the episodes' ids."""
+    """A hash that is equal for equivalent imports: of the content, metadata and options, but not the episode ids."""
     manifest = dataset.manifest
-    facts = manifest.model_dump(include={"fingerprint", "spaces", "environment", "reference_scores"})
-    described = [facts, manifest.origin.get("options"), content_hash(dataset.index)]
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+    metadata = manifest.model_dump(include={"fingerprint", "spaces", "environment", "reference_scores"})
+    document = [metadata, manifest.origin.get("options"), content_hash(dataset.index)]
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

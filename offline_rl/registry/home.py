@@ -26,10 +26,13 @@ def storage_folder() -> AnyPath:
 
 
 def location_of(folder: AnyPath) -> str:
-    """Relative within the home folder, so that the home can be moved or copied."""
-    at_home = isinstance(folder, Path) and folder.is_relative_to(home_folder())
-    return Path(str(folder)).relative_to(home_folder()).as_posix() if at_home else str(folder)
+    """A folder as the registry stores it: relative if it is in the home folder, so that the home can be moved."""
+    if isinstance(folder, Path) and folder.is_relative_to(home_folder()):
+        return folder.relative_to(home_folder()).as_posix()
+    return str(folder)
 
 
 def folder_at(location: str) -> AnyPath:
-    return home_folder() / place if isinstance(place := locate(location), Path) else place
+    """The inverse of `location_of`."""
+    path = locate(location)
+    return home_folder() / path if isinstance(path, Path) else path

@@ -39,11 +39,13 @@ def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engi
     new version is the newest one and the files that it lacks, read with its options.
     """
     with Draft(name, engine) as draft:
-        written, parent = _write(source, draft, append, options)
+        written, parent = _write_source(source, draft, append, options)
         if written is None:
             assert parent is not None
-            held = f"{parent.reference} already holds every file or episode of {_described(source)}"
-            warn(f"{held}, so there is no new version.")
+            warn(
+                f"{parent.reference} already holds every file or episode of {_describe_source(source)}, "
+                "so there is no new version."
+            )
             return parent
         return draft.commit(written, reuse=parent is None, after=None if parent is None else parent.version)
 
@@ -53,49 +55,61 @@ def preview_import(
 ) -> dict[str, Any]:
     """What `import_dataset` would store: its summary, with `roles` and the first `rows`. Nothing is kept."""
     with Draft(name, engine) as draft:
-        written, parent = _write(source, draft, append, options)
+        written, parent = _write_source(source, draft, append, options)
         if written is not None:
             draft.writer.finish(written)
         dataset = parent if written is None and parent is not None else Dataset(draft.writer.folder)
         origin = dataset.manifest.origin
         roles = origin.get("roles") or origin.get("resolved", {}).get("columns", {})
-        first = 0 if written is None or parent is None else min(len(parent.index), len(dataset.index) - 1)
-        shown = {"roles": {role: names for role, names in roles.items() if names}, "rows": dataset.rows(first, 0, 5)}
-        return dataset.summary() | shown | {"name": None, "version": None, "path": None}
+        first_new = 0 if written is None or parent is None else min(len(parent.index), len(dataset.index) - 1)
+        preview = {
+            "roles": {role: names for role, names in roles.items() if names},
+            "rows": dataset.rows(first_new, 0, 5),
+        }
+        return dataset.summary() | preview | {"name": None, "version": None, "path": None}
 
 
-def _described(source: Any) -> str:
+def _describe_source(source: Any) -> str:
     return str(source) if isinstance(source, str | AnyPath) else f"a {type(source).__name__}"
 
 
-def _write(source: Any, draft: Draft, append: bool, options: dict[str, Any]) -> tuple[Source | None, Dataset | None]:
-    """What remains to be said of the written episodes, or None if none is new; and what they are appended to."""
-    given = ImportOptions(**{key: value for key, value in options.items() if value is not None})
-    described, name = _described(source), draft.name
+def _write_source(
+    source: Any, draft: Draft, append: bool, options: dict[str, Any]
+) -> tuple[Source | None, Dataset | None]:
+    """Writes the source's episodes into the draft.
+
+    Returns the source's metadata, with no parts left to write, or None if no episode is new; and the dataset that is
+    appended to, if any.
+    """
+    user_options = ImportOptions(**{key: value for key, value in options.items() if value is not None})
+    description = _describe_source(source)
+    name = draft.name
     parent = open_dataset(name) if append and has_dataset(name) else None
     if append and parent is None:
         names = [row["name"] for row in list_datasets(newest=True)]
-        near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, names, n=1))
-        warn(f"There is no dataset {name!r} to append to, so this starts one.{near}")
-    saved = {} if parent is None else parent.manifest.origin
-    settings = _with_saved_options(given, saved)
-    work = Workspace(described, draft.scratch, draft.runner, None if parent is None else parent.spaces)
-    opened = open_source(source, settings, work, saved.get("files", []))
+        matches = difflib.get_close_matches(name, names, n=1)
+        hint = f" Did you mean {matches[0]!r}?" if matches else ""
+        warn(f"There is no dataset {name!r} to append to, so this starts one.{hint}")
+    parent_origin = {} if parent is None else parent.manifest.origin
+    settings = _with_saved_options(user_options, parent_origin)
+    workspace = Workspace(description, draft.scratch, draft.runner, None if parent is None else parent.spaces)
+    opened = open_source(source, settings, workspace, parent_origin.get("files", []))
     if opened is None:
         return None, parent
 
-    is_local = isinstance(source, str | Path) and "://" not in described
+    is_local = isinstance(source, str | Path) and "://" not in description
     origin = opened.origin | {
-        "source": str(Path(source).expanduser().absolute()) if is_local else described,
-        "options": saved.get("options") or given.given(),
-        "files": saved.get("files", []) + opened.origin.get("files", []),
-        "contents": saved.get("contents", []),
+        "source": str(Path(source).expanduser().absolute()) if is_local else description,
+        "options": parent_origin.get("options") or user_options.given(),
+        "files": parent_origin.get("files", []) + opened.origin.get("files", []),
+        "contents": parent_origin.get("contents", []),
     }
     if opened.one_end_flag and parent is None and settings.time_limit is None:
         settings = settings.model_copy(update={"time_limit": find_time_limit(opened, draft.runner)})
         origin["time_limit"] = settings.time_limit
-    elif saved.get("time_limit") is not None:
-        settings = settings.model_copy(update={"time_limit": origin.setdefault("time_limit", saved["time_limit"])})
+    elif parent_origin.get("time_limit") is not None:
+        origin.setdefault("time_limit", parent_origin["time_limit"])
+        settings = settings.model_copy(update={"time_limit": origin["time_limit"]})
     if settings.env is not None:
         opened = replace(opened, environment=_named_environment(settings.env, opened.environment))
     opened = replace(opened, origin=origin, parts=[partial(repaired, part, settings) for part in opened.parts])
@@ -104,59 +118,66 @@ def _write(source: Any, draft: Draft, append: bool, options: dict[str, Any]) -> 
     ):
         raise InputError("--clip-actions is for continuous actions, but these are choices. Leave it out.")
     if parent is not None:
-        opened = _after(parent, opened, draft)
+        opened = _prepare_append(parent, opened, draft)
     draft.writer.write(opened.parts, opened.decoded_bytes)
-    index, earlier = draft.writer.index(), 0 if parent is None else len(parent.index)
+    index = draft.writer.index()
+    stored_count = 0 if parent is None else len(parent.index)
 
-    if len(index) > earlier and origin["files"] == saved.get("files", []):
-        # A source without files is known again by its episodes.
-        if (content := content_hash(index[earlier:])) in saved.get("contents", []):
+    if len(index) > stored_count and origin["files"] == parent_origin.get("files", []):
+        # A source without files, such as a DataFrame, is recognised by a hash of its episodes.
+        content = content_hash(index[stored_count:])
+        if content in parent_origin.get("contents", []):
             return None, parent
-        opened.origin["contents"] = [*saved.get("contents", []), content]
-    if earlier and not opened.own_ids and (settings.period or settings.max_gap):
-        refuse_overlaps(index, earlier)
+        opened.origin["contents"] = [*parent_origin.get("contents", []), content]
+    if stored_count and not opened.own_ids and (settings.period or settings.max_gap):
+        refuse_overlaps(index, stored_count)
     elif not opened.own_ids:
-        refuse_repeated_rows(index, earlier)
+        refuse_repeated_rows(index, stored_count)
     return replace(opened, parts=()), parent
 
 
 def _named_environment(name: str, stored: EnvironmentSpec | None) -> EnvironmentSpec:
-    """With the source's arguments if it is the source's, whether or not either names its module."""
+    """The environment that the user named. It keeps the source's arguments if the ids match, ignoring modules."""
     is_same = stored is not None and stored.id.rpartition(":")[2] == name.rpartition(":")[2]
     return EnvironmentSpec(id=name, args=stored.args if stored and is_same else {})
 
 
-def _with_saved_options(given: ImportOptions, saved: dict[str, Any]) -> ImportOptions:
-    if "options" not in saved:
-        return given
-    # Arrays' roles are told afresh for each file.
-    may_differ = {*_MAY_DIFFER_BY_FILE, *([] if "resolved" in saved else ["columns"])}
-    for key, value in given.given().items():
-        if key not in may_differ and value != saved["options"].get(key):
+def _with_saved_options(user_options: ImportOptions, origin: dict[str, Any]) -> ImportOptions:
+    """For an append, the options in the parent's origin. The user may change only those that may differ by file."""
+    if "options" not in origin:
+        return user_options
+    may_differ = set(_MAY_DIFFER_BY_FILE)
+    if "resolved" not in origin:
+        # An array source: its columns' roles are detected again for each file.
+        may_differ.add("columns")
+    for key, value in user_options.given().items():
+        if key not in may_differ and value != origin["options"].get(key):
             raise InputError(
-                f"Appending reuses the dataset's options, in which {key} is {saved['options'].get(key, 'not set')}. "
+                f"Appending reuses the dataset's options, in which {key} is {origin['options'].get(key, 'not set')}. "
                 f"Leave {key} out, or import everything again without --append."
             )
-    own = {key: value for key, value in given.given().items() if key in may_differ}
-    resolved = saved.get("resolved", {})
+    overrides = {key: value for key, value in user_options.given().items() if key in may_differ}
+    resolved = origin.get("resolved", {})
     if resolved.get("columns", {}).get("time"):
         # Format 1 cut its periods in UTC, whatever offset the times had.
         resolved = {"timezone": "UTC"} | resolved
     if "columns" in resolved:
         # A role that is newer than the dataset has no column in it.
         resolved = resolved | {"columns": {role: [] for role in ROLES} | resolved["columns"]}
-    return ImportOptions(**saved["options"] | resolved | own)
+    return ImportOptions(**origin["options"] | resolved | overrides)
 
 
-def _after(parent: Dataset, new: Source, draft: Draft) -> Source:
-    """Puts the parent's files into the draft, and returns the source as it must be to follow them."""
-    spaces, manifest = common_spaces([parent.spaces, new.spaces]), parent.manifest
+def _prepare_append(parent: Dataset, source: Source, draft: Draft) -> Source:
+    """Puts the parent's files into the draft, and adapts the new source to the merged spaces and the unused ids."""
+    spaces = common_spaces([parent.spaces, source.spaces])
+    manifest = parent.manifest
     draft.writer.start_from(parent, spaces)
-    taken, suffix = parent.index["episode_id"].unique(), f"@{(parent.version or 0) + 1}"
+    taken_ids = parent.index["episode_id"].unique()
+    suffix = f"@{(parent.version or 0) + 1}"
     return replace(
-        new,
-        parts=[partial(joined, part, spaces, taken, suffix, new.own_ids) for part in new.parts],
-        origin=new.origin | {"parents": [parent_record(parent)]},
-        environment=manifest.environment or new.environment,
-        reference_scores=manifest.reference_scores or new.reference_scores,
+        source,
+        parts=[partial(joined, part, spaces, taken_ids, suffix, source.own_ids) for part in source.parts],
+        origin=source.origin | {"parents": [parent_record(parent)]},
+        environment=manifest.environment or source.environment,
+        reference_scores=manifest.reference_scores or source.reference_scores,
     )

@@ -19,7 +19,7 @@ versions = sa.Table(
     sa.Column("steps", sa.BigInteger, nullable=False),
     sa.Column("mean_return", sa.Double),
     sa.Column("created", sa.String(32), nullable=False),
-    # What makes two imports the same.
+    # A hash of the content and the options, by which a repeated import is recognised.
     sa.Column("identity", sa.String(64)),
     # A deleted version keeps its row, so that its number never comes to mean other data.
     sa.Column("deleted", sa.Boolean, nullable=False, server_default=sa.false()),

@@ -1,4 +1,4 @@
-"""Between a block's columns and plain Arrow arrays."""
+"""Converts between a block's columns and plain Arrow arrays."""
 
 import math
 
@@ -23,7 +23,8 @@ def block_to_table(block: EpisodeBlock) -> pa.Table:
 
 def column_to_arrow(column: Column) -> pa.Array:
     """Scalars stay scalars, images become fixed-size binary, and other arrays become flat lists."""
-    values, absent = column.values, ~column.present
+    values = column.values
+    absent = ~column.present
     if values.dtype == object:
         return pa.array(np.where(absent, None, values), pa.string())  # type: ignore[call-overload]
     if values.ndim == 1:
@@ -35,19 +36,20 @@ def column_to_arrow(column: Column) -> pa.Array:
     return pa.LargeListArray.from_arrays(offsets, flat, mask=pa.array(absent))
 
 
-def column_from_arrow(chunks: pa.ChunkedArray, kind: ColumnType) -> Column:
+def column_from_arrow(chunks: pa.ChunkedArray, column_type: ColumnType) -> Column:
     array = chunks.combine_chunks()
     present = array.is_valid().to_numpy(zero_copy_only=False)
-    filled = array.drop_null()
+    non_null = array.drop_null()
     if pa.types.is_fixed_size_binary(array.type):
-        values = from_binary(filled, np.dtype(kind.dtype), kind.shape)
+        values = from_binary(non_null, np.dtype(column_type.dtype), column_type.shape)
     else:
-        values = (filled.flatten() if kind.shape else filled).to_numpy(zero_copy_only=False)
-    return Column.scatter(len(array), present, values.astype(kind.dtype, copy=False).reshape(-1, *kind.shape))
+        values = (non_null.flatten() if column_type.shape else non_null).to_numpy(zero_copy_only=False)
+    values = values.astype(column_type.dtype, copy=False).reshape(-1, *column_type.shape)
+    return Column.scatter(len(array), present, values)
 
 
 def to_binary(values: Array, present: Array | None = None) -> pa.Array:
-    """Each row's bytes as one cell, without a copy."""
+    """A fixed-size binary array with one row's bytes in each cell, without a copy."""
     validity = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
     data = pa.py_buffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
     width = values.itemsize * math.prod(values.shape[1:])
@@ -57,5 +59,6 @@ def to_binary(values: Array, present: Array | None = None) -> pa.Array:
 def from_binary(array: pa.Array, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Array:
     if len(array) == 0:
         return np.zeros((0, *shape), dtype)
-    count, start = len(array) * math.prod(shape), array.offset * array.type.byte_width
-    return np.frombuffer(array.buffers()[1], dtype, count, start).reshape(len(array), *shape)
+    count = len(array) * math.prod(shape)
+    byte_offset = array.offset * array.type.byte_width
+    return np.frombuffer(array.buffers()[1], dtype, count, byte_offset).reshape(len(array), *shape)

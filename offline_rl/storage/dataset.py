@@ -37,12 +37,12 @@ class Dataset:
         self.manifest = read_manifest(self.path)
 
     def __repr__(self) -> str:
-        counts = self.manifest.statistics
-        return f"Dataset({self.reference!r}, episodes={counts.episodes}, steps={counts.steps})"
+        statistics = self.manifest.statistics
+        return f"Dataset({self.reference!r}, episodes={statistics.episodes}, steps={statistics.steps})"
 
     @property
     def reference(self) -> str:
-        """The text that opens exactly this version."""
+        """The string that opens exactly this version: `NAME@VERSION`, or the path if it has no name."""
         return str(self.path) if self.name is None else f"{self.name}@{self.version}"
 
     @property
@@ -51,13 +51,13 @@ class Dataset:
 
     @cached_property
     def spaces(self) -> dict[str, AgentSpaces]:
-        """By agent. The one agent of a single-agent dataset is called "agent"."""
+        """The spaces of each agent. The one agent of a single-agent dataset is called "agent"."""
         pairs = [AgentSpaces.from_json(pair) for pair in self.manifest.spaces]
-        return {agent: pairs[number] for agent, number in self.manifest.agents.items()}
+        return {agent: pairs[spaces_index] for agent, spaces_index in self.manifest.agents.items()}
 
     @cached_property
     def index(self) -> pa.Table:
-        """One row per agent's trajectory."""
+        """The episode index: one row per agent's trajectory."""
         tables = []
         for name in self.manifest.index_files():
             with open_parquet(self.path / name) as parquet:
@@ -73,8 +73,8 @@ class Dataset:
         return sum(file.decoded_bytes for file in self.manifest.files)
 
     def files(self) -> list[str]:
-        """All that the version consists of, relative to its folder."""
-        return [*(own.path for own in self.manifest.files), *self.manifest.index_files(), MANIFEST]
+        """The paths of all the version's files, relative to its folder."""
+        return [*(file.path for file in self.manifest.files), *self.manifest.index_files(), MANIFEST]
 
     def files_with_rows(self) -> list[tuple[DataFile, pa.Table]]:
         """Each data file, and its rows of the index."""
@@ -82,14 +82,14 @@ class Dataset:
         return [(file, self.index[start:stop]) for file, (start, stop) in zip(self.manifest.files, bounds, strict=True)]
 
     def units_by_file(self) -> list[list[ReadUnit]]:
-        pairs = {number: self.spaces[agent] for agent, number in self.manifest.agents.items()}
+        pairs = {spaces_index: self.spaces[agent] for agent, spaces_index in self.manifest.agents.items()}
         return [read_units(self.path, file, pairs[file.spaces], rows) for file, rows in self.files_with_rows()]
 
     def read_units(self) -> list[ReadUnit]:
         return [unit for units in self.units_by_file() for unit in units]
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """The stored rows, closing rows included, with words in place of their numbers."""
+        """The stored rows, closing rows included, with categories as their words instead of their codes."""
         return pa.concat_tables(map(readable_table, self.units_by_file()), promote_options="permissive").to_pandas()
 
     def to_ray(self) -> "ray.data.Dataset":
@@ -99,54 +99,57 @@ class Dataset:
         return lasting_ray_dataset([partial(readable_table, units) for units in self.units_by_file()], [self.path])
 
     def episodes(self) -> Iterator[Episode | MultiAgentEpisode]:
-        """Every episode, as soon as all of its agents' trajectories have been read."""
+        """Yields each episode as soon as all of its agents' trajectories have been read."""
         trajectories = (pair for unit in self.read_units() for pair in from_block(unit.read()))
         if list(self.spaces) == [SINGLE_AGENT]:
             yield from (episode for _, episode in trajectories)
             return
-        expected = Counter(self.index["episode_id"].to_pylist())
-        gathering: dict[str | None, dict[str, Episode]] = {}
-        for agent, own in trajectories:
-            gathering.setdefault(own.id, {})[agent] = own
-            if len(gathering[own.id]) == expected[own.id]:
+        agent_counts = Counter(self.index["episode_id"].to_pylist())
+        incomplete: dict[str | None, dict[str, Episode]] = {}
+        for agent, trajectory in trajectories:
+            incomplete.setdefault(trajectory.id, {})[agent] = trajectory
+            if len(incomplete[trajectory.id]) == agent_counts[trajectory.id]:
                 yield MultiAgentEpisode(
-                    agents=gathering.pop(own.id),
-                    id=own.id,
-                    group=own.group,
-                    start_time=own.start_time,
-                    end_time=own.end_time,
-                    tags=own.tags,
+                    agents=incomplete.pop(trajectory.id),
+                    id=trajectory.id,
+                    group=trajectory.group,
+                    start_time=trajectory.start_time,
+                    end_time=trajectory.end_time,
+                    tags=trajectory.tags,
                 )
 
     def rows(self, trajectory: int, start: int = 0, stop: int | None = None) -> list[dict[str, Any]]:
-        """Stored rows of the trajectory at this place in the index. Its closing row is the last."""
+        """The stored rows of the trajectory at this position in the index. Its closing row is the last."""
         if not 0 <= trajectory < len(self.index):
             raise NotFound(f"{self.reference} has the trajectories 0 to {len(self.index) - 1:,}, and no {trajectory}.")
         entry = {key: self.index[key][trajectory].as_py() for key in ("row", "length", "file", "agent")}
-        if not (rows := range(entry["row"], entry["row"] + entry["length"] + 1)[start:stop]):
+        rows = range(entry["row"], entry["row"] + entry["length"] + 1)[start:stop]
+        if not rows:
             return []
-        file = next(own for own in self.manifest.files if own.path == entry["file"])
+        file = next(data_file for data_file in self.manifest.files if data_file.path == entry["file"])
         return stored_rows(self.path, file, self.spaces[entry["agent"]], rows)
 
     def summary(self) -> dict[str, Any]:
         """What `datasets show --json` prints."""
-        manifest, counts = self.manifest, self.manifest.statistics
+        manifest = self.manifest
+        statistics = manifest.statistics
+        environment = None if manifest.environment is None else manifest.environment.model_dump()
         return {
             "name": self.name,
             "version": self.version,
             "fingerprint": self.fingerprint,
             "path": str(self.path),
-            "mean_return": None if counts.returns is None else counts.returns.mean,
-            **counts.model_dump(),
+            "mean_return": None if statistics.returns is None else statistics.returns.mean,
+            **statistics.model_dump(),
             "agents": {
                 agent: {
-                    "observation_space": describe(own.observation, most=8),
-                    "action_space": describe(own.action, most=8),
-                    **asdict(own.naming),
+                    "observation_space": describe(spaces.observation, limit=8),
+                    "action_space": describe(spaces.action, limit=8),
+                    **asdict(spaces.naming),
                 }
-                for agent, own in self.spaces.items()
+                for agent, spaces in self.spaces.items()
             },
-            "environment": hide_in_document(manifest.environment and manifest.environment.model_dump()),
+            "environment": hide_in_document(environment),
             "reference_scores": None if manifest.reference_scores is None else manifest.reference_scores.model_dump(),
             "bytes": sum(file.bytes for file in manifest.files),
             "created": manifest.created,

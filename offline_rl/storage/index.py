@@ -29,7 +29,7 @@ INDEX_SCHEMA = pa.schema(
 
 
 def index_rows(block: EpisodeBlock, file: str) -> pa.Table:
-    """For a block that is the whole of one file."""
+    """The index rows for a block that is stored as the whole of `file`."""
     columns = {
         "length": block.lengths,
         "env_steps": block.columns["env_step"].values[block.closing_rows - 1] + 1,
@@ -44,21 +44,24 @@ def index_rows(block: EpisodeBlock, file: str) -> pa.Table:
 
 
 def codes(column: pa.ChunkedArray) -> Array:
-    """Numbers a column's distinct values in the order of their first appearance."""
-    numbers: Array = pc.dictionary_encode(column.combine_chunks()).indices.to_numpy()
-    return numbers
+    """An integer code for each row. Distinct values are numbered in the order of their first appearance."""
+    indices: Array = pc.dictionary_encode(column.combine_chunks()).indices.to_numpy()
+    return indices
 
 
 def episode_digests(index: pa.Table) -> Array:
-    """[episodes, 4], in the order of `codes`. Summing an episode's digests makes its agents' order irrelevant."""
-    numbers = codes(index["episode_id"])
-    sums = np.zeros((numbers.max() + 1, DIGEST_BYTES // 8), "<u8")
-    np.add.at(sums, numbers, from_binary(index["digest"].combine_chunks(), sums.dtype, sums.shape[1:]))
+    """One digest per episode, as [episodes, 4] in the order of `codes`: the sum of its agents' digests.
+
+    Summing makes the order of the agents irrelevant.
+    """
+    episode_codes = codes(index["episode_id"])
+    sums = np.zeros((episode_codes.max() + 1, DIGEST_BYTES // 8), "<u8")
+    np.add.at(sums, episode_codes, from_binary(index["digest"].combine_chunks(), sums.dtype, sums.shape[1:]))
     return sums
 
 
 def content_hash(index: pa.Table) -> str:
-    """Of the episodes' steps, groups, times and tags, but not of their ids."""
+    """A hash of the episodes' steps, groups, times and tags, but not of their ids."""
     digests = episode_digests(index)[codes(index["episode_id"])]
     order = np.lexsort(digests.T)
     digest = hashlib.sha256(digests[order].tobytes())
@@ -69,49 +72,57 @@ def content_hash(index: pa.Table) -> str:
 
 
 def repeated_episodes(index: pa.Table) -> Array:
-    """Per trajectory, whether an earlier episode has exactly its episode's content. Single steps repeat by chance."""
-    contents = codes(pa.chunked_array([to_binary(episode_digests(index))]))
-    repeats = np.concatenate([[False], contents[1:] <= np.maximum.accumulate(contents)[:-1]])
-    numbers = codes(index["episode_id"])
-    several_steps = np.bincount(numbers, index["env_steps"].to_numpy() > 1) > 0
-    return np.asarray(repeats & several_steps)[numbers]
+    """Per trajectory, whether its episode duplicates an earlier one.
+
+    One-step episodes never count, since they repeat by chance.
+    """
+    content_codes = codes(pa.chunked_array([to_binary(episode_digests(index))]))
+    repeats = np.concatenate([[False], content_codes[1:] <= np.maximum.accumulate(content_codes)[:-1]])
+    episode_codes = codes(index["episode_id"])
+    is_multi_step = np.bincount(episode_codes, index["env_steps"].to_numpy() > 1) > 0
+    return np.asarray(repeats & is_multi_step)[episode_codes]
 
 
 def episode_returns(index: pa.Table) -> Array:
-    """Summed over the agents, for the episodes that have rewards."""
+    """The return of each episode that has rewards, summed over its agents."""
     rewarded = index.select(["episode_id", "return"]).drop_null()
     return np.bincount(codes(rewarded["episode_id"]), rewarded["return"].to_numpy())
 
 
 def episode_table(index: pa.Table) -> pa.Table:
-    """One row per episode, in the order of `codes`, with its agents taken together."""
-    totals = [("return", "sum"), ("env_steps", "max"), ("start_time", "min"), ("repeated", "any"), ("number", "min")]
+    """One row per episode, in the order of `codes`, aggregated over its agents."""
+    aggregations = [
+        ("return", "sum"),
+        ("env_steps", "max"),
+        ("start_time", "min"),
+        ("repeated", "any"),
+        ("number", "min"),
+    ]
     rows = index.append_column("repeated", pa.array(repeated_episodes(index)))
-    grouped = (
-        rows.append_column("number", pa.array(codes(index["episode_id"]))).group_by("episode_id").aggregate(totals)
-    )
-    names = {f"{column}_{how}": "length" if column == "env_steps" else column for column, how in totals}
+    rows = rows.append_column("number", pa.array(codes(index["episode_id"])))
+    grouped = rows.group_by("episode_id").aggregate(aggregations)
+    names = {f"{column}_{function}": "length" if column == "env_steps" else column for column, function in aggregations}
     return grouped.rename_columns(names).sort_by("number")
 
 
 def statistics(index: pa.Table) -> Statistics:
-    numbers = codes(index["episode_id"])
-    lengths = np.zeros(numbers.max() + 1, np.int64)
-    np.maximum.at(lengths, numbers, index["env_steps"].to_numpy())
+    episode_codes = codes(index["episode_id"])
+    lengths = np.zeros(episode_codes.max() + 1, np.int64)
+    np.maximum.at(lengths, episode_codes, index["env_steps"].to_numpy())
     returns = episode_returns(index)
     ends = {end: pc.equal(index["end"], end).to_numpy() for end in ENDS}
     return Statistics(
         episodes=len(lengths),
         steps=int(lengths.sum()),
         agent_steps=int(index["length"].to_numpy().sum()),
-        returns=_spread(returns) if len(returns) else None,
-        lengths=_spread(lengths),
+        returns=_summarise(returns) if len(returns) else None,
+        lengths=_summarise(lengths),
         ends={end: int(flags.sum()) for end, flags in ends.items()},
         steps_without_successor=int((~ends["terminated"] & ~index["final_observation"].to_numpy()).sum()),
     )
 
 
-def _spread(values: Array) -> SummaryStatistics:
+def _summarise(values: Array) -> SummaryStatistics:
     return SummaryStatistics(
         mean=float(values.mean()),
         std=float(values.std()),

@@ -28,7 +28,7 @@ class DataFile(BaseModel):
     spaces: int
     """An index into the manifest's list of spaces."""
     row_groups: list[int]
-    """The number of rows in each."""
+    """The number of rows in each row group."""
     columns: dict[str, ColumnType]
 
 
@@ -79,16 +79,16 @@ class Manifest(BaseModel):
     reference_scores: ReferenceScores | None
     origin: dict[str, Any]
     source_warnings: list[str]
-    """What reading the source brought to light, with counts of whatever was mended or left out."""
+    """Warnings from reading the source, with counts of what was repaired or left out."""
     check_warnings: list[str]
-    """What the checks found in the stored content."""
+    """Warnings from the quality checks on the stored content."""
     files: list[DataFile]
     index_sha256: str
     appended_index_sha256: list[str] = []
     """Each append puts its rows of the index in a file of its own, so that later versions can share them all."""
 
     def index_files(self) -> dict[str, str]:
-        """In order, with their checksums."""
+        """Maps each index file's name to its checksum, in order."""
         checksums = [self.index_sha256, *self.appended_index_sha256]
         return {index_file(number): checksum for number, checksum in enumerate(checksums)}
 

@@ -1,4 +1,4 @@
-"""Parquet files that hold plain Arrow types and nothing else."""
+"""Reads and writes Parquet files that hold only plain Arrow types."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -17,12 +17,13 @@ _TAIL_BYTES = 2**16
 
 def write_parquet(path: AnyPath, table: pa.Table, row_groups: Sequence[int]) -> tuple[str, int]:
     """Writes row groups of exactly the given sizes, and returns the file's SHA-256 and size."""
-    text = [field.name for field in table.schema if pa.types.is_string(field.type)]
+    string_columns = [field.name for field in table.schema if pa.types.is_string(field.type)]
+    sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
-        sink := pa.BufferOutputStream(),
+        sink,
         table.schema,
         compression="zstd",
-        use_dictionary=text,
+        use_dictionary=string_columns,
         store_schema=False,
         write_statistics=False,
         write_page_checksum=True,
@@ -31,27 +32,28 @@ def write_parquet(path: AnyPath, table: pa.Table, row_groups: Sequence[int]) -> 
         for rows in row_groups:
             writer.write_table(table.slice(start, rows), row_group_size=rows)
             start += rows
-    write_atomically(path, content := memoryview(sink.getvalue()))
+    content = memoryview(sink.getvalue())
+    write_atomically(path, content)
     return hashlib.sha256(content).hexdigest(), len(content)
 
 
 @contextmanager
 def open_parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
-    """Opens a file of a dataset version. Failures to read it, in the block too, are errors that name it."""
+    """Opens a file of a dataset version. Read errors, in the block too, become an InputError naming the file."""
     try:
         with open_input(path) as file:
             size = file.size()
             tail = file.read_at(min(size, _TAIL_BYTES), max(size - _TAIL_BYTES, 0))
-            length = int.from_bytes(tail[-8:-4], "little") + 8
-            if tail[-4:] != b"PAR1" or length + 4 > size:
+            footer_size = int.from_bytes(tail[-8:-4], "little") + 8
+            if tail[-4:] != b"PAR1" or footer_size + 4 > size:
                 raise InputError(f"{path} is cut off or is not Parquet. Restore it, or import the data again.")
-            footer = tail[-length:] if length <= len(tail) else file.read_at(length, size - length)
-            # Arrow runs an extension type's deserialiser as it opens a file, so the raw footer is judged first.
+            footer = tail[-footer_size:] if footer_size <= len(tail) else file.read_at(footer_size, size - footer_size)
+            # Arrow runs an extension type's deserialiser as it opens a file, so the raw footer is checked first.
             if b"ARROW:schema" in footer:
                 raise InputError(f"{path} embeds an Arrow schema, which could name code. offline-rl did not write it.")
             metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
-            remote = not isinstance(file, pa.OSFile)
-            yield pq.ParquetFile(file, metadata=metadata, page_checksum_verification=True, pre_buffer=remote)
+            is_remote = not isinstance(file, pa.OSFile)
+            yield pq.ParquetFile(file, metadata=metadata, page_checksum_verification=True, pre_buffer=is_remote)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:

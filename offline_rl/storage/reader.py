@@ -18,7 +18,7 @@ from offline_rl.storage.parquet import open_parquet
 
 @dataclass(frozen=True)
 class ReadUnit:
-    """The smallest thing that can be read: a row group, or all those of one long trajectory."""
+    """The smallest unit that can be read: one row group, or all the row groups of one long trajectory."""
 
     path: AnyPath
     row_groups: range
@@ -26,29 +26,33 @@ class ReadUnit:
     spaces: AgentSpaces
     columns: dict[str, ColumnType]
     trajectories: pa.Table
-    """Its rows of the index."""
+    """The index rows of the trajectories in this unit."""
 
     def read(self, columns: Collection[str] | None = None, rows: range | None = None) -> EpisodeBlock:
-        """Those of the named columns that the file has, or all. `rows` cuts a lone trajectory down to those."""
-        kinds = {name: kind for name, kind in self.columns.items() if columns is None or name in columns}
+        """Reads those of `columns` that the file has, or all. `rows` selects rows of a unit with one trajectory."""
+        column_types = {
+            name: column_type for name, column_type in self.columns.items() if columns is None or name in columns
+        }
         offsets = np.concatenate([[0], np.cumsum(self.trajectories["length"].to_numpy() + 1)])
-        groups, bounds = self.row_groups, np.cumsum([0, *self.group_rows])
+        groups = self.row_groups
+        bounds = np.cumsum([0, *self.group_rows])
         if rows is not None:
             first, last = np.searchsorted(bounds, [rows.start, rows.stop - 1], side="right") - 1
-            groups, offsets = groups[first : last + 1], np.array([0, len(rows)])
+            groups = groups[first : last + 1]
+            offsets = np.array([0, len(rows)])
         with open_parquet(self.path) as parquet:
-            table = parquet.read_row_groups(list(groups), columns=list(kinds), use_threads=False)
+            table = parquet.read_row_groups(list(groups), columns=list(column_types), use_threads=False)
             if rows is not None:
                 table = table.slice(rows.start - bounds[first], len(rows))
             if len(table) != offsets[-1]:
                 raise ValueError(f"it has {len(table)} rows where the index says {offsets[-1]}")
-            decoded = {name: column_from_arrow(table[name], kind) for name, kind in kinds.items()}
+            decoded = {name: column_from_arrow(table[name], column_type) for name, column_type in column_types.items()}
         ends = pc.index_in(self.trajectories["end"], pa.array(ENDS)).to_numpy()
         return EpisodeBlock(self.spaces, decoded, offsets, ends, self.trajectories.select(LABELS.names))
 
 
 def read_together(units: Sequence[ReadUnit]) -> EpisodeBlock:
-    """Consecutive units of one file, in one read."""
+    """Reads consecutive units of one file as one block, in one read."""
     row_groups = range(units[0].row_groups.start, units[-1].row_groups.stop)
     trajectories = pa.concat_tables(unit.trajectories for unit in units).combine_chunks()
     group_rows = tuple(rows for unit in units for rows in unit.group_rows)
@@ -57,11 +61,11 @@ def read_together(units: Sequence[ReadUnit]) -> EpisodeBlock:
 
 def readable_table(units: Sequence[ReadUnit]) -> pa.Table:
     block = read_together(units)
-    return in_words(block_to_table(block), block.spaces)
+    return decode_categories(block_to_table(block), block.spaces)
 
 
-def in_words(table: pa.Table, spaces: AgentSpaces) -> pa.Table:
-    """With each category's word in place of its number."""
+def decode_categories(table: pa.Table, spaces: AgentSpaces) -> pa.Table:
+    """Replaces the codes in each categorical column with their words."""
     for name in spaces.naming.vocabularies:
         words = spaces.naming.values_of(name)
         table = table.set_column(table.column_names.index(name), name, pa.array(words).take(table[name]))
@@ -69,21 +73,21 @@ def in_words(table: pa.Table, spaces: AgentSpaces) -> pa.Table:
 
 
 def read_units(folder: AnyPath, file: DataFile, spaces: AgentSpaces, index: pa.Table) -> list[ReadUnit]:
-    """`index` holds the rows of this file alone."""
+    """Divides a file into read units. `index` holds only that file's rows."""
     starts = index["row"].to_numpy()
     group_starts = np.cumsum([0, *file.row_groups[:-1]])
     first_groups = np.flatnonzero(np.isin(group_starts, starts))
-    groups = [*first_groups.tolist(), len(file.row_groups)]
-    firsts = [*np.searchsorted(starts, group_starts[first_groups]).tolist(), len(index)]
-    # take() copies, so that a unit sent to a worker does not drag the whole index along.
+    group_bounds = [*first_groups.tolist(), len(file.row_groups)]
+    trajectory_bounds = [*np.searchsorted(starts, group_starts[first_groups]).tolist(), len(index)]
+    # take() copies, so that pickling a unit for a worker does not pickle the whole index.
     return [
         ReadUnit(
             folder / file.path,
-            range(groups[number], groups[number + 1]),
-            tuple(file.row_groups[groups[number] : groups[number + 1]]),
+            range(group_bounds[unit], group_bounds[unit + 1]),
+            tuple(file.row_groups[group_bounds[unit] : group_bounds[unit + 1]]),
             spaces,
             file.columns,
-            index.take(np.arange(firsts[number], firsts[number + 1])),
+            index.take(np.arange(trajectory_bounds[unit], trajectory_bounds[unit + 1])),
         )
-        for number in range(len(first_groups))
+        for unit in range(len(first_groups))
     ]

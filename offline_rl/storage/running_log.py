@@ -1,4 +1,4 @@
-"""Recognises a running log: one of a plant that never stops, whose episodes are only periods cut from it."""
+"""Recognises a running log: a log of a continuing task, whose episodes are only periods cut from it."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,16 +8,20 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes
 
-_MOST_TERMINATED = 0.1
-_SLACK_IN_STEPS = 1.5
+_MAX_TERMINATED_FRACTION = 0.1
+_MAX_GAP_IN_STEPS = 1.5
 
 
 def is_running_log(dataset: Dataset, presumed: bool = False) -> bool:
-    """Few episodes terminate, and it is `presumed`, or the import cut them by time, or most begin as another ends."""
-    index, options = dataset.index, dataset.manifest.origin.get("options") or {}
-    if pc.equal(index["end"], "terminated").to_numpy().mean() > _MOST_TERMINATED:
+    """Whether few episodes terminate, and there is a sign of a continuing task.
+
+    The signs: the caller has `presumed` so, the import cut the episodes by time, or most begin as another ends.
+    """
+    index = dataset.index
+    options = dataset.manifest.origin.get("options") or {}
+    if pc.equal(index["end"], "terminated").to_numpy().mean() > _MAX_TERMINATED_FRACTION:
         return False
-    # A part or a merger of running logs may have lost the signs of one.
+    # A subset or a merge of running logs may have lost the signs below, so its origin records the fact.
     if presumed or dataset.manifest.origin.get("running"):
         return True
     if options.get("episode_every") == "file":
@@ -27,22 +31,25 @@ def is_running_log(dataset: Dataset, presumed: bool = False) -> bool:
     if index["start_time"].null_count or index["end_time"].null_count:
         return False
     lengths = index["length"].to_numpy()
-    if "episode" not in (options.get("columns") or ["episode"]) and len(set(plants(index))) == len(index):
-        # Nothing but the plant divides the rows, so each has one unbroken stretch.
+    columns = options.get("columns")
+    if columns and "episode" not in columns and len(set(plants(index))) == len(index):
+        # Only the group divides the rows, so each group is one unbroken episode.
         return bool(np.median(lengths) > 1)
     starts, ends = (index[name].cast(pa.int64()).to_numpy() for name in ("start_time", "end_time"))
     order = in_time_order(index)
     before, after = order[:-1], order[1:]
-    pause, step = starts[after] - ends[before], ((ends - starts) / np.maximum(lengths - 1, 1))[before]
-    follows = (plants(index)[before] == plants(index)[after]) & (pause >= 0) & (pause < _SLACK_IN_STEPS * step)
+    gap = starts[after] - ends[before]
+    step_duration = ((ends - starts) / np.maximum(lengths - 1, 1))[before]
+    groups = plants(index)
+    follows = (groups[before] == groups[after]) & (gap >= 0) & (gap < _MAX_GAP_IN_STEPS * step_duration)
     return bool(follows.sum() >= len(index) / 2)
 
 
 def plants(index: pa.Table) -> Array:
-    """A number for each row's group."""
+    """An integer code for each row's group."""
     return codes(index["group"].cast(pa.string()).fill_null(""))
 
 
 def in_time_order(index: pa.Table) -> Array:
-    """The rows of an index, by group and then by time."""
+    """The indices that sort an episode index by group, and then by start time."""
     return np.lexsort((index["start_time"].cast(pa.int64()).fill_null(0).to_numpy(), plants(index)))

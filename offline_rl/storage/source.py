@@ -1,4 +1,4 @@
-"""What the writer needs from anything that yields episodes."""
+"""The interface between the dataset writer and anything that yields episodes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ FILE_BYTES = 64 * 2**20
 @dataclass(frozen=True)
 class PartContent:
     blocks: Sequence[tuple[EpisodeBlock, Locate]]
-    """Each becomes one file."""
+    """Each block becomes one file."""
     notes: WarningCounts = field(default_factory=WarningCounts)
 
 
@@ -38,6 +38,6 @@ class Source:
     own_ids: bool = False
     """Whether the episodes' ids are the user's, not generated ones."""
     one_end_flag: bool = False
-    """Whether nothing says which ends are terminals and which are time limits."""
+    """Whether the source has a single done flag, which does not tell terminations from time limits."""
     spaces: Mapping[str, AgentSpaces] = field(default_factory=dict)
-    """By agent: those of the blocks that the parts yield."""
+    """The spaces of the blocks that the parts yield, by agent."""

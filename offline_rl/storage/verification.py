@@ -1,4 +1,4 @@
-"""Looks at a stored version again: its content, and its checksums."""
+"""Checks a stored version again: its content with the quality checks, and its files against their checksums."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ from offline_rl.fs.paths import open_input
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.fingerprint import fingerprint
 from offline_rl.storage.index import episode_digests
-from offline_rl.storage.quality_checks import QualityFindings, all_warnings, inspect
+from offline_rl.storage.quality_checks import QualityFindings, all_warnings, inspect_block
 from offline_rl.storage.reader import ReadUnit, read_together
 
 
@@ -34,15 +34,15 @@ def inspect_files(dataset: Dataset, runner: TaskRunner, spaces: Mapping[str, Age
 def _inspect_file(units: Sequence[ReadUnit], spaces: AgentSpaces) -> pa.Table:
     block = replace(read_together(units), spaces=spaces)
     validate(block, by_episode(block))
-    return pa.table({"findings": [inspect(block, by_episode(block)).model_dump_json()]})
+    return pa.table({"findings": [inspect_block(block, by_episode(block)).model_dump_json()]})
 
 
 def check(dataset: Dataset, engine: str) -> list[str]:
     manifest = dataset.manifest
     with ray_session():
         findings = inspect_files(dataset, TaskRunner(engine), dataset.spaces)
-    found = zip((file.spaces for file in manifest.files), findings, strict=True)
-    return manifest.source_warnings + all_warnings(manifest.spaces, list(found), dataset.index)
+    file_findings = zip((file.spaces for file in manifest.files), findings, strict=True)
+    return manifest.source_warnings + all_warnings(manifest.spaces, list(file_findings), dataset.index)
 
 
 def checksums(dataset: Dataset) -> dict[str, str]:
@@ -50,7 +50,7 @@ def checksums(dataset: Dataset) -> dict[str, str]:
 
 
 def damaged_files(dataset: Dataset) -> dict[str, str]:
-    """What is wrong with each."""
+    """Maps the path of each damaged file to what is wrong with it."""
     problems = {}
     for path, checksum in checksums(dataset).items():
         try:
@@ -63,11 +63,11 @@ def damaged_files(dataset: Dataset) -> dict[str, str]:
 
 
 def verify(dataset: Dataset) -> int:
-    """Returns how many files were verified."""
+    """Raises if a checksum or the fingerprint does not match. Returns how many files were verified."""
     manifest = dataset.manifest
     problems = [f"{path} {problem}" for path, problem in damaged_files(dataset).items()]
     if not problems:
-        spaces = {agent: manifest.spaces[at] for agent, at in manifest.agents.items()}
+        spaces = {agent: manifest.spaces[spaces_index] for agent, spaces_index in manifest.agents.items()}
         if fingerprint(spaces, episode_digests(dataset.index)) != manifest.fingerprint:
             problems.append("the manifest's spaces or fingerprint have changed")
     if problems:

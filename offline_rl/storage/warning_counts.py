@@ -1,4 +1,4 @@
-"""Things that happened many times, told once each."""
+"""Counts repeated problems, so that each is reported in one warning."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,24 +9,24 @@ from offline_rl.episodes.spaces import Array
 
 
 class WarningCounts(BaseModel):
-    """Each key is a warning, with `{}` where its count and its first place go."""
+    """Maps a warning's template to its count and first location, which fill the template's last `{}`."""
 
     entries: dict[str, tuple[int, str]] = {}
 
     def add(self, warning: str, count: int, first: str) -> None:
         if count:
-            earlier, place = self.entries.get(warning, (0, first))
-            self.entries[warning] = (earlier + count, place)
+            earlier_count, first_location = self.entries.get(warning, (0, first))
+            self.entries[warning] = (earlier_count + count, first_location)
 
     def add_rows(self, warning: str, flags: Array, locate: Callable[[int], str]) -> None:
         if flags.any():
             self.add(warning, int(np.count_nonzero(flags)), locate(int(flags.argmax())))
 
     @classmethod
-    def combine(cls, several: Iterable["WarningCounts"]) -> "WarningCounts":
+    def combine(cls, counters: Iterable["WarningCounts"]) -> "WarningCounts":
         combined = cls()
-        for notes in several:
-            for warning, (count, first) in notes.entries.items():
+        for counter in counters:
+            for warning, (count, first) in counter.entries.items():
                 combined.add(warning, count, first)
         return combined
 

@@ -25,7 +25,7 @@ from offline_rl.storage.fingerprint import fingerprint
 from offline_rl.storage.index import INDEX_SCHEMA, episode_digests, index_rows, statistics
 from offline_rl.storage.manifest import MANIFEST, ColumnType, DataFile, Manifest, index_file
 from offline_rl.storage.parquet import write_parquet
-from offline_rl.storage.quality_checks import QualityFindings, all_warnings, inspect
+from offline_rl.storage.quality_checks import QualityFindings, all_warnings, inspect_block
 from offline_rl.storage.source import Source, SourcePart
 from offline_rl.storage.verification import inspect_files
 from offline_rl.storage.warning_counts import WarningCounts
@@ -44,40 +44,42 @@ class _WrittenFile(BaseModel):
 
 class _WrittenPart(BaseModel):
     files: list[_WrittenFile]
-    notes: WarningCounts
+    warning_counts: WarningCounts
 
 
 class VersionWriter:
     def __init__(self, folder: AnyPath, runner: TaskRunner) -> None:
-        self.folder, self._runner = folder.resolve(), runner
+        self.folder = folder.resolve()
+        self._runner = runner
         (folder / "data").mkdir(parents=True)
         runner.paths.append(self.folder)
         self._files: list[_WrittenFile] = []
-        self._notes: list[WarningCounts] = []
+        self._warning_counts: list[WarningCounts] = []
         self._index: list[pa.Table] = []
         self._shared_checksums: list[str] = []
-        self._parts = self._shared_rows = 0
+        self._shared_rows = 0
+        self._part_count = 0
 
     def write(self, parts: Sequence[SourcePart], decoded_bytes: int) -> None:
         tasks = [
             partial(_write_part, part, self.folder, f"data/part-{number:05d}", ROW_GROUP_BYTES)
-            for number, part in enumerate(parts, self._parts)
+            for number, part in enumerate(parts, self._part_count)
         ]
         for table in self._runner.run(tasks, decoded_bytes):
             for text in table["written"].drop_null().to_pylist():
                 written = _WrittenPart.model_validate_json(text)
                 self._files += written.files
-                self._notes.append(written.notes)
+                self._warning_counts.append(written.warning_counts)
             self._index.append(table.filter(table["written"].is_null()).drop_columns("written"))
-        self._parts += len(parts)
+        self._part_count += len(parts)
 
     def start_from(self, parent: Dataset, spaces: dict[str, AgentSpaces]) -> None:
-        """Takes in the parent's data and index, as hard links where there are such, so that each folder stands alone.
+        """Starts an append with the parent's data and index, hard-linked where possible, so each folder stands alone.
 
-        `spaces` must cover the parent's, and leave the meaning of its values as it is.
+        `spaces` must cover the parent's, and keep the meaning of its values.
         """
-        found = inspect_files(parent, self._runner, spaces)
-        for (file, rows), findings in zip(parent.files_with_rows(), found, strict=True):
+        file_findings = inspect_files(parent, self._runner, spaces)
+        for (file, rows), findings in zip(parent.files_with_rows(), file_findings, strict=True):
             agents = rows["agent"].unique().to_pylist()
             if "action_mask" in file.columns:
                 check_masks_fit(parent.spaces[agents[0]], spaces[agents[0]])
@@ -86,21 +88,24 @@ class VersionWriter:
                     file=file.model_copy(), spaces=spaces[agents[0]].to_json(), agents=agents, findings=findings
                 )
             )
-            self._parts = max([self._parts, *(int(number) + 1 for number in re.findall(r"part-(\d+)", file.path))])
+            for number in re.findall(r"part-(\d+)", file.path):
+                self._part_count = max(self._part_count, int(number) + 1)
         for path in parent.files():
             if path != MANIFEST:
                 share_file(parent.path / path, self.folder / path)
-        self._index, self._shared_rows = [parent.index], len(parent.index)
+        self._index = [parent.index]
+        self._shared_rows = len(parent.index)
         self._shared_checksums = list(parent.manifest.index_files().values())
 
     def index(self) -> pa.Table:
         return pa.concat_tables([INDEX_SCHEMA.empty_table(), *self._index]).combine_chunks()
 
     def finish(self, source: Source) -> Manifest:
-        notes = WarningCounts.combine(self._notes).warnings()
+        warnings = WarningCounts.combine(self._warning_counts).warnings()
         if not self._files:
-            raise InputError(" ".join(["There are no episodes to store.", *notes]))
-        _refuse_shared_ids(index := self.index())
+            raise InputError(" ".join(["There are no episodes to store.", *warnings]))
+        index = self.index()
+        _refuse_duplicate_ids(index)
         spaces: list[dict[str, Any]] = []
         agents: dict[str, int] = {}
         for written in self._files:
@@ -110,22 +115,26 @@ class VersionWriter:
             for agent in written.agents:
                 if agents.setdefault(agent, written.file.spaces) != written.file.spaces:
                     raise InputError(f"The agent {agent!r} has different spaces in different parts of the data.")
-        source = replace(source, warnings=list(dict.fromkeys([*source.warnings, *notes])))
-        found = [(written.file.spaces, written.findings) for written in self._files]
+        source = replace(source, warnings=list(dict.fromkeys([*source.warnings, *warnings])))
+        file_findings = [(written.file.spaces, written.findings) for written in self._files]
         checksums = list(self._shared_checksums)
-        if len(rows := index[self._shared_rows :]):
-            checksums.append(write_parquet(self.folder / index_file(len(checksums)), rows, [len(rows)])[0])
+        new_rows = index[self._shared_rows :]
+        if len(new_rows):
+            checksum, _ = write_parquet(self.folder / index_file(len(checksums)), new_rows, [len(new_rows)])
+            checksums.append(checksum)
+        spaces_by_agent = {agent: spaces[spaces_index] for agent, spaces_index in agents.items()}
+        environment = None if source.environment is None else source.environment.model_dump()
         manifest = Manifest(
-            fingerprint=fingerprint({agent: spaces[at] for agent, at in agents.items()}, episode_digests(index)),
+            fingerprint=fingerprint(spaces_by_agent, episode_digests(index)),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             spaces=spaces,
             agents=dict(sorted(agents.items())),
             statistics=statistics(index),
-            environment=hide_in_document(source.environment and source.environment.model_dump()),
+            environment=hide_in_document(environment),
             reference_scores=source.reference_scores,
             origin=hide_in_document(source.origin),
             source_warnings=source.warnings,
-            check_warnings=all_warnings(spaces, found, index),
+            check_warnings=all_warnings(spaces, file_findings, index),
             files=[written.file for written in self._files],
             index_sha256=checksums[0],
             appended_index_sha256=checksums[1:],
@@ -134,22 +143,22 @@ class VersionWriter:
         return manifest
 
 
-def _refuse_shared_ids(index: pa.Table) -> None:
+def _refuse_duplicate_ids(index: pa.Table) -> None:
     counts = index.group_by(["episode_id", "agent"]).aggregate([([], "count_all")])
     if len(counts) < len(index):
-        shared = counts["episode_id"][int(counts["count_all"].to_numpy().argmax())]
-        raise InputError(f"Two episodes would have the id {shared.as_py()!r}. Give each its own.")
+        duplicate = counts["episode_id"][int(counts["count_all"].to_numpy().argmax())]
+        raise InputError(f"Two episodes would have the id {duplicate.as_py()!r}. Give each its own.")
 
 
 def _write_part(part: SourcePart, folder: AnyPath, stem: str, row_group_bytes: int) -> pa.Table:
-    """Returns the index rows of the part's files, after one row that carries what the manifest needs to know."""
+    """Writes a part's files and returns their index rows, after a first row that holds a `_WrittenPart` as JSON."""
     content = part()
     files, rows = [], []
     for number, (block, locate) in enumerate(content.blocks):
-        path = f"{stem}{f'-{number}' if number else ''}.parquet"
+        path = f"{stem}-{number}.parquet" if number else f"{stem}.parquet"
         files.append(_write_file(block, locate, folder, path, row_group_bytes))
         rows.append(index_rows(block, path).append_column("written", pa.nulls(len(block), pa.string())))
-    written = {"written": _WrittenPart(files=files, notes=content.notes).model_dump_json()}
+    written = {"written": _WrittenPart(files=files, warning_counts=content.notes).model_dump_json()}
     return pa.concat_tables(
         [pa.Table.from_pylist([written], INDEX_SCHEMA.append(pa.field("written", "string"))), *rows]
     )
@@ -166,19 +175,23 @@ def _write_file(block: EpisodeBlock, locate: Locate, folder: AnyPath, path: str,
         decoded_bytes=block.nbytes,
         spaces=0,
         row_groups=row_groups,
-        columns={name: ColumnType(dtype=own.kind[0], shape=own.kind[1]) for name, own in block.columns.items()},
+        columns={
+            name: ColumnType(dtype=column.kind[0], shape=column.kind[1]) for name, column in block.columns.items()
+        },
     )
     agents = block.labels["agent"].unique().to_pylist()
-    return _WrittenFile(file=file, spaces=block.spaces.to_json(), agents=agents, findings=inspect(block, locate))
+    return _WrittenFile(file=file, spaces=block.spaces.to_json(), agents=agents, findings=inspect_block(block, locate))
 
 
 def _row_group_sizes(offsets: Array, target_rows: int) -> list[int]:
-    """Whole trajectories, except that a long one is cut into row groups of its own."""
+    """Row groups hold whole trajectories, except that a long trajectory is cut into row groups of its own."""
     sizes = []
     for start, stop in cut_by_size(offsets, target_rows):
-        before, last = int(offsets[stop - 1] - offsets[start]), int(offsets[stop] - offsets[stop - 1])
-        if last <= _LONG_TRAJECTORY_GROUPS * target_rows:
-            sizes.append(before + last)
+        leading_rows = int(offsets[stop - 1] - offsets[start])
+        last_trajectory_rows = int(offsets[stop] - offsets[stop - 1])
+        if last_trajectory_rows <= _LONG_TRAJECTORY_GROUPS * target_rows:
+            sizes.append(leading_rows + last_trajectory_rows)
         else:
-            sizes += [before, *[target_rows] * (last // target_rows), last % target_rows]
+            full_groups, remainder = divmod(last_trajectory_rows, target_rows)
+            sizes += [leading_rows, *[target_rows] * full_groups, remainder]
     return [size for size in sizes if size]

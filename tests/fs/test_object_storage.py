@@ -15,12 +15,12 @@ from support.runs import STREAMING, Signals, assert_identical, data, start_train
 from support.s3 import SECRET, free_ports
 
 
-def log(name):
+def csv_log(name):
     return f"episode,obs,action,reward\n{name},1,0,1\n{name},2,1,1\n".encode()
 
 
 @pytest.fixture
-def stored(s3, monkeypatch):
+def bucket_storage(s3, monkeypatch):
     monkeypatch.setenv("OFFLINE_RL_STORAGE", str(s3))
     return s3
 
@@ -31,20 +31,20 @@ class TestSources:
         [("logs/site=a/1.csv", "a"), ("logs", "abc"), ("logs/*/?.csv", "ac"), ("logs/**/*.gz", "b"), ("logs/*=b", "c")],
     )
     def test_a_file_a_folder_and_a_glob(self, s3, source, ids):
-        (s3 / "logs/site=a/1.csv").write_bytes(log("a"))
-        (s3 / "logs/site=a/2.csv.gz").write_bytes(gzip.compress(log("b")))
-        (s3 / "logs/site=b/3.csv").write_bytes(log("c"))
+        (s3 / "logs/site=a/1.csv").write_bytes(csv_log("a"))
+        (s3 / "logs/site=a/2.csv.gz").write_bytes(gzip.compress(csv_log("b")))
+        (s3 / "logs/site=b/3.csv").write_bytes(csv_log("c"))
         (s3 / "logs/_SUCCESS").write_bytes(b"")
         assert sorted(outline(orl.import_dataset(f"{s3}/{source}", name="data"))) == list(ids)
 
-    def test_hdf5_and_minari_give_what_their_local_copies_give(self, s3, home):
+    def test_remote_hdf5_and_minari_import_like_their_local_copies(self, s3, home):
         local = orl.import_dataset(flat_file("flat.h5"), name="local")
         exported = orl.export_dataset(local, "minari")
         for file in [Path("flat.h5").resolve(), *exported.glob("data/*")]:
             (s3 / file.relative_to(Path.cwd()).as_posix()).write_bytes(file.read_bytes())
         for name in ("flat.h5", "minari", "minari/data/main_data.hdf5"):
-            remote, here = (orl.import_dataset(source, name="data") for source in (s3 / name, name))
-            assert remote.fingerprint == here.fingerprint
+            remote, local_copy = (orl.import_dataset(source, name="data") for source in (s3 / name, name))
+            assert remote.fingerprint == local_copy.fingerprint
         assert not list((home / "scratch").iterdir())
 
     def test_errors_name_the_object_and_not_its_copy(self, s3):
@@ -56,34 +56,34 @@ class TestSources:
 
 
 class TestDatasets:
-    def test_a_dataset_lives_its_whole_life_in_a_bucket(self, stored, home, cli):
-        (stored / "logs/1.csv").write_bytes(log("a"))
-        first = cli("datasets", "import", stored / "logs", "--name", "data", "--json").json
-        assert first["path"].startswith(f"{stored}/datasets/data-")
-        (stored / "logs/2.csv").write_bytes(log("b"))
-        second = orl.import_dataset(stored / "logs", name="data", append=True)
+    def test_import_append_filter_and_delete_work_in_a_bucket(self, bucket_storage, home, cli):
+        (bucket_storage / "logs/1.csv").write_bytes(csv_log("a"))
+        first = cli("datasets", "import", bucket_storage / "logs", "--name", "data", "--json").json
+        assert first["path"].startswith(f"{bucket_storage}/datasets/data-")
+        (bucket_storage / "logs/2.csv").write_bytes(csv_log("b"))
+        second = orl.import_dataset(bucket_storage / "logs", name="data", append=True)
         assert sorted(outline(second)) == ["a", "b"]
         assert list(outline(orl.filter_dataset("data", name="some", exclude_ids=["a"]))) == ["b"]
         assert orl.delete_dataset("data@1") == ["data@1"]
         assert not locate(first["path"]).exists()
         assert orl.verify_dataset(str(second.path)) == 4
         assert not list(home.rglob("*.parquet"))
-        assert not any(SECRET.encode() in file.read_bytes() for file in [*stored.files(), home / "registry.db"])
+        assert not any(SECRET.encode() in file.read_bytes() for file in [*bucket_storage.files(), home / "registry.db"])
 
     def test_a_local_version_can_be_appended_to_in_a_bucket_and_back(self, s3, monkeypatch):
         for name, storage in (("a", ""), ("b", str(s3)), ("c", "")):
             monkeypatch.setenv("OFFLINE_RL_STORAGE", storage)
-            Path(f"{name}.csv").write_bytes(log(name))
+            Path(f"{name}.csv").write_bytes(csv_log(name))
             dataset = orl.import_dataset(f"{name}.csv", name="data", append=True)
             assert isinstance(dataset.path, Path) == (not storage)
         assert (orl.verify_dataset("data"), sorted(outline(dataset))) == (6, ["a", "b", "c"])
 
-    def test_a_refused_import_leaves_nothing(self, stored):
+    def test_a_refused_import_leaves_nothing(self, bucket_storage):
         with pytest.raises(orl.InputError, match="Two episodes"):
             dataset_of(episode([0, 1], id="same"), episode([2, 3], id="same"))
-        assert not stored.files()
+        assert not bucket_storage.files()
 
-    def test_the_endpoint_may_stand_in_the_address(self, stored, s3_variables, monkeypatch):
+    def test_the_endpoint_can_be_given_in_the_uri(self, bucket_storage, s3_variables, monkeypatch):
         dataset = dataset_of(episode([0, 1]))
         monkeypatch.delenv("AWS_ENDPOINT_URL_S3")
         uri = f"{dataset.path}?endpoint_override={s3_variables['AWS_ENDPOINT_URL_S3']}"
@@ -97,31 +97,33 @@ class TestDatasets:
 
 
 class TestRuns:
-    def test_a_run_in_a_bucket_streams_stops_resumes_and_serves(self, stored, cli):
-        training, evaluation = {"log_every": 10, "checkpoint_every": 5}, {"env": COUNTDOWN, "episodes": 2}
+    def test_a_run_in_a_bucket_streams_stops_resumes_and_serves(self, bucket_storage, cli):
+        training = {"log_every": 10, "checkpoint_every": 5}
+        evaluation = {"env": COUNTDOWN, "episodes": 2}
         job = small_job(data(), "marwil", 40, training, resources=STREAMING, evaluation=evaluation)
-        whole, out = orl.train(job, out="whole"), f"{stored}/run"
+        uninterrupted = orl.train(job, out="whole")
+        out = f"{bucket_storage}/run"
         with pytest.raises(KeyboardInterrupt):
             orl.train(job.model_copy(update={"callbacks": [Signals(20)]}), out=out)
         with pytest.raises(orl.InputError, match="Pass --resume"):
             orl.train(job, out=out)
-        # What a process that was killed while it saved leaves.
-        (stored / "run/checkpoints/000000099/training.json").write_bytes(b"{")
+        # A partial checkpoint, as a process that is killed while saving leaves.
+        (bucket_storage / "run/checkpoints/000000099/training.json").write_bytes(b"{")
         assert cli("train", f"{out}/job.yaml", "--resume", "--set", "callbacks=[]", "--json").json["run"] == out
         assert_identical("whole", out)
-        assert [own["update"] for own in orl.Run(out).metrics()] == [5, 10, 15, 20, 21, 25, 30, 35, 40]
-        assert sorted(int(own.name) for own in (stored / "run/checkpoints").iterdir()) == [30, 35, 40]
+        assert [row["update"] for row in orl.Run(out).metrics()] == [5, 10, 15, 20, 21, 25, 30, 35, 40]
+        assert sorted(int(folder.name) for folder in (bucket_storage / "run/checkpoints").iterdir()) == [30, 35, 40]
 
         assert cli("evaluate", out, "--allow-module", "support", "--json").json["evaluation"]["mean_return"] == 3
-        assert len(json.loads((stored / "run/report.json").read_bytes())["runs"][0]["evaluations"]) == 2
-        assert (
-            cli("report", out, whole.path, "--out", f"{stored}/both.html", "--json").json["json"].endswith("both.json")
-        )
+        assert len(json.loads((bucket_storage / "run/report.json").read_bytes())["runs"][0]["evaluations"]) == 2
+        report = cli("report", out, uninterrupted.path, "--out", f"{bucket_storage}/both.html", "--json").json
+        assert report["json"].endswith("both.json")
         assert orl.train(small_job("data", "marwil", init=out)).record.status == "finished"
         assert orl.record(COUNTDOWN, name="played", episodes=1, policy=out).manifest.origin["policy"] == out
 
-    def test_a_killed_run_resumes_at_once_on_the_same_machine(self, stored):
-        job, out = small_job(data(), "marwil", 400, {"checkpoint_every": 20}), stored / "run"
+    def test_a_killed_run_resumes_at_once_on_the_same_machine(self, bucket_storage):
+        job = small_job(data(), "marwil", 400, {"checkpoint_every": 20})
+        out = bucket_storage / "run"
         orl.train(job, out="whole")
         with start_training(job, out) as process:
             while process.poll() is None and not (out / "checkpoints/000000040").exists():
@@ -150,9 +152,9 @@ class TestRuns:
         with lock.locked(s3) as check:
             check()
 
-    def test_a_trainer_that_slept_through_its_lease_writes_nothing_more(self, s3, monkeypatch):
+    def test_a_trainer_whose_lease_expired_writes_nothing_more(self, s3, monkeypatch):
         with lock.locked(s3) as check:
-            # Another machine has come, finished and gone.
+            # Meanwhile another machine took the lock, finished, and released it.
             (s3 / ".lock").unlink()
             monkeypatch.setattr(lock, "time", SimpleNamespace(time=lambda: time.time() + 61))
             with pytest.raises(lock.RunTakenOver):

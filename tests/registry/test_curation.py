@@ -11,13 +11,13 @@ from support.data import NUMBER, SIMPLE, dataset_of, episode, outline, table, wa
 
 @pytest.fixture
 def dataset():
-    """Episode n has n + 1 steps, that return, and starts on day n + 1."""
+    """Episode n has n + 1 steps and a return of n + 1, and starts on day n + 1."""
     starts = [datetime(2024, 1, day, tzinfo=UTC) for day in range(1, 11)]
     return dataset_of(*(episode(range(n + 2), start_time=start) for n, start in enumerate(starts)), env="Some-v0")
 
 
 def ids(dataset):
-    return [int(own.id) for own in dataset.episodes()]
+    return [int(stored.id) for stored in dataset.episodes()]
 
 
 def snapshot(folder):
@@ -25,7 +25,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize(
-    ("conditions", "kept"),
+    ("conditions", "expected_ids"),
     [
         ({"min_return": 9}, [8, 9]),
         ({"max_return": 2, "min_length": 2}, [1]),
@@ -37,20 +37,25 @@ def snapshot(folder):
     ],
     ids=str,
 )
-def test_a_filter_makes_a_version_that_records_its_parent(dataset, conditions, kept):
-    made = orl.filter_dataset("data", **conditions)
-    assert (made.reference, ids(made)) == ("data@2", kept)
-    assert outline(made).items() <= outline(dataset).items()
-    assert made.manifest.origin["parents"] == [{"dataset": "data@1", "fingerprint": dataset.fingerprint}]
-    assert (made.manifest.origin["filter"].keys(), made.manifest.environment.id) == (conditions.keys(), "Some-v0")
+def test_a_filter_makes_a_version_that_records_its_parent(dataset, conditions, expected_ids):
+    filtered = orl.filter_dataset("data", **conditions)
+    assert (filtered.reference, ids(filtered)) == ("data@2", expected_ids)
+    assert outline(filtered).items() <= outline(dataset).items()
+    assert filtered.manifest.origin["parents"] == [{"dataset": "data@1", "fingerprint": dataset.fingerprint}]
+    assert filtered.manifest.origin["filter"].keys() == conditions.keys()
+    assert filtered.manifest.environment.id == "Some-v0"
 
 
-def test_a_filter_judges_and_keeps_whole_multi_agent_episodes():
+def test_a_filter_selects_whole_multi_agent_episodes():
     spaces = {"a": SIMPLE, "b": orl.AgentSpaces(NUMBER, Discrete(3))}
-    teams = [{"a": episode(range(a + 1)), "b": episode(range(b + 1))} for a, b in [(1, 1), (1, 3), (1, 3), (3, 2)]]
-    dataset = dataset_of(*(orl.MultiAgentEpisode(agents=own) for own in teams), spaces=spaces)
-    made = orl.filter_dataset(dataset, min_return=4, unique=True)
-    assert [(own.id, list(own.agents)) for own in made.episodes()] == [("1", ["a", "b"]), ("3", ["a", "b"])]
+    teams = [
+        {"a": episode(range(steps_a + 1)), "b": episode(range(steps_b + 1))}
+        for steps_a, steps_b in [(1, 1), (1, 3), (1, 3), (3, 2)]
+    ]
+    dataset = dataset_of(*(orl.MultiAgentEpisode(agents=team) for team in teams), spaces=spaces)
+    filtered = orl.filter_dataset(dataset, min_return=4, unique=True)
+    agents_by_episode = [(stored.id, list(stored.agents)) for stored in filtered.episodes()]
+    assert agents_by_episode == [("1", ["a", "b"]), ("3", ["a", "b"])]
 
 
 @pytest.mark.parametrize(
@@ -75,23 +80,21 @@ def test_a_filter_that_cannot_work_leaves_every_file_unchanged(conditions, messa
 def test_a_split_is_seeded_and_merges_back_to_the_whole(dataset):
     train, test = orl.split_dataset("data", fraction=0.3)
     assert (train.reference, test.reference, len(ids(test))) == ("data-train@1", "data-test@1", 3)
-    again, other = (ids(orl.split_dataset("data", fraction=0.3, seed=seed)[1]) for seed in (0, 1))
-    assert ids(test) == again != other
+    same_seed, other_seed = (ids(orl.split_dataset("data", fraction=0.3, seed=seed)[1]) for seed in (0, 1))
+    assert ids(test) == same_seed != other_seed
     merged = orl.merge_datasets(test, train, name="whole")
     assert (merged.fingerprint, merged.manifest.environment.id) == (dataset.fingerprint, "Some-v0")
-    assert [own["dataset"] for own in merged.manifest.origin["parents"]] == ["data-test@1", "data-train@1"]
+    assert [parent["dataset"] for parent in merged.manifest.origin["parents"]] == ["data-test@1", "data-train@1"]
 
 
 def test_a_split_at_a_time(dataset):
-    assert [ids(own) for own in orl.split_dataset("data", at="2024-01-09", names=["past", "future"])] == [
-        [*range(8)],
-        [8, 9],
-    ]
+    past, future = orl.split_dataset("data", at="2024-01-09", names=["past", "future"])
+    assert (ids(past), ids(future)) == ([*range(8)], [8, 9])
     with pytest.raises(orl.InputError, match="all 10 episodes of data@1 on one side"):
         orl.split_dataset("data", at="2030-01-01")
 
 
-def test_a_merge_keeps_words_widens_bounds_and_tells_equal_ids_apart():
+def test_a_merge_keeps_categories_widens_bounds_and_renames_clashing_ids():
     header = "episode,obs,action\n"
     first, second = table(f"{header}0,sun,1.5", name="a"), table(f"{header}0,fog,-2.5\n1,sun,0.5", name="b")
     merged = orl.merge_datasets(first, second, name="both")
@@ -120,7 +123,8 @@ def test_a_report_never_overwrites_another_json_file():
 
 def test_the_same_content_with_the_same_options_is_the_same_version(home):
     text = "episode,time,obs,action\n0,2024-01-01,1,0\n1,2024-01-02,2,1"
-    first, folders = table(text), list(home.glob("datasets/*"))
+    first = table(text)
+    folders = list(home.glob("datasets/*"))
     assert table(text, path="copy.csv").path == first.path
     assert list(home.glob("datasets/*")) == folders
     assert [table(text, missing="cut").version, table(text.replace("2024", "2025")).version] == [2, 3]
@@ -128,6 +132,7 @@ def test_the_same_content_with_the_same_options_is_the_same_version(home):
 
 
 def test_a_dataset_opens_as_a_data_frame_and_as_a_ray_dataset(dataset, embedded_ray, monkeypatch):
+    # `to_ray` clears this flag to leave Ray running. The patch restores it, so that the tests still stop their Ray.
     monkeypatch.setattr("offline_rl.distributed.ray_session._started_here", True)
     frame = dataset.to_pandas()
     assert frame.groupby("episode_id").reward.sum().tolist() == list(range(1, 11))
@@ -135,7 +140,7 @@ def test_a_dataset_opens_as_a_data_frame_and_as_a_ray_dataset(dataset, embedded_
 
 
 class TestAppend:
-    def night(self, day, modes, **options):
+    def append_day(self, day, modes, **options):
         rows = "".join(f"p1,2024-01-0{day} 0{hour}:00,{mode},{day}.5,1\n" for hour, mode in enumerate(modes))
         Path("logs").mkdir(exist_ok=True)
         Path(f"logs/{day}.csv").write_text(f"pump,time,mode,valve,reward\n{rows}")
@@ -143,28 +148,28 @@ class TestAppend:
 
     @pytest.fixture
     def first(self):
-        return self.night(
+        return self.append_day(
             1, ["on", "off"], columns={"group": "pump", "obs": "mode", "action": "valve"}, episode_every="1d"
         )
 
     def test_adds_new_files_with_the_saved_options_and_copies_nothing(self, first):
         before = snapshot(first.path)
-        second = self.night(2, ["eco", "on", "on"])
-        assert (second.version, [len(own) for own in second.episodes()]) == (2, [2, 3])
+        second = self.append_day(2, ["eco", "on", "on"])
+        assert (second.version, [len(stored) for stored in second.episodes()]) == (2, [2, 3])
         assert second.to_pandas().obs.dropna().tolist() == ["on", "off", "eco", "on", "on"]
         assert second.spaces["agent"].action == Box(1.5, 2.5, (1,))
         assert (second.path / "data/part-00000.parquet").samefile(first.path / "data/part-00000.parquet")
         assert (snapshot(first.path), orl.verify_dataset(second)) == (before, 4)
-        assert self.night(3, ["7"]).to_pandas().obs.dropna().tolist()[-1] == "7"
+        assert self.append_day(3, ["7"]).to_pandas().obs.dropna().tolist()[-1] == "7"
 
     def test_with_no_new_file_there_is_no_new_version(self, first):
         with pytest.warns(orl.OfflineRLWarning, match="already holds every file"):
             assert orl.import_dataset("logs", name="data", append=True).version == 1
 
     def test_a_file_that_grew_adds_its_new_rows_and_other_options_are_refused(self, first):
-        assert self.night(1, ["on", "off", "on"]).summary()["steps"] == first.summary()["steps"] + 1
+        assert self.append_day(1, ["on", "off", "on"]).summary()["steps"] == first.summary()["steps"] + 1
         with pytest.raises(orl.InputError, match="in which episode_every is 1d"):
-            self.night(2, ["on"], episode_every="1h")
+            self.append_day(2, ["on"], episode_every="1h")
 
     def test_rows_that_overlap_the_stored_times_are_refused(self, first):
         with pytest.raises(orl.InputError, match=r"overlaps.*p1/2024-01-01T00:00:00"):
@@ -185,22 +190,23 @@ class TestAppend:
             Path(f"logs/group={site}").mkdir(parents=True)
             Path(f"logs/group={site}/part.csv").write_text("obs,action\n1,0\n2,1\n")
             dataset = orl.import_dataset("logs", name="data", append=True)
-        assert [own.group for own in dataset.episodes()] == ["a", "b"]
+        assert [stored.group for stored in dataset.episodes()] == ["a", "b"]
 
     def test_a_data_frame_is_appended_once(self):
         monday, tuesday = (pd.DataFrame({"obs": [day], "action": [0]}) for day in (1.0, 2.0))
-        assert [orl.import_dataset(own, name="data", append=True).version for own in (monday, tuesday)] == [1, 2]
+        assert [orl.import_dataset(frame, name="data", append=True).version for frame in (monday, tuesday)] == [1, 2]
         with pytest.warns(orl.OfflineRLWarning, match="no new version"):
             assert orl.import_dataset(monday, name="data", append=True).version == 2
 
-    def test_an_id_that_is_taken_is_kept_apart(self):
+    def test_a_clashing_id_gets_a_suffix(self):
         table("episode,obs,action\n7,1,0")
         second = table("episode,obs,action\n7,2,1", path="next.csv", append=True)
         assert (list(outline(second)), warned(second, "id was taken")) == (["7", "7@2"], True)
 
     def test_deleting_a_version_touches_neither_its_sources_nor_a_version_that_shares_its_files(self, first):
-        second = self.night(2, ["on"])
-        sources, expected = snapshot(Path("logs")), outline(second)
+        second = self.append_day(2, ["on"])
+        sources = snapshot(Path("logs"))
+        expected = outline(second)
         with pytest.raises(orl.InputError, match="has 2 versions"):
             orl.delete_dataset("data")
         assert orl.delete_dataset("data@1") == ["data@1"]

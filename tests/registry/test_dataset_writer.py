@@ -26,16 +26,16 @@ def test_a_crash_loses_no_episode_that_was_added():
     assert orl.open_dataset("live").summary()["episodes"] == 1
 
 
-def test_the_wrapper_records_what_is_played_and_keeps_what_was_cut_short():
-    seen = []
+def test_the_wrapper_records_episodes_including_unfinished_ones():
+    observations = []
     with orl.RecordEpisodes(gym.make("CartPole-v1", max_episode_steps=3), "played") as env:
         for steps in (3, 0, 2, 1):
-            seen.append([env.reset(seed=steps)[0], *(env.step(step % 2)[0] for step in range(steps))])
+            observations.append([env.reset(seed=steps)[0], *(env.step(step % 2)[0] for step in range(steps))])
     episodes = list(env.dataset.episodes())
-    assert [(own.actions.tolist(), own.end) for own in episodes] == [
+    assert [(recorded.actions.tolist(), recorded.end) for recorded in episodes] == [
         ([0, 1, 0], "truncated"),
         ([0, 1], "unfinished"),
         ([0], "unfinished"),
     ]
-    assert episodes[1].observations.tolist() == np.array(seen[2]).tolist()
+    assert episodes[1].observations.tolist() == np.array(observations[2]).tolist()
     assert env.dataset.summary()["environment"] == {"id": "CartPole-v1", "args": {"max_episode_steps": 3}}

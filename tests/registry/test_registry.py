@@ -12,12 +12,12 @@ from support.data import dataset_of, episode
 pytestmark = pytest.mark.usefixtures("database")
 
 
-def test_a_name_means_its_newest_version_and_older_ones_stay():
+def test_a_name_opens_its_newest_version_and_older_ones_stay():
     first, second = dataset_of(episode([0, 1])), dataset_of(episode([0, 1, 2]))
     assert (first.version, second.version) == (1, 2)
     assert orl.open_dataset("data").fingerprint == second.fingerprint
     assert orl.open_dataset("data@1").fingerprint == first.fingerprint != second.fingerprint
-    assert [(own["name"], own["version"], own["steps"]) for own in orl.list_datasets()] == [
+    assert [(row["name"], row["version"], row["steps"]) for row in orl.list_datasets()] == [
         ("data", 1, 1),
         ("data", 2, 2),
     ]
@@ -27,19 +27,19 @@ def test_a_copied_version_opens_without_the_registry(tmp_path, home, monkeypatch
     shutil.copytree(dataset_of(episode([0, 1, 2])).path, tmp_path / "copy")
     shutil.rmtree(home)
     monkeypatch.delenv("OFFLINE_RL_DATABASE_URL")
-    assert [len(own) for own in orl.open_dataset("copy").episodes()] == [2]
+    assert [len(stored) for stored in orl.open_dataset("copy").episodes()] == [2]
 
 
 def test_the_home_folder_can_be_moved(tmp_path, home, monkeypatch):
     dataset_of(episode([0, 1, 2]))
     monkeypatch.setenv("OFFLINE_RL_HOME", str(home.rename(tmp_path / "moved")))
-    assert [len(own) for own in orl.open_dataset("data").episodes()] == [2]
+    assert [len(stored) for stored in orl.open_dataset("data").episodes()] == [2]
 
 
 def test_imports_at_the_same_time_get_distinct_versions():
     with ThreadPoolExecutor(6) as threads:
-        made = list(threads.map(lambda steps: dataset_of(episode(range(steps))), range(2, 8)))
-    assert sorted(own.version for own in made) == [1, 2, 3, 4, 5, 6]
+        datasets = list(threads.map(lambda steps: dataset_of(episode(range(steps))), range(2, 8)))
+    assert sorted(dataset.version for dataset in datasets) == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize(("reference", "message"), [("dta", "Did you mean 'data'"), ("data@3", "Its newest is 1")])
@@ -70,9 +70,10 @@ def test_a_registry_from_a_newer_release_is_refused():
 
 
 def test_a_deleted_versions_number_is_not_given_again_and_the_one_before_is_the_newest():
-    dataset_of(episode([0, 1])), dataset_of(episode([0, 1, 2]))
+    dataset_of(episode([0, 1]))
+    dataset_of(episode([0, 1, 2]))
     orl.delete_dataset("data@2")
-    assert [own["version"] for own in orl.list_datasets(newest=True)] == [1]
+    assert [row["version"] for row in orl.list_datasets(newest=True)] == [1]
     assert dataset_of(episode([3, 4])).version == 3
 
 

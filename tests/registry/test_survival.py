@@ -1,4 +1,4 @@
-"""Imports in processes of their own: killed, out of disk, and side by side."""
+"""Imports in subprocesses that are killed, run out of disk space, or run concurrently."""
 
 import json
 import resource
@@ -24,12 +24,12 @@ def large_file():
 
 
 def assert_only_the_first_version_is_there(first):
-    assert [own["fingerprint"] for own in orl.list_datasets()] == [first.fingerprint]
+    assert [row["fingerprint"] for row in orl.list_datasets()] == [first.fingerprint]
     assert orl.verify_dataset("data") == 2
     assert dataset_of(episode([5, 6])).version == 2
 
 
-def test_a_killed_import_leaves_the_registry_and_every_version_whole(home, large_file):
+def test_a_killed_import_leaves_the_registry_and_every_version_intact(home, large_file):
     first = dataset_of(episode([0, 1]))
     with subprocess.Popen([*IMPORT, large_file]) as process:
         while process.poll() is None and len(list(home.glob("datasets/*/data/*.parquet"))) < 2:
@@ -43,13 +43,13 @@ def test_a_killed_import_leaves_the_registry_and_every_version_whole(home, large
 
 
 KILLED_WHILE_DELETING = """
-import os, offline_rl, offline_rl.registry.cleanup as leftovers
-leftovers._remove_version = lambda folder: os.kill(os.getpid(), 9)
+import os, offline_rl, offline_rl.registry.cleanup as cleanup
+cleanup._remove_version = lambda folder: os.kill(os.getpid(), 9)
 offline_rl.delete_dataset("data")
 """
 
 
-def test_the_next_writer_ends_a_killed_deletion_and_leaves_a_live_writer_alone(home):
+def test_the_next_writer_finishes_a_killed_deletion_and_leaves_a_live_writer_alone(home):
     deleted = dataset_of(episode([0, 1]))
     with orl.DatasetWriter("live", spaces=SIMPLE) as live:
         assert subprocess.run([sys.executable, "-c", KILLED_WHILE_DELETING]).returncode == -9
@@ -60,14 +60,14 @@ def test_the_next_writer_ends_a_killed_deletion_and_leaves_a_live_writer_alone(h
     assert orl.verify_dataset("live") == 2
 
 
-def test_an_import_that_runs_out_of_room_says_so_and_leaves_nothing(home, large_file):
+def test_an_import_that_runs_out_of_space_says_so_and_leaves_nothing(home, large_file):
     first = dataset_of(episode([0, 1]))
 
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 
-    done = subprocess.run([*IMPORT, large_file], preexec_fn=limit_file_size, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (2, "Error: File too large. Free some room, then try again.\n")
+    result = subprocess.run([*IMPORT, large_file], preexec_fn=limit_file_size, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (2, "Error: File too large. Free some room, then try again.\n")
     assert list(home.glob("datasets/*")) == [first.path]
     assert_only_the_first_version_is_there(first)
 
@@ -75,9 +75,10 @@ def test_an_import_that_runs_out_of_room_says_so_and_leaves_nothing(home, large_
 def test_eight_imports_at_once_under_one_name_get_distinct_versions(database):
     files = [flat_file(f"{rows}.h5", rows) for rows in range(1, 9)]
     processes = [subprocess.Popen([*IMPORT, file, "--json"], stdout=subprocess.PIPE) for file in files]
-    results = [json.loads(process.communicate()[0]) for process in processes]
-    assert sorted(own["version"] for own in results) == list(range(1, 9))
-    assert [orl.open_dataset(f"data@{own['version']}").summary()["steps"] for own in results] == list(range(1, 9))
+    summaries = [json.loads(process.communicate()[0]) for process in processes]
+    assert sorted(summary["version"] for summary in summaries) == list(range(1, 9))
+    steps = [orl.open_dataset(f"data@{summary['version']}").summary()["steps"] for summary in summaries]
+    assert steps == list(range(1, 9))
 
 
 ON_A_SMALL_DISK = """
@@ -94,10 +95,10 @@ cp -r "$OFFLINE_RL_HOME" kept
 def with_mounts(script, *arguments):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         pytest.skip("nothing can be mounted here")
-    done = subprocess.run(["unshare", "-rm", "sh", "-c", script, "sh", *arguments], capture_output=True, text=True)
-    if done.returncode == 77:
+    result = subprocess.run(["unshare", "-rm", "sh", "-c", script, "sh", *arguments], capture_output=True, text=True)
+    if result.returncode == 77:
         pytest.skip("nothing can be mounted here")
-    return done
+    return result
 
 
 READ_ONLY_HOME_AND_SMALL_TARGET = """
@@ -113,19 +114,21 @@ mount --bind "$OFFLINE_RL_HOME" "$OFFLINE_RL_HOME" && mount -o remount,bind,ro "
 
 @pytest.mark.slow
 def test_a_full_target_or_a_read_only_home_is_named_and_that_home_can_be_trained_from():
-    orl.import_dataset(flat_file("large.h5", 100_000), name="data"), flat_file("small.h5")
+    orl.import_dataset(flat_file("large.h5", 100_000), name="data")
+    flat_file("small.h5")
     Path("job.yaml").write_text("{dataset: data, algorithm: bc, training: {updates: 2}}")
-    done = with_mounts(READ_ONLY_HOME_AND_SMALL_TARGET, IMPORT[0])
-    assert done.stdout.split() == ["2", "2", "2", "2", "0"], done.stderr
-    assert (done.stderr.count("MB left"), done.stderr.count("Read-only file system")) == (1, 3)
-    assert "Traceback" not in done.stderr
+    result = with_mounts(READ_ONLY_HOME_AND_SMALL_TARGET, IMPORT[0])
+    assert result.stdout.split() == ["2", "2", "2", "2", "0"], result.stderr
+    assert (result.stderr.count("MB left"), result.stderr.count("Read-only file system")) == (1, 3)
+    assert "Traceback" not in result.stderr
 
 
-def test_a_full_disk_leaves_the_registry_and_every_version_whole(home, large_file, monkeypatch):
+def test_a_full_disk_leaves_the_registry_and_every_version_intact(home, large_file, monkeypatch):
     home.mkdir()
-    flat_file("small.h5", 5), flat_file("other.h5", 6)
-    done = with_mounts(ON_A_SMALL_DISK, *IMPORT)
-    assert (done.stdout.split(), done.stderr.count("No space left on device. Free some room")) == (["2", "2"], 2)
+    flat_file("small.h5", 5)
+    flat_file("other.h5", 6)
+    result = with_mounts(ON_A_SMALL_DISK, *IMPORT)
+    assert (result.stdout.split(), result.stderr.count("No space left on device. Free some room")) == (["2", "2"], 2)
     monkeypatch.setenv("OFFLINE_RL_HOME", "kept")
     first = orl.open_dataset("data")
     assert list(Path("kept/datasets").resolve().iterdir()) == [first.path]

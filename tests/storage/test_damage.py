@@ -27,7 +27,7 @@ def edit_manifest(dataset, change):
     path.write_text(json.dumps(document))
 
 
-def test_a_file_less_its_last_8_bytes_is_named(dataset):
+def test_a_truncated_file_is_named_in_the_error(dataset):
     data_file(dataset).write_bytes(data_file(dataset).read_bytes()[:-8])
     with pytest.raises(orl.InputError, match=r"part-00000\.parquet is cut off"):
         list(dataset.episodes())
@@ -65,7 +65,7 @@ def test_a_manifest_cannot_point_outside_the_dataset(dataset):
 
 
 @pytest.mark.parametrize(
-    ("bad", "message"),
+    ("bad_episode", "message"),
     [
         (episode([0, 1, 2], rewards=[1, np.nan]), "reward is NaN at step 1 of episode 1"),
         (episode([0, np.inf, 2]), "obs is infinite at step 1 of episode 1"),
@@ -79,9 +79,9 @@ def test_a_manifest_cannot_point_outside_the_dataset(dataset):
         (episode([0, 1], infos=[{}, {"socket": object()}]), "info.socket holds a object"),
     ],
 )
-def test_a_bad_episode_is_refused_and_nothing_is_left(bad, message, home):
+def test_a_bad_episode_is_refused_and_nothing_is_left(bad_episode, message, home):
     with pytest.raises(orl.InputError, match=message):
-        dataset_of(episode([0, 1]), bad)
+        dataset_of(episode([0, 1]), bad_episode)
     assert orl.list_datasets() == []
     assert not list(home.rglob("*.parquet"))
 

@@ -9,7 +9,7 @@ from support.data import dataset_of, episode, flat_file, outline, table, warned
 
 
 @pytest.fixture(params=["arrays", "table"])
-def imported(request):
+def import_columns(request):
     def from_columns(observations, terminals, timeouts=None, actions=None, **options):
         rows = len(observations)
         columns = {"observations": np.array(observations, float), "terminals": np.array(terminals, bool)}
@@ -20,10 +20,10 @@ def imported(request):
     return from_columns
 
 
-def test_a_jump_with_no_flag_is_a_missed_reset(imported):
-    positions = [0.1 * row + 20 * (row >= 6) for row in range(10)]
-    assert warned(imported(positions, [0] * 10), "missed reset", "1 (first: row 6 of")
-    assert not warned(imported(positions, [row == 5 for row in range(10)]), "missed reset")
+def test_a_jump_with_no_flag_is_a_missed_reset(import_columns):
+    positions = [0.1 * row + (20 if row >= 6 else 0) for row in range(10)]
+    assert warned(import_columns(positions, [0] * 10), "missed reset", "1 (first: row 6 of")
+    assert not warned(import_columns(positions, [row == 5 for row in range(10)]), "missed reset")
 
 
 @pytest.mark.parametrize(
@@ -34,39 +34,42 @@ def test_a_jump_with_no_flag_is_a_missed_reset(imported):
         ("timeouts", [([0, 1, 2, 3, 4, 5], "truncated")]),
     ],
 )
-def test_a_run_of_terminals_names_the_option_that_chooses_the_rule(imported, rule, expected):
-    dataset = imported(range(6), [0, 0, 1, 1, 1, 0], [0, 0, 0, 0, 0, 1], boundaries=rule)
+def test_a_run_of_terminals_names_the_option_that_chooses_the_rule(import_columns, rule, expected):
+    dataset = import_columns(range(6), [0, 0, 1, 1, 1, 0], [0, 0, 0, 0, 0, 1], boundaries=rule)
     assert list(outline(dataset).values()) == expected
     assert warned(dataset, "run of terminals", "--boundaries") == (rule == "any")
     assert dataset.manifest.origin["options"] == ({} if rule == "any" else {"boundaries": rule})
 
 
-def test_terminals_that_all_fall_on_step_500_look_like_time_limits(imported):
+def test_terminals_that_all_fall_on_step_500_look_like_time_limits(import_columns):
     columns = range(1200), [row % 500 == 499 for row in range(1200)]
-    assert warned(imported(*columns), "look like time limits", "--time-limit 500")
-    mended = imported(*columns, time_limit=500)
-    assert mended.summary()["ends"] == {"terminated": 0, "truncated": 2, "unfinished": 1}
-    assert warned(mended, "stored as truncated: 2")
-    assert not warned(mended, "look like time limits")
+    assert warned(import_columns(*columns), "look like time limits", "--time-limit 500")
+    with_limit = import_columns(*columns, time_limit=500)
+    assert with_limit.summary()["ends"] == {"terminated": 0, "truncated": 2, "unfinished": 1}
+    assert warned(with_limit, "stored as truncated: 2")
+    assert not warned(with_limit, "look like time limits")
 
 
-def test_an_action_out_of_bounds_is_reported_with_its_row_and_can_be_clipped(imported):
+def test_an_action_out_of_bounds_is_reported_with_its_row_and_can_be_clipped(import_columns):
     settings = {"actions": [300.0, 600.0, 500.0], "action_space": "box:300:500"}
-    assert warned(imported(range(3), [0, 0, 1], **settings), "action is [600.0] at row 1 of", "--clip-actions")
-    clipped = imported(range(3), [0, 0, 1], **settings, clip_actions=True)
+    assert warned(import_columns(range(3), [0, 0, 1], **settings), "action is [600.0] at row 1 of", "--clip-actions")
+    clipped = import_columns(range(3), [0, 0, 1], **settings, clip_actions=True)
     assert next(clipped.episodes()).actions.ravel().tolist() == [300, 500, 500]
     assert warned(clipped, "was clipped: 1")
     assert not warned(clipped, "out of bounds")
 
 
 def test_duplicate_episodes_and_constant_columns_are_named():
-    rows = "".join(f"{own},{step},7,{step}\n" for own in "abc" for step in range(2 + (own == "b")))
+    lengths = {"a": 2, "b": 3, "c": 2}
+    rows = "".join(
+        f"{episode_id},{step},7,{step}\n" for episode_id, length in lengths.items() for step in range(length)
+    )
     dataset = table(f"episode,obs_speed,obs_site,action\n{rows}")
     assert warned(dataset, "1 episodes repeat an earlier one exactly: c.")
     assert warned(dataset, "are constant, so they tell a policy nothing: obs_site.")
 
 
-def test_check_finds_from_the_stored_steps_what_the_import_did():
+def test_check_recomputes_the_imports_warnings_from_the_stored_steps():
     dataset = dataset_of(episode([1, 1, 1]), episode([1, 1, 1]))
     expected = dataset.summary()["warnings"]
     path = dataset.path / "manifest.json"

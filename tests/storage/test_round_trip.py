@@ -21,8 +21,8 @@ def test_any_nested_space_comes_back_exactly(spaces, lengths):
     dataset = orl.Dataset(dataset_of(*written, spaces=spaces).path)
     assert dataset.spaces["agent"].to_json() == spaces.to_json()
     for before, after in zip(written, dataset.episodes(), strict=True):
-        for part in ("observations", "actions", "rewards"):
-            assert_same(getattr(before, part), getattr(after, part))
+        for field in ("observations", "actions", "rewards"):
+            assert_same(getattr(before, field), getattr(after, field))
 
 
 @pytest.mark.parametrize("shape", [(32, 32, 1), (32, 32, 4), (2, 64, 64)])
@@ -50,7 +50,7 @@ def test_labels_and_extra_columns_survive():
     assert_same((read.action_logps, read.action_masks, read.extras["q"]), (np.array([-1.0, -2.0]), masks, np.eye(2)))
 
 
-def test_an_unknown_final_observation_and_absent_rewards_stay_so():
+def test_a_missing_final_observation_and_missing_rewards_stay_missing():
     dataset = dataset_of(replace(episode([0, 1], [0, 1], end="truncated"), rewards=None))
     (read,) = dataset.episodes()
     assert (len(read.observations), read.rewards, read.end) == (2, None, "truncated")
@@ -59,18 +59,19 @@ def test_an_unknown_final_observation_and_absent_rewards_stay_so():
 
 def test_agents_that_act_for_2_and_4_steps_make_one_episode_of_4():
     spaces = {"short": SIMPLE, "long": orl.AgentSpaces(NUMBER, Discrete(3))}
-    both = orl.MultiAgentEpisode(agents={"short": episode([0, 1, 2]), "long": episode([0, 1, 2, 3, 4])})
-    dataset = dataset_of(both, spaces=spaces)
+    written = orl.MultiAgentEpisode(agents={"short": episode([0, 1, 2]), "long": episode([0, 1, 2, 3, 4])})
+    dataset = dataset_of(written, spaces=spaces)
     (read,) = dataset.episodes()
     assert (dataset.summary()["episodes"], dataset.summary()["steps"], len(read)) == (1, 4, 4)
-    assert {agent: own.total_reward for agent, own in read.agents.items()} == {"short": 2, "long": 4}
+    assert {agent: trajectory.total_reward for agent, trajectory in read.agents.items()} == {"short": 2, "long": 4}
 
 
 def test_an_episode_too_long_for_a_row_group_is_cut_into_segments_and_read_whole(monkeypatch):
     monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 200)
     dataset = dataset_of(episode([-2, -1]), episode(range(1001)), episode([-4, -3]))
     assert len(dataset.manifest.files[0].row_groups) > 10
-    assert [own.observations.ravel().tolist() for own in dataset.episodes()] == [[-2, -1], list(range(1001)), [-4, -3]]
+    observations = [read.observations.ravel().tolist() for read in dataset.episodes()]
+    assert observations == [[-2, -1], list(range(1001)), [-4, -3]]
 
 
 def test_pandas_and_duckdb_read_the_files_without_our_code():
@@ -104,6 +105,6 @@ class TestFingerprint:
             [episode([0, 1, 2], [0, 1])],
             [episode([0, 1, 2], rewards=[1, 2])],
         ]
-        found = [dataset_of(*episodes).fingerprint for episodes in variants]
-        found.append(dataset_of(self.first, spaces=orl.AgentSpaces(NUMBER, Discrete(3))).fingerprint)
-        assert len(set(found)) == len(found)
+        fingerprints = [dataset_of(*episodes).fingerprint for episodes in variants]
+        fingerprints.append(dataset_of(self.first, spaces=orl.AgentSpaces(NUMBER, Discrete(3))).fingerprint)
+        assert len(set(fingerprints)) == len(fingerprints)

@@ -1,1 +1,1 @@
-"""Pieces and the three pipelines that they form."""
+"""Connector pieces and their three pipelines: env-to-module, learner and module-to-env."""

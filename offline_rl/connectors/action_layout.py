@@ -1,4 +1,4 @@
-"""Any action space as the network sees it: some choices, then some real numbers."""
+"""Packs any action space into one tensor: the discrete components ("choices"), then the continuous dimensions."""
 
 import math
 from collections.abc import Mapping
@@ -23,14 +23,14 @@ from offline_rl.episodes.spaces import (
 class ActionLayout:
     """A packed action is [..., choices + dimensions]: int64 if there are only choices, else float32.
 
-    Choices count from 0. A single choice has no last axis.
+    Choices are zero-based indices. An action that is a single choice has no last axis.
     """
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        found = leaves(space, "action")
-        self._discrete = {name: leaf for name, leaf in found.items() if not isinstance(leaf, Box)}
-        self._continuous = {name: leaf for name, leaf in found.items() if isinstance(leaf, Box)}
+        action_leaves = leaves(space, "action")
+        self._discrete = {name: leaf for name, leaf in action_leaves.items() if not isinstance(leaf, Box)}
+        self._continuous = {name: leaf for name, leaf in action_leaves.items() if isinstance(leaf, Box)}
         self.choices = category_counts(space)
         """How many values each choice has."""
         self.dimensions = sum(math.prod(shape_of(leaf)) for leaf in self._continuous.values())
@@ -40,26 +40,26 @@ class ActionLayout:
         )
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """Of a packed action: two of [width]."""
+        """The lower and upper bounds of a packed action, each [width]."""
         boxes = [leaf for leaf in self._continuous.values() if isinstance(leaf, Box)]
-        low = [0] * len(self.choices) + [float(own) for box in boxes for own in box.low.flat]
-        high = [count - 1 for count in self.choices] + [float(own) for box in boxes for own in box.high.flat]
+        low = [0] * len(self.choices) + [float(bound) for box in boxes for bound in box.low.flat]
+        high = [count - 1 for count in self.choices] + [float(bound) for box in boxes for bound in box.high.flat]
         return torch.tensor(low, dtype=torch.float32), torch.tensor(high, dtype=torch.float32)
 
-    def join(self, choices: Tensor | None, numbers: Tensor | None) -> Tensor:
-        if numbers is not None:
-            return numbers if choices is None else torch.cat([choices.to(numbers.dtype), numbers], dim=-1)
+    def join(self, choices: Tensor | None, continuous: Tensor | None) -> Tensor:
+        if continuous is not None:
+            return continuous if choices is None else torch.cat([choices.to(continuous.dtype), continuous], dim=-1)
         assert choices is not None
         return choices.squeeze(-1) if self.width == 1 else choices
 
     def split(self, packed: Tensor) -> tuple[Tensor, Tensor]:
-        """int64 [..., choices] and [..., dimensions]."""
+        """The inverse of `join`: int64 choices [..., choices] and continuous values [..., dimensions]."""
         if self.width == 1 and self.choices:
             packed = packed.unsqueeze(-1)
         return packed[..., : len(self.choices)].long(), packed[..., len(self.choices) :]
 
     def pack(self, action: Any) -> Tensor:
-        """From nested [trajectories, time, ...]."""
+        """Packs a nested action whose leaves are [trajectories, time, ...]."""
         flat = {
             name: leaf.reshape(*leaf.shape[:2], -1) for name, leaf in to_leaves(self.space, action, "action").items()
         }
@@ -67,8 +67,8 @@ class ActionLayout:
             flat[name].long() - torch.as_tensor(categories(leaf)[1], device=flat[name].device)
             for name, leaf in self._discrete.items()
         ]
-        numbers = [flat[name].float() for name in self._continuous]
-        return self.join(torch.cat(choices, -1) if choices else None, torch.cat(numbers, -1) if numbers else None)
+        continuous = [flat[name].float() for name in self._continuous]
+        return self.join(torch.cat(choices, -1) if choices else None, torch.cat(continuous, -1) if continuous else None)
 
     def unpack(self, packed: Tensor) -> Any:
         tensors = {}
@@ -76,8 +76,10 @@ class ActionLayout:
         for group, values in zip(groups, self.split(packed), strict=True):
             start = 0
             for name, leaf in group.items():
-                own = values[..., start : (start := start + math.prod(shape_of(leaf)))]
+                stop = start + math.prod(shape_of(leaf))
+                tensor = values[..., start:stop]
                 if not isinstance(leaf, Box):
-                    own = own + torch.as_tensor(categories(leaf)[1], device=own.device)
-                tensors[name] = own.reshape(own.shape[:-1] + shape_of(leaf))
+                    tensor = tensor + torch.as_tensor(categories(leaf)[1], device=tensor.device)
+                tensors[name] = tensor.reshape(tensor.shape[:-1] + shape_of(leaf))
+                start = stop
         return from_leaves(self.space, tensors, "action")

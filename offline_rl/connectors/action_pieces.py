@@ -23,13 +23,13 @@ class Distribution(Protocol):
 
 
 class OutputWindow(Window):
-    """The present step of live trajectories, with what the network made of it."""
+    """The current step of live trajectories, with the network's action distribution for it."""
 
     distribution: Distribution
     noise: Tensor
     """Standard normal, [trajectories, action width]."""
     sample: bool | None
-    """The caller's wish, which overrides the piece's setting."""
+    """If not None, overrides the `sample` setting of `ChooseAction`."""
 
 
 class ChooseAction(ActionPiece, built_in="choose_action"):
@@ -46,22 +46,23 @@ class ChooseAction(ActionPiece, built_in="choose_action"):
 
     def forward(self, window: Window) -> None:
         assert isinstance(window, OutputWindow)
-        if self.sample if window.sample is None else window.sample:
+        sample = self.sample if window.sample is None else window.sample
+        if sample:
             packed, log_probability = window.distribution.sample(window.noise)
             window["action_logp"] = log_probability[:, None]
         else:
             packed = window.distribution.greedy()
-            # A greedy choice is certain. A greedy real number has no density.
+            # A greedy discrete action has probability 1. A greedy continuous action has no density.
             if not self._layout.dimensions:
                 window["action_logp"] = torch.zeros(packed.shape[0], 1, device=packed.device)
         window["action"] = window["sampled_action"] = self._layout.unpack(packed[:, None])
 
     def inverse(self, window: Window) -> None:
-        """The recorded actions are chosen already."""
+        """Does nothing: recorded actions have already been chosen."""
 
 
 class _Bounds(nn.Module):
-    """A Box's bounds, and the linear map from [-1, 1] onto those of its elements that have both."""
+    """A Box's bounds, and the linear map from [-1, 1] onto the elements that are bounded on both sides."""
 
     low: Tensor
     high: Tensor
@@ -71,7 +72,8 @@ class _Bounds(nn.Module):
 
     def __init__(self, box: Box) -> None:
         super().__init__()
-        low, high, bounded = box.low.astype(np.float64), box.high.astype(np.float64), _bounded(box)
+        low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+        bounded = _bounded(box)
         start, stop = np.where(bounded, low, -1), np.where(bounded, high, 1)
         arrays = {"low": low, "high": high, "centre": (start + stop) / 2, "radius": (stop - start) / 2}
         for name, array in (arrays | {"bounded": bounded}).items():
@@ -84,17 +86,19 @@ def _bounded(box: Box) -> np.typing.NDArray[np.bool_]:
 
 
 class _BoxPiece(ActionPiece):
-    """Changes the Box parts of an action and leaves the rest alone."""
+    """Base class of pieces that transform an action's Box leaves and pass the others through."""
 
     def build(self, setup: Setup) -> Space:
         self._space = setup.action_space
-        found = enumerate(leaves(self._space, "action").values())
-        self.bounds = nn.ModuleDict({str(number): _Bounds(leaf) for number, leaf in found if isinstance(leaf, Box)})
+        indexed_leaves = enumerate(leaves(self._space, "action").values())
+        self.bounds = nn.ModuleDict(
+            {str(index): _Bounds(leaf) for index, leaf in indexed_leaves if isinstance(leaf, Box)}
+        )
         return self._space
 
     def _apply_to_boxes(self, window: Window, function: Callable[[str, Tensor], Tensor]) -> None:
-        def apply(number: int, leaf: Leaf, values: Tensor) -> Tensor:
-            return function(str(number), values) if isinstance(leaf, Box) else values
+        def apply(index: int, leaf: Leaf, values: Tensor) -> Tensor:
+            return function(str(index), values) if isinstance(leaf, Box) else values
 
         if self.bounds:
             window["action"] = map_leaves(apply, self._space, window["action"])
@@ -103,31 +107,31 @@ class _BoxPiece(ActionPiece):
 class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
     """The network works in [-1, 1]; this maps that range linearly onto each element's bounds.
 
-    An element that lacks a bound is standardised instead, by its mean and deviation in the training data.
+    An element that lacks a bound is standardised instead, by its mean and standard deviation in the training data.
     """
 
     def build(self, setup: Setup) -> Space:
-        def unit(leaf: Leaf) -> Space:
+        def network_space(leaf: Leaf) -> Space:
             if not isinstance(leaf, Box):
                 return leaf
-            reach = np.where(_bounded(leaf), 1, np.inf).astype(np.float32)
-            return Box(-reach, reach, dtype=np.float32)
+            limit = np.where(_bounded(leaf), 1, np.inf).astype(np.float32)
+            return Box(-limit, limit, dtype=np.float32)
 
         space = super().build(setup)
         self.moments = nn.ModuleDict()
-        for number, leaf in enumerate(leaves(space, "action").values()):
+        for index, leaf in enumerate(leaves(space, "action").values()):
             if isinstance(leaf, Box) and not _bounded(leaf).all():
-                self.moments[str(number)] = Moments(leaf.shape)
-        return map_space(unit, space)
+                self.moments[str(index)] = Moments(leaf.shape)
+        return map_space(network_space, space)
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
         fit_moments(self.moments, windows, self._space, "action", "acted")
 
-    def _centre_and_radius(self, number: str) -> tuple[Tensor, Tensor]:
-        bounds = cast(_Bounds, self.bounds[number])
-        if number not in self.moments:
+    def _centre_and_radius(self, key: str) -> tuple[Tensor, Tensor]:
+        bounds = cast(_Bounds, self.bounds[key])
+        if key not in self.moments:
             return bounds.centre, bounds.radius
-        moments = cast(Moments, self.moments[number])
+        moments = cast(Moments, self.moments[key])
         deviation = torch.where(moments.deviation > 1e-12 * moments.mean.abs(), moments.deviation, 1)
         return (
             torch.where(bounds.bounded, bounds.centre, moments.mean),
@@ -135,35 +139,36 @@ class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
         )
 
     def forward(self, window: Window) -> None:
-        def unsquash(number: str, values: Tensor) -> Tensor:
-            centre, radius = self._centre_and_radius(number)
+        def unsquash(key: str, values: Tensor) -> Tensor:
+            centre, radius = self._centre_and_radius(key)
             return centre + radius * values
 
         self._apply_to_boxes(window, unsquash)
         self._rescale_density(window, -1)
 
     def inverse(self, window: Window) -> None:
-        def squash(number: str, values: Tensor) -> Tensor:
-            centre, radius = self._centre_and_radius(number)
+        def squash(key: str, values: Tensor) -> Tensor:
+            centre, radius = self._centre_and_radius(key)
             return torch.where(radius > 0, (values - centre) / radius, 0)
 
         self._apply_to_boxes(window, squash)
         self._rescale_density(window, +1)
 
-    def _rescale_density(self, window: Window, direction: int) -> None:
+    def _rescale_density(self, window: Window, sign: int) -> None:
+        """Corrects `action_logp` for the change of variables."""
         if "action_logp" in window:
-            for number in self.bounds:
-                radius = self._centre_and_radius(number)[1]
-                stretch = torch.where(radius > 0, radius, 1).log().sum().float()
-                window["action_logp"] = window["action_logp"] + direction * stretch
+            for key in self.bounds:
+                radius = self._centre_and_radius(key)[1]
+                log_jacobian = torch.where(radius > 0, radius, 1).log().sum().float()
+                window["action_logp"] = window["action_logp"] + sign * log_jacobian
 
 
 class ClipActions(_BoxPiece, built_in="clip_actions"):
-    """Keeps actions within their bounds: those that the environment receives, and the recorded ones."""
+    """Clips actions to their bounds, both those sent to the environment and the recorded ones."""
 
     def forward(self, window: Window) -> None:
-        def clip(number: str, values: Tensor) -> Tensor:
-            bounds = cast(_Bounds, self.bounds[number])
+        def clip(key: str, values: Tensor) -> Tensor:
+            bounds = cast(_Bounds, self.bounds[key])
             return values.double().clamp(bounds.low, bounds.high)
 
         self._apply_to_boxes(window, clip)

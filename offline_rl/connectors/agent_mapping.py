@@ -1,4 +1,4 @@
-"""Which module acts for which agent."""
+"""Maps agents to the modules that act for them, by name or glob pattern."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -14,13 +14,13 @@ def matches(agent: str, patterns: Iterable[str]) -> bool:
 
 
 class AgentToModule:
-    """Sorts agents' steps into one batch per module, and the modules' results back into the agents' order."""
+    """Groups agents' steps into one batch per module, and puts the modules' results back into the agents' order."""
 
     def __init__(self, patterns: Mapping[str, Sequence[str]]) -> None:
-        self.patterns = {module: list(own) for module, own in patterns.items()}
+        self.patterns = {module: list(agent_patterns) for module, agent_patterns in patterns.items()}
 
     def __repr__(self) -> str:
-        pairs = (f"{' '.join(own)} -> {module}" for module, own in self.patterns.items())
+        pairs = (f"{' '.join(patterns)} -> {module}" for module, patterns in self.patterns.items())
         return f"agent_to_module: {'; '.join(pairs)}"
 
     def module_of(self, agent: str) -> str:
@@ -40,5 +40,7 @@ class AgentToModule:
     @staticmethod
     def to_agents(positions: Mapping[str, Sequence[int]], results: Mapping[str, Sequence[Item]]) -> list[Item]:
         """The inverse of `to_modules`."""
-        placed = {at: item for module, own in positions.items() for at, item in zip(own, results[module], strict=True)}
-        return [placed[position] for position in range(len(placed))]
+        by_position: dict[int, Item] = {}
+        for module, module_positions in positions.items():
+            by_position.update(zip(module_positions, results[module], strict=True))
+        return [by_position[position] for position in range(len(by_position))]

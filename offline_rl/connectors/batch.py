@@ -1,4 +1,4 @@
-"""What the learner pipeline puts out. docs/algorithms.md lists the keys, shapes and units."""
+"""Training batches, the output of the learner pipeline. docs/algorithms.md lists the keys, shapes and units."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from offline_rl.episodes.spaces import map_values
 
 Batch = dict[str, Any]
-"""Tensors with one row per step. Networks take the observation entries as they are."""
+"""Tensors with one row per step. The observation entries can be passed straight to a network."""
 
 
 @dataclass(frozen=True)
@@ -22,45 +22,47 @@ class History:
     mask: Tensor
     """[sequences, time]: false outside the trajectory."""
     at: Tensor
-    """[sequences, rows per sequence]: positions in time."""
+    """[sequences, rows per sequence]: the time index of each of the batch's rows."""
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """How trajectories are cut for a network with memory."""
+    """How trajectories are cut into training sequences for a network with memory."""
 
     length: int
     burn_in: int
 
 
-def map_tensors(change: Callable[[Tensor], Any], batch: Batch) -> Batch:
-    def changed(value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Any], batch: Batch) -> Batch:
+    def map_entry(value: Any) -> Any:
         if isinstance(value, History):
-            return History(map_values(change, value.values), change(value.mask), change(value.at))
-        return map_values(change, value)
+            return History(map_values(function, value.values), function(value.mask), function(value.at))
+        return map_values(function, value)
 
-    return {name: changed(value) for name, value in batch.items()}
+    return {name: map_entry(value) for name, value in batch.items()}
 
 
 def tensors_in(batch: Batch) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, batch)
-    return found
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, batch)
+    return tensors
 
 
 def stack_batches(batch: Batch, count: int) -> Batch:
-    """Views its rows as `count` equal batches along a new first axis."""
+    """Views the batch's rows as `count` equal batches along a new first axis."""
     return map_tensors(lambda tensor: tensor.unflatten(0, (count, -1)), batch)
 
 
 def unstack_batch(stacked: Batch) -> list[Batch]:
-    """The batches share its memory."""
+    """Splits stacked batches along their first axis, into views that share memory with them."""
 
     def unstack(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.unbind()
         if isinstance(value, History):
-            return [History(*parts) for parts in zip(*map(unstack, (value.values, value.mask, value.at)), strict=True)]
-        return [map_values(itemgetter(number), value) for number in range(len(stacked["mask"]))]
+            return [
+                History(*fields) for fields in zip(*map(unstack, (value.values, value.mask, value.at)), strict=True)
+            ]
+        return [map_values(itemgetter(index), value) for index in range(len(stacked["mask"]))]
 
     return [dict(zip(stacked, values, strict=True)) for values in zip(*map(unstack, stacked.values()), strict=True)]

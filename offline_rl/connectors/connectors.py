@@ -1,4 +1,4 @@
-"""The three pipelines of one module, and how their pieces run."""
+"""The three connector pipelines of one module: building them from the user's input, and running their pieces."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,16 +17,16 @@ from offline_rl.errors import InputError, warn
 from offline_rl.references import Spec, resolve
 
 Description = list[Spec] | dict[PipelineName, list[Spec]]
-"""Pieces to place among the defaults, or whole pipelines by name."""
+"""Specs of pieces to insert among the defaults, or of whole pipelines by name."""
 
-_FORMS = (
+_ACCEPTED_FORMS = (
     "a piece, a list of pieces, a Pipeline, a Connectors, or a function of the two spaces that returns one of these"
 )
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A piece as it runs in a chain."""
+    """A piece and how to run it: its effective look-back and, for an action piece, whether it is inverted."""
 
     piece: Piece
     look_back: int
@@ -39,7 +39,7 @@ class Stage:
 
 
 def reach(stages: Sequence[Stage]) -> tuple[int, int]:
-    """How many steps a chain uses up at the start and at the end of a window."""
+    """The total look-back and look-ahead of these stages: the steps that they trim from each end of a window."""
     return sum(stage.look_back for stage in stages), sum(stage.piece.look_ahead for stage in stages)
 
 
@@ -72,13 +72,15 @@ class Connectors(nn.Module):
     def __init__(self, pieces: Any = (), *, defaults: Collection[PipelineName] = tuple(DEFAULTS)) -> None:
         super().__init__()
         description = describe(pieces)
-        loose = [] if isinstance(description, dict) else [as_piece(spec) for spec in description]
+        user_pieces = [] if isinstance(description, dict) else [as_piece(spec) for spec in description]
         for name in DEFAULTS:
             if isinstance(description, dict) and name in description:
                 pipeline = Pipeline(name, description[name])
             else:
-                own = [piece for piece in loose if piece.pipeline == name]
-                pipeline = Pipeline.default(name, own) if name in defaults else Pipeline(name, own)
+                pipeline_pieces = [piece for piece in user_pieces if piece.pipeline == name]
+                pipeline = (
+                    Pipeline.default(name, pipeline_pieces) if name in defaults else Pipeline(name, pipeline_pieces)
+                )
             setattr(self, name, pipeline)
 
     def __repr__(self) -> str:
@@ -89,40 +91,43 @@ class Connectors(nn.Module):
         return sorted({column for name in DEFAULTS for piece in getattr(self, name) for column in piece.reads})
 
     def keep_only_what_serves(self, needs: Collection[str]) -> None:
-        """Drops the target pieces whose work would go unused, with a warning for any that a user chose."""
+        """Drops the target pieces whose output the algorithm does not need, and warns of any that the user added."""
         defaults = [piece.spec() for piece in Pipeline.default("learner")]
-        kept = []
+        needed_pieces = []
         for piece in self.learner:
-            if not (serves := cast(TargetPiece, piece).serves) or not serves.isdisjoint(needs):
-                kept.append(piece)
+            needed_for = cast(TargetPiece, piece).needed_for
+            if not needed_for or not needed_for.isdisjoint(needs):
+                needed_pieces.append(piece)
             elif piece.spec() not in defaults:
                 warn(f"The connector piece {piece!r} is left out: this algorithm does not use what it makes.")
-        self.learner = Pipeline("learner", kept)
-        for key, maker in (("returns", Returns), ("next_obs", NStep)):
-            if key in needs and not any(isinstance(piece, maker) for piece in kept):
+        self.learner = Pipeline("learner", needed_pieces)
+        for key, piece_class in (("returns", Returns), ("next_obs", NStep)):
+            if key in needs and not any(isinstance(piece, piece_class) for piece in needed_pieces):
                 raise InputError(
-                    f"The algorithm needs {key!r}, but the learner pipeline has no {maker.type_name()} piece."
+                    f"The algorithm needs {key!r}, but the learner pipeline has no {piece_class.type_name()} piece."
                 )
 
     def build(self, setup: Setup, look_back: int = 0) -> None:
-        """Tells each piece its spaces. Every input and target piece may look at least `look_back` steps back."""
+        """Builds each piece with its spaces. Every input and target piece may look at least `look_back` steps back."""
         self.setup, self.look_back = setup, look_back
         observation_space, action_space = setup.observation_space, setup.action_space
         for piece in self.env_to_module:
             if piece.look_ahead or any(not name.startswith("info.") for name in piece.reads):
                 raise InputError(f"{piece.name} is an input piece, so it can read only the past and the present info.")
-            observation_space = _built(cast(InputPiece, piece), replace(setup, observation_space=observation_space))
+            observation_space = _build_piece(
+                cast(InputPiece, piece), replace(setup, observation_space=observation_space)
+            )
         for piece in reversed(list(self.module_to_env)):
             if piece.look_back or piece.look_ahead or piece.reads:
                 raise InputError(f"{piece.name} is an action piece, so it can read only the present step.")
             if type(piece).inverse is ActionPiece.inverse:  # type: ignore[attr-defined]
                 raise InputError(f"{piece.name} needs inverse(self, window), to undo it on the recorded actions.")
-            action_space = _built(cast(ActionPiece, piece), replace(setup, action_space=action_space))
+            action_space = _build_piece(cast(ActionPiece, piece), replace(setup, action_space=action_space))
         self.network_spaces = AgentSpaces(observation_space, action_space)
         self.layout = ActionLayout(action_space)
-        for number, piece in enumerate(self.learner):
+        for index, piece in enumerate(self.learner):
             if isinstance(piece, Returns) and any(
-                isinstance(earlier, NStep) for earlier in self.learner.pieces[:number]
+                isinstance(earlier, NStep) for earlier in self.learner.pieces[:index]
             ):
                 raise InputError("The returns piece must come before n_step, or it would count each reward many times.")
             cast(TargetPiece, piece).build(
@@ -131,14 +136,14 @@ class Connectors(nn.Module):
 
         self.input_stages = [Stage(piece, max(piece.look_back, look_back)) for piece in self.env_to_module]
         self.target_stages = [Stage(piece, 0, inverted=True) for piece in reversed(list(self.module_to_env))]
-        summed = False
+        returns_computed = False
         for piece in self.learner:
-            after_returns = summed and not isinstance(piece, NStep)
+            after_returns = returns_computed and not isinstance(piece, NStep)
             self.target_stages.append(Stage(piece, max(piece.look_back, look_back), after_returns=after_returns))
-            summed |= isinstance(piece, Returns)
+            returns_computed |= isinstance(piece, Returns)
 
 
-def _built(piece: InputPiece | ActionPiece, setup: Setup) -> Space:
+def _build_piece(piece: InputPiece | ActionPiece, setup: Setup) -> Space:
     space = piece.build(setup)
     if not hasattr(space, "contains"):
         raise InputError(f"{piece.name}.build must return a Gymnasium space, got {space!r}.")
@@ -146,14 +151,14 @@ def _built(piece: InputPiece | ActionPiece, setup: Setup) -> Space:
 
 
 def as_function(supplied: Any) -> Callable[[Space, Space], Any] | None:
-    """The function of the spaces that the user supplied, itself or as `module:name`, if it is one."""
+    """The user's function of the two spaces, passed directly or as `module:name`. None for any other input."""
     if isinstance(supplied, str) and ":" in supplied:
         supplied = resolve(supplied)
     return supplied if callable(supplied) and not isinstance(supplied, type | nn.Module) else None
 
 
 def describe(supplied: Any) -> Description:
-    """Checks what a user supplied, and gives it as JSON from which fresh pieces can be made."""
+    """Validates the user's connectors, and returns JSON specs from which new pieces can be created."""
     if isinstance(supplied, Connectors):
         supplied = {name: getattr(supplied, name) for name in DEFAULTS}
     elif isinstance(supplied, Pipeline):
@@ -166,12 +171,13 @@ def describe(supplied: Any) -> Description:
     if isinstance(supplied, Piece | Mapping | str):
         supplied = [supplied]
     if not isinstance(supplied, list | tuple):
-        raise InputError(f"Connectors must be {_FORMS}, got {supplied!r}.")
+        raise InputError(f"Connectors must be {_ACCEPTED_FORMS}, got {supplied!r}.")
     return [as_piece(piece).spec() for piece in supplied]
 
 
 def make_connectors(supplied: Any, spaces: AgentSpaces, defaults: Collection[PipelineName]) -> Connectors:
-    if (function := as_function(supplied)) is None:
+    function = as_function(supplied)
+    if function is None:
         return Connectors(supplied, defaults=defaults)
     try:
         inspect.signature(function).bind(spaces.observation, spaces.action)

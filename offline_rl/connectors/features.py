@@ -1,4 +1,4 @@
-"""Which leaves are images or large categories, and how the others become vectors."""
+"""Classifies a space's leaves as images, embedded categories or vectors, and flattens the last kind."""
 
 import math
 from typing import Any
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from offline_rl.episodes.spaces import Leaf, Space, categories, from_leaves, leaves, shape_of, to_leaves
 
-_SMALLEST_IMAGE = 8
+_MIN_IMAGE_SIDE = 8
 
 
 class StackedImages(Box):
-    """Remembers where its channels are, which the stacked shape may no longer tell."""
+    """A space of stacked frames. It records its channel axis, which the stacked shape can make ambiguous."""
 
     channel_axis: int
 
@@ -27,13 +27,13 @@ def channel_axis(leaf: Leaf) -> int | None:
     if not isinstance(leaf, Box):
         return None
     if len(shape) == 2:
-        return 0 if leaf.dtype == np.uint8 and min(shape) >= _SMALLEST_IMAGE else None
+        return 0 if leaf.dtype == np.uint8 and min(shape) >= _MIN_IMAGE_SIDE else None
     if len(shape) != 3:
         return None
-    first = shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
-    if min(shape[1:] if first else shape[:2]) < _SMALLEST_IMAGE:
+    channels_first = shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
+    if min(shape[1:] if channels_first else shape[:2]) < _MIN_IMAGE_SIDE:
         return None
-    return -3 if first else -1
+    return -3 if channels_first else -1
 
 
 def is_image(leaf: Leaf) -> bool:
@@ -67,9 +67,9 @@ def as_vector(leaf: Leaf, values: Tensor) -> Tensor:
 
 
 def map_leaves(function: Any, space: Space, value: Any) -> Any:
-    """Calls `function(number, leaf space, tensor)` on each leaf, and returns the results in the same structure."""
+    """Calls `function(leaf index, leaf space, tensor)` on each leaf, and returns the results in the same structure."""
     tensors = to_leaves(space, value, "")
     results = {
-        name: function(number, leaf, tensors[name]) for number, (name, leaf) in enumerate(leaves(space, "").items())
+        name: function(index, leaf, tensors[name]) for index, (name, leaf) in enumerate(leaves(space, "").items())
     }
     return from_leaves(space, results, "")

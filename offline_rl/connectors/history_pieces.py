@@ -1,4 +1,4 @@
-"""Input pieces that show the network earlier steps."""
+"""Input pieces that add earlier steps to the observation."""
 
 import numpy as np
 import torch
@@ -47,25 +47,29 @@ class FrameStacking(InputPiece, built_in="frame_stacking"):
         if axis is None:
             return vector_space(vector_size(leaf) * self.frames)
         assert isinstance(leaf, Box)
-        shape = [*shape_of(leaf), 1] if axis == 0 else list(shape_of(leaf))
-        shape[axis or -1] *= self.frames
+        shape = list(shape_of(leaf))
+        if axis == 0:
+            # An image without channels gets a channel axis, last.
+            shape.append(1)
+            axis = -1
+        shape[axis] *= self.frames
         stacked = StackedImages(min(leaf.low.min(), 0), max(leaf.high.max(), 0), shape, np.dtype(leaf.dtype).type)
-        stacked.channel_axis = axis or -1
+        stacked.channel_axis = axis
         return stacked
 
     def forward(self, window: Window) -> None:
         shifts = range(1 - self.frames, 1)
-        exists = window.view("mask", shifts)
+        mask = window.view("mask", shifts)
 
-        def stack(number: int, leaf: Leaf, frames: Tensor) -> Tensor:
+        def stack(index: int, leaf: Leaf, frames: Tensor) -> Tensor:
             axis = channel_axis(leaf)
             if is_embedded(leaf, self._one_hot_up_to):
-                # From 1, so that 0 can stand for the steps before the start.
+                # Indices start at 1, so that 0 can pad the steps before the episode's start.
                 starts = torch.as_tensor(categories(leaf)[1], device=frames.device).reshape(shape_of(leaf))
-                indices: Tensor = zero_unless(exists, frames - starts + 1).flatten(2)
+                indices: Tensor = zero_unless(mask, frames - starts + 1).flatten(2)
                 return indices
             if axis is None:
-                stacked: Tensor = zero_unless(exists, as_vector(leaf, frames)).flatten(2)
+                stacked: Tensor = zero_unless(mask, as_vector(leaf, frames)).flatten(2)
                 return stacked
             return frames.movedim(2, -1) if axis == 0 else torch.cat(frames.unbind(2), dim=axis)
 
@@ -90,12 +94,14 @@ class PreviousActionsAndRewards(ExtendingPiece, built_in="previous_actions_rewar
         return self.extend_space(setup.observation_space, {key: size for key, size in sizes.items() if size})
 
     def forward(self, window: Window) -> None:
-        added = {}
+        features = {}
         if self.actions:
             shifts = range(-self.actions, 0)
             tensors = to_leaves(self._action_space, window.view("action", shifts), "action")
             vectors = [as_vector(leaf, tensors[name]) for name, leaf in leaves(self._action_space, "action").items()]
-            added["previous_actions"] = zero_unless(window.view("mask", shifts), torch.cat(vectors, dim=-1)).flatten(2)
+            features["previous_actions"] = zero_unless(window.view("mask", shifts), torch.cat(vectors, dim=-1)).flatten(
+                2
+            )
         if self.rewards:
-            added["previous_rewards"] = window.view("reward", range(-self.rewards, 0))
-        self.extend(window, added)
+            features["previous_rewards"] = window.view("reward", range(-self.rewards, 0))
+        self.extend(window, features)

@@ -1,4 +1,4 @@
-"""Means and deviations of the training data, for the pieces that standardise."""
+"""Means and standard deviations of the training data, for the pieces that standardise."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import cast
@@ -12,11 +12,12 @@ from offline_rl.episodes.spaces import Space, to_leaves
 
 
 class Moments(nn.Module):
-    """A mean and a population deviation, merged chunk by chunk in float64."""
+    """A running mean and population standard deviation, accumulated chunk by chunk in float64."""
 
     count: Tensor
     mean: Tensor
     squares: Tensor
+    """The sum of squared differences from the mean."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -27,7 +28,8 @@ class Moments(nn.Module):
         if len(rows) == 0:
             return
         variance, mean = torch.var_mean(rows.double(), dim=0, correction=0)
-        delta, total = mean - self.mean, self.count + len(rows)
+        delta = mean - self.mean
+        total = self.count + len(rows)
         self.squares += variance * len(rows) + delta.square() * self.count * len(rows) / total
         self.mean += delta * len(rows) / total
         self.count.copy_(total)
@@ -38,40 +40,45 @@ class Moments(nn.Module):
 
 
 def fit_moments(
-    by_leaf: nn.ModuleDict, windows: Callable[[], Iterable[Window]], space: Space, column: str, counted: str
+    by_leaf: nn.ModuleDict, windows: Callable[[], Iterable[Window]], space: Space, column: str, mask_column: str
 ) -> None:
-    """Fits the moments of a column's leaves, which are keyed by their number, to the steps flagged as `counted`.
+    """Fits the moments of a column's leaves, keyed by leaf index, to the steps where `mask_column` is true.
 
     Placeholders such as -9999 are left out.
     """
-    if not (moments := cast(Mapping[str, Moments], by_leaf)):
+    moments = cast(Mapping[str, Moments], by_leaf)
+    if not moments:
         return
 
     def chunks() -> Iterator[dict[str, Tensor]]:
         for window in windows():
             tensors = list(to_leaves(space, window[column], column).values())
-            yield {number: tensors[int(number)][window[counted]] for number in moments}
+            yield {key: tensors[int(key)][window[mask_column]] for key in moments}
 
-    tallies = {name: PlaceholderCounter() for name in moments}
+    counters = {key: PlaceholderCounter() for key in moments}
     for chunk in chunks():
-        for name, rows in chunk.items():
-            moments[name].add(rows)
-            tallies[name].add(rows.cpu().numpy(), str, str)
-    placeholders = {name: found for name, tally in tallies.items() if (found := tally.placeholders())}
+        for key, rows in chunk.items():
+            moments[key].add(rows)
+            counters[key].add(rows.cpu().numpy(), str, str)
+    placeholders = {
+        key: leaf_placeholders for key, counter in counters.items() if (leaf_placeholders := counter.placeholders())
+    }
     if not placeholders:
         return
+    # Fit again, with each placeholder replaced by the mean of the real values.
     means = {}
-    for name, found in placeholders.items():
-        count = moments[name].count.expand(moments[name].mean.numel()).clone()
-        total = moments[name].mean.flatten() * count
-        for sighting in found:
-            total[sighting.element] -= sighting.value * sighting.count
-            count[sighting.element] -= sighting.count
-        means[name] = (total / count).view_as(moments[name].mean)
-        for buffer in moments[name].buffers():
+    for key, leaf_placeholders in placeholders.items():
+        count = moments[key].count.expand(moments[key].mean.numel()).clone()
+        total = moments[key].mean.flatten() * count
+        for placeholder in leaf_placeholders:
+            total[placeholder.element] -= placeholder.value * placeholder.count
+            count[placeholder.element] -= placeholder.count
+        means[key] = (total / count).view_as(moments[key].mean)
+        for buffer in moments[key].buffers():
             buffer.zero_()
     for chunk in chunks():
-        for name, found in placeholders.items():
-            if len(rows := chunk[name]):
-                mask = torch.from_numpy(placeholder_mask(rows.cpu().numpy(), found)).to(rows.device)
-                moments[name].add(torch.where(mask, means[name], rows))
+        for key, leaf_placeholders in placeholders.items():
+            rows = chunk[key]
+            if len(rows):
+                mask = torch.from_numpy(placeholder_mask(rows.cpu().numpy(), leaf_placeholders)).to(rows.device)
+                moments[key].add(torch.where(mask, means[key], rows))

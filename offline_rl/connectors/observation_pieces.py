@@ -1,4 +1,4 @@
-"""Input pieces that reshape the present observation."""
+"""Input pieces that normalise, flatten or extend the current observation."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -20,10 +20,10 @@ from offline_rl.references import checked
 
 
 class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
-    """Gives each number of a Box, images aside, mean 0 and deviation 1 over the training data, within ±`clip`.
+    """Standardises each Box that is not an image by the training data's statistics, and clips it to ±`clip`.
 
     A column that was constant becomes zero: the network has learned nothing about its other values.
-    Placeholders such as -9999 do not count towards the mean or the deviation.
+    Placeholders such as -9999 do not count towards the mean or the standard deviation.
     """
 
     @checked
@@ -34,15 +34,16 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
 
     def build(self, setup: Setup) -> Space:
         self._space = setup.observation_space
-        for number, leaf in enumerate(leaves(self._space, "").values()):
-            if self._filters(leaf):
-                self.moments[str(number)] = Moments(shape_of(leaf))
+        for index, leaf in enumerate(leaves(self._space, "").values()):
+            if self._is_normalised(leaf):
+                self.moments[str(index)] = Moments(shape_of(leaf))
         return map_space(
-            lambda leaf: Box(-np.inf, np.inf, shape_of(leaf), np.float32) if self._filters(leaf) else leaf, self._space
+            lambda leaf: Box(-np.inf, np.inf, shape_of(leaf), np.float32) if self._is_normalised(leaf) else leaf,
+            self._space,
         )
 
     @staticmethod
-    def _filters(leaf: Leaf) -> bool:
+    def _is_normalised(leaf: Leaf) -> bool:
         return isinstance(leaf, Box) and not is_image(leaf)
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
@@ -51,10 +52,10 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
     def forward(self, window: Window) -> None:
         window["obs"] = map_leaves(self._normalise, self._space, window["obs"])
 
-    def _normalise(self, number: int, leaf: Leaf, values: Tensor) -> Tensor:
-        if str(number) not in self.moments:
+    def _normalise(self, index: int, leaf: Leaf, values: Tensor) -> Tensor:
+        if str(index) not in self.moments:
             return values
-        moments = self.moments[str(number)]
+        moments = self.moments[str(index)]
         assert isinstance(moments, Moments)
         deviation = moments.deviation
         scale = torch.where(deviation > 1e-12 * moments.mean.abs(), 1 / deviation, 0)
@@ -65,8 +66,8 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
 class FlattenObservations(InputPiece, built_in="flatten_observations"):
     """Joins the leaves into one vector, in sorted key order, with categories one-hot.
 
-    With `keys`, only those entries of a Dict are joined. What is not joined, as images and the categories that the
-    network embeds never are, stays beside the vector in a Dict, where the vector is called `flat`.
+    With `keys`, only those entries of a Dict are joined. Images and embedded categories are never joined. If anything
+    is left over, the output is a Dict that holds it, with the vector under the key `flat`.
     """
 
     @checked
@@ -76,49 +77,54 @@ class FlattenObservations(InputPiece, built_in="flatten_observations"):
 
     def build(self, setup: Setup) -> Space:
         self._space = space = setup.observation_space
-        parts = children(space) if isinstance(space, Dict) else None
+        subspaces = children(space) if isinstance(space, Dict) else None
         for key in self.keys or ():
-            if parts is None or key not in parts:
-                raise InputError(f"{self.name}: the observation has no key {key!r}. {suggestion(key, parts or ())}")
-        self._untouched = {key: part for key, part in (parts or {}).items() if self.keys and key not in self.keys}
-        skipped = {name for key, part in self._untouched.items() for name in leaves(part, child_name("obs", key))}
-        chosen = {name: leaf for name, leaf in leaves(space, "obs").items() if name not in skipped}
-        apart = [name for name, leaf in chosen.items() if is_image(leaf) or is_embedded(leaf, setup.one_hot_up_to)]
-        self._joined = {name: leaf for name, leaf in chosen.items() if name not in apart}
-        self._apart = {name.removeprefix("obs."): name for name in apart}
+            if subspaces is None or key not in subspaces:
+                raise InputError(f"{self.name}: the observation has no key {key!r}. {suggestion(key, subspaces or ())}")
+        self._untouched = {
+            key: subspace for key, subspace in (subspaces or {}).items() if self.keys and key not in self.keys
+        }
+        skipped = {
+            name for key, subspace in self._untouched.items() for name in leaves(subspace, child_name("obs", key))
+        }
+        selected = {name: leaf for name, leaf in leaves(space, "obs").items() if name not in skipped}
+        separate = [name for name, leaf in selected.items() if is_image(leaf) or is_embedded(leaf, setup.one_hot_up_to)]
+        self._joined = {name: leaf for name, leaf in selected.items() if name not in separate}
+        self._separate = {name.removeprefix("obs."): name for name in separate}
         if not self._joined:
             return space
         flat = vector_space(sum(vector_size(leaf) for leaf in self._joined.values()))
-        beside = self._untouched | {key: chosen[name] for key, name in self._apart.items()}
-        self._flat_key = free_key("flat", beside)
-        return Dict({self._flat_key: flat, **beside}) if beside else flat
+        unflattened = self._untouched | {key: selected[name] for key, name in self._separate.items()}
+        self._flat_key = free_key("flat", unflattened)
+        return Dict({self._flat_key: flat, **unflattened}) if unflattened else flat
 
     def forward(self, window: Window) -> None:
         if not self._joined:
             return
         tensors = to_leaves(self._space, window["obs"], "obs")
         flat = torch.cat([as_vector(leaf, tensors[name]) for name, leaf in self._joined.items()], dim=-1)
-        beside = {key: window["obs"][key] for key in self._untouched}
-        beside |= {key: tensors[name] for key, name in self._apart.items()}
-        window["obs"] = {self._flat_key: flat, **beside} if beside else flat
+        unflattened = {key: window["obs"][key] for key in self._untouched}
+        unflattened |= {key: tensors[name] for key, name in self._separate.items()}
+        window["obs"] = {self._flat_key: flat, **unflattened} if unflattened else flat
 
 
-def free_key(key: str, taken: Iterable[str]) -> str:
-    return free_key(f"{key}_", taken) if key in taken else key
+def free_key(key: str, existing_keys: Iterable[str]) -> str:
+    """`key`, with underscores appended until it is unused."""
+    return free_key(f"{key}_", existing_keys) if key in existing_keys else key
 
 
 class ExtendingPiece(InputPiece):
-    """Adds vectors to the observation. One that is not yet a Dict moves under the key `observation`."""
+    """Base class of pieces that add vectors to the observation. A non-Dict one moves under the key `observation`."""
 
     def extend_space(self, space: Space, sizes: dict[str, int]) -> Space:
         self._is_dict = isinstance(space, Dict)
-        parts = dict(space.spaces) if isinstance(space, Dict) else {"observation": space}
-        self._keys = {key: free_key(key, parts) for key in sizes}
-        return Dict(parts | {self._keys[key]: vector_space(size) for key, size in sizes.items()})
+        subspaces = dict(space.spaces) if isinstance(space, Dict) else {"observation": space}
+        self._keys = {key: free_key(key, subspaces) for key in sizes}
+        return Dict(subspaces | {self._keys[key]: vector_space(size) for key, size in sizes.items()})
 
     def extend(self, window: Window, vectors: dict[str, Tensor]) -> None:
-        parts: dict[str, Any] = window["obs"] if self._is_dict else {"observation": window["obs"]}
-        window["obs"] = parts | {self._keys[key]: vector for key, vector in vectors.items()}
+        observation: dict[str, Any] = window["obs"] if self._is_dict else {"observation": window["obs"]}
+        window["obs"] = observation | {self._keys[key]: vector for key, vector in vectors.items()}
 
 
 class InfoToObservation(ExtendingPiece, built_in="info_to_observation"):

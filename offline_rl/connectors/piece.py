@@ -1,4 +1,4 @@
-"""The kinds of piece. A piece is written once and serves both training and acting."""
+"""The base classes of connector pieces. A piece is written once and serves both training and acting."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,18 +17,18 @@ BUILT_IN: dict[str, type["Piece"]] = {}
 
 @dataclass(frozen=True)
 class Setup:
-    """What a piece is told before its first window."""
+    """The spaces and settings that a piece's `build` receives."""
 
     observation_space: Space
-    """As the pieces before this one leave it."""
+    """The output space of the preceding pieces."""
     action_space: Space
-    """For input pieces the environment's. For action pieces, that of the actions that the piece must put out."""
+    """For an input piece, the environment's action space. For an action piece, the space that it must output."""
     agents: Sequence[str] = ()
     discount: float = 0.99
     columns: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shape of each info and extra column that some piece reads."""
     one_hot_up_to: int | None = None
-    """A category with more values than this is to stay an index, which the network embeds."""
+    """A category with more values than this stays an index, for the network to embed."""
 
 
 class Piece(Configured, nn.Module):
@@ -47,7 +47,10 @@ class Piece(Configured, nn.Module):
 
     @classmethod
     def type_name(cls) -> str:
-        return next((name for name, known in BUILT_IN.items() if known is cls), None) or super().type_name()
+        for name, piece_class in BUILT_IN.items():
+            if piece_class is cls:
+                return name
+        return super().type_name()
 
     @property
     def name(self) -> str:
@@ -58,7 +61,7 @@ class Piece(Configured, nn.Module):
         return f"{self.name}({arguments})" if arguments else self.name
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
-        """Learns from the training data, once. `windows()` goes over every step, as the earlier pieces leave it."""
+        """Fits the piece to the training data, once. `windows()` yields every step, after the preceding pieces."""
 
     def forward(self, window: Window) -> None:
         """Reads columns of the window and sets others."""
@@ -70,30 +73,31 @@ class InputPiece(Piece):
     pipeline = "env_to_module"
 
     def build(self, setup: Setup) -> Space:
-        """Prepares the piece and returns the space of the observations that it puts out."""
+        """Prepares the piece and returns the space of its output observations."""
         return setup.observation_space
 
 
 class TargetPiece(Piece):
-    """Makes what the losses need. It runs in the learner only, after the input pieces, and may look ahead."""
+    """Computes the losses' targets. It runs in the learner only, after the input pieces, and may look ahead."""
 
     pipeline = "learner"
-    serves: ClassVar[frozenset[str]] = frozenset()
-    """If set, the piece is left out for algorithms that need none of these keys."""
+    needed_for: ClassVar[frozenset[str]] = frozenset()
+    """If not empty, the piece is dropped for algorithms that need none of these batch keys."""
 
     def build(self, setup: Setup) -> None:
         """Prepares the piece."""
 
 
 class EpisodePiece(TargetPiece):
-    """A target piece that needs whole trajectories. It runs once, when they enter the pool."""
+    """A target piece that needs whole trajectories. It runs once, when they enter the episode pool."""
 
     inputs: ClassVar[tuple[str, ...]] = ()
 
     def over_trajectories(self, columns: Mapping[str, Tensor], cut: Tensor) -> dict[str, Tensor]:
-        """From the `inputs` columns, flat with trajectory after trajectory, to sums over the rest of each.
+        """Sums over the rest of each trajectory, from the `inputs` columns with the trajectories concatenated.
 
-        A sum stops before a row that is `cut`. The column `onward` is the weight with which that row's would count.
+        A sum stops before the first row where `cut` is true. The result's column `onward` is the discount to apply
+        to the sum from that row on, which is computed separately.
         """
         raise NotImplementedError
 
@@ -104,8 +108,8 @@ class ActionPiece(Piece):
     pipeline = "module_to_env"
 
     def build(self, setup: Setup) -> Space:
-        """Prepares the piece and returns the space of the actions that it takes in."""
+        """Prepares the piece and returns the space of its input actions."""
         return setup.action_space
 
     def inverse(self, window: Window) -> None:
-        """Turns `window["action"]` back into what `forward` would have taken in."""
+        """Undoes `forward` on `window["action"]`."""

@@ -21,12 +21,12 @@ DEFAULTS: dict[PipelineName, tuple[list[type[Piece]], list[type[Piece]]]] = {
 """The default pieces before and after the user's own."""
 
 
-def as_piece(piece: Any) -> Piece:
-    """A piece, from itself, its name or its spec."""
-    made: Piece = piece if isinstance(piece, Piece) else create(piece, Piece, BUILT_IN, "connector piece")
-    if not hasattr(made, "pipeline"):
-        raise InputError(f"{made.name} must derive from InputPiece, TargetPiece or ActionPiece.")
-    return made
+def as_piece(supplied: Any) -> Piece:
+    """Accepts a piece, its name or its spec."""
+    piece: Piece = supplied if isinstance(supplied, Piece) else create(supplied, Piece, BUILT_IN, "connector piece")
+    if not hasattr(piece, "pipeline"):
+        raise InputError(f"{piece.name} must derive from InputPiece, TargetPiece or ActionPiece.")
+    return piece
 
 
 class Pipeline(nn.Module):
@@ -43,23 +43,26 @@ class Pipeline(nn.Module):
 
     @classmethod
     def default(cls, name: PipelineName, pieces: Iterable[Any] = ()) -> Self:
-        """The given pieces among the default ones. A piece of a default's class stands in for that default."""
+        """The default pipeline with `pieces` inserted. A piece of the same class as a default replaces it."""
         pipeline = cls(name, pieces)
         before, after = DEFAULTS[name]
-        stacking, filtered = pipeline._positions([FrameStacking]), pipeline._positions([MeanStdFilter])
-        if stacking and not filtered:
-            # The zeros that pad a stack would swamp the deviation of values that are far from zero.
-            if stacking[0] < len(pipeline) - 1:
+        stacking_positions, filter_positions = (
+            pipeline._positions([FrameStacking]),
+            pipeline._positions([MeanStdFilter]),
+        )
+        if stacking_positions and not filter_positions:
+            # The zeros that pad a stack would dominate the standard deviation of values that are far from zero.
+            if stacking_positions[0] < len(pipeline) - 1:
                 pipeline._insert(
                     min(pipeline._positions([FlattenObservations]), default=len(pipeline)), MeanStdFilter()
                 )
-            pipeline._insert(stacking[0], MeanStdFilter())
-        for number, default in enumerate(before):
+            pipeline._insert(stacking_positions[0], MeanStdFilter())
+        for index, default in enumerate(before):
             if not pipeline._positions([default]):
-                pipeline._insert(max(pipeline._positions(before[:number]), default=-1) + 1, default())
-        for number, default in enumerate(after):
+                pipeline._insert(max(pipeline._positions(before[:index]), default=-1) + 1, default())
+        for index, default in enumerate(after):
             if not pipeline._positions([default]):
-                pipeline._insert(min(pipeline._positions(after[number:]), default=len(pipeline)), default())
+                pipeline._insert(min(pipeline._positions(after[index:]), default=len(pipeline)), default())
         return pipeline
 
     def __iter__(self) -> Iterator[Piece]:
@@ -87,12 +90,12 @@ class Pipeline(nn.Module):
         del self.pieces[self._find(which)]
         return self
 
-    def _insert(self, position: int, piece: Any) -> Self:
-        made = as_piece(piece)
-        if made.pipeline != self.name:
-            shared = " The learner runs that pipeline's pieces too." * (self.name == "learner")
-            raise InputError(f"{made.name} belongs in the {made.pipeline} pipeline, not in {self.name}.{shared}")
-        self.pieces.insert(position, made)
+    def _insert(self, position: int, supplied: Any) -> Self:
+        piece = as_piece(supplied)
+        if piece.pipeline != self.name:
+            hint = " The learner runs that pipeline's pieces too." if self.name == "learner" else ""
+            raise InputError(f"{piece.name} belongs in the {piece.pipeline} pipeline, not in {self.name}.{hint}")
+        self.pieces.insert(position, piece)
         return self
 
     def _positions(self, classes: list[type[Piece]]) -> list[int]:
@@ -102,6 +105,6 @@ class Pipeline(nn.Module):
         for position, piece in enumerate(self):
             if piece.name == which or (isinstance(which, type) and isinstance(piece, which)):
                 return position
-        wanted = which if isinstance(which, str) else which.__name__
-        hint = suggestion(wanted, (piece.name for piece in self))
-        raise InputError(f"The {self.name} pipeline has no piece {wanted!r}. {hint}")
+        piece_name = which if isinstance(which, str) else which.__name__
+        hint = suggestion(piece_name, (piece.name for piece in self))
+        raise InputError(f"The {self.name} pipeline has no piece {piece_name!r}. {hint}")

@@ -13,13 +13,13 @@ from offline_rl.connectors.window import Window
 from offline_rl.errors import InputError
 from offline_rl.references import checked
 
-_FROM_REWARDS = frozenset({"next_obs", "returns"})
+_KEYS_FROM_REWARDS = frozenset({"next_obs", "returns"})
 
 
 class RewardScaling(TargetPiece, built_in="reward_scaling"):
-    """Learns from `reward * scale + shift`. A scale of `std` divides by the deviation of the training rewards."""
+    """Learns from `reward * scale + shift`. A scale of `std` divides by the rewards' standard deviation."""
 
-    serves = _FROM_REWARDS
+    needed_for = _KEYS_FROM_REWARDS
 
     @checked
     def __init__(self, scale: FiniteFloat | Literal["std"] = "std", shift: FiniteFloat = 0.0) -> None:
@@ -28,7 +28,9 @@ class RewardScaling(TargetPiece, built_in="reward_scaling"):
         self.moments = Moments(())
 
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
-        for window in windows() if self.scale == "std" else ():
+        if self.scale != "std":
+            return
+        for window in windows():
             self.moments.add(window["reward"][window["acted"]])
 
     def forward(self, window: Window) -> None:
@@ -38,9 +40,9 @@ class RewardScaling(TargetPiece, built_in="reward_scaling"):
 
 
 class RewardClipping(TargetPiece, built_in="reward_clipping"):
-    """Keeps rewards between `low` and `high`."""
+    """Clips rewards to between `low` and `high`."""
 
-    serves = _FROM_REWARDS
+    needed_for = _KEYS_FROM_REWARDS
 
     @checked
     def __init__(self, low: FiniteFloat = -1.0, high: FiniteFloat = 1.0) -> None:
@@ -54,32 +56,33 @@ class RewardClipping(TargetPiece, built_in="reward_clipping"):
 
 
 def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
-    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, all [rows, ...]. A zero discount ends a run.
+    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, all [rows, ...]. A zero discount ends a sum.
 
-    Each pass doubles the reach of every row, so a run of n rows takes log2(n) passes.
+    A parallel scan: each pass doubles the number of rows that every sum covers, so n rows take log2(n) passes.
     """
-    sums, discounts, reach = values.clone(), discounts.clone(), 1
-    while reach < len(sums) and discounts.any():
-        sums[:-reach] += discounts[:-reach] * sums[reach:]
-        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
-        discounts[-reach:] = 0
-        reach *= 2
+    sums, discounts = values.clone(), discounts.clone()
+    stride = 1
+    while stride < len(sums) and discounts.any():
+        sums[:-stride] += discounts[:-stride] * sums[stride:]
+        discounts[:-stride] = discounts[:-stride] * discounts[stride:]
+        discounts[-stride:] = 0
+        stride *= 2
     return sums
 
 
 class Returns(EpisodePiece, built_in="returns"):
-    """Discounted returns up to the last known observation, and the discount that the value of that one gets."""
+    """The discounted return-to-go up to the last known observation, and the discount for bootstrapping from it."""
 
-    serves = frozenset({"returns"})
+    needed_for = frozenset({"returns"})
     inputs = ("reward", "has_target", "terminated")
 
     def build(self, setup: Setup) -> None:
         self.discount = setup.discount
 
     def over_trajectories(self, columns: Mapping[str, Tensor], cut: Tensor) -> dict[str, Tensor]:
-        counts = columns["has_target"] & ~cut
-        discounts = (counts & ~columns["terminated"]).double() * self.discount
-        values = torch.stack([columns["reward"].double() * counts, (~counts & ~cut).double(), cut.double()], dim=1)
+        included = columns["has_target"] & ~cut
+        discounts = (included & ~columns["terminated"]).double() * self.discount
+        values = torch.stack([columns["reward"].double() * included, (~included & ~cut).double(), cut.double()], dim=1)
         sums = discounted_sums(values, discounts[:, None]).float().unbind(1)
         return dict(zip(("returns", "final_discount", "onward"), sums, strict=True))
 
@@ -87,7 +90,7 @@ class Returns(EpisodePiece, built_in="returns"):
 class NStep(TargetPiece, built_in="n_step"):
     """Sums up to `steps` discounted rewards, and points at the observation from which to bootstrap after them."""
 
-    serves = frozenset({"next_obs"})
+    needed_for = frozenset({"next_obs"})
 
     @checked
     def __init__(self, steps: PositiveInt = 1) -> None:
@@ -99,10 +102,10 @@ class NStep(TargetPiece, built_in="n_step"):
 
     def forward(self, window: Window) -> None:
         shifts = range(self.steps)
-        usable = window.view("has_target", shifts)
+        has_target = window.view("has_target", shifts)
         terminated = window.view("terminated", shifts).any(dim=2)
-        powers = self.discount ** torch.arange(self.steps, device=usable.device)
-        later = (window.view("reward", shifts) * usable * powers)[..., 1:].sum(dim=2)
+        powers = self.discount ** torch.arange(self.steps, device=has_target.device)
+        later_rewards = (window.view("reward", shifts) * has_target * powers)[..., 1:].sum(dim=2)
         window["successor"] = window.view("mask", range(1, self.steps + 1)).sum(dim=2)
-        window["discount"] = self.discount ** usable.sum(dim=2) * (usable[..., 0] & ~terminated)
-        window["reward"] = window["reward"] + later
+        window["discount"] = self.discount ** has_target.sum(dim=2) * (has_target[..., 0] & ~terminated)
+        window["reward"] = window["reward"] + later_rewards

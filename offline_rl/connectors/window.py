@@ -1,4 +1,4 @@
-"""The trajectory view: a stretch of consecutive steps from each of many trajectories."""
+"""The trajectory view that pieces work on: consecutive steps from each of many trajectories."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,11 +14,11 @@ def zero_unless(keep: Tensor, value: Any) -> Any:
     """Zeroes a nested value wherever `keep`, which matches its leading axes, is false."""
 
     def zeroed(leaf: Tensor) -> Tensor:
-        kept = keep.reshape(keep.shape + (1,) * (leaf.ndim - keep.ndim))
-        # onnxruntime cannot fill flags or small integers.
+        mask = keep.reshape(keep.shape + (1,) * (leaf.ndim - keep.ndim))
+        # onnxruntime has no masked fill for booleans or small integers.
         if leaf.dtype == torch.bool:
-            return leaf & kept
-        return leaf.masked_fill(~kept, 0) if leaf.is_floating_point() else leaf * kept
+            return leaf & mask
+        return leaf.masked_fill(~mask, 0) if leaf.is_floating_point() else leaf * mask
 
     return map_values(zeroed, value)
 
@@ -43,10 +43,10 @@ class Window:
         return int(self.columns["mask"].shape[1])
 
     def focus(self, back: int, ahead: int, reader: str = "A piece", past_only: Sequence[str] = ()) -> "Window":
-        """The window less its first `back` and last `ahead` steps, which remain in reach of `view`."""
+        """The window without its first `back` and last `ahead` steps, which `view` can still read."""
         steps = slice(back, self.length - ahead)
-        kept = map_values(lambda leaf: leaf[:, steps], self.columns) if back or ahead else dict(self.columns)
-        window = Window(kept, self._agents)
+        columns = map_values(lambda leaf: leaf[:, steps], self.columns) if back or ahead else dict(self.columns)
+        window = Window(columns, self._agents)
         window._context, window._back, window._ahead = self.columns, back, ahead
         window._reader, window._past_only = reader, past_only
         return window
@@ -55,7 +55,7 @@ class Window:
         return name in self.columns
 
     def __getitem__(self, name: str) -> Any:
-        self._check(self.columns, name, 0)
+        self._check_readable(self.columns, name, 0)
         return self.columns[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -64,9 +64,9 @@ class Window:
         def check(leaf: Any) -> None:
             expected = tuple(self.columns["mask"].shape)
             if not isinstance(leaf, Tensor) or leaf.shape[:2] != expected:
-                got = tuple(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__
+                actual = tuple(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__
                 raise InputError(
-                    f"{self._reader} set {name!r} to {got}; it must be a tensor whose shape starts {expected}."
+                    f"{self._reader} set {name!r} to {actual}; it must be a tensor whose shape starts {expected}."
                 )
 
         map_values(check, value)
@@ -82,20 +82,20 @@ class Window:
         Several shifts, such as `range(-3, 1)`, make a new axis: [trajectories, time, shifts, ...].
         """
         if not isinstance(shift, int):
-            return map_values(lambda *views: torch.stack(views, dim=2), *(self.view(name, each) for each in shift))
-        self._check(self._context, name, shift)
+            return map_values(lambda *views: torch.stack(views, dim=2), *(self.view(name, offset) for offset in shift))
+        self._check_readable(self._context, name, shift)
         steps = slice(self._back + shift, self._back + shift + self.length)
         return zero_unless(
             self._context["mask"][:, steps], map_values(lambda leaf: leaf[:, steps], self._context[name])
         )
 
     def agents(self) -> Iterator[tuple[str, Tensor]]:
-        """Each agent of the module, and which trajectories are its own: bool [trajectories]."""
-        numbers = self.columns["agent"].amax(dim=1)
-        for number, agent in enumerate(self._agents):
-            yield agent, numbers == number
+        """Yields each agent of the module with a mask of its trajectories, bool [trajectories]."""
+        agent_indices = self.columns["agent"].amax(dim=1)
+        for index, agent in enumerate(self._agents):
+            yield agent, agent_indices == index
 
-    def _check(self, columns: dict[str, Any], name: str, shift: int) -> None:
+    def _check_readable(self, columns: dict[str, Any], name: str, shift: int) -> None:
         if name not in columns:
             if name == "reward":
                 hint = "The data must have rewards, and act() must be given reward= after the first step."
@@ -117,10 +117,10 @@ class Window:
 
 
 def nested_window(columns: dict[str, Tensor], spaces: AgentSpaces, agents: Sequence[str]) -> Window:
-    """Gathers the leaves' columns under `obs` and `action`."""
+    """A window in which the flat per-leaf columns are nested under `obs` and `action`."""
     nested = {
         "obs": from_leaves(spaces.observation, columns, "obs"),
         "action": from_leaves(spaces.action, columns, "action"),
     }
-    others = {name: column for name, column in columns.items() if name.partition(".")[0] not in nested}
-    return Window(nested | others, agents)
+    other_columns = {name: column for name, column in columns.items() if name.partition(".")[0] not in nested}
+    return Window(nested | other_columns, agents)

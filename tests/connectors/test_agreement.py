@@ -1,10 +1,12 @@
-"""The learner and the EnvRunner must show the network the same thing."""
+"""The learner and the EnvRunner must give the network identical inputs."""
 
 import numpy as np
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import offline_rl as orl
+from offline_rl.loading.piece_fitting import fit_pieces
 from offline_rl.recording.recorder import Recorder
 from support import strategies
 from support.acting import Tap, replay, untrained_policy
@@ -35,10 +37,10 @@ def test_the_learners_view_of_each_step_is_what_the_runner_fed_the_network(space
     connectors = {"env_to_module": inputs, "learner": [*targets, orl.NStep(steps)]}
     fitted = orl.OfflineData(dataset_of(*scripts, spaces=spaces), connectors=connectors)
     policy = untrained_policy(fitted)
-    fed = Tap(policy.modules["default"].network.trunk.encoder)
+    tap = Tap(policy.modules["default"].network.trunk.encoder)
 
     recorder = Recorder({"agent": spaces}, [])
-    played = [recorder.convert(own) for own in replay(policy, spaces, scripts, sample=True)]
+    played = [recorder.convert(rollout) for rollout in replay(policy, spaces, scripts, sample=True)]
     learner = orl.OfflineData(dataset_of(*played, spaces=spaces), connectors=connectors)
-    learner.fit(fitted.connectors)
-    assert_same(in_order(learner)["obs"], fed.rows())
+    learner.loader = fit_pieces(learner.spec, torch.device("cpu"), fitted.connectors)
+    assert_same(in_order(learner)["obs"], tap.rows())

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import offline_rl as orl
-from support import own
+from support import user_code
 from support.data import dataset_of, episode, in_order, small_job
 
 
@@ -29,7 +29,7 @@ def test_the_defaults_print_as_named_pieces():
 
 def test_pieces_are_edited_by_name_or_class():
     pipeline = orl.Connectors().env_to_module
-    pipeline.prepend(orl.FrameStacking()).append(own.Difference()).remove(orl.MeanStdFilter)
+    pipeline.prepend(orl.FrameStacking()).append(user_code.Difference()).remove(orl.MeanStdFilter)
     pipeline.insert_before("flatten_observations", "previous_actions_rewards")
     pipeline.insert_after("Difference", {"type": "mean_std_filter", "clip": 3})
     assert names(pipeline) == [
@@ -45,7 +45,7 @@ def test_pieces_are_edited_by_name_or_class():
         pipeline.append(orl.NStep())
 
 
-def test_a_piece_of_a_defaults_class_stands_in_for_it():
+def test_a_piece_of_a_defaults_class_replaces_that_default():
     connectors = orl.Connectors([orl.NStep(3), orl.RewardClipping(), orl.MeanStdFilter(clip=None)])
     assert names(connectors.env_to_module) == ["mean_std_filter", "flatten_observations"]
     assert [piece.steps for piece in connectors.learner if piece.name == "n_step"] == [3]
@@ -59,7 +59,7 @@ def test_a_piece_of_a_defaults_class_stands_in_for_it():
         [{"type": "frame_stacking", "frames": 2}],
         orl.Pipeline.default("env_to_module", [orl.FrameStacking(2)]),
         orl.Connectors([orl.FrameStacking(2)]),
-        own.stack_vectors,
+        user_code.stack_vectors,
         "support.user_code:stack_vectors",
         lambda observation_space, action_space: orl.FrameStacking(2),
     ],
@@ -147,7 +147,7 @@ def test_by_default_stacked_frames_keep_their_deviation_far_from_zero():
     assert stacked[1:, 0].tolist() == stacked[:-1, 1].tolist()
 
 
-class OneWay(orl.ActionPiece):
+class HasNoInverse(orl.ActionPiece):
     def forward(self, window):
         window["action"] = 1 - window["action"]
 
@@ -168,9 +168,13 @@ class ReshapesABuffer(orl.InputPiece):
 
 @pytest.mark.parametrize(
     ("piece", "message"),
-    [(OneWay, "needs inverse"), (KeepsAnAttribute, "mean would not be saved"), (ReshapesABuffer, "their final shapes")],
+    [
+        (HasNoInverse, "needs inverse"),
+        (KeepsAnAttribute, "mean would not be saved"),
+        (ReshapesABuffer, "their final shapes"),
+    ],
 )
-def test_a_piece_that_would_act_otherwise_than_it_trained_is_refused(dataset, piece, message, home):
+def test_a_piece_that_would_differ_between_training_and_acting_is_refused(dataset, piece, message, home):
     with pytest.raises(orl.InputError, match=message):
         orl.train(small_job(dataset, connectors=piece()))
     assert not (home / "runs").exists()

@@ -1,4 +1,4 @@
-"""What an algorithm is: settings, and an objective that turns a batch into per-row losses."""
+"""The base classes of an algorithm: its settings, and an objective that turns a batch into per-row losses."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -18,14 +18,14 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class Loss(NamedTuple):
-    """One value per row. The learner averages it over the rows that are not padding and, if given, in `mask`."""
+    """A loss per row. The learner averages it over the rows that are not padding and, if given, are in `mask`."""
 
     values: Tensor
     mask: Tensor | None = None
 
 
 class TargetPair(NamedTuple):
-    """A target network, and how it follows its source."""
+    """A target network, its online network, and the rate and interval of its Polyak updates."""
 
     target: nn.Module
     source: nn.Module
@@ -34,7 +34,7 @@ class TargetPair(NamedTuple):
 
 
 class Step(Protocol):
-    """What the learner offers during one update. Noise and batch statistics come from here and nowhere else."""
+    """The learner's noise, batch statistics and logging for one update. Losses must get these nowhere else."""
 
     @property
     def update(self) -> int:
@@ -44,7 +44,7 @@ class Step(Protocol):
         """Standard normal noise, [rows, *shape]."""
 
     def uniform(self, *shape: int) -> Tensor:
-        """Noise in [-1, 1), [rows, *shape]."""
+        """Uniform noise in [-1, 1), [rows, *shape]."""
 
     def mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean of per-row values over the whole batch, without a gradient."""
@@ -57,7 +57,7 @@ class Objective(nn.Module, ABC):
     """One module's networks and losses. The learner minimises the sum of the losses with Adam."""
 
     policy: PolicyNetwork
-    """The network that is saved and acts."""
+    """The network that is saved and deployed."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,18 +65,21 @@ class Objective(nn.Module, ABC):
         self.target_pairs: list[TargetPair] = []
 
     def set_learning_rate(self, trained: nn.Module | nn.Parameter, rate: float) -> None:
-        """For parameters that should not use the algorithm's `learning_rate`."""
+        """Overrides the algorithm's `learning_rate` for a network or a parameter."""
         parameters = trained.parameters() if isinstance(trained, nn.Module) else [trained]
         self.learning_rates |= dict.fromkeys(parameters, rate)
 
     def target_of(self, network: Network, rate: float, every: int = 1) -> Network:
-        """A copy that is not trained, but moves a share `rate` of the way to the network at one update in `every`."""
+        """A target network: a frozen copy that gets a Polyak update with τ = `rate` once every `every` updates."""
         target = copy.deepcopy(network).requires_grad_(False)
         self.target_pairs.append(TargetPair(target, network, rate, every))
         return target
 
     def phase(self, update: int) -> Hashable | None:
-        """For CUDA graphs, if `losses` reads `step.update`: equal where it runs the same operations and numbers."""
+        """The key under which an update's CUDA graph is cached. Override it if `losses` reads `step.update`.
+
+        Updates with equal keys must run the same operations with the same Python numbers.
+        """
         return None
 
     @abstractmethod
@@ -86,14 +89,14 @@ class Objective(nn.Module, ABC):
 
 @contextmanager
 def frozen(network: nn.Module) -> Iterator[None]:
-    """What is computed in the block passes gradients through the network without training it."""
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    for parameter in trained:
+    """Within the block, gradients flow through the network to its inputs but not to its parameters."""
+    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    for parameter in trainable:
         parameter.requires_grad_(False)
     try:
         yield
     finally:
-        for parameter in trained:
+        for parameter in trainable:
             parameter.requires_grad_(True)
 
 
@@ -101,19 +104,19 @@ class Algorithm(Settings, ABC):
     """An algorithm's settings. A subclass adds its own as fields, and builds its objective."""
 
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs", "returns"})
-    """Which groups of keys the batch must have: these two, and `next_action` beside `next_obs`. All need rewards."""
+    """The groups of batch keys to make: `next_obs`, `returns`, and `next_action` with `next_obs`. All need rewards."""
 
     learning_rate: PositiveFloat = 1e-3
-    """Adam's step size."""
+    """Adam's learning rate."""
     schedule: Literal["cosine", "constant"] = "cosine"
-    """`cosine` lowers every learning rate smoothly to zero at the last update."""
+    """Learning-rate schedule. `cosine` decays every learning rate to zero at the last update."""
     max_gradient_norm: PositiveFloat | None = None
-    """Scales down any gradient with a larger norm."""
+    """If set, gradients are clipped to this norm."""
     discount: float = Field(default=0.99, ge=0, le=1)
-    """Discount factor."""
+    """Discount factor (gamma)."""
 
     def for_actions(self, actions: ActionLayout) -> Self:
-        """Fills in the defaults that depend on the kind of action, or refuses the kind."""
+        """Fills in the defaults that depend on the action space, or raises if that space is unsupported."""
         return self
 
     @abstractmethod
@@ -125,4 +128,4 @@ class RewardAlgorithm(Algorithm):
     """The settings of every built-in algorithm that learns from rewards."""
 
     normalize_rewards: bool = True
-    """Learns values around a level, and in a unit, that are fitted to the training data. The papers do not."""
+    """Normalises values by an offset (level) and a scale (unit) fitted to the training data. The papers do not."""

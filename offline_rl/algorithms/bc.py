@@ -11,7 +11,7 @@ class BC(Algorithm):
     """Imitates the recorded actions, by minimising -log π(a|s). It needs no rewards."""
 
     needs: ClassVar[frozenset[str]] = frozenset()
-    # Cloning looks at no reward, so this is no setting of it.
+    # BC ignores rewards. A ClassVar removes the inherited field from its settings.
     discount: ClassVar[float] = 1.0  # type: ignore[misc]
 
     def build(self, networks: Networks) -> Objective:
@@ -24,4 +24,5 @@ class BCObjective(Objective):
         self.policy = networks.policy()
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
-        return {"policy": Loss(-self.policy(batch["obs"], batch.get("action_mask")).log_prob(batch["action"]))}
+        distribution = self.policy(batch["obs"], batch.get("action_mask"))
+        return {"policy": Loss(-distribution.log_prob(batch["action"]))}

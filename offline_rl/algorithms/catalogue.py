@@ -1,4 +1,4 @@
-"""Algorithms by name."""
+"""The built-in algorithms by name, and the parsing of a job's `algorithm` key."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,20 +24,22 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def name_of(algorithm: Algorithm) -> str:
-    return next((name for name, known in ALGORITHMS.items() if known is type(algorithm)), "") or reference_to(
-        type(algorithm)
-    )
+    """A built-in algorithm's name, or `module:Class` for a user's."""
+    for name, algorithm_class in ALGORITHMS.items():
+        if algorithm_class is type(algorithm):
+            return name
+    return reference_to(type(algorithm))
 
 
-def as_algorithm(given: Any) -> Algorithm:
-    """From an instance, a name, or `{name: NAME, **settings}`."""
-    if isinstance(given, Algorithm):
-        return given
-    if isinstance(given, str):
-        given = {"name": given}
-    if not isinstance(given, Mapping) or "name" not in given:
-        raise InputError(f"expected an algorithm, its name or {{name: NAME, ...}}, got {given!r}")
-    found: type[Algorithm] = find_class(given["name"], Algorithm, ALGORITHMS, "algorithm")
-    if found.__abstractmethods__:
-        raise InputError(f"{given['name']} has no build(self, networks) method.")
-    return found.model_validate({key: value for key, value in given.items() if key != "name"})
+def as_algorithm(supplied: Any) -> Algorithm:
+    """Accepts an instance, a name, or `{name: NAME, **settings}`."""
+    if isinstance(supplied, Algorithm):
+        return supplied
+    if isinstance(supplied, str):
+        supplied = {"name": supplied}
+    if not isinstance(supplied, Mapping) or "name" not in supplied:
+        raise InputError(f"expected an algorithm, its name or {{name: NAME, ...}}, got {supplied!r}")
+    algorithm_class: type[Algorithm] = find_class(supplied["name"], Algorithm, ALGORITHMS, "algorithm")
+    if algorithm_class.__abstractmethods__:
+        raise InputError(f"{supplied['name']} has no build(self, networks) method.")
+    return algorithm_class.model_validate({key: value for key, value in supplied.items() if key != "name"})

@@ -1,4 +1,4 @@
-"""What several algorithms have in common."""
+"""Action-space checks and loss terms that several algorithms share."""
 
 import torch
 from torch import Tensor
@@ -26,10 +26,10 @@ def require_continuous(algorithm: Algorithm, actions: ActionLayout) -> None:
 
 
 def advantage_weights(advantages: Tensor, mean_square: Tensor, beta: float, max_weight: float) -> Tensor:
-    """[rows] from advantages [rows] and their scalar mean square."""
+    """exp(β A / rms(A)), clipped at `max_weight`. `advantages` is [rows], and `mean_square` a scalar."""
     return torch.exp(beta * advantages / (mean_square.sqrt() + 1e-8)).clamp(max=max_weight)
 
 
-def smoothed(actions: Tensor, noise: Tensor, deviation: float, most: float) -> Tensor:
-    """TD3's target action: moved by clipped noise, so that no narrow peak of Q is believed. All [rows, dimensions]."""
-    return (actions + (deviation * noise).clamp(-most, most)).clamp(-1, 1)
+def smooth_target_actions(actions: Tensor, noise: Tensor, std: float, clip: float) -> Tensor:
+    """TD3's target policy smoothing, which keeps targets from exploiting narrow peaks of Q. All [rows, dimensions]."""
+    return (actions + (std * noise).clamp(-clip, clip)).clamp(-1, 1)

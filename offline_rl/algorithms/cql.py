@@ -14,20 +14,20 @@ from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
 from offline_rl.episodes.spaces import describe
 from offline_rl.errors import InputError
-from offline_rl.models.distributions import ActionDistribution, chosen
+from offline_rl.models.distributions import ActionDistribution, gather_choices
 from offline_rl.models.networks import Networks
 
 _CONTINUOUS_ONLY = ("actor_learning_rate", "temperature_learning_rate", "samples", "lagrange_threshold", "bc_warmup")
 _MAX_LOG_MULTIPLIER = math.log(1e6)
 _DISCRETE_WEIGHT, _CONTINUOUS_WEIGHT = 0.2, 0.5
 RAW_TEMPERATURE_RATE = 1e-4
-"""The default without a fitted unit. Format 1 wrote it into every job, also for discrete actions."""
-_FITTED_TEMPERATURE_RATE = 1e-3
-"""In the fitted unit the temperature starts high, and must come down within a short job."""
+"""The default without `normalize_rewards`. Format 1 wrote it into every job, also for discrete actions."""
+_NORMALISED_TEMPERATURE_RATE = 1e-3
+"""With `normalize_rewards` the temperature starts high, and must come down within a short job."""
 
 
 class CQL(RewardAlgorithm):
-    """Q-learning that distrusts unseen actions: adds w (log Σ_a exp Q(s, a) - Q(s, a_data)) to the TD loss.
+    """Conservative Q-learning, which adds w (log Σ_a exp Q(s, a) - Q(s, a_data)) to the TD loss.
 
     Discrete actions use a double-DQN target and the exact sum. Continuous ones use a soft actor-critic and estimate
     the sum by sampling. Kumar et al. 2020, "Conservative Q-Learning for Offline Reinforcement Learning".
@@ -36,19 +36,19 @@ class CQL(RewardAlgorithm):
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
     conservative_weight: NonNegativeFloat | None = None
-    """The penalty's weight w: by default 0.2 for discrete actions and 0.5 for continuous ones, in the fitted unit."""
+    """Penalty weight w. With `normalize_rewards`, the default is 0.2 for discrete actions and 0.5 for continuous."""
     target_rate: float = Field(default=0.005, gt=0, le=1)
-    """The share of the way that the target networks move at every update."""
+    """Polyak averaging coefficient τ of the target networks, applied at every update."""
     actor_learning_rate: PositiveFloat = 3e-4
-    """Continuous only. The policy's step size; `learning_rate` is that of the Q-functions."""
+    """Continuous only. The actor's learning rate; `learning_rate` is the critics'."""
     temperature_learning_rate: PositiveFloat | None = None
-    """Continuous only. Step size of the temperature and the Lagrange multiplier: 0.001, or 0.0001 in raw units."""
+    """Continuous only. For the temperature and Lagrange multiplier: 0.001, or 0.0001 without `normalize_rewards`."""
     samples: PositiveInt = 2
-    """Continuous only. How many actions each of the three proposals contributes to the sum. The paper has 10."""
+    """Continuous only. Actions sampled from each of the three proposals for the log-sum-exp. The paper uses 10."""
     lagrange_threshold: float | None = None
-    """Continuous only. If set, a learned multiplier on w steers the penalty towards this value."""
+    """Continuous only. If set, a learned Lagrange multiplier on w drives the penalty towards this value."""
     bc_warmup: NonNegativeInt = 0
-    """Continuous only. For this many updates the policy clones the data instead of following the Q-functions."""
+    """Continuous only. Number of initial updates in which the actor does behaviour cloning instead of maximising Q."""
 
     def for_actions(self, actions: ActionLayout) -> Self:
         if actions.choices and actions.dimensions:
@@ -74,7 +74,7 @@ class CQL(RewardAlgorithm):
     def temperature_rate(self) -> float:
         if self.temperature_learning_rate is not None:
             return self.temperature_learning_rate
-        return _FITTED_TEMPERATURE_RATE if self.normalize_rewards else RAW_TEMPERATURE_RATE
+        return _NORMALISED_TEMPERATURE_RATE if self.normalize_rewards else RAW_TEMPERATURE_RATE
 
     def weight_for(self, actions: ActionLayout) -> float:
         if self.conservative_weight is not None:
@@ -84,39 +84,46 @@ class CQL(RewardAlgorithm):
         return 1.0 if actions.choices else 5.0
 
     def build(self, networks: Networks) -> Objective:
-        return (DiscreteCQLObjective if networks.actions.choices else ContinuousCQLObjective)(self, networks)
+        if networks.actions.choices:
+            return DiscreteCQLObjective(self, networks)
+        return ContinuousCQLObjective(self, networks)
 
 
 def double_q_value(online: Tensor, target: Tensor) -> Tensor:
-    """The target network's value of the online network's best action: [rows] from two of [rows, choices, values]."""
-    return chosen(target, online.argmax(dim=2))
+    """The target network's Q [rows] of the online network's best action. Both inputs are [rows, choices, values]."""
+    return gather_choices(target, online.argmax(dim=2))
 
 
 def discrete_penalty(q_values: Tensor, actions: Tensor) -> Tensor:
-    """[rows] from Q [rows, choices, values]. Q adds up over the choices, so the log-sum-exp does too."""
-    return q_values.logsumexp(dim=2).sum(dim=1) - chosen(q_values, actions)
+    """The CQL penalty [rows] from Q [rows, choices, values]. Q is a sum over the choices, so the log-sum-exp is too."""
+    return q_values.logsumexp(dim=2).sum(dim=1) - gather_choices(q_values, actions)
 
 
 def sampled_log_sum_exp(q_values: Tensor, log_densities: Tensor) -> Tensor:
-    """[..., rows] from Q [..., rows, samples] and the log densities [rows, samples] that proposed the actions."""
+    """An importance-sampled log-sum-exp [..., rows] of Q [..., rows, samples].
+
+    `log_densities` [rows, samples] are those of the actions under the proposals that they were drawn from.
+    """
     return (q_values - log_densities).logsumexp(dim=-1)
 
 
 def temperature_loss(log_temperature: Tensor, log_probabilities: Tensor, target_entropy: float) -> Tensor:
-    """[rows]. Its gradient raises the temperature while the policy's entropy is below the target."""
+    """SAC's temperature loss, [rows]. It raises the temperature while the policy's entropy is below the target."""
     return -log_temperature * (log_probabilities.detach() + target_entropy)
 
 
 class DiscreteCQLObjective(Objective):
-    """The policy's logits are Q. The loss is squared, since the paper's, Huber's, ignores rare and large rewards.
+    """The policy's logits are Q. The TD loss is squared, since the paper's Huber loss ignores rare, large rewards.
 
-    Where every step pays the same, all safe actions are worth nearly the same, and a close fit leaves the choice among
-    them to noise. The paper's loss and stronger penalty keep such a policy away from failure, so they are used there.
+    If every step has the same reward, all safe actions have nearly the same value, and a close fit leaves the choice
+    among them to noise. In that case the paper's Huber loss and relatively stronger penalty are used, which keep the
+    policy away from failure.
     """
 
     def __init__(self, settings: CQL, networks: Networks) -> None:
         super().__init__()
-        self.weight, self.normalized = settings.weight_for(networks.actions), settings.normalize_rewards
+        self.weight = settings.weight_for(networks.actions)
+        self.normalize_rewards = settings.normalize_rewards
         self.reward_scale = RewardScale(counts_steps=True)
         self.policy = networks.policy()
         self.target = self.target_of(self.policy, settings.target_rate)
@@ -124,15 +131,15 @@ class DiscreteCQLObjective(Objective):
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         q_values = self.policy(batch["obs"], batch.get("action_mask")).logits
         with torch.no_grad():
-            successor = batch["next_obs"], batch.get("next_action_mask")
-            next_values = double_q_value(self.policy(*successor).logits, self.target(*successor).logits)
+            next_inputs = batch["next_obs"], batch.get("next_action_mask")
+            next_values = double_q_value(self.policy(*next_inputs).logits, self.target(*next_inputs).logits)
             targets = self.reward_scale.target(batch["reward"], batch["discount"], next_values)
-        taken = chosen(q_values, batch["action"])
-        step.log("q", self.reward_scale.value(taken))
-        td_loss = nn.functional.huber_loss(taken, targets, reduction="none")
-        if self.normalized:
+        q_data = gather_choices(q_values, batch["action"])
+        step.log("q", self.reward_scale.value(q_data))
+        td_loss = nn.functional.huber_loss(q_data, targets, reduction="none")
+        if self.normalize_rewards:
             td_loss = torch.where(
-                self.reward_scale.counting > 0, _DISCRETE_WEIGHT * td_loss, (taken - targets).square()
+                self.reward_scale.counting > 0, _DISCRETE_WEIGHT * td_loss, (q_data - targets).square()
             )
         return {
             "td": Loss(td_loss, batch["has_target"]),
@@ -141,11 +148,16 @@ class DiscreteCQLObjective(Objective):
 
 
 class ContinuousCQLObjective(Objective):
-    """Entropy and the soft maximum are weighed against one step's reward, which can be far smaller than the unit."""
+    """SAC with the CQL penalty.
+
+    The entropy term and the log-sum-exp are scaled by the spread of one step's reward, which can be far smaller than
+    the unit that values are normalised by.
+    """
 
     def __init__(self, settings: CQL, networks: Networks) -> None:
         super().__init__()
-        self.settings, self.dimensions = settings, networks.actions.dimensions
+        self.settings = settings
+        self.dimensions = networks.actions.dimensions
         self.weight = settings.weight_for(networks.actions)
         self.reward_scale = RewardScale()
         self.policy = networks.policy(squashed=True)
@@ -162,55 +174,63 @@ class ContinuousCQLObjective(Objective):
         return update < self.settings.bc_warmup
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
-        here = self.policy(batch["obs"])
+        distribution = self.policy(batch["obs"])
         features = self.critics.trunk(batch["obs"])
-        return self._critic_losses(batch, step, here, features) | self._actor_losses(
-            batch, step, here, features.detach()
-        )
+        critic_losses = self._critic_losses(batch, step, distribution, features)
+        actor_losses = self._actor_losses(batch, step, distribution, features.detach())
+        return critic_losses | actor_losses
 
-    def _critic_losses(self, batch: Batch, step: Step, here: ActionDistribution, features: Tensor) -> dict[str, Loss]:
-        settings, shape = self.settings, (self.settings.samples, self.dimensions)
+    def _critic_losses(
+        self, batch: Batch, step: Step, distribution: ActionDistribution, features: Tensor
+    ) -> dict[str, Loss]:
+        settings = self.settings
+        shape = (settings.samples, self.dimensions)
         with torch.no_grad():
-            after = self.policy(batch["next_obs"])
-            next_values = self.targets(batch["next_obs"], after.sample(step.normal(self.dimensions))[0]).amin(dim=0)
+            next_distribution = self.policy(batch["next_obs"])
+            next_actions, _ = next_distribution.sample(step.normal(self.dimensions))
+            next_values = self.targets(batch["next_obs"], next_actions).amin(dim=0)
             targets = self.reward_scale.target(batch["reward"], batch["discount"], next_values)
             uniform = step.uniform(*shape)
             proposals, log_densities = zip(
                 (uniform, torch.full_like(uniform[..., 0], -self.dimensions * math.log(2))),
-                here.sample(step.normal(*shape)),
-                after.sample(step.normal(*shape)),
+                distribution.sample(step.normal(*shape)),
+                next_distribution.sample(step.normal(*shape)),
                 strict=True,
             )
-        # All proposals are scored at s, those of the policy at s' too.
-        scores = self.critics.score(features, torch.cat([batch["action"][:, None], *proposals], dim=1))
-        taken = scores[..., 0]
-        softness = self.reward_scale.reward_spread
-        soft_maximum = softness * sampled_log_sum_exp(scores[..., 1:] / softness, torch.cat(log_densities, dim=1))
-        penalty = (soft_maximum - taken).mean(dim=0)
-        step.log("q", self.reward_scale.value(taken.mean(dim=0)))
+        # All proposals are scored at s, even those sampled from the policy at s'.
+        q_values = self.critics.score(features, torch.cat([batch["action"][:, None], *proposals], dim=1))
+        q_data = q_values[..., 0]
+        reward_spread = self.reward_scale.reward_spread
+        log_sum_exp = reward_spread * sampled_log_sum_exp(
+            q_values[..., 1:] / reward_spread, torch.cat(log_densities, dim=1)
+        )
+        penalty = (log_sum_exp - q_data).mean(dim=0)
+        step.log("q", self.reward_scale.value(q_data.mean(dim=0)))
 
-        losses = {"td": Loss((taken - targets).square().mean(dim=0), batch["has_target"])}
-        weighted = self.weight * penalty
+        losses = {"td": Loss((q_data - targets).square().mean(dim=0), batch["has_target"])}
+        weighted_penalty = self.weight * penalty
         if settings.lagrange_threshold is None:
-            return losses | {"conservative": Loss(weighted)}
+            return losses | {"conservative": Loss(weighted_penalty)}
         multiplier = self.log_multiplier.clamp(max=_MAX_LOG_MULTIPLIER).exp()
         step.log("multiplier", multiplier)
         return losses | {
-            "conservative": Loss(multiplier.detach() * weighted),
+            "conservative": Loss(multiplier.detach() * weighted_penalty),
             "multiplier": Loss(-multiplier * (penalty.detach() - settings.lagrange_threshold)),
         }
 
-    def _actor_losses(self, batch: Batch, step: Step, here: ActionDistribution, features: Tensor) -> dict[str, Loss]:
-        actions, log_probabilities = here.sample(step.normal(self.dimensions))
+    def _actor_losses(
+        self, batch: Batch, step: Step, distribution: ActionDistribution, features: Tensor
+    ) -> dict[str, Loss]:
+        actions, log_probabilities = distribution.sample(step.normal(self.dimensions))
         if step.update < self.settings.bc_warmup:
-            gain = here.log_prob(batch["action"])
+            actor_objective = distribution.log_prob(batch["action"])
         else:
             with frozen(self.critics.heads):
-                gain = self.critics.score(features, actions).amin(dim=0)
+                actor_objective = self.critics.score(features, actions).amin(dim=0)
         temperature = self.reward_scale.reward_spread * self.log_temperature.detach().exp()
         step.log("temperature", temperature)
         step.log("entropy", -log_probabilities)
         return {
-            "actor": Loss(temperature * log_probabilities - gain),
+            "actor": Loss(temperature * log_probabilities - actor_objective),
             "temperature": Loss(temperature_loss(self.log_temperature, log_probabilities, -self.dimensions)),
         }

@@ -14,20 +14,20 @@ from offline_rl.models.networks import Networks
 
 
 class MARWIL(RewardAlgorithm):
-    """Cloning that prefers the actions that did better than expected: minimises -exp(β A / c) log π(a|s).
+    """Advantage-weighted behaviour cloning: minimises -exp(β A / c) log π(a|s).
 
-    A = R - V(s), where R is the rest of the episode's discounted return and V is fitted to R. c is the running root
-    mean square of A. Wang et al. 2018, "Exponentially Weighted Imitation Learning for Batched Historical Data".
+    A = R - V(s), where R is the discounted return-to-go and V is fitted to R. c is the running root mean square of A.
+    Wang et al. 2018, "Exponentially Weighted Imitation Learning for Batched Historical Data".
     """
 
     needs: ClassVar[frozenset[str]] = frozenset({"returns"})
 
     beta: NonNegativeFloat = 1.0
-    """How strongly better actions are preferred. 0 is BC."""
+    """Inverse temperature β of the advantage weights. 0 gives BC."""
     max_weight: float = Field(default=20.0, ge=1)
-    """The most that one step can weigh."""
+    """Advantage weights are clipped to this value."""
     advantage_rate: float = Field(default=0.01, gt=0, le=1)
-    """How fast the advantages' running mean square follows the batches."""
+    """Update rate of the moving average of the squared advantages."""
 
     def build(self, networks: Networks) -> Objective:
         return MARWILObjective(self, networks)
@@ -38,7 +38,8 @@ class MARWILObjective(Objective):
 
     def __init__(self, settings: MARWIL, networks: Networks) -> None:
         super().__init__()
-        self.settings, self.reward_scale = settings, RewardScale()
+        self.settings = settings
+        self.reward_scale = RewardScale()
         self.policy = networks.policy()
         self.value = networks.value()
         self.register_buffer("mean_square", torch.ones(()))
@@ -47,15 +48,17 @@ class MARWILObjective(Objective):
         return update == 0
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
-        settings, known, values = self.settings, batch["has_target"], self.value(batch["obs"])
+        settings = self.settings
+        has_target = batch["has_target"]
+        values = self.value(batch["obs"])
         with torch.no_grad():
-            # An episode that did not terminate is completed with the value of its last observation.
-            beyond = self.value(batch["final_obs"]) if "final_obs" in batch else torch.zeros_like(values)
-            returns = self.reward_scale.target(batch["returns"], batch["final_discount"], beyond)
-            advantages = (returns - values) * known
-            self.mean_square.lerp_(
-                step.mean(advantages.square(), known), settings.advantage_rate if step.update else 1.0
-            )
+            # An episode that did not terminate bootstraps from the value of its last observation.
+            final_values = self.value(batch["final_obs"]) if "final_obs" in batch else torch.zeros_like(values)
+            returns = self.reward_scale.target(batch["returns"], batch["final_discount"], final_values)
+            advantages = (returns - values) * has_target
+            # The first batch initialises the running mean.
+            rate = 1.0 if step.update == 0 else settings.advantage_rate
+            self.mean_square.lerp_(step.mean(advantages.square(), has_target), rate)
             weights = advantage_weights(advantages, self.mean_square, settings.beta, settings.max_weight)
 
         step.log("value", self.reward_scale.value(values))
@@ -64,5 +67,5 @@ class MARWILObjective(Objective):
         log_probabilities = self.policy(batch["obs"], batch.get("action_mask")).log_prob(batch["action"])
         return {
             "policy": Loss(-weights * log_probabilities),
-            "value": Loss((values - returns).square(), known),
+            "value": Loss((values - returns).square(), has_target),
         }

@@ -1,4 +1,4 @@
-"""The level and the unit in which values are learned, so that the units of the rewards do not matter."""
+"""Value normalisation by an offset (`level`) and a scale (`unit`), so that the units of the rewards do not matter."""
 
 import math
 from collections.abc import Iterable
@@ -6,30 +6,35 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-_ROUNDING, _SAME_REWARD, _LEAST_SPREAD = 1e-6, 0.01, 0.1
+_EPSILON = 1e-6
+_CONSTANT_REWARD_TOLERANCE = 0.01
+"""Rewards count as constant if their standard deviation is below this fraction of their mean."""
+_MIN_RELATIVE_SPREAD = 0.1
+"""`reward_spread` is computed from at least this fraction of the mean reward."""
 
 
 class RewardScale(nn.Module):
-    """A value in the user's units is `level + unit * prediction`. Until it is fitted, it changes nothing.
+    """Normalises values: in the user's units, a value is `level + unit * prediction`. Unfitted, it is the identity.
 
     For targets of the form `reward + discount * next value`, `level` is the constant value with a mean error of zero,
     and `unit` is the standard deviation of that error. Subtracting a constant from Q, unlike subtracting one from the
-    rewards, leaves the best policy as it is where episodes terminate.
+    rewards, leaves the optimal policy unchanged where episodes terminate.
     """
 
     level: Tensor
     unit: Tensor
     counting: Tensor
-    """1 if predictions count steps, and else 0."""
+    """1 if the reward is constant and is the unit, so that predictions are discounted step counts. Otherwise 0."""
     span: Tensor
-    """The size that values have beside their spread around the level, in the unit. It is 0 until fitted."""
+    """The typical magnitude of values, apart from their variation around the level, over `unit`. 0 until fitted."""
     reward_spread: Tensor
-    """How much one step's reward varies, in the unit. Below 1 where rare terminations make up most of the unit."""
+    """The standard deviation of one step's reward, over `unit`. Below 1 where rare terminations dominate the unit."""
 
     def __init__(self, *, counts_steps: bool = False, return_share: float = 0.0) -> None:
-        """With `counts_steps`, a reward that every step pays until termination is the unit, and the level is 0.
+        """With `counts_steps`, if the reward is constant and episodes terminate, it is the unit and the level is 0.
 
-        The unit is at least `return_share` of the deviation that a sum of independent rewards has over the horizon.
+        The unit is at least `return_share` times the standard deviation of a sum of independent rewards over the
+        effective horizon.
         """
         super().__init__()
         self._counts_steps, self._return_share = counts_steps, return_share
@@ -37,36 +42,54 @@ class RewardScale(nn.Module):
             self.register_buffer(name, torch.tensor(value))
 
     def fit(self, targets: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """From chunks of rewards and discounts, both [rows]."""
-        count, mean, scatter = 0, torch.zeros(2, dtype=torch.float64), torch.zeros(2, 2, dtype=torch.float64)
-        terminals = 0
+        """Fits the buffers to chunks of rewards and discounts, both [rows]."""
+        count = terminals = 0
+        # The running mean and scatter matrix of (reward, 1 - discount).
+        mean = torch.zeros(2, dtype=torch.float64)
+        scatter = torch.zeros(2, 2, dtype=torch.float64)
         for rewards, discounts in targets:
-            if rows := len(rewards):
-                chunk = torch.stack([rewards.cpu().double(), 1 - discounts.cpu().double()])
-                shift = chunk.mean(dim=1) - mean
-                scatter += chunk.cov(correction=0) * rows + shift.outer(shift) * count * rows / (count + rows)
-                count, terminals = count + rows, terminals + int((discounts == 0).sum())
-                mean += shift * rows / count
-        reward, decay = mean.tolist()
-        # With a discount of 1 and no termination, no constant fits.
-        horizon = 1 / decay if decay > _ROUNDING else 0.0
-        error = torch.tensor([1.0, -reward * horizon], dtype=torch.float64)
-        deviation = float((error @ scatter @ error / max(count, 1)).clamp(min=0).sqrt())
-        unit = deviation if deviation > _ROUNDING * abs(reward) else abs(reward) or 1.0
-        spread, some_terminate = math.sqrt(scatter[0, 0] / max(count, 1)), 0 < terminals < count
-        unit = max(unit, self._return_share * math.sqrt(horizon) * spread)
-        counting = self._counts_steps and some_terminate and spread < _SAME_REWARD * abs(reward)
+            rows = len(rewards)
+            if rows == 0:
+                continue
+            chunk = torch.stack([rewards.cpu().double(), 1 - discounts.cpu().double()])
+            shift = chunk.mean(dim=1) - mean
+            scatter += chunk.cov(correction=0) * rows + shift.outer(shift) * count * rows / (count + rows)
+            count += rows
+            terminals += int((discounts == 0).sum())
+            mean += shift * rows / count
+
+        mean_reward, mean_decay = mean.tolist()
+        reward_size = abs(mean_reward)
+        reward_std = math.sqrt(scatter[0, 0] / max(count, 1))
+        some_terminate = 0 < terminals < count
+        # With a discount of 1 and no termination, no constant value fits.
+        horizon = 1 / mean_decay if mean_decay > _EPSILON else 0.0
+        level = mean_reward * horizon
+        # The TD error of that constant value is reward - level * (1 - discount).
+        coefficients = torch.tensor([1.0, -level], dtype=torch.float64)
+        error_std = float((coefficients @ scatter @ coefficients / max(count, 1)).clamp(min=0).sqrt())
+        unit = error_std if error_std > _EPSILON * reward_size else (reward_size or 1.0)
+        unit = max(unit, self._return_share * math.sqrt(horizon) * reward_std)
+
+        counting = self._counts_steps and some_terminate and reward_std < _CONSTANT_REWARD_TOLERANCE * reward_size
+        if counting:
+            level, unit = 0.0, reward_size
         self.counting.fill_(float(counting))
-        self.level.fill_(0 if counting else reward * horizon)
-        self.unit.fill_(unit := abs(reward) if counting else unit)
-        # Where some steps terminate, the mean reward is what lasting is worth. Elsewhere it must have no effect.
-        self.span.fill_(horizon * max(spread, abs(reward)) / unit if some_terminate else horizon)
-        self.reward_spread.fill_(min(max(spread, _LEAST_SPREAD * abs(reward)) / unit or 1, 1) if some_terminate else 1)
+        self.level.fill_(level)
+        self.unit.fill_(unit)
+        # Where some steps terminate, the mean reward acts as a survival bonus. Elsewhere it must have no effect.
+        if some_terminate:
+            self.span.fill_(horizon * max(reward_std, reward_size) / unit)
+            spread = max(reward_std, _MIN_RELATIVE_SPREAD * reward_size) / unit
+            self.reward_spread.fill_(1 if spread == 0 else min(spread, 1))
+        else:
+            self.span.fill_(horizon)
+            self.reward_spread.fill_(1)
 
     def target(self, rewards: Tensor, discounts: Tensor, next_predictions: Tensor) -> Tensor:
-        """`reward + discount * next value`, as a prediction. All are [rows]; the discount is 0 after termination."""
+        """The normalised TD target, `reward + discount * next value`. All [rows]; the discount is 0 at a terminal."""
         return (rewards + (discounts - 1) * self.level) / self.unit + discounts * next_predictions
 
     def value(self, predictions: Tensor) -> Tensor:
-        """In the user's units."""
+        """Converts normalised predictions to the user's units."""
         return self.level + self.unit * predictions

@@ -1,4 +1,4 @@
-"""The critics and the schedule of TD3, on which TD3+BC and ReBRAC each put their own losses for the policy."""
+"""TD3's critic update and delayed actor update, shared by TD3+BC and ReBRAC. Each adds its own actor losses."""
 
 from abc import abstractmethod
 from typing import ClassVar, Self
@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step, frozen
-from offline_rl.algorithms.common import require_continuous, smoothed
+from offline_rl.algorithms.common import require_continuous, smooth_target_actions
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
@@ -19,17 +19,17 @@ class TD3Settings(RewardAlgorithm):
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
     actor_learning_rate: PositiveFloat = 1e-3
-    """The policy's step size; `learning_rate` is that of the Q-functions."""
+    """The actor's learning rate; `learning_rate` is the critics'."""
     actor_every: PositiveInt = 2
-    """The policy is trained at one update in this many."""
+    """Policy delay: the actor is trained once every this many updates."""
     target_rate: float = Field(default=0.005, gt=0, le=1)
-    """The share of the way that the target networks move at a time."""
+    """Polyak averaging coefficient τ of the target networks."""
     target_every: PositiveInt = 1
-    """The target networks move at one update in this many."""
+    """The target networks are updated once every this many updates."""
     target_noise: NonNegativeFloat = 0.2
-    """The deviation of the noise on the target's action."""
+    """Standard deviation of the target-policy smoothing noise."""
     noise_clip: NonNegativeFloat = 0.5
-    """That noise is clipped to ± this value."""
+    """Target-policy noise is clipped to ± this value."""
 
     def for_actions(self, actions: ActionLayout) -> Self:
         require_continuous(self, actions)
@@ -39,41 +39,45 @@ class TD3Settings(RewardAlgorithm):
 class TD3Objective(Objective):
     def __init__(self, settings: TD3Settings, policy: PolicyNetwork, critics: Critics) -> None:
         super().__init__()
-        self.settings, self.reward_scale = settings, RewardScale()
+        self.settings = settings
+        self.reward_scale = RewardScale()
         self.policy, self.critics = policy, critics
         self.target_policy = self.target_of(policy, settings.target_rate, settings.target_every)
         self.targets = self.target_of(critics, settings.target_rate, settings.target_every)
         self.set_learning_rate(policy, settings.actor_learning_rate)
 
     def next_values(self, batch: Batch, actions: Tensor) -> Tensor:
-        """[rows], for the target's actions at the next observations."""
+        """The lower target critic's Q [rows] of the target policy's actions at the next observations."""
         values: Tensor = self.targets(batch["next_obs"], actions).amin(dim=0)
         return values
 
-    def relative(self, values: Tensor, step: Step) -> Tensor:
-        """Q [rows] over its typical size, so that it can be weighed against cloning.
+    def normalise_q(self, values: Tensor, step: Step) -> Tensor:
+        """Q [rows] divided by its typical magnitude, so that it can be weighed against the BC term.
 
-        The papers divide by mean |Q|. Around a fitted level that can be near 0, so the scale's span is added.
+        The papers divide by mean |Q|. With the fitted level subtracted that can be near 0, so `span` is added.
         """
         return values / (step.mean(values.abs()) + self.reward_scale.span + 1e-8)
 
     @abstractmethod
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:
-        """From the critics' features of the states, and the policy's actions there. The critics are frozen."""
+        """The actor's losses, from the critics' state features and the policy's actions. The critics are frozen."""
 
     def phase(self, update: int) -> bool:
         return update % self.settings.actor_every == 0
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
-        settings, recorded, known = self.settings, batch["action"], batch["has_target"]
+        settings = self.settings
+        recorded = batch["action"]
         features = self.critics.trunk(batch["obs"])
         with torch.no_grad():
-            after, noise = self.target_policy(batch["next_obs"]).greedy(), step.normal(recorded.shape[1])
-            after = smoothed(after, noise, settings.target_noise, settings.noise_clip)
-            targets = self.reward_scale.target(batch["reward"], batch["discount"], self.next_values(batch, after))
-        taken = self.critics.score(features, recorded)
-        step.log("q", self.reward_scale.value(taken[0]))
-        losses = {"td": Loss((taken - targets).square().mean(dim=0), known)}
+            next_actions = self.target_policy(batch["next_obs"]).greedy()
+            noise = step.normal(recorded.shape[1])
+            next_actions = smooth_target_actions(next_actions, noise, settings.target_noise, settings.noise_clip)
+            next_values = self.next_values(batch, next_actions)
+            targets = self.reward_scale.target(batch["reward"], batch["discount"], next_values)
+        q_data = self.critics.score(features, recorded)
+        step.log("q", self.reward_scale.value(q_data[0]))
+        losses = {"td": Loss((q_data - targets).square().mean(dim=0), batch["has_target"])}
         if step.update % settings.actor_every == 0:
             actions = self.policy(batch["obs"]).greedy()
             with frozen(self.critics.heads):

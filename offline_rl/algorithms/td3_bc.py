@@ -1,4 +1,4 @@
-"""TD3 with a term that clones the data."""
+"""TD3 with a behaviour-cloning term in the actor's loss."""
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
@@ -15,7 +15,7 @@ class TD3BC(TD3Settings):
     """
 
     alpha: NonNegativeFloat = 2.5
-    """The weight of Q against cloning. 0 is BC."""
+    """Weight of the Q term against the behaviour-cloning term. 0 gives BC."""
 
     def build(self, networks: Networks) -> Objective:
         return TD3BCObjective(self, networks)
@@ -27,8 +27,8 @@ class TD3BCObjective(TD3Objective):
         self.alpha = settings.alpha
 
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:
-        gain = self.critics.score(features, actions, first=1)[0]
+        q_values = self.critics.score(features, actions, count=1)[0]
         return {
-            "actor": Loss(-self.alpha * self.relative(gain, step)),
+            "actor": Loss(-self.alpha * self.normalise_q(q_values, step)),
             "cloning": Loss((actions - recorded).square().mean(dim=1)),
         }

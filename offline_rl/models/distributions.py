@@ -8,30 +8,31 @@ from torch.nn import functional
 
 from offline_rl.connectors.action_layout import ActionLayout
 
-FORBIDDEN = -1e9
+MASKED_SCORE = -1e9
 """The score of a masked action: finite, so that it can be multiplied by zero."""
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
 
 def per_choice(scores: Tensor, counts: list[int], mask: Tensor | None = None) -> Tensor:
-    """[rows, sum(counts)] to [rows, choices, max(counts)], with masked and missing values at FORBIDDEN."""
+    """[rows, sum(counts)] to [rows, choices, max(counts)], with masked and padded entries at MASKED_SCORE."""
     if mask is not None:
-        scores = scores.masked_fill(~mask, FORBIDDEN)
+        scores = scores.masked_fill(~mask, MASKED_SCORE)
     if len(set(counts)) == 1:
         return scores.reshape(-1, len(counts), counts[0])
-    parts = [
-        functional.pad(part, (0, max(counts) - part.shape[1]), value=FORBIDDEN) for part in scores.split(counts, 1)
+    padded = [
+        functional.pad(choice_scores, (0, max(counts) - choice_scores.shape[1]), value=MASKED_SCORE)
+        for choice_scores in scores.split(counts, 1)
     ]
-    return torch.stack(parts, dim=1)
+    return torch.stack(padded, dim=1)
 
 
-def chosen(scores: Tensor, choices: Tensor) -> Tensor:
+def gather_choices(scores: Tensor, choices: Tensor) -> Tensor:
     """Sums the scores [rows, choices, values] of the given choices, [rows, choices] or [rows], to [rows]."""
     return scores.gather(2, choices.reshape(scores.shape[0], -1, 1)).sum(dim=(1, 2))
 
 
 class ActionDistribution:
-    """Independent parts: a categorical per choice, and a Gaussian per real number, squashed by tanh if asked."""
+    """Independent components: a categorical per choice, and a Gaussian per dimension, optionally tanh-squashed."""
 
     def __init__(
         self, layout: ActionLayout, logits: Tensor | None, mean: Tensor | None, log_std: Tensor | None, squashed: bool
@@ -52,33 +53,35 @@ class ActionDistribution:
         return self._layout.join(choices, None if self._gaussian is None else self._squash(self._gaussian[0]))
 
     def log_prob(self, actions: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """[rows], for packed actions.
+        """The log-probabilities [rows] of packed actions.
 
-        Given the `bounds` [dimensions] to which numbers are clipped, one at a bound has the mass beyond it.
+        If continuous values are clipped to `bounds` [dimensions], a value at a bound gets the tail mass beyond it.
         """
-        choices, numbers = (None, actions) if self._logits is None else self._layout.split(actions)
+        choices, continuous = (None, actions) if self._logits is None else self._layout.split(actions)
         if self._squashed:
-            return self._log_prob(choices, numbers.clamp(-0.999, 0.999).atanh())
-        return self._log_prob(choices, numbers, bounds)
+            return self._log_prob(choices, continuous.clamp(-0.999, 0.999).atanh())
+        return self._log_prob(choices, continuous, bounds)
 
     def sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions and their log-probabilities from standard normal noise, [rows, action width].
 
-        Real numbers are differentiable, and for them alone the noise may be [rows, samples, width].
+        Continuous values are reparameterised. Without choices, the noise may also be [rows, samples, width].
         """
-        count, choices, numbers = len(self._layout.choices), None, None
+        choice_count = len(self._layout.choices)
+        choices = continuous = None
         if self._logits is not None:
-            below = self._logits.softmax(dim=2).cumsum(dim=2)
-            point = (torch.erf(noise[:, :count, None] / math.sqrt(2)) / 2 + 0.5).clamp(1e-7, 1 - 1e-6) * below[..., -1:]
-            choices = (below < point).sum(dim=2)
+            # Inverse-CDF sampling, with the normal noise mapped to uniform.
+            cdf = self._logits.softmax(dim=2).cumsum(dim=2)
+            uniform = (torch.erf(noise[:, :choice_count, None] / math.sqrt(2)) / 2 + 0.5).clamp(1e-7, 1 - 1e-6)
+            choices = (cdf < uniform * cdf[..., -1:]).sum(dim=2)
         if self._gaussian is not None:
             mean, log_std = self._parameters_like(noise)
-            numbers = mean + log_std.exp() * noise[..., count:]
-        packed = self._layout.join(choices, None if numbers is None else self._squash(numbers))
-        return packed, self._log_prob(choices, numbers)
+            continuous = mean + log_std.exp() * noise[..., choice_count:]
+        packed = self._layout.join(choices, None if continuous is None else self._squash(continuous))
+        return packed, self._log_prob(choices, continuous)
 
-    def _squash(self, numbers: Tensor) -> Tensor:
-        return numbers.tanh() if self._squashed else numbers
+    def _squash(self, continuous: Tensor) -> Tensor:
+        return continuous.tanh() if self._squashed else continuous
 
     def _parameters_like(self, values: Tensor) -> tuple[Tensor, Tensor]:
         assert self._gaussian is not None
@@ -86,20 +89,20 @@ class ActionDistribution:
         return (mean, log_std) if values.ndim == 2 else (mean[:, None], log_std[:, None])
 
     def _log_prob(
-        self, choices: Tensor | None, numbers: Tensor | None, bounds: tuple[Tensor, Tensor] | None = None
+        self, choices: Tensor | None, continuous: Tensor | None, bounds: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        """`numbers` are those before squashing."""
+        """`continuous` holds the values before squashing."""
         terms = []
         if self._logits is not None and choices is not None:
-            terms.append(chosen(self._logits.log_softmax(dim=2), choices))
-        if self._gaussian is not None and numbers is not None:
-            mean, log_std = self._parameters_like(numbers)
-            deviations = (numbers - mean) / log_std.exp()
-            density = torch.addcmul(-_LOG_SQRT_TAU - log_std, deviations, deviations, value=-0.5)
+            terms.append(gather_choices(self._logits.log_softmax(dim=2), choices))
+        if self._gaussian is not None and continuous is not None:
+            mean, log_std = self._parameters_like(continuous)
+            z_scores = (continuous - mean) / log_std.exp()
+            log_density = torch.addcmul(-_LOG_SQRT_TAU - log_std, z_scores, z_scores, value=-0.5)
             if self._squashed:
-                density = density - 2 * (math.log(2) - numbers - functional.softplus(-2 * numbers))
+                log_density = log_density - 2 * (math.log(2) - continuous - functional.softplus(-2 * continuous))
             elif bounds is not None:
-                density = torch.where(numbers <= bounds[0], torch.special.log_ndtr(deviations), density)
-                density = torch.where(numbers >= bounds[1], torch.special.log_ndtr(-deviations), density)
-            terms.append(density.sum(dim=-1))
+                log_density = torch.where(continuous <= bounds[0], torch.special.log_ndtr(z_scores), log_density)
+                log_density = torch.where(continuous >= bounds[1], torch.special.log_ndtr(-z_scores), log_density)
+            terms.append(log_density.sum(dim=-1))
         return terms[0] if len(terms) == 1 else terms[0] + terms[1]

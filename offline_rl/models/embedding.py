@@ -1,4 +1,4 @@
-"""Learned vectors for categories that have too many values to be one-hot."""
+"""Embeddings for categories that have too many values to be one-hot."""
 
 from collections.abc import Sequence
 
@@ -8,16 +8,17 @@ from torch import Tensor, nn
 
 from offline_rl.episodes.spaces import Leaf, categories
 
-_WIDTH = 16
-_FIRST_SPREAD = 0.05
-"""Small, so that a rare value starts as no evidence, and not as a random code to be memorised."""
+_EMBEDDING_SIZE = 16
+_INITIAL_STD = 0.05
+"""Small, so that a rare value's embedding starts near zero, and not as a random code that the network can memorise."""
 
 
 class CategoryEmbedding(nn.Module):
-    """[rows, elements] to [rows, size], for the elements of these leaves in order."""
+    """Embeds each element of these leaves, in order, and concatenates the results: [rows, elements] to [rows, size]."""
 
     starts: Tensor
     lasts: Tensor
+    """Each element's largest zero-based index."""
     offsets: Tensor
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
@@ -25,8 +26,8 @@ class CategoryEmbedding(nn.Module):
         counts, starts = map(np.concatenate, zip(*map(categories, leaves), strict=True))
         for name, values in (("starts", starts), ("lasts", counts - 1), ("offsets", np.cumsum(counts) - counts)):
             self.register_buffer(name, torch.from_numpy(values), persistent=False)
-        self.weight = nn.Parameter(_FIRST_SPREAD * torch.randn(int(counts.sum()), _WIDTH))
-        self.size = _WIDTH * len(counts)
+        self.weight = nn.Parameter(_INITIAL_STD * torch.randn(int(counts.sum()), _EMBEDDING_SIZE))
+        self.size = _EMBEDDING_SIZE * len(counts)
 
     def forward(self, values: Tensor) -> Tensor:
         # Padding, and a word that an exported policy does not know, may lie outside the space.

@@ -1,4 +1,4 @@
-"""A perceptron as one differentiable operation on oneDNN, for the CPUs on which that is faster than torch's layers."""
+"""An MLP as one fused autograd function on oneDNN, for the CPUs on which that is faster than torch's layers."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -11,25 +11,25 @@ from torch import Tensor, nn
 
 from offline_rl.private_apis import torch_private
 
-_FEWEST_ROWS = 64
-"""Below this, as when acting, there is nothing to gain."""
+_MIN_ROWS = 64
+"""Fusing gains nothing on smaller batches, such as those when acting."""
 _TILE_ROWS = 1024
 
 
 @cache
-def _pays(dtype: torch.dtype) -> bool:
-    """Decided by the hardware and never by timing, so that a run is repeated bit for bit."""
+def _is_faster(dtype: torch.dtype) -> bool:
+    """Decided by the hardware and never by timing, so that runs are bit-for-bit reproducible."""
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     if dtype == torch.bfloat16:
         return torch_private.onednn_has_bfloat16()
-    # torch's own float32 product is Intel's, which leaves AVX-512 unused on AMD's processors.
+    # torch's float32 matmul uses Intel's MKL, which leaves AVX-512 unused on AMD's processors.
     with suppress(OSError):
         return dtype == torch.float32 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
 
 
-def _precision() -> torch.dtype:
+def _compute_dtype() -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
 
 
@@ -39,68 +39,76 @@ def applies_to(values: Tensor) -> bool:
         and values.is_cpu
         and not torch.compiler.is_compiling()
         and values.ndim == 2
-        and values.shape[0] >= _FEWEST_ROWS
+        and values.shape[0] >= _MIN_ROWS
         and values.dtype != torch.float64
         and torch_private.onednn_enabled()
-        and _pays(_precision())
+        and _is_faster(_compute_dtype())
     )
 
 
 def forward(values: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
     """ReLU after each layer but the last, which is computed in float32."""
-    parameters, dtype = [own for layer in layers for own in (layer.weight, layer.bias)], _precision()
+    parameters = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
+    dtype = _compute_dtype()
     with nullcontext() if dtype == torch.float32 else torch.autocast("cpu", enabled=False):
         outputs: Tensor = _FusedMLP.apply(dtype, values, *parameters)  # type: ignore[no-untyped-call]
     return outputs
 
 
 class _FusedMLP(torch.autograd.Function):
-    """Many rows go through all the layers a tile at a time, so that each layer finds its input in the cache."""
+    """Runs a large batch through all layers one tile of rows at a time, so that activations stay in the CPU cache."""
 
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, values: Tensor, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(values, *parameters)
-        hidden = parameters[:-2] if dtype == torch.float32 else [own.to(dtype) for own in parameters[:-2]]
-        ctx.weights, ctx.tiles, outputs = hidden[::2], [], []
+        hidden = parameters[:-2] if dtype == torch.float32 else [parameter.to(dtype) for parameter in parameters[:-2]]
+        ctx.weights, biases = hidden[::2], hidden[1::2]
+        ctx.tiles = []
+        outputs = []
         for tile in _tiles(values.detach().to(dtype)):
-            inputs = [tile]
-            for weight, bias in zip(ctx.weights, hidden[1::2], strict=True):
-                inputs.append(torch_private.onednn_linear(inputs[-1], weight, bias, "relu"))
-            ctx.tiles.append(inputs)
-            outputs.append(nn.functional.linear(inputs[-1].float(), *parameters[-2:]))
+            activations = [tile]
+            for weight, bias in zip(ctx.weights, biases, strict=True):
+                activations.append(torch_private.onednn_linear(activations[-1], weight, bias, "relu"))
+            ctx.tiles.append(activations)
+            outputs.append(nn.functional.linear(activations[-1].float(), *parameters[-2:]))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     @staticmethod
-    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
-        given, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        # Both are ordered as the input, then each layer's weight and bias.
+        saved, needs_grad = ctx.saved_tensors, ctx.needs_input_grad[1:]
         if torch.is_grad_enabled():
-            return None, *_differentiable_gradients(given, wanted, gradients)
-        found: list[Any] = [None] * len(wanted)
+            return None, *_differentiable_gradients(saved, needs_grad, output_gradient)
+        totals: list[Any] = [None] * len(needs_grad)
 
-        def add_to_layer(number: int, gradient: Tensor, inputs: Tensor) -> None:
-            if wanted[at := 1 + 2 * number] or wanted[at + 1]:
-                for place, own in enumerate((_outer_sum(gradient, inputs), gradient.sum(dim=0)), at):
-                    found[place] = own.float() if found[place] is None else found[place].add_(own)
+        def accumulate(layer: int, gradient: Tensor, layer_input: Tensor) -> None:
+            """Adds one tile's share to the gradients of a layer's weight and bias."""
+            weight_index = 1 + 2 * layer
+            if needs_grad[weight_index] or needs_grad[weight_index + 1]:
+                shares = _transposed_product(gradient, layer_input), gradient.sum(dim=0)
+                for index, share in enumerate(shares, weight_index):
+                    totals[index] = share.float() if totals[index] is None else totals[index].add_(share)
 
-        last, of_values = given[-2].to(ctx.tiles[0][0].dtype), []
-        for gradient, inputs in zip(_tiles(gradients.contiguous()), ctx.tiles, strict=True):
-            if wanted[-2] or wanted[-1]:
-                add_to_layer(len(ctx.weights), gradient, inputs[-1].float())
-            gradient = gradient.to(last.dtype)
-            gradient = gradient * last if last.shape[0] == 1 else gradient @ last
-            for number in reversed(range(len(ctx.weights))):
-                torch.ops.aten.threshold_backward.grad_input(gradient, inputs[number + 1], 0, grad_input=gradient)
-                add_to_layer(number, gradient, inputs[number])
-                if number or wanted[0]:
-                    gradient = torch_private.onednn_linear(gradient, ctx.weights[number].t(), None, "none")
-            if wanted[0]:
-                of_values.append(gradient)
-        found[0] = torch.cat(of_values) if wanted[0] else None
-        return None, *found
+        output_weight = saved[-2].to(ctx.tiles[0][0].dtype)
+        input_gradients = []
+        for gradient, activations in zip(_tiles(output_gradient.contiguous()), ctx.tiles, strict=True):
+            if needs_grad[-2] or needs_grad[-1]:
+                accumulate(len(ctx.weights), gradient, activations[-1].float())
+            gradient = gradient.to(output_weight.dtype)
+            gradient = gradient * output_weight if output_weight.shape[0] == 1 else gradient @ output_weight
+            for layer in reversed(range(len(ctx.weights))):
+                torch.ops.aten.threshold_backward.grad_input(gradient, activations[layer + 1], 0, grad_input=gradient)
+                accumulate(layer, gradient, activations[layer])
+                if layer or needs_grad[0]:
+                    gradient = torch_private.onednn_linear(gradient, ctx.weights[layer].t(), None, "none")
+            if needs_grad[0]:
+                input_gradients.append(gradient)
+        totals[0] = torch.cat(input_gradients) if needs_grad[0] else None
+        return None, *totals
 
 
-def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    """leftᵀ right. The product is twice as fast with its longer side as columns."""
+def _transposed_product(left: Tensor, right: Tensor) -> Tensor:
+    """leftᵀ right. The matmul is twice as fast if the result's longer side is its columns."""
     return left.t() @ right if left.shape[1] <= right.shape[1] else (right.t() @ left).t()
 
 
@@ -108,12 +116,16 @@ def _tiles(values: Tensor) -> Sequence[Tensor]:
     return values.split(_TILE_ROWS) if values.shape[0] > _TILE_ROWS else [values]
 
 
-def _differentiable_gradients(given: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
-    """For a loss that holds a gradient, as a gradient penalty does."""
-    values = given[0].float()
-    for weight, bias in zip(given[1:-2:2], given[2:-2:2], strict=True):
+def _differentiable_gradients(
+    saved: Sequence[Tensor], needs_grad: Sequence[bool], output_gradient: Tensor
+) -> list[Tensor | None]:
+    """A backward pass that can itself be differentiated, as a gradient penalty needs."""
+    values = saved[0].float()
+    for weight, bias in zip(saved[1:-2:2], saved[2:-2:2], strict=True):
         values = nn.functional.linear(values, weight, bias).relu()
-    asked = [needed and own.requires_grad for own, needed in zip(given, wanted, strict=True)]
-    sources = [own for own, needed in zip(given, asked, strict=True) if needed]
-    found = iter(torch.autograd.grad(nn.functional.linear(values, *given[-2:]), sources, gradient, create_graph=True))
-    return [next(found) if needed else None for needed in asked]
+    differentiate = [needed and tensor.requires_grad for tensor, needed in zip(saved, needs_grad, strict=True)]
+    sources = [tensor for tensor, needed in zip(saved, differentiate, strict=True) if needed]
+    gradients = iter(
+        torch.autograd.grad(nn.functional.linear(values, *saved[-2:]), sources, output_gradient, create_graph=True)
+    )
+    return [next(gradients) if needed else None for needed in differentiate]

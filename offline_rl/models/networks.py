@@ -1,4 +1,4 @@
-"""The networks that algorithms are made of. Each takes a batch's observation entry as it is."""
+"""Policy, value and critic networks. Each takes a batch's observation entry directly."""
 
 import math
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from offline_rl.models.mlp import MLP
 from offline_rl.models.settings import LSTMSettings, ModelSettings
 
 _LOG_STD_RANGE = (-5.0, 2.0)
-_DETERMINISTIC_SPREAD = 0.1
-_NARROW = 64
-"""Up to this many features, repeating them for each action costs less than adding up two products."""
+_DETERMINISTIC_STD = 0.1
+_MAX_REPEATED_FEATURES = 64
+"""Up to this many features, repeating them for each action is cheaper than splitting the first layer's matmul."""
 
 
 class Trunk(nn.Module):
@@ -31,10 +31,11 @@ class Trunk(nn.Module):
         super().__init__()
         self.encoder, self.size = make_encoder(space, settings.encoder, settings.one_hot_limit)
         self.memory: LSTMMemory | AttentionMemory | None = None
-        if (memory := settings.memory) is not None:
+        memory = settings.memory
+        if memory is not None:
             self.embedding = nn.Linear(self.size, memory.size)
             self.memory = LSTMMemory(memory) if isinstance(memory, LSTMSettings) else AttentionMemory(memory)
-            # The present step's features also bypass the memory, which then need only learn what they lack.
+            # The current step's features skip the memory too, so that it need only learn what they lack.
             self.size += memory.size
 
     def forward(self, observations: Any) -> Tensor:
@@ -44,51 +45,56 @@ class Trunk(nn.Module):
         assert isinstance(observations, History)
         features = self.encoder(map_values(lambda leaf: leaf.flatten(0, 1), observations.values))
         features = features.reshape(*observations.mask.shape, -1)
-        recalled = self.memory(self.embedding(features), observations.mask, observations.at)
-        return torch.cat([features.take_along_dim(observations.at[..., None], dim=1), recalled], dim=2).flatten(0, 1)
+        memory_output = self.memory(self.embedding(features), observations.mask, observations.at)
+        return torch.cat([features.take_along_dim(observations.at[..., None], dim=1), memory_output], dim=2).flatten(
+            0, 1
+        )
 
     def step(self, observations: Any, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """As `forward`, for one live step of each trajectory."""
         features = self.encoder(observations)
         if self.memory is None or state is None:
             return features, None
-        recalled, state = self.memory.step(self.embedding(features), state)
-        return torch.cat([features, recalled], dim=1), state
+        memory_output, state = self.memory.step(self.embedding(features), state)
+        return torch.cat([features, memory_output], dim=1), state
 
 
 class PolicyNetwork(nn.Module):
     """Observations to a distribution over actions.
 
-    A squashed policy keeps real numbers within [-1, 1] by tanh, with a spread that depends on the state. A plain one
-    has one learned spread per dimension, so that fitting its mean is least squares.
+    A squashed policy maps continuous actions into [-1, 1] by tanh, and its standard deviation depends on the state.
+    An unsquashed one learns one standard deviation per dimension, so that fitting its mean is least squares.
     """
 
     def __init__(self, space: Space, layout: ActionLayout, settings: ModelSettings, squashed: bool) -> None:
         super().__init__()
         self.layout, self.squashed = layout, squashed
         self.trunk = Trunk(space, settings)
-        self._widths = [sum(layout.choices), layout.dimensions, layout.dimensions * squashed]
-        self.head = MLP([self.trunk.size, *settings.hidden], sum(self._widths))
+        # The head's outputs are logits, means and log standard deviations.
+        self._output_sizes = [sum(layout.choices), layout.dimensions, layout.dimensions if squashed else 0]
+        self.head = MLP([self.trunk.size, *settings.hidden], sum(self._output_sizes))
         self.log_std = nn.Parameter(torch.zeros(layout.dimensions)) if layout.dimensions and not squashed else None
 
     def forward(
-        self, observations: Any, action_mask: Tensor | None = None, kept: Sequence[Tensor] = ()
+        self, observations: Any, action_mask: Tensor | None = None, dropout_masks: Sequence[Tensor] = ()
     ) -> ActionDistribution:
-        return self.distribution(self.trunk(observations), action_mask, kept)
+        return self.distribution(self.trunk(observations), action_mask, dropout_masks)
 
     def distribution(
-        self, features: Tensor, action_mask: Tensor | None, kept: Sequence[Tensor] = ()
+        self, features: Tensor, action_mask: Tensor | None, dropout_masks: Sequence[Tensor] = ()
     ) -> ActionDistribution:
-        outputs = self.head(features, kept=kept)
+        outputs = self.head(features, dropout_masks=dropout_masks)
         if not self.layout.dimensions:
             return ActionDistribution(
-                self.layout, per_choice(outputs, self.layout.choices, action_mask), None, None, False
+                self.layout, per_choice(outputs, self.layout.choices, action_mask), None, None, squashed=False
             )
         if self.log_std is not None and not self.layout.choices:
-            return ActionDistribution(self.layout, None, outputs, self.log_std.clamp(*_LOG_STD_RANGE)[None], False)
-        scores, mean, log_std = outputs.split(self._widths, dim=1)
+            log_std = self.log_std.clamp(*_LOG_STD_RANGE)[None]
+            return ActionDistribution(self.layout, None, outputs, log_std, squashed=False)
+        scores, mean, log_std = outputs.split(self._output_sizes, dim=1)
         logits = per_choice(scores, self.layout.choices, action_mask) if self.layout.choices else None
-        log_std = log_std if self.log_std is None else self.log_std.expand_as(mean)
+        if self.log_std is not None:
+            log_std = self.log_std.expand_as(mean)
         return ActionDistribution(self.layout, logits, mean, log_std.clamp(*_LOG_STD_RANGE), self.squashed)
 
 
@@ -107,43 +113,44 @@ class ValueNetwork(nn.Module):
 
 class _Critic(MLP):
     def score(self, features: Tensor, actions: Tensor) -> Tensor:
-        """[rows, samples] for actions [rows, samples, width]."""
-        if actions.shape[1] == 1 or features.shape[1] <= _NARROW:
+        """Q-values [rows, samples] for actions [rows, samples, width]."""
+        if actions.shape[1] == 1 or features.shape[1] <= _MAX_REPEATED_FEATURES:
             inputs = torch.cat([features[:, None].expand(-1, actions.shape[1], -1), actions], dim=2)
             return self.forward(inputs.flatten(0, 1)).view(actions.shape[:2])
-        # A wide state's share of the first layer is computed once, not once per action.
+        # With many features, their term of the first layer is computed once per state, not once per action.
         layer = cast(nn.Linear, self.hidden[0])
-        for_state, for_action = layer.weight.split([features.shape[1], actions.shape[2]], dim=1)
-        first = (
-            nn.functional.linear(actions, for_action) + nn.functional.linear(features, for_state, layer.bias)[:, None]
-        )
-        return self.forward(first.relu_().flatten(0, 1), first_done=True).view(actions.shape[:2])
+        state_weight, action_weight = layer.weight.split([features.shape[1], actions.shape[2]], dim=1)
+        hidden = nn.functional.linear(actions, action_weight)
+        hidden = hidden + nn.functional.linear(features, state_weight, layer.bias)[:, None]
+        return self.forward(hidden.relu_().flatten(0, 1), skip_first=True).view(actions.shape[:2])
 
 
 class Critics(nn.Module):
-    """Q-functions that take the action as an input, a choice as one-hot. They share a trunk, and have a head each."""
+    """Q-functions that take the action as an input, with choices one-hot. They share a trunk, and have a head each."""
 
     def __init__(
         self, space: Space, layout: ActionLayout, settings: ModelSettings, count: int, normalised: bool
     ) -> None:
         super().__init__()
-        self.trunk, self._layout = Trunk(space, settings), layout
+        self.trunk = Trunk(space, settings)
+        self._layout = layout
         sizes = [self.trunk.size + sum(layout.choices) + layout.dimensions, *settings.hidden]
         self.heads = nn.ModuleList(_Critic(sizes, 1, normalised=normalised) for _ in range(count))
 
     def forward(self, observations: Any, actions: Tensor) -> Tensor:
-        """[critics, rows] for packed actions; [critics, rows, samples] for several in each row."""
+        """Q-values [critics, rows] for packed actions, or [critics, rows, samples] for several actions per row."""
         return self.score(self.trunk(observations), actions)
 
-    def score(self, features: Tensor, actions: Tensor, first: int | None = None) -> Tensor:
-        """As `forward`, from the trunk's features, and by only the `first` so many."""
+    def score(self, features: Tensor, actions: Tensor, count: int | None = None) -> Tensor:
+        """As `forward`, from the trunk's features. With `count`, only the first `count` critics are evaluated."""
         if self._layout.choices:
-            choices, numbers = self._layout.split(actions)
-            values = [torch.arange(count, device=actions.device) for count in self._layout.choices]
-            actions = torch.cat(
-                [*(choices[..., at, None] == own for at, own in enumerate(values)), numbers.float()], -1
-            )
-        heads = cast(list[_Critic], [*self.heads][:first])
+            choices, continuous = self._layout.split(actions)
+            one_hots = [
+                choices[..., index, None] == torch.arange(size, device=actions.device)
+                for index, size in enumerate(self._layout.choices)
+            ]
+            actions = torch.cat([*one_hots, continuous.float()], -1)
+        heads = cast(list[_Critic], [*self.heads][:count])
         if actions.ndim == 3:
             return torch.stack([head.score(features, actions) for head in heads])
         inputs = torch.cat([features, actions], dim=1)
@@ -162,11 +169,11 @@ class Networks:
         return PolicyNetwork(self.observation_space, self.actions, self.settings, squashed)
 
     def deterministic_policy(self) -> PolicyNetwork:
-        """A squashed one whose `greedy()` alone is trained. Asked to sample, it adds a little noise."""
+        """A squashed policy of which only `greedy()` is trained. Sampling from it adds a little fixed noise."""
         policy = self.policy(squashed=True)
         with torch.no_grad():
             policy.head.output.weight[-self.actions.dimensions :] = 0
-            policy.head.output.bias[-self.actions.dimensions :] = math.log(_DETERMINISTIC_SPREAD)
+            policy.head.output.bias[-self.actions.dimensions :] = math.log(_DETERMINISTIC_STD)
         return policy
 
     def value(self) -> ValueNetwork:

@@ -1,17 +1,20 @@
-"""Tells the states that a log has seen from those that it has not."""
+"""Out-of-distribution detection: whether a state lies outside those in the log."""
 
 import torch
 from torch import Tensor, nn
 
-_PROTOTYPES, _NEIGHBOURS, _CALIBRATION_ROWS = 1024, 8, 8192
+_PROTOTYPES = 1024
+_NEIGHBOURS = 8
+_CALIBRATION_ROWS = 8192
 _FEATURES_AT_FULL_TAIL = 5
-_ROUNDING = 1e-3
+"""With more features, each one's tail is cut proportionally less, so that the range tests' false alarms stay rare."""
+_TOLERANCE = 1e-3
 
 
 class SeenStates(nn.Module):
-    """A state is outside the log if one feature is beyond the log's range, or if all are far from the logged states.
+    """A state is outside the log if any feature is out of the logged range, or if its nearest neighbours are far away.
 
-    The range finds one drifting feature among many. The distance finds combinations that never occurred.
+    The range test finds one drifting feature among many. The distance test finds combinations that never occurred.
     """
 
     mean: Tensor
@@ -29,32 +32,33 @@ class SeenStates(nn.Module):
         self.register_buffer("prototypes", torch.zeros(_PROTOTYPES, size))
         self.register_buffer("radius", torch.zeros(()))
 
-    def fit(self, features: Tensor, rare: float, generator: torch.Generator) -> None:
-        """`features` is [rows, size]. By each test, about the share `rare` of the log's own states is outside."""
+    def fit(self, features: Tensor, outlier_fraction: float, generator: torch.Generator) -> None:
+        """`features` is [rows, size]. Each test is calibrated to flag about `outlier_fraction` of these states."""
         deviation, mean = torch.std_mean(features, dim=0, correction=0)
         self.mean.copy_(mean)
         self.deviation.copy_(torch.where(deviation > 0, deviation, 1))
         states = self.standardize(features)
-        tail = rare / 2 * min(1, _FEATURES_AT_FULL_TAIL / states.shape[1])
-        ordered, cut = states.sort(dim=0).values, int(tail * len(states))
-        self.low.copy_(ordered[cut] - _ROUNDING)
-        self.high.copy_(ordered[-1 - cut] + _ROUNDING)
-        # The radius is measured on other rows than the prototypes, each of which is its own nearest neighbour.
-        first, second = states[torch.randperm(len(states), generator=generator)].tensor_split(2)
-        self.prototypes.copy_(first[torch.arange(_PROTOTYPES) % len(first)])
-        others = second[:_CALIBRATION_ROWS] if len(second) else first
-        self.radius.copy_(self._squared_distance(others).quantile(1 - rare) + _ROUNDING)
+        tail = outlier_fraction / 2 * min(1, _FEATURES_AT_FULL_TAIL / states.shape[1])
+        ordered = states.sort(dim=0).values
+        tail_rows = int(tail * len(states))
+        self.low.copy_(ordered[tail_rows] - _TOLERANCE)
+        self.high.copy_(ordered[-1 - tail_rows] + _TOLERANCE)
+        # The radius is calibrated on held-out rows, since a prototype is its own nearest neighbour.
+        candidates, held_out = states[torch.randperm(len(states), generator=generator)].tensor_split(2)
+        self.prototypes.copy_(candidates[torch.arange(_PROTOTYPES) % len(candidates)])
+        calibration = held_out[:_CALIBRATION_ROWS] if len(held_out) else candidates
+        self.radius.copy_(self._squared_distance(calibration).quantile(1 - outlier_fraction) + _TOLERANCE)
 
     def standardize(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.deviation
 
     def _squared_distance(self, states: Tensor) -> Tensor:
-        """[rows]: the mean over the nearest prototypes."""
+        """The mean squared distance to the nearest prototypes, [rows]."""
         cross = self.prototypes.square().sum(dim=1) - 2 * states @ self.prototypes.T
         return cross.topk(_NEIGHBOURS, dim=1, largest=False).values.mean(dim=1) + states.square().sum(dim=1)
 
     def outside(self, features: Tensor) -> Tensor:
-        """bool [rows]."""
+        """Which states are outside the log, bool [rows]."""
         states = self.standardize(features)
-        beyond = torch.maximum(self.low - states, states - self.high).amax(dim=1) > 0
-        return beyond | (self._squared_distance(states) > self.radius)
+        out_of_range = torch.maximum(self.low - states, states - self.high).amax(dim=1) > 0
+        return out_of_range | (self._squared_distance(states) > self.radius)

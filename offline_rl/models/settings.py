@@ -14,17 +14,17 @@ from offline_rl.settings import Settings
 
 class _Memory(Settings):
     size: PositiveInt = 64
-    """The width of the memory."""
+    """Hidden size of the memory."""
     sequence_length: PositiveInt = 16
-    """How many consecutive steps are trained on together."""
+    """Consecutive steps in each training sequence, not counting the burn-in."""
 
 
 class LSTMSettings(_Memory):
     type: Literal["lstm"] = "lstm"
     layers: PositiveInt = 1
-    """How many LSTMs are stacked."""
+    """Number of stacked LSTM layers."""
     burn_in: NonNegativeInt = 32
-    """How many steps before a sequence build up its state."""
+    """Steps before each training sequence that only warm up the hidden state."""
 
     @property
     def sequences(self) -> Sequences:
@@ -34,14 +34,14 @@ class LSTMSettings(_Memory):
 class AttentionSettings(_Memory):
     type: Literal["attention"] = "attention"
     layers: PositiveInt = 2
-    """How many gated Transformer-XL layers are stacked."""
+    """Number of gated Transformer-XL layers."""
     heads: PositiveInt = 4
-    """Attention heads per layer; they share `size`."""
+    """Attention heads per layer. Must divide `size`."""
     context: PositiveInt = 32
-    """How many earlier steps each layer attends to."""
+    """Number of earlier steps that each layer attends to."""
 
     @model_validator(mode="after")
-    def _heads_share_size(self) -> Self:
+    def _check_heads_divide_size(self) -> Self:
         if self.size % self.heads:
             raise ValueError(f"size ({self.size}) must be a multiple of heads ({self.heads})")
         return self
@@ -56,7 +56,7 @@ _MEMORIES: dict[str, type[LSTMSettings | AttentionSettings]] = {"lstm": LSTMSett
 
 class ModelSettings(Settings):
     hidden: list[PositiveInt] = Field(default=[256, 256], min_length=1)
-    """The widths of the fully connected layers."""
+    """Sizes of the MLP's hidden layers."""
     memory: LSTMSettings | AttentionSettings | None = None
     """`lstm` or `attention`, alone or as `{type: ..., setting: ...}`."""
     encoder: Spec | None = None
@@ -66,15 +66,13 @@ class ModelSettings(Settings):
 
     @property
     def one_hot_limit(self) -> int | None:
-        """A user's encoder gets every category as the pieces have always left it."""
+        """`one_hot_up_to`, or None with a user's encoder, which gets every category one-hot."""
         return self.one_hot_up_to if self.encoder is None else None
 
     @model_validator(mode="after")
-    def _embeds_only_by_default(self) -> Self:
-        if self.encoder is not None and self.one_hot_up_to not in (
-            None,
-            type(self).model_fields["one_hot_up_to"].default,
-        ):
+    def _check_one_hot_up_to(self) -> Self:
+        default = type(self).model_fields["one_hot_up_to"].default
+        if self.encoder is not None and self.one_hot_up_to not in (None, default):
             raise ValueError("one_hot_up_to is for the default encoder. Leave it out")
         return self
 
@@ -84,10 +82,13 @@ class ModelSettings(Settings):
         json_schema_input_type=Literal["lstm", "attention", "none"] | LSTMSettings | AttentionSettings | None,
     )
     @classmethod
-    def _choose_memory(cls, value: Any) -> Any:
-        value = {"type": value} if isinstance(value, str) else value
-        if value is None or isinstance(value, _Memory) or value == {"type": "none"}:
-            return value if isinstance(value, _Memory) else None
+    def _parse_memory(cls, value: Any) -> Any:
+        if isinstance(value, _Memory):
+            return value
+        if isinstance(value, str):
+            value = {"type": value}
+        if value is None or value == {"type": "none"}:
+            return None
         kind = str(value.get("type")) if isinstance(value, dict) else str(value)
         if kind not in _MEMORIES:
             raise ValueError(f"unknown type of memory {kind!r}. {suggestion(kind, [*_MEMORIES, 'none'])}")
@@ -95,7 +96,7 @@ class ModelSettings(Settings):
 
     @field_validator("encoder", mode="before", json_schema_input_type=str | Spec | None)
     @classmethod
-    def _name_encoder(cls, value: Any) -> Any:
+    def _parse_encoder(cls, value: Any) -> Any:
         if value is None:
             return None
         spec = dict(value) if isinstance(value, dict) else {"type": value}

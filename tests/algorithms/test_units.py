@@ -15,21 +15,23 @@ CASES = [(name, Box(-1, 1, (1,))) for name in ("marwil", "iql", "cql", "td3_bc",
 CASES += [(name, Discrete(3)) for name in ("marwil", "iql", "cql")]
 
 
-def walks(space, end, paid):
-    """Random steps along a line. `paid` turns the closeness to 0 into rewards."""
-    rng, made = np.random.default_rng(0), []
+def random_walks(space, end, reward_function):
+    """Random steps along a line. `reward_function` turns the negative distance from 0 into rewards."""
+    rng = np.random.default_rng(0)
+    episodes = []
     for _ in range(12):
-        moves = rng.integers(3, size=8) if isinstance(space, Discrete) else rng.uniform(-1, 1, (8, 1)).astype("f")
-        steps = moves - 1 if isinstance(space, Discrete) else moves[:, 0]
-        places = np.cumsum([rng.uniform(-1, 1), *0.3 * steps])
-        made.append(episode(places, moves, paid(-abs(places[1:])), end))
-    return dataset_of(*made, spaces=orl.AgentSpaces(NUMBER, space))
+        actions = rng.integers(3, size=8) if isinstance(space, Discrete) else rng.uniform(-1, 1, (8, 1)).astype("f")
+        steps = actions - 1 if isinstance(space, Discrete) else actions[:, 0]
+        positions = np.cumsum([rng.uniform(-1, 1), *0.3 * steps])
+        episodes.append(episode(positions, actions, reward_function(-abs(positions[1:])), end))
+    return dataset_of(*episodes, spaces=orl.AgentSpaces(NUMBER, space))
 
 
-def learned(dataset, algorithm, **more):
-    """The policy's outputs, and the value that training reported."""
-    run = orl.train(small_job(dataset, algorithm, 20, **more), progress=False)
-    (row,), weights = run.metrics(), safetensors.torch.load_file(run.path / "policy/weights.safetensors")
+def learned(dataset, algorithm, **settings):
+    """Trains, and returns the weights of the policy's output layer and the value that training reported."""
+    run = orl.train(small_job(dataset, algorithm, 20, **settings), progress=False)
+    (row,) = run.metrics()
+    weights = safetensors.torch.load_file(run.path / "policy/weights.safetensors")
     return weights["default/network.head.output.weight"], row.get("q", row.get("value"))
 
 
@@ -37,21 +39,23 @@ def learned(dataset, algorithm, **more):
     ("algorithm", "space"), CASES, ids=lambda case: case if isinstance(case, str) else type(case).__name__
 )
 class TestRewards:
-    def test_a_factor_changes_the_reported_values_and_not_the_policy(self, algorithm, space):
-        weights, value = learned(walks(space, "terminated", lambda rewards: rewards), algorithm)
+    def test_scaling_changes_the_reported_values_and_not_the_policy(self, algorithm, space):
+        weights, value = learned(random_walks(space, "terminated", lambda rewards: rewards), algorithm)
         for factor in (1e-3, 1e3):
-            other, other_value = learned(walks(space, "terminated", lambda rewards, k=factor: k * rewards), algorithm)
-            torch.testing.assert_close(other, weights, rtol=0, atol=1e-4)
+            other_weights, other_value = learned(
+                random_walks(space, "terminated", lambda rewards, k=factor: k * rewards), algorithm
+            )
+            torch.testing.assert_close(other_weights, weights, rtol=0, atol=1e-4)
             assert other_value == pytest.approx(factor * value, rel=1e-3)
 
-    def test_so_does_a_constant_where_nothing_terminates(self, algorithm, space):
-        weights, value = learned(walks(space, "truncated", lambda rewards: rewards), algorithm)
-        other, other_value = learned(walks(space, "truncated", lambda rewards: rewards + 100), algorithm)
-        torch.testing.assert_close(other, weights, rtol=0, atol=1e-4)
+    def test_without_terminals_a_shift_changes_the_reported_values_and_not_the_policy(self, algorithm, space):
+        weights, value = learned(random_walks(space, "truncated", lambda rewards: rewards), algorithm)
+        other_weights, other_value = learned(random_walks(space, "truncated", lambda rewards: rewards + 100), algorithm)
+        torch.testing.assert_close(other_weights, weights, rtol=0, atol=1e-4)
         assert other_value == pytest.approx(value + 100 / (1 - 0.99), rel=1e-4)
 
 
-def test_a_constant_still_counts_where_episodes_terminate():
+def test_a_reward_shift_still_changes_the_policy_where_episodes_terminate():
     """Stopping pays nothing, and going on pays the constant twice."""
     for constant, best in ((1, 1), (-1, 0)):
         logged = [episode([0, 2], [0], [0]), episode([0, 1, 2], [1, 0], [constant, constant])] * 8
@@ -59,19 +63,21 @@ def test_a_constant_still_counts_where_episodes_terminate():
         assert orl.load_policy(run.path).act([0])[0] == best
 
 
-def test_where_every_step_pays_the_same_discrete_cql_is_the_papers_in_the_unit_of_that_reward():
-    papers, _ = learned(walks(Discrete(3), "terminated", np.ones_like), {"name": "cql", "normalize_rewards": False})
-    weights, _ = learned(walks(Discrete(3), "terminated", lambda rewards: np.full_like(rewards, 1000)), "cql")
-    torch.testing.assert_close(weights, papers, rtol=0, atol=1e-4)
+def test_with_a_constant_reward_discrete_cql_equals_the_papers_with_a_reward_of_one():
+    paper_weights, _ = learned(
+        random_walks(Discrete(3), "terminated", np.ones_like), {"name": "cql", "normalize_rewards": False}
+    )
+    weights, _ = learned(random_walks(Discrete(3), "terminated", lambda rewards: np.full_like(rewards, 1000)), "cql")
+    torch.testing.assert_close(weights, paper_weights, rtol=0, atol=1e-4)
 
 
 def rare_rewards(size):
     """Action 1 pays `size` once in 250 steps. Action 0 always pays a quarter of what that is worth."""
-    made = (
+    episodes = (
         episode([0, 0], [row % 2], [size * ((row % 500 == 1) if row % 2 else 0.001)], id=str(row))
         for row in range(2000)
     )
-    return dataset_of(*made)
+    return dataset_of(*episodes)
 
 
 def test_the_unit_is_that_of_the_training_split_whatever_the_seed():
@@ -82,8 +88,8 @@ def test_the_unit_is_that_of_the_training_split_whatever_the_seed():
         )
         for seed in (0, 1)
     ]
-    held = orl.estimate(runs[0]).logged.value * runs[0].assessment.episodes
-    level = (dataset.returns().sum() - held) / (2000 - runs[0].assessment.episodes)
+    holdout_total = orl.estimate(runs[0]).logged.value * runs[0].assessment.episodes
+    level = (dataset.returns().sum() - holdout_total) / (2000 - runs[0].assessment.episodes)
     first, second = (
         {key: final_state(run.path)[f"default/objective/reward_scale.{key}"] for key in ("level", "unit")}
         for run in runs
@@ -92,7 +98,7 @@ def test_the_unit_is_that_of_the_training_split_whatever_the_seed():
     assert first["level"] == pytest.approx(level)
 
 
-def test_cqls_temperature_starts_at_the_spread_of_a_reward_where_terminations_dwarf_that():
+def test_cqls_temperature_starts_at_the_reward_std_even_where_terminals_dominate_the_unit():
     spaces = orl.AgentSpaces(NUMBER, Box(-1, 1, (1,)))
     for end in ("terminated", "truncated"):
         dataset = dataset_of(episode(np.arange(101), np.zeros((100, 1)), [2, 4] * 50, end), spaces=spaces)
@@ -102,8 +108,9 @@ def test_cqls_temperature_starts_at_the_spread_of_a_reward_where_terminations_dw
         assert run.metrics()[0]["temperature"] * unit == pytest.approx(1, rel=1e-3)
 
 
-def test_the_scale_is_the_mean_and_deviation_of_the_errors_of_a_constant():
-    scale, rewards, discounts = orl.RewardScale(), torch.tensor([1.0, 2, 6, 3]), torch.tensor([0.5, 0.5, 0, 0.5])
+def test_the_fitted_scale_gives_a_zero_prediction_td_errors_of_mean_0_and_std_1():
+    scale = orl.RewardScale()
+    rewards, discounts = torch.tensor([1.0, 2, 6, 3]), torch.tensor([0.5, 0.5, 0, 0.5])
     scale.fit(zip(rewards.split(3), discounts.split(3), strict=True))
     errors = scale.target(rewards, discounts, torch.zeros(4))
     assert (scale.level, errors.mean(), errors.std(correction=0)) == pytest.approx((3 / 0.625, 0, 1), abs=1e-6)
@@ -117,7 +124,8 @@ def test_cql_goes_for_a_rare_large_reward(size):
 
 @pytest.mark.parametrize("algorithm", ["bc", "iql"])
 def test_unbounded_actions_are_learned_alike_at_any_size(algorithm):
-    states, errors = np.random.default_rng(0).uniform(-1, 1, 65), []
+    states = np.random.default_rng(0).uniform(-1, 1, 65)
+    errors = []
     for centre, size in ((0, 1), (3000, 500), (0, 1e-3)):
         logged = episode(states, (centre + size * states[:-1, None]).astype("f"))
         dataset = dataset_of(logged, spaces=orl.AgentSpaces(NUMBER, NUMBER))

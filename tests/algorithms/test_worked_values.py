@@ -15,7 +15,7 @@ from support.learning import learner_for, put_out, update
 tensor = torch.tensor
 
 
-def test_an_advantage_of_one_root_mean_square_weighs_e_and_weights_are_capped():
+def test_an_advantage_of_one_rms_has_weight_e_and_weights_are_clipped():
     weights = marwil.advantage_weights(tensor([10.0, 0, 1e6]), tensor(100.0), beta=1, max_weight=20)
     assert column(weights) == pytest.approx([math.e, 1, 20])
 
@@ -35,7 +35,7 @@ def test_a_masked_action_is_neither_chosen_nor_summed():
     assert cql.discrete_penalty(q_values, tensor([2])).item() + 2 == pytest.approx(2.3133, abs=1e-4)
 
 
-def test_double_q_lets_one_network_choose_and_the_other_judge():
+def test_double_q_selects_with_the_online_network_and_evaluates_with_the_target():
     assert cql.double_q_value(tensor([[[1.0, 0]]]), tensor([[[3.0, 8]]])).item() == 3
 
 
@@ -122,7 +122,9 @@ class TestContinuousCQL:
         for warmup in (0, 1):
             learner, batch = learner_for(dataset, orl.CQL(bc_warmup=warmup))
             update(learner, batch)
-            gradients.append(torch.cat([own.grad.flatten() for own in learner.objective.critics.parameters()]))
+            gradients.append(
+                torch.cat([parameter.grad.flatten() for parameter in learner.objective.critics.parameters()])
+            )
         assert torch.equal(*gradients)
 
     def test_the_warm_up_ends(self, dataset):

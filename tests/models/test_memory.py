@@ -16,7 +16,7 @@ def with_memory(dataset, memory, connectors=()):
     data = orl.OfflineData(dataset, connectors=connectors, sequences=ModelSettings(memory=memory).memory.sequences)
     policy = untrained_policy(data, memory=memory)
     network = policy.modules["default"].network
-    # New gates are nearly closed and biases zero, which would hide a fault in what lies behind them.
+    # Initial gates are nearly closed and biases zero, which would hide a bug in the paths behind them.
     for parameter in network.trunk.memory.parameters():
         parameter.data.normal_(std=0.3)
     return data, policy, network
@@ -38,12 +38,12 @@ def test_acting_step_by_step_equals_the_training_pass(memory):
     data, policy, network = with_memory(dataset, memory, [orl.FrameStacking(2)])
     batch = in_order(data)
     with torch.no_grad():
-        trained, successors = (network(batch[key]).logits[batch["mask"], 0] for key in ("obs", "next_obs"))
-    acted = Tap(network.head, outputs=True)
+        logits, next_logits = (network(batch[key]).logits[batch["mask"], 0] for key in ("obs", "next_obs"))
+    tap = Tap(network.head, outputs=True)
     replay(policy, SPACES, list(dataset.episodes()))
-    assert len(trained) == 57
-    assert_same(trained, acted.rows(), 1e-5)
-    assert_same(successors[:46], acted.rows()[1:47], 1e-5)
+    assert len(logits) == 57
+    assert_same(logits, tap.rows(), 1e-5)
+    assert_same(next_logits[:46], tap.rows()[1:47], 1e-5)
 
 
 def test_attention_reaches_exactly_layers_times_context_steps_back():
@@ -51,7 +51,8 @@ def test_attention_reaches_exactly_layers_times_context_steps_back():
     _, policy, network = with_memory(dataset_of(episode([-1, 0, 1])), memory)
 
     def outputs(first):
-        tap, state = Tap(network.head, outputs=True), None
+        tap = Tap(network.head, outputs=True)
+        state = None
         for observation in [first, *[0.0] * 9]:
             _, state = policy.act([observation], state)
         return tap.rows()
@@ -76,9 +77,9 @@ def test_acting_with_attention_costs_the_same_at_step_10_and_at_step_1000():
 def test_attention_builds_its_memory_once_per_sequence():
     memory = {"type": "attention", "size": 8, "layers": 1, "context": 10, "sequence_length": 20}
     data, _, network = with_memory(dataset_of(episode(range(41))), memory)
-    remembered = Tap(network.trunk.memory.layers[0].key_value)
+    tap = Tap(network.trunk.memory.layers[0].key_value)
     network(in_order(data)["obs"])
-    assert remembered.rows().shape[:2] == (2, 10 + 20 + 1)
+    assert tap.rows().shape[:2] == (2, 10 + 20 + 1)
 
 
 @pytest.mark.parametrize("memory", ["lstm", "attention"])
@@ -91,22 +92,21 @@ def test_burn_in_carries_what_came_before_a_sequence(memory):
 
 @pytest.mark.slow
 def test_an_lstm_recalls_a_cue_from_16_to_20_steps_before():
-    def asked(cue, delay):
-        """The cue is shown at the first step, and 5 asks for it."""
-        seen = np.array([1 + cue, *(5 * (step == delay) for step in range(1, 21))])
-        return orl.Episode(observations=seen, actions=cue * (seen == 5), end="terminated")
+    def cue_episode(cue, delay):
+        """The cue is shown at the first step, and the observation 5 asks for it."""
+        observations = np.array([1 + cue, *(5 * (step == delay) for step in range(1, 21))])
+        return orl.Episode(observations=observations, actions=cue * (observations == 5), end="terminated")
 
-    logged = [asked(cue, delay) for cue in range(4) for delay in range(16, 21)]
+    logged = [cue_episode(cue, delay) for cue in range(4) for delay in range(16, 21)]
     dataset = dataset_of(*logged * 10, spaces=orl.AgentSpaces(Discrete(6), Discrete(4)))
-    policy = orl.load_policy(
-        orl.train(orl.Job(dataset=dataset, algorithm="bc", model={"memory": "lstm"}, training={"updates": 1500})).path
-    )
-    states, right = None, 0
+    run = orl.train(orl.Job(dataset=dataset, algorithm="bc", model={"memory": "lstm"}, training={"updates": 1500}))
+    policy = orl.load_policy(run.path)
+    states, correct = None, 0
     for step in range(21):
-        actions, states = policy.act_batch([each.observations[step] for each in logged], states)
-        right += sum(
-            action == each.actions[step]
-            for action, each in zip(actions, logged, strict=True)
-            if each.observations[step] == 5
+        actions, states = policy.act_batch([recorded.observations[step] for recorded in logged], states)
+        correct += sum(
+            action == recorded.actions[step]
+            for action, recorded in zip(actions, logged, strict=True)
+            if recorded.observations[step] == 5
         )
-    assert right >= 0.95 * len(logged)
+    assert correct >= 0.95 * len(logged)

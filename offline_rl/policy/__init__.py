@@ -1,1 +1,1 @@
-"""Raw observation in, environment action out."""
+"""The trained policy: acting, saving, loading and ONNX export."""

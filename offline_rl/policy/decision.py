@@ -1,4 +1,4 @@
-"""What goes into, and comes out of, one agent's decision."""
+"""The actor protocol, with its input and output for one agent's step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ class ActorInput:
     observation: Any
     rng: np.random.Generator
     state: Any = None
-    """From the agent's last decision; None at the start of its trajectory."""
+    """The state from the agent's last decision; None at the start of its trajectory."""
     reward: float | None = None
-    """What its last action earned."""
+    """The reward for the agent's last action."""
     info: Mapping[str, Any] | None = None
     action_mask: Any = None
 
 
 @dataclass(frozen=True)
 class Decision:
-    """An action, with what is known of how it was chosen."""
+    """An action, with its log-probability and the actor's next state where there are any."""
 
     action: Any
     """What the environment receives."""
@@ -39,7 +39,7 @@ class Actor(Protocol):
     """Anything that an EnvRunner can run."""
 
     def check_spaces(self, spaces: Mapping[str, AgentSpaces]) -> None:
-        """Refuses an environment in which it cannot act."""
+        """Raises if the actor cannot act in an environment with these spaces, given by agent."""
 
-    def decide(self, situations: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
-        """One decision per situation."""
+    def decide(self, inputs: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
+        """One decision per input."""

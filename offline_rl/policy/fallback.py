@@ -1,4 +1,4 @@
-"""Outside the states that a running log has seen, a policy does as a clone of the log would."""
+"""In states outside a running log's distribution, the policy falls back on a clone of the behaviour policy."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,47 +23,50 @@ class SwitchedDistribution:
     clone: ActionDistribution
     learned: ActionDistribution
 
-    def _pick(self, of_clone: Tensor, of_learned: Tensor) -> Tensor:
-        return torch.where(self.outside if of_clone.ndim == 1 else self.outside[:, None], of_clone, of_learned)
+    def _select(self, from_clone: Tensor, from_learned: Tensor) -> Tensor:
+        outside = self.outside if from_clone.ndim == 1 else self.outside[:, None]
+        return torch.where(outside, from_clone, from_learned)
 
     def greedy(self) -> Tensor:
-        return self._pick(self.clone.greedy(), self.learned.greedy())
+        return self._select(self.clone.greedy(), self.learned.greedy())
 
     def sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        actions, log_probabilities = map(self._pick, self.clone.sample(noise), self.learned.sample(noise))
+        actions, log_probabilities = map(self._select, self.clone.sample(noise), self.learned.sample(noise))
         return actions, log_probabilities
 
     def log_prob(self, actions: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        return self._pick(self.clone.log_prob(actions, bounds), self.learned.log_prob(actions, bounds))
+        return self._select(self.clone.log_prob(actions, bounds), self.learned.log_prob(actions, bounds))
 
 
 def vector_leaves(connectors: Connectors) -> dict[str, Leaf]:
-    """The parts of the network's input by which a state is recognised: all but images and embedded categories."""
-    found, limit = leaves(connectors.network_spaces.observation, "obs"), connectors.setup.one_hot_up_to
-    return {name: leaf for name, leaf in found.items() if not is_image(leaf) and not is_embedded(leaf, limit)}
+    """The leaves of the network's input that the out-of-distribution test uses: not images or embedded categories."""
+    observation_leaves = leaves(connectors.network_spaces.observation, "obs")
+    limit = connectors.setup.one_hot_up_to
+    return {
+        name: leaf for name, leaf in observation_leaves.items() if not is_image(leaf) and not is_embedded(leaf, limit)
+    }
 
 
 class Fallback(nn.Module):
-    """It sees the present step as the input pieces leave it, and has no memory."""
+    """The out-of-distribution test and the clone. Both see only the current step, after the input pieces."""
 
     def __init__(self, connectors: Connectors) -> None:
         super().__init__()
-        self._space, self._leaves = connectors.network_spaces.observation, vector_leaves(connectors)
-        found, limit = leaves(self._space, "obs"), connectors.setup.one_hot_up_to
-        self._embedded = {name: leaf for name, leaf in found.items() if is_embedded(leaf, limit)}
+        self._space = connectors.network_spaces.observation
+        self._leaves = vector_leaves(connectors)
+        limit = connectors.setup.one_hot_up_to
+        self._embedded = {name: leaf for name, leaf in leaves(self._space, "obs").items() if is_embedded(leaf, limit)}
         self.size = sum(map(vector_size, self._leaves.values()))
-        self.seen, self.clone = (
-            SeenStates(self.size),
-            BehaviourClone(self.size, connectors.layout, [*self._embedded.values()]),
-        )
+        self.seen = SeenStates(self.size)
+        self.clone = BehaviourClone(self.size, connectors.layout, [*self._embedded.values()])
 
     def features(self, observations: Any) -> Tensor:
-        """[rows, size and then the embedded categories' values], from a batch's observation entry."""
+        """Flattens a batch's observation entry. Each row is `size` features, then the embedded categories' values."""
         values = observations.values if isinstance(observations, History) else observations
         tensors = to_leaves(self._space, values, "obs")
-        parts = [as_vector(leaf, tensors[name]).float() for name, leaf in self._leaves.items()]
-        parts += [tensors[name][..., None].flatten(parts[0].ndim - 1).float() for name in self._embedded]
-        features = torch.cat(parts, dim=-1)
+        vectors = [as_vector(leaf, tensors[name]).float() for name, leaf in self._leaves.items()]
+        vectors += [tensors[name][..., None].flatten(vectors[0].ndim - 1).float() for name in self._embedded]
+        features = torch.cat(vectors, dim=-1)
         if isinstance(observations, History):
             return features.take_along_dim(observations.at[..., None], dim=1).flatten(0, 1)
         return features

@@ -39,11 +39,11 @@ from offline_rl.policy.fallback import Fallback, SwitchedDistribution
 
 @dataclass(frozen=True)
 class PolicyState:
-    """All that a policy remembers of one trajectory. Its size does not grow, and acting does not change it."""
+    """What a policy remembers of one trajectory. It has a fixed size, and acting returns a new one."""
 
     steps: int
     history: dict[str, Array]
-    """The last steps, as far back as the connectors look."""
+    """The last steps, as far back as the connectors' look-back."""
     memory: Tensor | None
 
 
@@ -55,11 +55,13 @@ class ModulePolicy(nn.Module):
         model: ModelSettings,
         naming: TableNaming,
         masked: bool,
-        falls_back: bool = False,
+        with_fallback: bool = False,
     ) -> None:
         super().__init__()
-        self.connectors, self.network, self.model = connectors, network, model
-        self.fallback = Fallback(connectors) if falls_back else None
+        self.connectors = connectors
+        self.network = network
+        self.model = model
+        self.fallback = Fallback(connectors) if with_fallback else None
         self.masked = masked
         """Whether its training data had action masks."""
         setup = connectors.setup
@@ -68,35 +70,34 @@ class ModulePolicy(nn.Module):
         self._observation_leaves = leaves(self.spaces.observation, "obs")
         self._action_leaves = leaves(self.spaces.action, "action")
         self._choices = category_counts(self.spaces.action)
-        self._infos = {name: setup.columns[name] for piece in connectors.env_to_module for name in piece.reads}
-        kinds: dict[str, tuple[Any, tuple[int, ...]]] = {
+        self._info_shapes = {name: setup.columns[name] for piece in connectors.env_to_module for name in piece.reads}
+        column_types: dict[str, tuple[Any, tuple[int, ...]]] = {
             **{name: (tensor_dtype(leaf), shape_of(leaf)) for name, leaf in self.spaces.columns().items()},
-            **{name: (np.float32, shape) for name, shape in self._infos.items()},
+            **{name: (np.float32, shape) for name, shape in self._info_shapes.items()},
             "reward": (np.float32, ()),
             "mask": (bool, ()),
             "step": (np.int32, ()),
             "agent": (np.int32, ()),
         }
-        look_back, memory = reach(connectors.input_stages)[0], network.trunk.memory
+        look_back, _ = reach(connectors.input_stages)
+        memory = network.trunk.memory
         self.initial_state = PolicyState(
             0,
-            {name: np.zeros((look_back, *shape), dtype) for name, (dtype, shape) in kinds.items()},
+            {name: np.zeros((look_back, *shape), dtype) for name, (dtype, shape) in column_types.items()},
             None if memory is None else torch.zeros(memory.state_shape),
         )
 
     @torch.no_grad()
-    def decide(self, situations: Sequence[ActorInput], sample: bool | None) -> list[Decision]:
-        states = [self._state_of(situation) for situation in situations]
-        columns = self._extend(situations, states)
+    def decide(self, inputs: Sequence[ActorInput], sample: bool | None) -> list[Decision]:
+        states = [self._state_of(actor_input) for actor_input in inputs]
+        columns = self._append_step(inputs, states)
         memories = [state.memory for state in states if state.memory is not None]
         width = self.connectors.layout.width
-        output, memory = self.respond(
-            self._window(columns, situations, states),
-            torch.stack(memories) if memories else None,
-            self._action_masks(situations),
-            torch.from_numpy(np.stack([each.rng.standard_normal(width, np.float32) for each in situations])),
-            sample,
-        )
+        window = self._window(columns, inputs, states)
+        memory = torch.stack(memories) if memories else None
+        action_masks = self._action_masks(inputs)
+        noise = np.stack([actor_input.rng.standard_normal(width, np.float32) for actor_input in inputs])
+        output, memory = self.forward_window(window, memory, action_masks, torch.from_numpy(noise), sample)
         actions = self._environment_actions(output["action"])
         for name, values in actions.items():
             columns[name][:, -1] = values
@@ -116,16 +117,18 @@ class ModulePolicy(nn.Module):
             for row, state in enumerate(states)
         ]
 
-    def respond(
+    def forward_window(
         self, window: Window, memory: Tensor | None, action_mask: Tensor | None, noise: Tensor, sample: bool | None
     ) -> tuple[OutputWindow, Tensor | None]:
-        """The pieces and the network, on a window that ends with the present step. An export holds just this."""
-        seen = run(self.connectors.input_stages, window)
+        """Runs the pieces and the network on a window that ends with the current step. ONNX export traces this."""
+        processed = run(self.connectors.input_stages, window)
         observations = map_values(
-            lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], seen["obs"]
+            lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], processed["obs"]
         )
         features, memory = self.network.trunk.step(observations, memory)
-        output = OutputWindow({name: column for name, column in seen.columns.items() if name != "action"}, self.agents)
+        output = OutputWindow(
+            {name: column for name, column in processed.columns.items() if name != "action"}, self.agents
+        )
         output.distribution = self.distribution(observations, features, action_mask)
         output.noise, output.sample = noise, sample
         for piece in self.connectors.module_to_env:
@@ -137,12 +140,12 @@ class ModulePolicy(nn.Module):
     def distribution(
         self, observations: Any, features: Tensor, action_mask: Tensor | None
     ) -> ActionDistribution | SwitchedDistribution:
-        """Of the deployed policy, from the network's input and its trunk's features."""
+        """The deployed policy's action distribution, fallback included, from the network's input and trunk features."""
         learned = self.network.distribution(features, action_mask)
         return learned if self.fallback is None else self.fallback.forward(observations, action_mask, learned)
 
-    def _state_of(self, situation: ActorInput) -> PolicyState:
-        state = self.initial_state if situation.state is None else situation.state
+    def _state_of(self, actor_input: ActorInput) -> PolicyState:
+        state = self.initial_state if actor_input.state is None else actor_input.state
         if (
             not isinstance(state, PolicyState)
             or state.history["mask"].shape != self.initial_state.history["mask"].shape
@@ -150,58 +153,62 @@ class ModulePolicy(nn.Module):
             raise InputError("state must be None at an episode's start, and after that what act() last returned.")
         return state
 
-    def _extend(self, situations: Sequence[ActorInput], states: Sequence[PolicyState]) -> dict[str, Array]:
-        """Each trajectory's history with the present step added, as the learner would gather it."""
+    def _append_step(self, inputs: Sequence[ActorInput], states: Sequence[PolicyState]) -> dict[str, Array]:
+        """Each trajectory's history with the current step appended, laid out as the learner gathers it."""
         columns = {
             name: np.zeros((len(states), len(past) + 1, *past.shape[1:]), past.dtype)
             for name, past in self.initial_state.history.items()
         }
-        for row, (situation, state) in enumerate(zip(situations, states, strict=True)):
+        for row, (actor_input, state) in enumerate(zip(inputs, states, strict=True)):
             if len(state.history["mask"]):
                 for name, past in state.history.items():
                     columns[name][row, :-1] = past
-                if state.steps and situation.reward is not None:
-                    columns["reward"][row, -2] = finite_numbers(situation.reward, (), "The reward")
-            for name, value in info_leaves(situation.info) if self._infos and situation.info else ():
-                if name in self._infos:
-                    columns[name][row, -1] = finite_numbers(value, self._infos[name], name)
-        observations = [to_leaves(self.spaces.observation, each.observation, "obs") for each in situations]
+                if state.steps and actor_input.reward is not None:
+                    columns["reward"][row, -2] = finite_numbers(actor_input.reward, (), "The reward")
+            if self._info_shapes and actor_input.info:
+                for name, value in info_leaves(actor_input.info):
+                    if name in self._info_shapes:
+                        columns[name][row, -1] = finite_numbers(value, self._info_shapes[name], name)
+        observations = [to_leaves(self.spaces.observation, actor_input.observation, "obs") for actor_input in inputs]
         for name, leaf in self._observation_leaves.items():
-            columns[name][:, -1] = _checked(name, leaf, [observation[name] for observation in observations])
+            columns[name][:, -1] = _validated_leaf(name, leaf, [observation[name] for observation in observations])
         columns["mask"][:, -1] = True
         columns["step"][:, -1] = [state.steps for state in states]
         columns["agent"][:, -1] = [
-            self.agents.index(each.agent) if each.agent in self.agents else -1 for each in situations
+            self.agents.index(actor_input.agent) if actor_input.agent in self.agents else -1 for actor_input in inputs
         ]
         return columns
 
-    def _window(
-        self, columns: dict[str, Array], situations: Sequence[ActorInput], states: Sequence[PolicyState]
-    ) -> Window:
-        """What the caller did not pass is left out, so that a piece that reads it fails instead of seeing zeros."""
-        missing = set(self._infos) if any(situation.info is None for situation in situations) else set()
-        if any(state.steps and situation.reward is None for situation, state in zip(situations, states, strict=True)):
+    def _window(self, columns: dict[str, Array], inputs: Sequence[ActorInput], states: Sequence[PolicyState]) -> Window:
+        """Omits columns that the caller did not pass, so that a piece that reads one fails instead of seeing zeros."""
+        missing = set(self._info_shapes) if any(actor_input.info is None for actor_input in inputs) else set()
+        if any(state.steps and actor_input.reward is None for actor_input, state in zip(inputs, states, strict=True)):
             missing.add("reward")
         # Copies, or a piece that works in place would change the history.
         tensors = {name: torch.tensor(column) for name, column in columns.items() if name not in missing}
         return nested_window(tensors, self.spaces, self.agents)
 
-    def _action_masks(self, situations: Sequence[ActorInput]) -> Tensor | None:
+    def _action_masks(self, inputs: Sequence[ActorInput]) -> Tensor | None:
+        if not self._choices:
+            return None
         masks = None
-        for row, situation in enumerate(situations if self._choices else ()):
-            given = situation.action_mask
-            if given is None and (given := find_action_mask(situation.observation, situation.info)) is None:
+        for row, actor_input in enumerate(inputs):
+            raw_mask = actor_input.action_mask
+            if raw_mask is None:
+                raw_mask = find_action_mask(actor_input.observation, actor_input.info)
+            if raw_mask is None:
                 if self.masked:
                     warn("This policy was trained with action masks, but got none. Pass action_mask= or info=.")
                 continue
-            mask = flat_mask(given)
+            mask = flat_mask(raw_mask)
             if len(mask) != sum(self._choices):
                 raise InputError(
                     f"The action mask has {len(mask)} flags, but there are {sum(self._choices)} discrete values."
                 )
-            if not all(part.any() for part in np.split(mask, np.cumsum(self._choices)[:-1])):
+            if not all(choice_mask.any() for choice_mask in np.split(mask, np.cumsum(self._choices)[:-1])):
                 raise InputError("The action mask allows no action.")
-            masks = np.ones((len(situations), len(mask)), bool) if masks is None else masks
+            if masks is None:
+                masks = np.ones((len(inputs), len(mask)), bool)
             masks[row] = mask
         return None if masks is None else torch.from_numpy(masks)
 
@@ -221,17 +228,18 @@ class ModulePolicy(nn.Module):
         return from_leaves(self.spaces.action, values, "action")
 
 
-def _checked(name: str, leaf: Leaf, values: Sequence[Any]) -> Array:
-    """One leaf of each trajectory's observation, as [trajectories, *shape]."""
-    array, shape = as_leaf_values(name, leaf, values, lambda row: "this step"), shape_of(leaf)
+def _validated_leaf(name: str, leaf: Leaf, values: Sequence[Any]) -> Array:
+    """Checks one leaf of each trajectory's observation against its space, and stacks them: [trajectories, *shape]."""
+    array = as_leaf_values(name, leaf, values, lambda row: "this step")
+    shape = shape_of(leaf)
     if array.shape[1:] != shape and (array[0].size != 1 or np.prod(shape) != 1):
         hint = " For several observations, use act_batch." if array.shape[2:] == shape else ""
         raise InputError(f"{name} has shape {array.shape[1:]}, but the policy was trained on {describe(leaf)}.{hint}")
     array = array.reshape(len(array), *shape)
-    wrong = ~np.isfinite(array)
+    invalid = ~np.isfinite(array)
     if not isinstance(leaf, Box):
-        counts, starts = (part.reshape(shape) for part in categories(leaf))
-        wrong = (array < starts) | (array >= starts + counts)
-    if (row := first_row(wrong)) is not None:
+        counts, starts = (per_element.reshape(shape) for per_element in categories(leaf))
+        invalid = (array < starts) | (array >= starts + counts)
+    if (row := first_row(invalid)) is not None:
         raise InputError(f"{name} is {array[row]}, which is NaN, infinite or outside {describe(leaf)}.")
     return array

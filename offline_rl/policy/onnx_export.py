@@ -22,22 +22,24 @@ from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import load_policy
 from offline_rl.policy.step_graph import NEXT_STATE, STATE, StepGraph
 
-_OPSET, _WORDS_OPSET = 20, 2
+_OPSET = 20
+_ML_OPSET = 2
 _METADATA_KEY = "offline_rl"
-_CHECKED_STEPS, _TOLERANCE = 4, 1e-4
+_CHECKED_STEPS = 4
+_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportedModel:
     path: AnyPath
     inputs: dict[str, str]
-    """Each one's type and shape."""
+    """The type and shape of each input, by name."""
     outputs: dict[str, str]
 
 
 def export_policy(
     policy: Any, out: AnyPath | str, *, module: str | None = None, allow: Collection[str] = (), force: bool = False
-) -> Exported:
+) -> ExportedModel:
     """Writes one module as ONNX, with its connectors inside. `policy` is a Policy, a run, or the folder of either."""
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise InputError(f"Exporting needs more packages: pip install {' '.join(missing)}")
@@ -53,25 +55,29 @@ def export_policy(
         raise InputError(f"A file holds one module. Choose with --module, from: {', '.join(policy.modules)}.")
     if module is not None and module not in policy.modules:
         raise InputError(f"The policy has no module {module!r}. {suggestion(module, policy.modules)}")
-    chosen = policy.modules[module or next(iter(policy.modules))]
+    module_policy = policy.modules[module or next(iter(policy.modules))]
 
-    graph = StepGraph(chosen).eval()
-    model, rows = _traced(graph)
-    _check(graph, model, rows)
-    _speak_in_words(model, chosen)
-    facts = {"updates": policy.updates, "agents": chosen.agents, "spaces": chosen.spaces.to_json()}
-    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(facts))
+    graph = StepGraph(module_policy).eval()
+    model, rows = _trace_with_fallback(graph)
+    _check_matches_torch(graph, model, rows)
+    _add_vocabularies(model, module_policy)
+    metadata = {"updates": policy.updates, "agents": module_policy.agents, "spaces": module_policy.spaces.to_json()}
+    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(metadata))
     session = _session(model)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, model.SerializeToString())
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    inputs, outputs = (
-        {own.name: f"{own.type.removeprefix('tensor(')[:-1]} [{', '.join(map(str, own.shape))}]" for own in side}
-        for side in (session.get_inputs(), session.get_outputs())
-    )
-    return Exported(path, inputs, outputs)
+    return ExportedModel(path, _types_and_shapes(session.get_inputs()), _types_and_shapes(session.get_outputs()))
+
+
+def _types_and_shapes(tensors: Sequence[Any]) -> dict[str, str]:
+    """Describes a session's inputs or outputs, as in `{"obs": "float [batch, 4]"}`."""
+    return {
+        tensor.name: f"{tensor.type.removeprefix('tensor(')[:-1]} [{', '.join(map(str, tensor.shape))}]"
+        for tensor in tensors
+    }
 
 
 def _is_exported(path: AnyPath) -> bool:
@@ -84,13 +90,13 @@ def _is_exported(path: AnyPath) -> bool:
         return False
 
 
-def _traced(graph: StepGraph) -> tuple[Any, int]:
-    """The model, and a batch size that it takes."""
+def _trace_with_fallback(graph: StepGraph) -> tuple[Any, int]:
+    """The ONNX model and a batch size that it accepts. If a dynamic batch size fails, the size is fixed at 1."""
     try:
-        return _trace(graph, any_batch=True), 5
+        return _trace(graph, dynamic_batch=True), 5
     except Exception:
         try:
-            model = _trace(graph, any_batch=False)
+            model = _trace(graph, dynamic_batch=False)
         except Exception as error:
             raise InputError(
                 "A piece or the encoder cannot be exported. It must use torch operations only, and not branch on "
@@ -100,11 +106,11 @@ def _traced(graph: StepGraph) -> tuple[Any, int]:
     return model, 1
 
 
-def _trace(graph: StepGraph, any_batch: bool) -> Any:
+def _trace(graph: StepGraph, dynamic_batch: bool) -> Any:
     # An unusual size, which the tracer cannot confuse with another axis.
-    examples = graph.examples(7 if any_batch else 1)
-    shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),) if any_batch else None
-    silenced = logging.root.manager.disable
+    examples = graph.examples(7 if dynamic_batch else 1)
+    shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in examples),) if dynamic_batch else None
+    disabled_level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(), redirect_stderr(io.StringIO()), torch.no_grad():
@@ -119,15 +125,16 @@ def _trace(graph: StepGraph, any_batch: bool) -> Any:
                 verbose=False,
             )
     finally:
-        logging.disable(silenced)
+        logging.disable(disabled_level)
     assert program is not None
     model = program.model_proto
     for node in model.graph.node:
         # They hold stack traces, with the paths of this machine.
         node.ClearField("metadata_props")
     model.graph.ClearField("value_info")
-    for own in [*model.graph.input, *model.graph.output] if any_batch else ():
-        own.type.tensor_type.shape.dim[0].dim_param = "batch"
+    if dynamic_batch:
+        for tensor in [*model.graph.input, *model.graph.output]:
+            tensor.type.tensor_type.shape.dim[0].dim_param = "batch"
     return model
 
 
@@ -139,56 +146,71 @@ def _session(model: Any) -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def _check(graph: StepGraph, model: Any, rows: int) -> None:
-    session, inputs, noise = _session(model), graph.examples(rows), torch.Generator().manual_seed(0)
+def _check_matches_torch(graph: StepGraph, model: Any, rows: int) -> None:
+    session = _session(model)
+    inputs = graph.examples(rows)
+    generator = torch.Generator().manual_seed(0)
     for _ in range(_CHECKED_STEPS):
-        for name, own in inputs.items():
-            if own.is_floating_point() and not name.startswith(STATE):
-                own.normal_(generator=noise)
+        for name, tensor in inputs.items():
+            if tensor.is_floating_point() and not name.startswith(STATE):
+                tensor.normal_(generator=generator)
         with torch.no_grad():
             expected = dict(zip(graph.output_names(), graph(*inputs.values()), strict=True))
-        actual = session.run(list(expected), {name: own.numpy() for name, own in inputs.items()})
-        for (name, ours), theirs in zip(expected.items(), actual, strict=True):
-            if ours.shape != theirs.shape or not np.allclose(ours.numpy(), theirs, _TOLERANCE, _TOLERANCE):
+        actual = session.run(list(expected), {name: tensor.numpy() for name, tensor in inputs.items()})
+        for (name, torch_output), onnx_output in zip(expected.items(), actual, strict=True):
+            if torch_output.shape != onnx_output.shape or not np.allclose(
+                torch_output.numpy(), onnx_output, _TOLERANCE, _TOLERANCE
+            ):
                 raise OfflineRLError(f"In ONNX, {name} differs from the policy's own, so nothing was written.")
             if name.startswith(NEXT_STATE):
-                inputs[STATE + name.removeprefix(NEXT_STATE)] = ours.clone()
+                inputs[STATE + name.removeprefix(NEXT_STATE)] = torch_output.clone()
 
 
-def _speak_in_words(model: Any, module: ModulePolicy) -> None:
-    """Categories that were text become strings. An unknown word is read as -1, and no action is an empty string."""
+def _add_vocabularies(model: Any, module: ModulePolicy) -> None:
+    """Makes the model take and return the table's category values in place of their indices.
+
+    An unknown word is read as -1, and "no action" is an empty string.
+    """
     from onnx import TensorProto, helper
 
-    vocabularies, observed = module.spaces.naming.vocabularies, leaves(module.spaces.observation, "obs")
-    for end in [own for own in (*model.graph.input, *model.graph.output) if own.name in vocabularies]:
-        words, inner = vocabularies[end.name], f"{end.name}/number"
-        numbers = list(range(len(words)))
-        for names in [side for node in model.graph.node for side in (node.input, node.output)]:
-            names[:] = [inner if name == end.name else name for name in names]
-        if end.name in observed:
-            mapping: dict[str, Any] = {"keys_strings": words, "values_int64s": numbers, "default_int64": -1}
+    naming = module.spaces.naming
+    vocabularies = naming.vocabularies
+    observation_leaves = leaves(module.spaces.observation, "obs")
+    categorical = [tensor for tensor in (*model.graph.input, *model.graph.output) if tensor.name in vocabularies]
+    for tensor in categorical:
+        words = vocabularies[tensor.name]
+        indices = list(range(len(words)))
+        # The existing nodes keep working on indices, under a new name.
+        index_name = f"{tensor.name}/number"
+        for node in model.graph.node:
+            for names in (node.input, node.output):
+                names[:] = [index_name if name == tensor.name else name for name in names]
+        if tensor.name in observation_leaves:
+            mapping: dict[str, Any] = {"keys_strings": words, "values_int64s": indices, "default_int64": -1}
             model.graph.node.insert(
-                0, helper.make_node("LabelEncoder", [end.name], [inner], None, None, "ai.onnx.ml", **mapping)
+                0, helper.make_node("LabelEncoder", [tensor.name], [index_name], None, None, "ai.onnx.ml", **mapping)
             )
-        elif end.name in module.spaces.naming.numeric:
-            end.type.tensor_type.elem_type = _look_up(model, inner, end.name, module.spaces.naming.values_of(end.name))
+        elif tensor.name in naming.numeric:
+            tensor.type.tensor_type.elem_type = _add_lookup_table(
+                model, index_name, tensor.name, naming.values_of(tensor.name)
+            )
             continue
         else:
-            mapping = {"keys_int64s": numbers, "values_strings": words, "default_string": ""}
+            mapping = {"keys_int64s": indices, "values_strings": words, "default_string": ""}
             model.graph.node.append(
-                helper.make_node("LabelEncoder", [inner], [end.name], None, None, "ai.onnx.ml", **mapping)
+                helper.make_node("LabelEncoder", [index_name], [tensor.name], None, None, "ai.onnx.ml", **mapping)
             )
-        end.type.tensor_type.elem_type = TensorProto.STRING
+        tensor.type.tensor_type.elem_type = TensorProto.STRING
     if vocabularies:
-        model.opset_import.append(helper.make_opsetid("ai.onnx.ml", _WORDS_OPSET))
+        model.opset_import.append(helper.make_opsetid("ai.onnx.ml", _ML_OPSET))
 
 
-def _look_up(model: Any, choice: str, output: str, values: Sequence[Any]) -> Any:
-    """Returns the output's type. No action is the choice -1, which takes the last entry."""
+def _add_lookup_table(model: Any, index_name: str, output: str, values: Sequence[Any]) -> Any:
+    """Maps an index to its numeric value, and returns the output's type. "No action", -1, takes an extra last entry."""
     from onnx import helper, numpy_helper
 
-    none = np.nan if isinstance(values[0], float) else min(min(values) - 1, -1)
-    table = numpy_helper.from_array(np.array([*values, none]), f"{output}/values")
+    no_action = np.nan if isinstance(values[0], float) else min(min(values) - 1, -1)
+    table = numpy_helper.from_array(np.array([*values, no_action]), f"{output}/values")
     model.graph.initializer.append(table)
-    model.graph.node.append(helper.make_node("Gather", [table.name, choice], [output]))
+    model.graph.node.append(helper.make_node("Gather", [table.name, index_name], [output]))
     return table.data_type

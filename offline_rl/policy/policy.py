@@ -1,4 +1,4 @@
-"""The one object that is deployed."""
+"""`Policy`: the trained policy that users load and deploy."""
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -12,7 +12,7 @@ from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.policy.decision import ActorInput, Decision
 from offline_rl.policy.module_policy import ModulePolicy, PolicyState
-from offline_rl.policy.vocabulary import numbered_observation, worded_action
+from offline_rl.policy.vocabulary import decode_action, encode_observation
 
 
 class Policy:
@@ -22,9 +22,9 @@ class Policy:
         self.modules = {name: module.eval() for name, module in modules.items()}
         self.mapping = mapping
         self.updates = updates
-        """How many updates these weights have had."""
+        """The number of training updates behind these weights."""
         self._rng = np.random.default_rng()
-        self._misfits: dict[str, InputError] = {}
+        self._deferred_errors: dict[str, InputError] = {}
 
     def __repr__(self) -> str:
         lines = [f"Policy after {self.updates:,} updates", repr(self.mapping)]
@@ -46,9 +46,9 @@ class Policy:
     ) -> tuple[Any, PolicyState]:
         """The action, and the state to pass in at this agent's next step. Start each episode with `state=None`.
 
-        `reward` is what the agent's last action earned. The action mask is looked for in `info` and the observation
-        when not given. `sample` overrides the policy's own choice between drawing an action and taking the best.
-        A policy that was trained on a table also takes `{column: value}`, and takes and returns its words.
+        `reward` is the reward for the agent's last action. Without `action_mask`, the mask is looked for in `info` and
+        the observation. `sample` overrides the policy's choice between sampling and acting greedily. A policy that was
+        trained on a table also takes `{column: value}`, and takes and returns categories as the table wrote them.
         """
         actions, states = self._act(agent, [observation], [state], [reward], [info], [action_mask], sample, rng)
         return actions[0], states[0]
@@ -79,15 +79,16 @@ class Policy:
             if len(sizes) != 1:
                 raise InputError(f"The parts of the observations differ in their number of rows: {sorted(sizes)}.")
             observations = [map_values(itemgetter(row), observations) for row in range(sizes.pop())]
-        if not (count := len(observations)):
+        count = len(observations)
+        if not count:
             raise InputError("There are no observations to act on.")
-        given = {"states": states, "rewards": rewards, "infos": infos, "action_masks": action_masks}
-        for name, own in given.items():
-            if own is not None and len(own) != count:
-                raise InputError(f"There are {count} observations, but {len(own)} {name}.")
-        states, rewards, infos, masks = ([None] * count if own is None else own for own in given.values())
-        actions, after = self._act(agent, observations, states, rewards, infos, masks, sample, rng)
-        return map_values(lambda *rows: np.stack(rows), *actions), after
+        per_row = {"states": states, "rewards": rewards, "infos": infos, "action_masks": action_masks}
+        for name, values in per_row.items():
+            if values is not None and len(values) != count:
+                raise InputError(f"There are {count} observations, but {len(values)} {name}.")
+        states, rewards, infos, masks = ([None] * count if values is None else values for values in per_row.values())
+        actions, next_states = self._act(agent, observations, states, rewards, infos, masks, sample, rng)
+        return map_values(lambda *rows: np.stack(rows), *actions), next_states
 
     def _act(
         self,
@@ -106,40 +107,46 @@ class Policy:
                 raise InputError(f"This policy acts for several agents; pass agent=, one of: {', '.join(agents)}.")
             agent = agents[0]
         spaces = self.modules[self.mapping.module_of(str(agent))].spaces
-        situations = [
-            ActorInput(str(agent), numbered_observation(observation, spaces), rng or self._rng, *rest)
-            for observation, *rest in zip(observations, states, rewards, infos, masks, strict=True)
+        inputs = [
+            ActorInput(str(agent), encode_observation(observation, spaces), rng or self._rng, *fields)
+            for observation, *fields in zip(observations, states, rewards, infos, masks, strict=True)
         ]
-        decisions = self.decide(situations, sample)
-        return [worded_action(own.action, spaces) for own in decisions], [own.state for own in decisions]
+        decisions = self.decide(inputs, sample)
+        actions = [decode_action(decision.action, spaces) for decision in decisions]
+        return actions, [decision.state for decision in decisions]
 
-    def decide(self, situations: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
-        for situation in situations:
-            if situation.agent in self._misfits:
-                raise self._misfits[situation.agent]
-        positions = self.mapping.to_modules(situation.agent for situation in situations)
+    def decide(self, inputs: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
+        for actor_input in inputs:
+            if actor_input.agent in self._deferred_errors:
+                raise self._deferred_errors[actor_input.agent]
+        positions = self.mapping.to_modules(actor_input.agent for actor_input in inputs)
         decisions = {
-            name: self.modules[name].decide([situations[at] for at in own], sample) for name, own in positions.items()
+            name: self.modules[name].decide([inputs[position] for position in module_positions], sample)
+            for name, module_positions in positions.items()
         }
         return self.mapping.to_agents(positions, decisions)
 
     def check_spaces(self, spaces: Mapping[str, AgentSpaces]) -> None:
-        """An agent that the data lacked may never turn up, so it is refused only once it is to act."""
-        known, self._misfits = {agent for module in self.modules.values() for agent in module.agents}, {}
-        for agent, own in spaces.items():
+        """Checks an environment's spaces against the dataset's.
+
+        An agent that was not in the data may never appear, so its error is deferred until it has to act.
+        """
+        trained_agents = {agent for module in self.modules.values() for agent in module.agents}
+        self._deferred_errors = {}
+        for agent, agent_spaces in spaces.items():
             try:
-                self._check_agent(agent, own, f" for the agent {agent!r}" * (len(spaces) > 1))
+                self._check_agent(agent, agent_spaces, f" for the agent {agent!r}" if len(spaces) > 1 else "")
             except InputError as error:
-                if agent in known or known.isdisjoint(spaces):
+                if agent in trained_agents or trained_agents.isdisjoint(spaces):
                     raise
-                self._misfits[agent] = error
+                self._deferred_errors[agent] = error
         for module in self.modules.values():
             for name, words in module.spaces.naming.vocabularies.items():
                 warn(f"The environment's {name} must count from 0 through these words: {listing(words)}.")
 
-    def _check_agent(self, agent: str, spaces: AgentSpaces, whose: str) -> None:
+    def _check_agent(self, agent: str, spaces: AgentSpaces, agent_phrase: str) -> None:
         if problem := difference(self.modules[self.mapping.module_of(agent)].spaces, spaces):
             raise InputError(
-                f"The environment's spaces differ from the dataset's{whose}: {problem}. "
+                f"The environment's spaces differ from the dataset's{agent_phrase}: {problem}. "
                 "Use the environment that the data came from, or import the data with its spaces (--env)."
             )

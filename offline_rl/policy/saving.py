@@ -1,4 +1,4 @@
-"""A policy as `policy.json` and `weights.safetensors`."""
+"""Saves and loads a policy as `policy.json` and `weights.safetensors`."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -27,12 +27,12 @@ from offline_rl.references import require_permission
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"
 _PIPELINES = ("env_to_module", "module_to_env")
-_CURE = "Restore it from a copy or a checkpoint."
+_RESTORE_HINT = "Restore it from a copy or a checkpoint."
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A policy at one moment, as plain data that further training does not change."""
+    """A copy of a policy as plain data, which further training does not change."""
 
     description: dict[str, Any]
     weights: dict[str, Tensor]
@@ -43,7 +43,8 @@ class Snapshot:
             "format_version": FORMAT_VERSION,
             "updates": updates,
             "modules": [
-                {"name": name, "serves": mapping.patterns[name], **_describe(own)} for name, own in modules.items()
+                {"name": name, "serves": mapping.patterns[name], **_describe(module)}
+                for name, module in modules.items()
             ],
         }
         weights = {
@@ -58,29 +59,31 @@ class Snapshot:
     def updates(self) -> int:
         return int(self.description["updates"])
 
-    def save(self, folder: AnyPath, beside: Mapping[str, bytes] | None = None) -> None:
-        weights, description = encode_tensors(self.weights), json.dumps(self.description, indent=1)
-        write_folder(folder, {**(beside or {}), WEIGHTS: weights, DESCRIPTION: description})
+    def save(self, folder: AnyPath, extra_files: Mapping[str, bytes] | None = None) -> None:
+        weights = encode_tensors(self.weights)
+        description = json.dumps(self.description, indent=1)
+        write_folder(folder, {**(extra_files or {}), WEIGHTS: weights, DESCRIPTION: description})
 
     def restore(self) -> Policy:
         modules = {}
-        for described in self.description["modules"]:
-            # Making a network draws random numbers, which must not disturb the caller's.
+        for entry in self.description["modules"]:
+            # Initialising a network draws random numbers, which must not advance the caller's generator.
             with torch.random.fork_rng(devices=[]):
-                module = modules[described["name"]] = _rebuild(described)
-            weights = under(self.weights, f"{described['name']}/")
-            module.load_state_dict(_completed(weights, module, self.description["format_version"]))
-        mapping = AgentToModule({described["name"]: described["serves"] for described in self.description["modules"]})
+                module = _rebuild(entry)
+            modules[entry["name"]] = module
+            weights = under(self.weights, f"{entry['name']}/")
+            module.load_state_dict(_upgrade_weights(weights, module, self.description["format_version"]))
+        mapping = AgentToModule({entry["name"]: entry["serves"] for entry in self.description["modules"]})
         return Policy(modules, mapping, self.updates)
 
 
 def under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The tensors whose keys start with `prefix`, by the rest of their keys."""
-    return {key.removeprefix(prefix): own for key, own in tensors.items() if key.startswith(prefix)}
+    """The tensors whose keys start with `prefix`, with the prefix removed."""
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
-def _completed(weights: dict[str, Tensor], module: ModulePolicy, format_version: int) -> dict[str, Tensor]:
-    """Format 1 did not standardise unbounded actions. Moments that were never fitted leave them as they are."""
+def _upgrade_weights(weights: dict[str, Tensor], module: ModulePolicy, format_version: int) -> dict[str, Tensor]:
+    """Adds what format 1 lacks: it did not standardise unbounded actions, so their moments stay unfitted (identity)."""
     unfitted: dict[str, Tensor] = {}
     for name, piece in module.named_modules():
         if format_version == 1 and isinstance(piece, UnsquashActions):
@@ -104,58 +107,61 @@ def _describe(module: ModulePolicy) -> dict[str, Any]:
     }
 
 
-def _rebuild(described: dict[str, Any]) -> ModulePolicy:
-    # Format 1 embedded nothing.
-    model = ModelSettings.model_validate({"one_hot_up_to": None} | described["model"])
-    spaces = AgentSpaces.from_json(described["spaces"])
-    connectors = Connectors({name: described["connectors"][name] for name in _PIPELINES}, defaults=())
-    columns = {name: tuple(shape) for name, shape in described["columns"].items()}
-    setup = Setup(
-        spaces.observation, spaces.action, described["agents"], described["discount"], columns, model.one_hot_limit
-    )
-    connectors.build(setup, described["look_back"])
+def _rebuild(entry: dict[str, Any]) -> ModulePolicy:
+    # Format 1 had no embeddings, and does not store this key.
+    model = ModelSettings.model_validate({"one_hot_up_to": None} | entry["model"])
+    spaces = AgentSpaces.from_json(entry["spaces"])
+    connectors = Connectors({name: entry["connectors"][name] for name in _PIPELINES}, defaults=())
+    columns = {name: tuple(shape) for name, shape in entry["columns"].items()}
+    setup = Setup(spaces.observation, spaces.action, entry["agents"], entry["discount"], columns, model.one_hot_limit)
+    connectors.build(setup, entry["look_back"])
     networks = Networks(connectors.network_spaces.observation, connectors.layout, model)
-    network, falls_back = networks.policy(squashed=described["squashed"]), described.get("fallback", False)
-    return ModulePolicy(connectors, network, model, spaces.naming, described["masked"], falls_back)
+    network = networks.policy(squashed=entry["squashed"])
+    with_fallback = entry.get("fallback", False)
+    return ModulePolicy(connectors, network, model, spaces.naming, entry["masked"], with_fallback)
 
 
 def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
-    """Loads the policy of a run's folder, or from its own. `allow` lists the modules of yours that it may import."""
-    given = locate(path)
-    folder = next((own for own in (given, given / "policy") if (own / DESCRIPTION).is_file()), None)
+    """Loads a policy from a run's folder or a policy folder. `allow` lists the modules of yours that it may import."""
+    location = locate(path)
+    folder = next(
+        (candidate for candidate in (location, location / "policy") if (candidate / DESCRIPTION).is_file()), None
+    )
     if folder is None:
-        raise InputError(f"{given} holds no policy: there is no {DESCRIPTION} in it or in its policy folder.")
+        raise InputError(f"{location} holds no policy: there is no {DESCRIPTION} in it or in its policy folder.")
     with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
         for module in description["modules"]:
             encoder = module["model"]["encoder"]
-            pieces = [spec for name in _PIPELINES for spec in module["connectors"][name]]
-            for spec in pieces + ([] if encoder is None else [encoder]):
+            specs = [spec for name in _PIPELINES for spec in module["connectors"][name]]
+            if encoder is not None:
+                specs.append(encoder)
+            for spec in specs:
                 require_permission(str(spec["type"]), allow, f"The policy in {folder}")
         try:
-            return Snapshot(description, read_tensors(folder / WEIGHTS, _CURE)).restore()
+            return Snapshot(description, read_tensors(folder / WEIGHTS, _RESTORE_HINT)).restore()
         except RuntimeError as error:
-            raise _damaged(folder, error) from None
+            raise _damaged_error(folder, error) from None
 
 
 def stored_spaces(folder: AnyPath) -> dict[str, AgentSpaces]:
-    """By module."""
+    """The spaces of each module of a saved policy, read without loading its weights."""
     with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
         return {module["name"]: AgentSpaces.from_json(module["spaces"]) for module in description["modules"]}
 
 
 def load_fitted_state(module: ModulePolicy, name: str, folder: AnyPath) -> None:
-    """Gives a module's pieces and its fallback their state from a saved policy. No code that it names is imported."""
+    """Loads a saved policy's piece and fallback state into a module. No code that the policy names is imported."""
     try:
         with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
             version = description["format_version"]
-        weights = _completed(under(read_tensors(folder / WEIGHTS, _CURE), f"{name}/"), module, version)
+        weights = _upgrade_weights(under(read_tensors(folder / WEIGHTS, _RESTORE_HINT), f"{name}/"), module, version)
         for pipeline in _PIPELINES:
             getattr(module.connectors, pipeline).load_state_dict(under(weights, f"connectors.{pipeline}."))
         if module.fallback is not None:
             module.fallback.load_state_dict(under(weights, "fallback."))
     except RuntimeError as error:
-        raise _damaged(folder, error) from None
+        raise _damaged_error(folder, error) from None
 
 
-def _damaged(folder: AnyPath, error: Exception) -> InputError:
+def _damaged_error(folder: AnyPath, error: Exception) -> InputError:
     return InputError(f"{folder / WEIGHTS} is damaged, or not this policy's: {error}")

@@ -11,23 +11,27 @@ from torch import Tensor
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
 
-_BLANK = "0" * 64
-"""Stands in the checksum's place while that is computed."""
+_BLANK_CHECKSUM = "0" * 64
+"""Holds the checksum's place in the header while the file is hashed."""
 
 
 def encode_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    content = safetensors.torch.save(dict(tensors), {"sha256": _BLANK})
-    return content.replace(_BLANK.encode(), hashlib.sha256(content).hexdigest().encode(), 1)
+    content = safetensors.torch.save(dict(tensors), {"sha256": _BLANK_CHECKSUM})
+    return content.replace(_BLANK_CHECKSUM.encode(), hashlib.sha256(content).hexdigest().encode(), 1)
 
 
-def read_tensors(path: AnyPath, cure: str) -> dict[str, Tensor]:
-    """Format 1 had no checksums."""
+def read_tensors(path: AnyPath, hint: str) -> dict[str, Tensor]:
+    """Reads a file, and verifies its checksum if it has one: format 1 had none. `hint` ends any error message."""
     try:
-        tensors = safetensors.torch.load(content := path.read_bytes())
+        content = path.read_bytes()
+        tensors = safetensors.torch.load(content)
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} is missing or damaged ({error}). {cure}") from None
+        raise InputError(f"{path} is missing or damaged ({error}). {hint}") from None
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     checksum = header.get("__metadata__", {}).get("sha256")
-    if checksum and hashlib.sha256(content.replace(checksum.encode(), _BLANK.encode(), 1)).hexdigest() != checksum:
-        raise InputError(f"{path} is damaged: it does not match its checksum. {cure}")
+    if (
+        checksum
+        and hashlib.sha256(content.replace(checksum.encode(), _BLANK_CHECKSUM.encode(), 1)).hexdigest() != checksum
+    ):
+        raise InputError(f"{path} is damaged: it does not match its checksum. {hint}")
     return tensors

@@ -1,4 +1,4 @@
-"""Lets a policy that was trained on a table take its columns and words, and answer in them."""
+"""Converts between a table's rows and category words, and the numeric observations and actions of its policy."""
 
 import unicodedata
 from collections.abc import Mapping
@@ -13,28 +13,27 @@ from offline_rl.episodes.table_naming import FLAG_WORDS, PACKED, column_key
 from offline_rl.errors import InputError, suggestion
 
 
-def numbered_observation(observation: Any, spaces: AgentSpaces) -> Any:
-    """A row may have further columns, which are not looked at."""
+def encode_observation(observation: Any, spaces: AgentSpaces) -> Any:
+    """Turns a table's row, or an observation with words in it, into numbers. Extra columns are ignored."""
     columns, vocabularies = spaces.naming.columns.get("obs"), spaces.naming.vocabularies
     if columns is None and not any(name.startswith("obs") for name in vocabularies):
         return observation
     if columns is not None and hasattr(observation, "keys"):
-        observation = _from_row(
-            {column_key(key): observation[key] for key in list(observation.keys())}, observation, columns, spaces
-        )
+        row = {column_key(key): observation[key] for key in list(observation.keys())}
+        observation = _from_row(row, observation, columns, spaces)
     values = to_leaves(spaces.observation, observation, "obs")
     for name, value in values.items():
-        values[name] = _number_of(value, vocabularies[name], name) if name in vocabularies else _as_number(value)
+        values[name] = _index_of(value, vocabularies[name], name) if name in vocabularies else _as_number(value)
     return from_leaves(spaces.observation, values, "obs")
 
 
-def _from_row(row: Mapping[str, Any], given: Any, columns: list[str], spaces: AgentSpaces) -> Any:
+def _from_row(row: Mapping[str, Any], original: Any, columns: list[str], spaces: AgentSpaces) -> Any:
     is_dict = isinstance(spaces.observation, Dict)
-    if lacking := [name for name in columns if column_key(name) not in row]:
+    if missing := [name for name in columns if column_key(name) not in row]:
         # The dict that a single column held, or a stored observation, may be passed as it is.
-        if is_dict and (len(columns) == 1 or PACKED in given):
-            return given
-        raise InputError(f"The observation has no {lacking[0]!r}. It needs the columns {', '.join(columns)}.")
+        if is_dict and (len(columns) == 1 or PACKED in original):
+            return original
+        raise InputError(f"The observation has no {missing[0]!r}. It needs the columns {', '.join(columns)}.")
     if len(columns) == 1:
         return row[column_key(columns[0])]
     if packed := spaces.naming.packed:
@@ -43,7 +42,7 @@ def _from_row(row: Mapping[str, Any], given: Any, columns: list[str], spaces: Ag
 
 
 def _as_number(value: Any) -> Any:
-    """A row of a CSV file is all text."""
+    """Parses text as a number or a flag where possible, since every cell of a CSV row is text."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError):
@@ -51,26 +50,25 @@ def _as_number(value: Any) -> Any:
     return FLAG_WORDS.get(value.strip().lower(), value)
 
 
-def _number_of(value: Any, words: list[str], name: str) -> int:
+def _index_of(value: Any, words: list[str], name: str) -> int:
     word = f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value).strip()
     word = unicodedata.normalize("NFC", word)
     if isinstance(value, bool | np.bool_):
-        word = next((own for own in words if own.lower() == word.lower()), word)
+        word = next((candidate for candidate in words if candidate.lower() == word.lower()), word)
     if word not in words:
         raise InputError(f"{name} is {word!r}, which the training data never had. {suggestion(word, words)}")
     return words.index(word)
 
 
-def worded_action(action: Any, spaces: AgentSpaces) -> Any:
+def decode_action(action: Any, spaces: AgentSpaces) -> Any:
+    """Turns an action's category indices back into the table's values."""
     vocabularies = spaces.naming.vocabularies
     if not vocabularies:
         return action
     values = to_leaves(spaces.action, action, "action")
     words = {name: spaces.naming.values_of(name)[value] for name, value in values.items() if name in vocabularies}
-    worded = from_leaves(spaces.action, values | words, "action")
+    decoded = from_leaves(spaces.action, values | words, "action")
     columns = spaces.naming.columns.get("action", [])
-    return (
-        {name: worded[column_key(name)] for name in columns}
-        if len(columns) > 1 and isinstance(worded, dict)
-        else worded
-    )
+    if len(columns) > 1 and isinstance(decoded, dict):
+        return {name: decoded[column_key(name)] for name in columns}
+    return decoded

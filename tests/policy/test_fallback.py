@@ -1,4 +1,4 @@
-"""Outside the states of a running log, a policy does as the log would."""
+"""In states outside a running log's distribution, a policy falls back on a clone of the behaviour policy."""
 
 import numpy as np
 import onnxruntime
@@ -13,27 +13,30 @@ from support import reservoir
 from support.data import small_job
 from support.runs import Signals, assert_identical
 
-GREEDY = {"name": "iql", "discount": 0.5, "learning_rate": 0.01, "actor_learning_rate": 0.01}
+SHORT_SIGHTED = {"name": "iql", "discount": 0.5, "learning_rate": 0.01, "actor_learning_rate": 0.01}
 
 
-def test_a_policy_that_would_empty_the_store_is_held_at_the_edge_of_the_log_also_as_onnx():
+def test_the_fallback_keeps_a_policy_from_draining_the_reservoir_also_in_onnx():
     dataset = reservoir.log()
     runs = [
-        orl.train(small_job(dataset, GREEDY, 200, {"batch_size": 64}, **more)) for more in ({}, {"fallback": False})
+        orl.train(small_job(dataset, SHORT_SIGHTED, 200, {"batch_size": 64}, **settings))
+        for settings in ({}, {"fallback": False})
     ]
-    held, free = (reservoir.frame(reservoir.played(orl.load_policy(run.path)), days=4).level.min() for run in runs)
-    assert held > 30 > 10 > free
+    lowest_with_fallback, lowest_without = (
+        reservoir.frame(reservoir.played(orl.load_policy(run.path)), days=4).level.min() for run in runs
+    )
+    assert lowest_with_fallback > 30 > 10 > lowest_without
     assert [run.record.job["fallback"] for run in runs] == [True, False]
 
     states = np.array([[level, 1] for level in (25.0, 33, 40, 41, 55)])
     actions = orl.load_policy(runs[0].path).act_batch(states)[0]
     assert actions[0] > 4 > 2.7 > actions[2]
     session = onnxruntime.InferenceSession(str(orl.export_policy(runs[0].path, "policy.onnx").path))
-    kind = np.float64 if "double" in session.get_inputs()[0].type else np.float32
-    np.testing.assert_allclose(session.run(None, {"obs": states.astype(kind)})[0], actions, atol=1e-4)
+    dtype = np.float64 if "double" in session.get_inputs()[0].type else np.float32
+    np.testing.assert_allclose(session.run(None, {"obs": states.astype(dtype)})[0], actions, atol=1e-4)
 
 
-def test_it_survives_a_resume():
+def test_the_fallback_survives_a_resume():
     job = small_job(reservoir.log(days=2), "marwil", 8, {"log_every": 4})
     orl.train(job, out="whole")
     with pytest.raises(KeyboardInterrupt):
@@ -43,9 +46,9 @@ def test_it_survives_a_resume():
 
 
 def test_a_combination_that_never_occurred_is_outside_though_each_value_did():
-    along = torch.linspace(-1, 1, 5000)
+    diagonal = torch.linspace(-1, 1, 5000)
     seen = SeenStates(2)
-    seen.fit(torch.stack([along, along], dim=1), 0.01, torch.Generator().manual_seed(0))
+    seen.fit(torch.stack([diagonal, diagonal], dim=1), 0.01, torch.Generator().manual_seed(0))
     assert seen.outside(torch.tensor([[0.3, 0.3], [0.5, -0.5], [1.2, 1.2]])).tolist() == [False, True, True]
 
 

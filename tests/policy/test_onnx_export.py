@@ -34,16 +34,20 @@ CASES = {
 }
 
 
-class Deployed:
+class OnnxPolicy:
+    """Runs an exported file, carrying its state from step to step."""
+
     def __init__(self, path, rows):
         self.session = onnxruntime.InferenceSession(str(path))
         inputs = self.session.get_inputs()
-        self.types = {own.name: TYPES.get(own.type, own.type[7:-1]) for own in inputs}
-        self.state = {own.name: np.zeros((rows, *own.shape[1:])) for own in inputs if own.name.startswith("state.")}
+        self.types = {tensor.name: TYPES.get(tensor.type, tensor.type[7:-1]) for tensor in inputs}
+        self.state = {
+            tensor.name: np.zeros((rows, *tensor.shape[1:])) for tensor in inputs if tensor.name.startswith("state.")
+        }
 
-    def act(self, given):
-        inputs = {name: np.asarray((given | self.state)[name], kind) for name, kind in self.types.items()}
-        names = [own.name for own in self.session.get_outputs()]
+    def act(self, values):
+        inputs = {name: np.asarray((values | self.state)[name], dtype) for name, dtype in self.types.items()}
+        names = [tensor.name for tensor in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(None, inputs), strict=True))
         self.state = {name: outputs.pop(f"next_{name}") for name in self.state}
         self.valid = outputs.pop("valid")
@@ -58,21 +62,24 @@ def test_onnx_acts_as_the_policy_over_whole_episodes(case, recwarn):
         small_job(random_dataset(spaces), algorithm, connectors=pieces, model={"hidden": [8], "memory": memory})
     )
     policy = orl.load_policy(run.path, allow=["support"])
-    deployed, states = Deployed(orl.export_policy(policy, "policy.onnx").path, rows=3), None
-    assert not [own for own in recwarn if own.category is orl.OfflineRLWarning]
+    deployed = OnnxPolicy(orl.export_policy(policy, "policy.onnx").path, rows=3)
+    assert not [warning for warning in recwarn if warning.category is orl.OfflineRLWarning]
     assert ("reward" in deployed.types) == (case in ("frame stacking", "lstm"))
-    episodes, seen = [random_episode(spaces, 40, seed) for seed in (10, 20, 30)], []
+    episodes = [random_episode(spaces, 40, seed) for seed in (10, 20, 30)]
+    states = None
+    all_actions = []
     for step in range(40):
         observations = map_values(
-            lambda *own, step=step: np.stack([each[step] for each in own]), *(own.observations for own in episodes)
+            lambda *leaves, step=step: np.stack([leaf[step] for leaf in leaves]),
+            *(episode.observations for episode in episodes),
         )
         # At the first step this is a reward that does not exist, and must have no effect.
-        rewards = [own.rewards[step - 1] for own in episodes]
+        rewards = [episode.rewards[step - 1] for episode in episodes]
         actions, states = policy.act_batch(observations, states, rewards=rewards)
         expected = to_leaves(action, actions, "action")
         assert_same(expected, deployed.act(to_leaves(observation, observations, "obs") | {"reward": rewards}), 1e-5)
-        seen.append(np.concatenate([own.ravel() for own in expected.values()]))
-    assert np.ptp(seen, axis=0).max() > 0
+        all_actions.append(np.concatenate([leaf.ravel() for leaf in expected.values()]))
+    assert np.ptp(all_actions, axis=0).max() > 0
 
 
 def test_a_table_goes_in_and_out_as_words(cli):
@@ -84,7 +91,7 @@ def test_a_table_goes_in_and_out_as_words(cli):
         "string [batch]",
         {"action": "string [batch]", "valid": "bool [batch]"},
     )
-    actions = Deployed("out/policy.onnx", 40).act(
+    actions = OnnxPolicy("out/policy.onnx", 40).act(
         {"obs.sky": frame["sky"], "obs.level": frame["level"].to_numpy()[:, None]}
     )
     assert (
@@ -92,35 +99,37 @@ def test_a_table_goes_in_and_out_as_words(cli):
     )
 
 
-@pytest.mark.parametrize(("actions", "none"), [(["open", "shut"], ""), ([0, 1], -1), ([0.25, 0.5], np.nan)])
-def test_a_row_that_act_would_refuse_gets_no_action_and_keeps_its_state(actions, none):
+@pytest.mark.parametrize(("actions", "no_action"), [(["open", "shut"], ""), ([0, 1], -1), ([0.25, 0.5], np.nan)])
+def test_a_row_that_act_would_refuse_gets_no_action_and_keeps_its_state(actions, no_action):
     frame = pd.DataFrame({"sky": ["wet", "dry"] * 4, "level": np.arange(8.0), "action": actions * 4, "episode": 0})
     dataset = orl.import_dataset(frame, name="data", columns={"obs": "sky,level"})
-    deployed = Deployed(
-        orl.export_policy(orl.train(small_job(dataset, connectors=[orl.FrameStacking(2)])), "a.onnx").path, 4
-    )
+    run = orl.train(small_job(dataset, connectors=[orl.FrameStacking(2)]))
+    deployed = OnnxPolicy(orl.export_policy(run, "a.onnx").path, 4)
     outputs = deployed.act({"obs.sky": ["wet", "snow", "wet", "dry"], "obs.level": [[1], [1], [np.nan], [np.inf]]})
     assert deployed.valid.tolist() == [True, False, False, False]
-    np.testing.assert_equal(outputs["action"].ravel().tolist()[1:], [none] * 3)
+    np.testing.assert_equal(outputs["action"].ravel().tolist()[1:], [no_action] * 3)
     assert min(actions) <= outputs["action"].ravel()[0] <= max(actions)
     assert deployed.state["state.mask"].ravel().tolist() == [True, False, False, False]
     assert not deployed.state["state.obs.level"][1:].any()
 
 
 def test_masks_infos_and_noise_are_inputs():
-    made = orl.Episode(
+    recorded = orl.Episode(
         observations=np.zeros((3, 1), "f"),
         actions=np.array([0, 2]),
         infos=[{"load": 1.0, "action_mask": np.array([1, 0, 1], bool)}] * 3,
     )
     pieces = [orl.InfoToObservation(["load"]), orl.ChooseAction(sample=True)]
-    run = orl.train(small_job(dataset_of(made, spaces=orl.AgentSpaces(NUMBER, Discrete(3))), connectors=pieces))
-    masks, noise = np.array([[0, 1, 1], [1, 1, 0]] * 25, bool), np.random.default_rng(0).standard_normal((50, 1), "f")
+    run = orl.train(small_job(dataset_of(recorded, spaces=orl.AgentSpaces(NUMBER, Discrete(3))), connectors=pieces))
+    masks = np.array([[0, 1, 1], [1, 1, 0]] * 25, bool)
+    noise = np.random.default_rng(0).standard_normal((50, 1), "f")
     expected, _ = orl.load_policy(run.path).act_batch(
         np.zeros((50, 1)), infos=[{"load": 2.0}] * 50, action_masks=masks, rng=np.random.default_rng(0)
     )
-    given = {"obs": np.zeros((50, 1)), "info.load": np.full(50, 2.0), "action_mask": masks, "noise": noise}
-    assert Deployed(orl.export_policy(run, "policy.onnx").path, 50).act(given)["action"].tolist() == expected.tolist()
+    inputs = {"obs": np.zeros((50, 1)), "info.load": np.full(50, 2.0), "action_mask": masks, "noise": noise}
+    assert (
+        OnnxPolicy(orl.export_policy(run, "policy.onnx").path, 50).act(inputs)["action"].tolist() == expected.tolist()
+    )
     assert set(expected) == {0, 1, 2}
 
 
@@ -143,7 +152,8 @@ def test_what_cannot_be_exported_is_explained(cli, tmp_path):
 def test_a_batch_acts_as_its_rows_do_one_by_one():
     spaces = orl.AgentSpaces(VECTOR, FORCE)
     run = orl.train(small_job(random_dataset(spaces), model={"hidden": [8], "memory": "lstm"}))
-    policy, rows = orl.load_policy(run.path), random_episode(spaces, 3, 5).observations
+    policy = orl.load_policy(run.path)
+    rows = random_episode(spaces, 3, 5).observations
     _, states = policy.act_batch(rows)
     states[1] = None
     singly = [policy.act(row, state)[0] for row, state in zip(rows, states, strict=True)]

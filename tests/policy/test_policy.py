@@ -15,7 +15,7 @@ from support.data import dataset_of, episode, random_dataset, small_job
 SPACES = orl.AgentSpaces(Box(-1, 1, (3,)), Box(0, 10, (2,)))
 OBSERVATIONS = [[0.1, 0.2, 0.3], [0.5, -0.5, 0.0], [1.0, 0.0, -1.0]]
 
-ELSEWHERE = """
+ACT_IN_A_NEW_PROCESS = """
 import json, sys
 import offline_rl as orl
 
@@ -48,7 +48,9 @@ def test_a_policy_folder_alone_acts_the_same_in_a_new_process_without_ray(tmp_pa
     folder = (run.path / "policy").rename(tmp_path / "deployed")
     assert sorted(path.name for path in folder.iterdir()) == ["policy.json", "weights.safetensors"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OFFLINE_RL_HOME": "nowhere"}
-    printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE, folder, str(OBSERVATIONS)], env=environment)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", ACT_IN_A_NEW_PROCESS, folder, str(OBSERVATIONS)], env=environment
+    )
     actions, imported_ray = json.loads(printed)
     assert np.array(actions) == pytest.approx(np.array(expected), abs=1e-6)
     assert not imported_ray
@@ -57,15 +59,16 @@ def test_a_policy_folder_alone_acts_the_same_in_a_new_process_without_ray(tmp_pa
 def test_acting_does_not_change_the_state_that_was_passed_in():
     policy = orl.load_policy(trained(connectors=["frame_stacking"], model={"memory": "attention"}).path)
     _, state = policy.act(OBSERVATIONS[0])
-    once, again = (policy.act(OBSERVATIONS[1], state)[0].tolist() for _ in range(2))
-    assert once == again != policy.act(OBSERVATIONS[1])[0].tolist()
+    first, second = (policy.act(OBSERVATIONS[1], state)[0].tolist() for _ in range(2))
+    assert first == second != policy.act(OBSERVATIONS[1])[0].tolist()
 
 
 @pytest.mark.parametrize("place", ["piece", "encoder"])
 def test_code_that_a_policy_names_is_not_imported_without_permission(tmp_path, monkeypatch, place):
     description = trained().path / "policy" / "policy.json"
     document = json.loads(description.read_text())
-    module, spec = document["modules"][0], {"type": "planted:Thing"}
+    module = document["modules"][0]
+    spec = {"type": "planted:Thing"}
     if place == "piece":
         module["connectors"]["env_to_module"].append(spec)
     else:

@@ -1,1 +1,1 @@
-"""How good a policy is: by rollouts, by logged episodes, and as one verdict."""
+"""Policy evaluation: rollouts, off-policy estimates, and the verdict that sums them up."""

@@ -1,4 +1,4 @@
-"""All of the project's 95% intervals. SciPy is imported late, since that takes longer than most commands do."""
+"""All of the project's 95% intervals. SciPy is imported lazily, since its import outlasts most commands."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,8 +11,9 @@ Numbers = NDArray[np.float64]
 
 SPLITS = 4
 """How many times a set of episodes is split into random halves."""
-_RESAMPLES, _MOST_GROUPS = 2000, 1000
-_TRIMMING_COST = 1.1
+_RESAMPLES = 2000
+_MAX_GROUPS = 1000
+_IQM_ERROR_RATIO = 1.1
 """The standard error of an interquartile mean over that of a mean, for normal values."""
 
 
@@ -40,8 +41,8 @@ def rescaled(interval: Interval, factor: float = 1, shift: float = 0) -> Interva
     return Interval(value=value, low=min(ends), high=max(ends))
 
 
-def clipped(interval: Interval, least: float, most: float) -> Interval:
-    value, low, high = np.clip([interval.value, interval.low, interval.high], least, most)
+def clipped(interval: Interval, minimum: float, maximum: float) -> Interval:
+    value, low, high = np.clip([interval.value, interval.low, interval.high], minimum, maximum)
     return Interval(value=value, low=low, high=high)
 
 
@@ -55,16 +56,18 @@ def bootstrap(columns: Numbers, statistic: Callable[[Numbers], Numbers]) -> list
     """Percentile intervals. `statistic` maps the sums of `columns` [columns, episodes] to [results, ...]."""
     from scipy import stats
 
-    rng, values = np.random.default_rng(0), statistic(columns.sum(axis=1))
-    if (count := columns.shape[1]) < 2:
+    rng = np.random.default_rng(0)
+    values = statistic(columns.sum(axis=1))
+    count = columns.shape[1]
+    if count < 2:
         return [around(value, 0) for value in values]
-    if count > _MOST_GROUPS:
-        # Random groups of episodes resample as the episodes would, in bounded time.
-        groups = rng.permutation(count) % _MOST_GROUPS
+    if count > _MAX_GROUPS:
+        # Resampling random groups of episodes gives the same interval as resampling episodes, in bounded time.
+        groups = rng.permutation(count) % _MAX_GROUPS
         columns = np.stack([np.bincount(groups, column) for column in columns])
 
-    def resampled(picked: NDArray[np.int64], axis: int) -> Numbers:
-        return statistic(columns[:, picked].sum(axis=axis))
+    def resampled(indices: NDArray[np.int64], axis: int) -> Numbers:
+        return statistic(columns[:, indices].sum(axis=axis))
 
     episodes = (np.arange(columns.shape[1]),)
     result = stats.bootstrap(episodes, resampled, n_resamples=_RESAMPLES, vectorized=True, method="percentile", rng=rng)
@@ -72,13 +75,13 @@ def bootstrap(columns: Numbers, statistic: Callable[[Numbers], Numbers]) -> list
     return [Interval(value=value, low=low, high=high) for value, low, high in zip(values, lows, highs, strict=True)]
 
 
-def of_mean(values: ArrayLike) -> Interval:
+def mean_interval(values: ArrayLike) -> Interval:
     column = np.asarray(values, float)
     return bootstrap(np.stack([column, np.ones_like(column)]), lambda sums: sums[:1] / sums[1:])[0]
 
 
 def margin_of_mean(deviation: float, count: int) -> float:
-    """Student's, from a sample's standard deviation. A single value has none."""
+    """Half the width of Student's t interval, from a sample's standard deviation. 0 for a single value."""
     return _students_t(count - 1) * deviation / math.sqrt(count) if count > 1 else 0.0
 
 
@@ -90,12 +93,12 @@ def cross_fitting_splits(episodes: int) -> NDArray[np.bool_]:
 
 
 class SplitErrors(BaseModel):
-    """What an estimate's interval is made of. Two estimates from the same episodes can be compared by these."""
+    """The error terms behind an estimate's interval. They allow a paired comparison on the same episodes."""
 
     sampling: list[float]
-    """For each split, half the difference between its halves' estimates. That varies as the whole's estimate does."""
+    """For each split, half the difference between its halves' estimates, which has the full estimate's variance."""
     shared: float = 0.0
-    """An allowance for what all halves get wrong alike."""
+    """An allowance for bias that all halves share."""
 
     @classmethod
     def from_halves(cls, estimates: Numbers, shared: float = 0.0) -> "SplitErrors":
@@ -114,29 +117,29 @@ def _seed_margin(values: Sequence[float]) -> float:
     if len(values) < 2:
         return 0.0
     margin = margin_of_mean(float(np.std(values, ddof=1)), len(values))
-    return margin * _TRIMMING_COST if len(values) >= 4 else margin
+    return margin * _IQM_ERROR_RATIO if len(values) >= 4 else margin
 
 
 def interquartile_mean(values: Sequence[float]) -> float:
-    """Without the lowest and the highest quarter, each rounded down."""
+    """The mean without the lowest and the highest quarter of the values, each rounded down."""
     from scipy import stats
 
     return float(stats.trim_mean(values, 0.25))
 
 
 def over_seeds(scores: Sequence[Interval]) -> Interval:
-    """The seeds were judged by the same episodes, whose luck is common to all and does not average out."""
+    """The seeds' interquartile mean. They share their episodes, so that sampling error does not average out."""
     if len(scores) == 1:
         return scores[0]
     values = [score.value for score in scores]
-    common = float(np.mean([score.margin for score in scores]))
-    return around(interquartile_mean(values), math.hypot(_seed_margin(values), common))
+    shared_margin = float(np.mean([score.margin for score in scores]))
+    return around(interquartile_mean(values), math.hypot(_seed_margin(values), shared_margin))
 
 
 def paired_difference(
     first: Sequence[tuple[float, SplitErrors]], second: Sequence[tuple[float, SplitErrors]]
 ) -> Interval:
-    """Between two jobs, each with a score per seed. The luck of the episodes cancels where it is common to both."""
+    """The first job's score minus the second's, from a score per seed. Sampling error that both share cancels."""
     values = [[value for value, _ in job] for job in (first, second)]
     sampling = [np.mean([errors.sampling for _, errors in job], axis=0) for job in (first, second)]
     noise = SplitErrors(sampling=(sampling[0] - sampling[1]).tolist()).sampling_margin
@@ -146,7 +149,7 @@ def paired_difference(
 
 
 def episodes_to_settle(gain: Interval, episodes: int) -> int | None:
-    """How many in all would, four times in five, put 0 outside the interval if the gain is as estimated."""
+    """The total number of episodes that gives 80% power to exclude 0, if the gain is as estimated."""
     from scipy.special import ndtri
 
     if gain.value == 0:

@@ -1,4 +1,4 @@
-"""Whether a policy is better than the log, and how that is said."""
+"""The verdict on whether a policy is better than the log, and its wording."""
 
 import math
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from offline_rl.times import duration_in_microseconds
 VerdictMeasure = Literal["return", "reward_per_step"]
 
 _PERIODS = {"1min": "a minute", "1h": "an hour", "1d": "a day", "1w": "a week"}
-_HOPELESS = 100
-"""Beyond this many times the episodes at hand, a number of episodes is no advice."""
+_MAX_EPISODE_FACTOR = 100
+"""Advice to collect more than this many times the current episodes would be useless, so none is given."""
 
 
 class Verdict(BaseModel):
@@ -35,28 +35,30 @@ class Verdict(BaseModel):
 
 
 class VerdictTerms(BaseModel):
-    """The words in which a log's owner thinks of a gain."""
+    """The units and words in which a gain is reported."""
 
     measure: VerdictMeasure = "return"
     costs: bool = False
     """Whether every return is a cost, so that a gain is a saving."""
     period: str | None = None
-    """Of a running log, as in `a day`."""
+    """A running log's period in words, such as `a day`."""
     period_steps: int = 1
 
     @classmethod
     def of(cls, dataset: Dataset, presumed_running: bool = False) -> "VerdictTerms":
-        highest = pc.max(dataset.index["return"]).as_py()
-        costs = highest is not None and highest <= 0
+        max_return = pc.max(dataset.index["return"]).as_py()
+        costs = max_return is not None and max_return <= 0
         if not is_running_log(dataset, presumed_running):
             return cls(costs=costs)
-        options, lengths = dataset.manifest.origin.get("options") or {}, dataset.index["length"].to_numpy()
+        options = dataset.manifest.origin.get("options") or {}
+        lengths = dataset.index["length"].to_numpy()
         # Outages and the log's two ends leave some periods short.
         steps = int(np.quantile(lengths, 0.75, method="higher"))
         period = f"per {steps:,} steps"
-        if (every := options.get("episode_every")) not in (None, "row"):
-            known = {duration_in_microseconds(text): words for text, words in _PERIODS.items()}
-            period = known.get(duration_in_microseconds(every), f"every {every}")
+        episode_every = options.get("episode_every")
+        if episode_every not in (None, "row"):
+            period_names = {duration_in_microseconds(text): words for text, words in _PERIODS.items()}
+            period = period_names.get(duration_in_microseconds(episode_every), f"every {episode_every}")
         if plants(dataset.index).any():
             period += " in each group"
         return cls(measure="reward_per_step", costs=costs, period=period, period_steps=steps)
@@ -67,7 +69,7 @@ def unclear(measure: VerdictMeasure, *reasons: str) -> Verdict:
 
 
 def decide(measure: VerdictMeasure, gain: Interval, advice: Sequence[str]) -> Verdict:
-    """From a gain that can be trusted. `advice` is given if its interval holds 0."""
+    """The verdict for a trusted gain. `advice` becomes its reasons if the interval contains 0."""
     if gain.low > 0 or gain.high < 0:
         return Verdict(decision="better" if gain.low > 0 else "worse", measure=measure, gain=gain, reasons=[])
     return Verdict(decision="unclear", measure=measure, gain=gain, reasons=list(advice))
@@ -75,10 +77,12 @@ def decide(measure: VerdictMeasure, gain: Interval, advice: Sequence[str]) -> Ve
 
 def more_episodes(gain: Interval, episodes: int, kind: str) -> str:
     needed = episodes_to_settle(gain, episodes)
-    if needed is None or needed > _HOPELESS * episodes:
-        return f"Any difference is so small that even {_HOPELESS} times as many {kind} would hardly show it."
+    if needed is None or needed > _MAX_EPISODE_FACTOR * episodes:
+        return f"Any difference is so small that even {_MAX_EPISODE_FACTOR} times as many {kind} would hardly show it."
     more = max(needed - episodes, 1)
-    rounded = int(math.ceil(more / (unit := 10 ** max(len(str(more)) - 2, 0))) * unit)
+    # Rounds up to two significant digits.
+    unit = 10 ** max(len(str(more)) - 2, 0)
+    rounded = int(math.ceil(more / unit) * unit)
     return f"The interval holds 0. If the gain is as estimated, about {rounded:,} more {kind} would settle it."
 
 
@@ -89,15 +93,17 @@ def _amount(value: float) -> str:
 def _gain_text(gain: Interval, terms: VerdictTerms, lost: bool) -> str:
     if lost:
         gain = rescaled(gain, -1)
-    verb = ("costs a further" if lost else "saves") if terms.costs else ("loses" if lost else "gains")
-    shown = rescaled(gain, terms.period_steps)
-    text = f"it {verb} {_amount(shown.value)} {terms.period or 'per episode'}"
-    text += f", {_amount(shown.low)} to {_amount(shown.high)}"
+        verb = "costs a further" if terms.costs else "loses"
+    else:
+        verb = "saves" if terms.costs else "gains"
+    per_period = rescaled(gain, terms.period_steps)
+    text = f"it {verb} {_amount(per_period.value)} {terms.period or 'per episode'}"
+    text += f", {_amount(per_period.low)} to {_amount(per_period.high)}"
     return text if terms.period is None else f"{text} ({_amount(gain.value)} per step, in the long run)"
 
 
 def verdict_sentence(verdict: Verdict, terms: VerdictTerms) -> str:
-    """One sentence. Only the first reason is in it."""
+    """The verdict as one sentence, which includes only its first reason."""
     opening = {
         "better": "Better than the log",
         "worse": "Worse than the log",
@@ -105,8 +111,11 @@ def verdict_sentence(verdict: Verdict, terms: VerdictTerms) -> str:
     }[verdict.decision]
     clauses = [] if verdict.gain is None else [_gain_text(verdict.gain, terms, verdict.gain.value < 0)]
     if verdict.reasons:
-        reason = verdict.reasons[0].rstrip(".").split(". ")
-        clauses += [
-            clause[:1].lower() + clause[1:] if clause[1:2] != " " or clause[0] == "A" else clause for clause in reason
-        ]
+        clauses += [_as_clause(sentence) for sentence in verdict.reasons[0].rstrip(".").split(". ")]
     return f"{opening}: {'; '.join(clauses)}."
+
+
+def _as_clause(sentence: str) -> str:
+    """Lowers the first letter, unless it is a symbol such as Q."""
+    starts_with_symbol = sentence[1:2] == " " and sentence[0] != "A"
+    return sentence if starts_with_symbol else sentence[:1].lower() + sentence[1:]

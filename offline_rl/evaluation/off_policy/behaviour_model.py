@@ -1,4 +1,4 @@
-"""A model of the policy that made the log."""
+"""A model of the behaviour policy, which estimates propensities and support."""
 
 import numpy as np
 import torch
@@ -12,21 +12,23 @@ from offline_rl.evaluation.statistics import cross_fitting_splits
 from offline_rl.learning.supervised import fit_clone
 from offline_rl.models.behaviour_clone import BehaviourClone
 
-_SCORES_AT_ONCE = 2**22
+_MAX_LOGITS_PER_CHUNK = 2**22
 
 
 class BehaviourModel:
-    """Two clones, each of one half of the episodes. Each is asked only about the other half."""
+    """Two cross-fitted behaviour clones: each trains on half of the episodes, and scores only the other half."""
 
-    def __init__(self, survey: PolicyOutputs, lengths: Array) -> None:
-        self._features, self._masks = standardized(survey.steps["features"]), survey.steps.get("action_mask")
-        self._logged, self._bounds = survey.steps["logged"], survey.number_bounds
+    def __init__(self, outputs: PolicyOutputs, lengths: Array) -> None:
+        self._features = standardized(outputs.steps["features"])
+        self._masks = outputs.steps.get("action_mask")
+        self._logged = outputs.steps["logged"]
+        self._bounds = outputs.continuous_bounds
         self._first_half = torch.from_numpy(np.repeat(cross_fitting_splits(len(lengths))[0], lengths))
-        self._clones = [BehaviourClone(self._features.shape[1], survey.layout) for _ in range(2)]
-        self._rows_at_once = max(1, _SCORES_AT_ONCE // (1 + sum(survey.layout.choices)))
+        self._clones = [BehaviourClone(self._features.shape[1], outputs.layout) for _ in range(2)]
+        self._chunk_rows = max(1, _MAX_LOGITS_PER_CHUNK // (1 + sum(outputs.layout.choices)))
 
     def fit(self, tick: Tick) -> None:
-        """Each stops where its unseen half is predicted best, since an overconfident model makes wild weights."""
+        """Each clone stops early on its held-out half, since overconfident propensities give extreme weights."""
         first, second = self._clones
         data = self._features, self._logged, self._masks
         fit_clone(first, *data, self._first_half, lambda share: tick(share / 2))
@@ -34,9 +36,10 @@ class BehaviourModel:
 
     @torch.no_grad()
     def log_probabilities(self, actions: Tensor, *, clipped: bool = False) -> Tensor:
-        """[steps], of one action per step. If `clipped`, a number at its bound has the mass beyond it."""
-        bounds, chunks = self._bounds if clipped else None, []
-        for rows in torch.arange(len(actions)).split(self._rows_at_once):
+        """[steps], for one action per step. If `clipped`, an action at its bound gets all the mass beyond it."""
+        bounds = self._bounds if clipped else None
+        chunks = []
+        for rows in torch.arange(len(actions)).split(self._chunk_rows):
             inputs = self._features[rows], None if self._masks is None else self._masks[rows]
             first, second = (clone.forward(*inputs).log_prob(actions[rows], bounds) for clone in self._clones)
             chunks.append(torch.where(self._first_half[rows], second, first))

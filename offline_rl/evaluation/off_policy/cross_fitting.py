@@ -1,4 +1,4 @@
-"""Which member of an ensemble trains on which episodes, so that each step is predicted by members that never saw it."""
+"""Cross-fitting: each ensemble member trains on half of the episodes, so every step has members that never saw it."""
 
 import numpy as np
 import torch
@@ -10,18 +10,18 @@ from offline_rl.evaluation.statistics import SPLITS, cross_fitting_splits
 
 
 class Folds:
-    """Which member trains on which steps."""
+    """Which ensemble member trains on which episodes and steps. Only `usable` steps are drawn."""
 
     def __init__(self, lengths: Array, usable: Tensor | None = None) -> None:
         self.episodes = cross_fitting_splits(len(lengths))
         """bool [members, episodes]"""
         self.steps = torch.from_numpy(np.repeat(self.episodes, lengths, axis=1))
         """bool [members, steps]"""
-        counted = self.steps if usable is None else self.steps & usable
-        self._counts = counted.sum(dim=1, keepdim=True)
-        self._rows = counted.byte().argsort(dim=1, descending=True, stable=True).int()
+        trainable = self.steps if usable is None else self.steps & usable
+        self._counts = trainable.sum(dim=1, keepdim=True)
+        self._rows = trainable.byte().argsort(dim=1, descending=True, stable=True).int()
 
     def draw(self, count: int = BATCH_SIZE, *, unseen: bool = False) -> Tensor:
-        """[members, count]: random steps of each member's half, or of its other half."""
+        """[members, count]: random steps from each member's training half, or if `unseen` from its held-out half."""
         rows = self._rows.gather(1, (torch.rand(MEMBERS, count, dtype=torch.float64) * self._counts).long()).long()
         return rows.roll(SPLITS, dims=0) if unseen else rows

@@ -10,13 +10,17 @@ from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps, e
 from offline_rl.evaluation.off_policy.results import TITLES, Estimate, Estimator, Unavailable
 from offline_rl.formatting import listing, number
 
-_ENOUGH_EPISODES, _ENOUGH_REWARDED = 30, 10
-_MEAN_WEIGHTS = (0.5, 2)
-_MEAN_WEIGHT_ERRORS, _MEAN_WEIGHT_SLACK = 4, 0.1
-_MOST_UNSUPPORTED = 0.1
-_MOST_OUTSIDE, _MOST_OUTLASTING, _ALWAYS = 0.25, 0.05, 0.95
+_MIN_EPISODES = 30
+_MIN_REWARDED = 10
+_MEAN_WEIGHT_RANGE = (0.5, 2)
+_MEAN_WEIGHT_STANDARD_ERRORS = 4
+_MEAN_WEIGHT_SLACK = 0.1
+_MAX_UNSUPPORTED = 0.1
+_MAX_OUTSIDE = 0.25
+_MAX_OUTLASTING = 0.05
+_MAX_AT_BOUND = 0.95
 _TOLERATED_ERROR = 0.2
-"""On the log's own value, in deviations of the episodes' returns."""
+"""The error allowed on the behaviour policy's value, in standard deviations of the episodes' returns."""
 
 TRAINED_ON = (
     "The policy was trained on these episodes, or on some, so it can look better than it is. Judge it by others."
@@ -24,14 +28,16 @@ TRAINED_ON = (
 
 
 def about_weights(episodes: EpisodeSteps, weights: Array) -> list[str]:
-    """`weights` has one per episode."""
-    doubts, size, mean = [], effective_sample_size(weights), float(weights.mean())
-    if size < _ENOUGH_EPISODES:
+    """`weights` has one importance weight per episode."""
+    doubts = []
+    size = effective_sample_size(weights)
+    mean = float(weights.mean())
+    if size < _MIN_EPISODES:
         doubts.append(f"The {len(weights):,} logged episodes are worth only {size:.1f} of the policy's own.")
-    elif (rewarded := effective_sample_size(weights * episodes.returns)) < _ENOUGH_REWARDED:
+    elif (rewarded := effective_sample_size(weights * episodes.returns)) < _MIN_REWARDED:
         doubts.append(f"Rewards are rare, and it rests on about {rewarded:.0f} episodes that had one.")
-    by_chance = max(_MEAN_WEIGHT_ERRORS * float(weights.std()) / math.sqrt(len(weights)), _MEAN_WEIGHT_SLACK)
-    if not _MEAN_WEIGHTS[0] <= mean <= _MEAN_WEIGHTS[1] or abs(mean - 1) > by_chance:
+    tolerance = max(_MEAN_WEIGHT_STANDARD_ERRORS * float(weights.std()) / math.sqrt(len(weights)), _MEAN_WEIGHT_SLACK)
+    if not _MEAN_WEIGHT_RANGE[0] <= mean <= _MEAN_WEIGHT_RANGE[1] or abs(mean - 1) > tolerance:
         doubts.append(
             f"The weights average {mean:.2g} where 1 is expected: the log lacks what the policy does, or its "
             "probabilities are wrong."
@@ -40,21 +46,21 @@ def about_weights(episodes: EpisodeSteps, weights: Array) -> list[str]:
 
 
 def about_support(
-    episodes: EpisodeSteps, of_policy: Array, of_logged: Array, outside_range: float, agrees: Array | None
+    episodes: EpisodeSteps, policy_log_probs: Array, logged_log_probs: Array, outside_range: float, agrees: Array | None
 ) -> list[str]:
-    """From a behaviour model's log-probabilities of the policy's actions, and of the logged ones.
+    """Whether the log supports the policy, by the behaviour model's log-probabilities of its and the logged actions.
 
-    Where actions are choices, `agrees` flags the steps at which the two are the same.
+    For discrete actions, `agrees` is a mask of the steps at which the two are the same.
     """
     doubts = []
-    if (count := len(episodes.lengths)) < _ENOUGH_EPISODES:
-        doubts.append(f"There are only {count} episodes to fit to, and {_ENOUGH_EPISODES - count} more are needed.")
-    elif (rewarded := np.count_nonzero(episodes.returns)) < _ENOUGH_REWARDED:
+    if (count := len(episodes.lengths)) < _MIN_EPISODES:
+        doubts.append(f"There are only {count} episodes to fit to, and {_MIN_EPISODES - count} more are needed.")
+    elif (rewarded := np.count_nonzero(episodes.returns)) < _MIN_REWARDED:
         doubts.append(f"Rewards are rare: {rewarded} episodes had one.")
-    elif agrees is not None and (rewarded := np.count_nonzero(episodes.rewards[agrees])) < _ENOUGH_REWARDED:
+    elif agrees is not None and (rewarded := np.count_nonzero(episodes.rewards[agrees])) < _MIN_REWARDED:
         doubts.append(f"Rewards are rare: the log has {rewarded} for doing what the policy does.")
-    unsupported = max(float(np.mean(of_policy < np.quantile(of_logged, 0.01) - 1)), outside_range)
-    if unsupported > _MOST_UNSUPPORTED:
+    unsupported = max(float(np.mean(policy_log_probs < np.quantile(logged_log_probs, 0.01) - 1)), outside_range)
+    if unsupported > _MAX_UNSUPPORTED:
         doubts.append(f"At {unsupported:.0%} of the steps the policy does what the log hardly ever did there.")
     return doubts
 
@@ -68,44 +74,44 @@ def about_fit(updates: int, needed: int) -> list[str]:
     ]
 
 
-def about_model(updates: int, usual: int) -> list[str]:
-    if updates >= usual / 2:
+def about_model(updates: int, default_updates: int) -> list[str]:
+    if updates >= default_updates / 2:
         return []
-    return [f"There was time for only {updates:,} of the model's usual {usual:,} updates. Raise max_seconds."]
+    return [f"There was time for only {updates:,} of the model's usual {default_updates:,} updates. Raise max_seconds."]
 
 
-def about_test_on_log(error: float, margin: float, returns: Array) -> list[str]:
-    """`error` is an estimator's, on the policy that made the log, and `margin` what chance would explain of it."""
+def about_behaviour_check(error: float, margin: float, returns: Array) -> list[str]:
+    """`error` is an estimator's error on the behaviour policy's known value, and `margin` what chance explains."""
     if abs(error) <= margin + _TOLERATED_ERROR * float(returns.std()) + 1e-3 * abs(float(returns.mean())):
         return []
     return [f"Asked for the log's own value of {number(returns.mean())}, the estimator is off by {number(error)}."]
 
 
 def about_replay(outside: float, rare: float, drifting: Sequence[str], outlasting: float) -> list[str]:
-    """Where the policy would take the plant: shares of the replayed steps, and of the episodes for `outlasting`."""
+    """Where the policy would lead. `outside` and `rare` are shares of replayed steps, `outlasting` of episodes."""
     doubts = []
-    if outside > _MOST_OUTSIDE:
+    if outside > _MAX_OUTSIDE:
         doubts.append(f"The policy would spend {outside:.0%} of the steps in states that the log has not seen.")
-    if rare > _MOST_OUTSIDE:
+    if rare > _MAX_OUTSIDE:
         doubts.append(f"Where the policy would go, {rare:.0%} of its actions are ones that the log hardly ever took.")
     if drifting:
         doubts.append(
             f"Under the policy {listing(drifting)} would keep drifting, so what it gains at first may not last."
         )
-    if outlasting > _MOST_OUTLASTING:
+    if outlasting > _MAX_OUTLASTING:
         doubts.append(f"{outlasting:.0%} of the policy's episodes would outlast the longest in the log.")
     return doubts
 
 
 def about_bounds(at_bound: float | None) -> list[str]:
-    if at_bound is None or at_bound < _ALWAYS:
+    if at_bound is None or at_bound < _MAX_AT_BOUND:
         return []
     steps = "every step" if at_bound == 1 else f"{at_bound:.0%} of the steps"
     return [f"The policy holds an action at its limit at {steps}, which the log did not."]
 
 
 def about_agreement(estimates: Mapping[Estimator, Estimate | Unavailable]) -> list[str]:
-    """The other estimators can show a fit of Q that is wrong."""
+    """Flags FQE if its interval misses that of a trusted estimator of the same policy."""
     fqe = estimates["fqe"]
     assert isinstance(fqe, Estimate)
     for name, other in estimates.items():

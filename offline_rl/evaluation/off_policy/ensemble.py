@@ -1,4 +1,4 @@
-"""Several small networks in batched products, each of which is fitted to a random half of the episodes."""
+"""An ensemble of small MLPs, computed with batched matrix products. Each member is fitted to half of the episodes."""
 
 import math
 from itertools import pairwise
@@ -12,24 +12,27 @@ from offline_rl.evaluation.statistics import SPLITS
 MEMBERS = 2 * SPLITS
 BATCH_SIZE = 128
 _HIDDEN = (64, 64)
-_FEW_CHOICES = 256
-"""Up to this many, computing every choice's outputs costs less than picking out the weights of some."""
+_MAX_DENSE_CHOICES = 256
+"""Up to this many, computing the outputs of all choices is cheaper than gathering the weights of a few."""
 
 
 class Ensemble(nn.Module):
-    """[members, rows, inputs] to [members, rows, outputs], which start at zero.
+    """Maps [members, rows, inputs] to [members, rows, outputs]. The outputs start at zero.
 
-    A `bounded` one normalises its layers, which keeps its guesses about unseen inputs small. The other kind is smooth,
-    and has a linear term that carries trends on.
+    If `bounded`, it uses LayerNorm and ReLU, which keeps its outputs small on out-of-distribution inputs. Otherwise it
+    uses SiLU and a linear skip connection, so it is smooth and extrapolates trends.
     """
 
     def __init__(self, inputs: int, outputs: int, *, bounded: bool) -> None:
         super().__init__()
         sizes = list(pairwise([inputs, *_HIDDEN, outputs]))
         self.weights = nn.ParameterList(
-            torch.randn(MEMBERS, a, b) / math.sqrt(3 * a if bounded else a) for a, b in sizes
+            torch.randn(MEMBERS, fan_in, fan_out) / math.sqrt(3 * fan_in if bounded else fan_in)
+            for fan_in, fan_out in sizes
         )
-        self.biases = nn.ParameterList(torch.randn(MEMBERS, 1, b) / math.sqrt(3 * a) for a, b in sizes)
+        self.biases = nn.ParameterList(
+            torch.randn(MEMBERS, 1, fan_out) / math.sqrt(3 * fan_in) for fan_in, fan_out in sizes
+        )
         self.linear = None if bounded else nn.Parameter(torch.zeros(MEMBERS, inputs, outputs))
         nn.init.zeros_(self.weights[-1])
         nn.init.zeros_(self.biases[-1])
@@ -51,21 +54,21 @@ class Ensemble(nn.Module):
         return values if self.linear is None else torch.baddbmm(values, inputs, self.linear)
 
     def of_choices(self, inputs: Tensor, choices: Tensor, width: int) -> Tensor:
-        """[members, rows, samples, width], of a bounded one with `width` outputs for each choice."""
+        """[members, rows, samples, width]: the outputs for `choices` of a bounded ensemble with `width` per choice."""
         weight, bias = self._layers[-1]
-        if weight.shape[2] <= _FEW_CHOICES * width:
-            every = torch.unflatten(self.forward(inputs), 2, (-1, width))
-            return every.gather(2, choices[..., None].expand(-1, -1, -1, width))
+        if weight.shape[2] <= _MAX_DENSE_CHOICES * width:
+            all_outputs = torch.unflatten(self.forward(inputs), 2, (-1, width))
+            return all_outputs.gather(2, choices[..., None].expand(-1, -1, -1, width))
         members = torch.arange(MEMBERS)[:, None, None]
-        weights, biases = (part.unflatten(2, (-1, width))[members, :, choices] for part in (weight, bias))
+        weights, biases = (tensor.unflatten(2, (-1, width))[members, :, choices] for tensor in (weight, bias))
         return torch.einsum("mrh,mrshw->mrsw", self._hidden(inputs), weights).add(biases[:, :, :, 0])
 
 
 def action_vectors(layout: ActionLayout, actions: Tensor) -> Tensor:
     """Packed actions as a network's input, with choices one-hot."""
     choices, numbers = layout.split(actions)
-    hot = [nn.functional.one_hot(choices[..., at], count) for at, count in enumerate(layout.choices)]
-    return torch.cat([*hot, numbers.float()], dim=-1)
+    one_hots = [nn.functional.one_hot(choices[..., index], count) for index, count in enumerate(layout.choices)]
+    return torch.cat([*one_hots, numbers.float()], dim=-1)
 
 
 def standardized(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which episodes a job keeps out of training, to judge the policy by."""
+"""The holdout: episodes that a job keeps out of training, for off-policy evaluation."""
 
 import hashlib
 import re
@@ -38,7 +38,7 @@ Holdout = float | LastPeriod | str | None
 class HoldoutSet:
     dataset: Dataset
     chosen: Array
-    """A flag per row of its index."""
+    """A mask over the rows of the dataset's index."""
     held_out: bool = False
     trained_on: bool = False
     left_out: int = 0
@@ -46,37 +46,38 @@ class HoldoutSet:
     """Whether the policy was trained on a running log, so that these are periods too unless they terminate."""
 
 
-def as_holdout(given: Any) -> Holdout:
-    if isinstance(given, dict):
-        return LastPeriod(**given)
-    if isinstance(given, int | float) and not 0 < given < 1:
-        raise ValueError(f"a fraction must be above 0 and below 1, got {given}")
-    if isinstance(given, str) and (share := re.fullmatch(r"(0?\.\d+)|(\d+(?:\.\d+)?) ?%", given.strip())):
-        return as_holdout(float(share[1]) if share[1] else float(share[2]) / 100)
-    if given is None or isinstance(given, float | LastPeriod | str):
-        return given
-    raise ValueError(f"expected a fraction, {{last: 28d}} or a dataset, got {given!r}")
+def as_holdout(setting: Any) -> Holdout:
+    if isinstance(setting, dict):
+        return LastPeriod(**setting)
+    if isinstance(setting, int | float) and not 0 < setting < 1:
+        raise ValueError(f"a fraction must be above 0 and below 1, got {setting}")
+    if isinstance(setting, str) and (match := re.fullmatch(r"(0?\.\d+)|(\d+(?:\.\d+)?) ?%", setting.strip())):
+        fraction, percent = match.groups()
+        return as_holdout(float(fraction) if fraction else float(percent) / 100)
+    if setting is None or isinstance(setting, float | LastPeriod | str):
+        return setting
+    raise ValueError(f"expected a fraction, {{last: 28d}} or a dataset, got {setting!r}")
 
 
 def split_holdout(dataset: Dataset, holdout: Holdout) -> tuple[Array, HoldoutSet | None]:
-    """A flag for each row of the index that is trained on, and what is held out."""
-    everything = np.ones(len(dataset.index), bool)
+    """A mask of the index's rows that are trained on, and the held-out set."""
+    all_rows = np.ones(len(dataset.index), bool)
     if holdout is None:
-        return everything, None
+        return all_rows, None
     if isinstance(holdout, str):
-        other = open_dataset(holdout)
-        return everything, HoldoutSet(other, np.ones(len(other.index), bool), held_out=True)
-    held = _latest(dataset, holdout) if isinstance(holdout, LastPeriod) else _by_hash(dataset, holdout)
-    if held.all() or not held.any():
+        holdout_dataset = open_dataset(holdout)
+        return all_rows, HoldoutSet(holdout_dataset, np.ones(len(holdout_dataset.index), bool), held_out=True)
+    held_out = _by_last_period(dataset, holdout) if isinstance(holdout, LastPeriod) else _by_hash(dataset, holdout)
+    if held_out.all() or not held_out.any():
         raise InputError(
-            f"evaluation.holdout would hold out {'all' if held.any() else 'none'} of the "
+            f"evaluation.holdout would hold out {'all' if held_out.any() else 'none'} of the "
             f"{dataset.manifest.statistics.episodes:,} episodes of {dataset.reference}. Change it."
         )
-    return ~held, HoldoutSet(dataset, held, held_out=True)
+    return ~held_out, HoldoutSet(dataset, held_out, held_out=True)
 
 
 def ids_digest(dataset: Dataset) -> str:
-    """With the fingerprint, it decides every holdout."""
+    """A digest of the episodes' ids and start times. With the fingerprint, it determines every holdout split."""
     pairs = pc.binary_join_element_wise(
         *(dataset.index[name].cast(pa.large_binary()) for name in ("digest", "episode_id")),
         pa.scalar(b"", pa.large_binary()),
@@ -85,33 +86,35 @@ def ids_digest(dataset: Dataset) -> str:
     return hashlib.sha256(b"\0".join(pairs.to_pylist()) + times.tobytes()).hexdigest()[:32]
 
 
-def seen_in(judged: pa.Table, trained: pa.Table) -> bool:
-    """Whether some of an index's trajectories were trained on. Short ones repeat by chance, even under one id."""
+def seen_in(evaluated: pa.Table, trained: pa.Table) -> bool:
+    """Whether some evaluated trajectories were trained on. Short ones can match by chance, even with the same id."""
 
     def keys(index: pa.Table, shift: int = 0) -> pa.ChunkedArray:
         ids = index["episode_id"].cast(pa.binary()).take(np.roll(np.arange(len(index)), shift))
         return pc.binary_join_element_wise(index["digest"].cast(pa.binary()), ids, b"")
 
-    known = keys(trained)
-    share, by_chance = (pc.is_in(keys(judged, shift), known).to_numpy().mean() for shift in (0, 1))
+    trained_keys = keys(trained)
+    # Pairing each digest with its neighbour's id measures how often keys match by chance.
+    share, by_chance = (pc.is_in(keys(evaluated, shift), trained_keys).to_numpy().mean() for shift in (0, 1))
     return bool(share > min(0.5, 2 * by_chance + _NEGLIGIBLE_SHARE))
 
 
 def _by_hash(dataset: Dataset, fraction: float) -> Array:
-    """An episode's side depends on its id alone, so it stays there as data is appended."""
+    """A mask of held-out rows. It depends only on each episode's id, so appending data moves no episode."""
     ids = dataset.index["episode_id"].to_pylist()
-    digests = b"".join(hashlib.blake2b(own.encode(), digest_size=8).digest() for own in ids)
+    digests = b"".join(hashlib.blake2b(episode_id.encode(), digest_size=8).digest() for episode_id in ids)
     return np.asarray(np.frombuffer(digests, "<u8") / 2.0**64 < fraction)
 
 
-def _latest(dataset: Dataset, period: LastPeriod) -> Array:
+def _by_last_period(dataset: Dataset, period: LastPeriod) -> Array:
     index = dataset.index
     if index["start_time"].null_count:
         raise InputError(
             f"evaluation.holdout names a period, but episodes of {dataset.reference} have no time. "
             "Import them with --column time=COLUMN, or hold out a fraction."
         )
-    starts, episodes = index["start_time"].cast(pa.int64()).to_numpy(), codes(index["episode_id"])
+    starts = index["start_time"].cast(pa.int64()).to_numpy()
+    episodes = codes(index["episode_id"])
     newest = max(starts.max(), index["end_time"].cast(pa.int64()).fill_null(starts.max()).to_numpy().max())
     earlier = starts <= newest - duration_in_microseconds(period.last)
     return np.asarray(np.bincount(episodes, earlier) == 0)[episodes]

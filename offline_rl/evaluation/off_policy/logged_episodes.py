@@ -1,4 +1,4 @@
-"""Logged episodes as one module of a policy sees them."""
+"""Reads logged episodes through the connectors of one module of a policy."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -28,11 +28,11 @@ from offline_rl.models.settings import LSTMSettings
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.storage.dataset import Dataset
 
-_LONGEST_BURN_IN = 1000
+_MAX_BURN_IN = 1000
 
 
 class LoggedEpisodes:
-    """Per-step results are [steps, ...], trajectory after trajectory in the order of the dataset's index."""
+    """Per-step results are [steps, ...], with the trajectories concatenated in the order of the dataset's index."""
 
     def __init__(
         self,
@@ -47,66 +47,69 @@ class LoggedEpisodes:
         for agent in agents:
             check_covers(module.spaces, dataset.spaces[agent], dataset.reference)
         chosen = chosen & pc.is_in(dataset.index["agent"], pa.array(agents)).to_numpy()
-        self.chosen, self.trajectories = chosen, dataset.index.filter(chosen)
+        self.chosen = chosen
+        self.trajectories = dataset.index.filter(chosen)
         self.lengths = self.trajectories["length"].to_numpy().copy()
         self.discount = discount
-        self._firsts = torch.from_numpy(np.cumsum(self.lengths) - self.lengths)
-        self._module, self._selection = module, EpisodeSelection(chosen, module.spaces, numbered=True)
+        self._first_rows = torch.from_numpy(np.cumsum(self.lengths) - self.lengths)
+        self._module = module
+        self._selection = EpisodeSelection(chosen, module.spaces, numbered=True)
         self._dataset, self._agents, self._memory = dataset, agents, memory
         self.terminated = pc.equal(self.trajectories["end"], "terminated").to_numpy()
-        self._loader = self._open()
+        self._loader = self._open_loader()
         self.has_action_masks = self._loader.spec.has_action_masks
         self.state_columns = [*leaves(module.spaces.observation, "obs"), *self._loader.spec.connectors.reads]
         self.action_bounds = _action_bounds(module)
 
-    def _open(self) -> DataLoader:
+    def _open_loader(self) -> DataLoader:
         module, memory = self._module, self._module.model.memory
         sequences = None if memory is None else memory.sequences
         if sequences is not None and isinstance(memory, LSTMSettings):
             # A deployed LSTM remembers the whole episode, not only the burn-in that it was trained with.
-            longest = min(int(self.lengths.max()), _LONGEST_BURN_IN)
+            longest = min(int(self.lengths.max()), _MAX_BURN_IN)
             sequences = replace(sequences, length=longest, burn_in=longest if self.lengths.max() > longest else 0)
-        fitted = module.connectors
+        connectors = module.connectors
         spec = describe_data(
             self._dataset,
             connectors={
-                "env_to_module": fitted.env_to_module,
-                "module_to_env": fitted.module_to_env,
+                "env_to_module": connectors.env_to_module,
+                "module_to_env": connectors.module_to_env,
                 "learner": ["n_step"],
             },
             agents=self._agents,
             discount=self.discount,
             sequences=sequences,
-            look_back=fitted.look_back,
-            one_hot_up_to=fitted.setup.one_hot_up_to,
+            look_back=connectors.look_back,
+            one_hot_up_to=connectors.setup.one_hot_up_to,
             engine="local",
             memory=self._memory,
             selection=self._selection,
         )
-        return fit_pieces(spec, torch.device("cpu"), fitted, {})
+        return fit_pieces(spec, torch.device("cpu"), connectors, {})
 
     @torch.no_grad()
     def per_step(self, compute: Callable[[Batch], dict[str, Tensor]], tick: Tick) -> dict[str, Tensor]:
         chunks = ((batch, batch["mask"], compute(batch)) for batch in self._loader.in_order())
-        return self._in_place(chunks, tick)
+        return self._scatter(chunks, tick)
 
     def _recorded(self, window: Window) -> dict[str, Tensor]:
         spaces, columns = self._module.spaces, window.columns
-        return to_leaves(spaces.observation, columns["obs"], "obs") | to_leaves(
-            spaces.action, columns["action"], "action"
-        )
+        observation_leaves = to_leaves(spaces.observation, columns["obs"], "obs")
+        return observation_leaves | to_leaves(spaces.action, columns["action"], "action")
 
     def _per_raw_step(self, compute: Callable[[Window], dict[str, Tensor]]) -> dict[str, Tensor]:
         chunks = ((window.columns, window["acted"], compute(window)) for window in self._loader.every_step(stages=0))
-        return self._in_place(chunks, lambda share: None)
+        return self._scatter(chunks, lambda share: None)
 
     def raw_steps(self) -> dict[str, Tensor]:
         """The state's columns, the action's leaves and any mask, as they were recorded."""
-        names = [*self._loader.spec.connectors.reads, *(["action_mask"] if self.has_action_masks else [])]
+        names = list(self._loader.spec.connectors.reads)
+        if self.has_action_masks:
+            names.append("action_mask")
         return self._per_raw_step(lambda window: self._recorded(window) | {name: window[name] for name in names})
 
     def step_hashes(self) -> Hashes:
-        """Of each step's observation and action."""
+        """[steps]: a hash of each step's observation and action."""
 
         def hashed(window: Window) -> dict[str, Tensor]:
             values = torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in self._recorded(window).values()], dim=1)
@@ -114,17 +117,19 @@ class LoggedEpisodes:
 
         return self._per_raw_step(hashed)["hash"].numpy().view(np.uint64)
 
-    def _in_place(self, chunks: Iterable[tuple[Batch, Tensor, dict[str, Tensor]]], tick: Tick) -> dict[str, Tensor]:
-        """From each chunk's bookkeeping, the rows of it that count, and its results."""
+    def _scatter(self, chunks: Iterable[tuple[Batch, Tensor, dict[str, Tensor]]], tick: Tick) -> dict[str, Tensor]:
+        """Puts results in step order. A chunk is a batch with its indices, a mask of valid rows, and its results."""
         results: dict[str, Tensor] = {}
-        steps, done = int(self.lengths.sum()), 0
-        for rows, counted, found in chunks:
-            places = self._firsts[rows["trajectory"][counted].long()] + rows["step"][counted]
-            for name, values in found.items():
+        steps = int(self.lengths.sum())
+        done = 0
+        for batch, valid, chunk_results in chunks:
+            rows = self._first_rows[batch["trajectory"][valid].long()] + batch["step"][valid]
+            for name, values in chunk_results.items():
                 if name not in results:
-                    results[name] = values.new_zeros(steps, *values.shape[counted.ndim :])
-                results[name][places] = values[counted]
-            tick((done := done + len(places)) / steps)
+                    results[name] = values.new_zeros(steps, *values.shape[valid.ndim :])
+                results[name][rows] = values[valid]
+            done += len(rows)
+            tick(done / steps)
         return results
 
     def environment_actions(self, actions: Tensor) -> dict[str, Tensor]:
@@ -132,19 +137,19 @@ class LoggedEpisodes:
         return _to_environment(self._module, actions)
 
 
-def _scaling(module: ModulePolicy) -> list[UnsquashActions]:
+def _unsquash_pieces(module: ModulePolicy) -> list[UnsquashActions]:
     return [piece for piece in module.connectors.module_to_env if isinstance(piece, UnsquashActions)]
 
 
 def _to_environment(module: ModulePolicy, actions: Tensor) -> dict[str, Tensor]:
     window = Window({"mask": torch.ones(len(actions), 1), "action": module.connectors.layout.unpack(actions[:, None])})
-    for piece in _scaling(module):
+    for piece in _unsquash_pieces(module):
         piece.forward(window)
     return to_leaves(module.connectors.layout.space, window["action"], "action")
 
 
 def _action_bounds(module: ModulePolicy) -> tuple[Tensor, Tensor]:
-    """Of packed actions. A number with only one bound is standardised, and its bound with it."""
+    """The low and high bounds of packed actions. A half-bounded number is standardised, and its bound with it."""
 
     def shapes(space: Space) -> dict[str, tuple[int, ...]]:
         return {name: shape_of(leaf) for name, leaf in leaves(space, "action").items()}
@@ -153,21 +158,21 @@ def _action_bounds(module: ModulePolicy) -> tuple[Tensor, Tensor]:
     if layout.within_unit_box or shapes(layout.space) != shapes(recorded.space):
         return layout.bounds()
     window = Window({"mask": torch.ones(2, 1), "action": recorded.unpack(torch.stack(recorded.bounds())[:, None])})
-    for piece in _scaling(module):
+    for piece in _unsquash_pieces(module):
         piece.inverse(window)
     low, high = layout.pack(window["action"])[:, 0]
     return low, high
 
 
 def check_covers(policy: AgentSpaces, logged: AgentSpaces, dataset: str) -> None:
-    """Data that was imported apart may have other bounds, fewer choices, and its words in another order."""
+    """Refuses data that the policy cannot read. Other bounds, fewer choices or a reordered vocabulary are fine."""
     try:
-        both = widened(policy, logged)
+        merged = widened(policy, logged)
     except InputError as error:
         raise InputError(f"{dataset} does not fit the policy. {error}") from None
-    for name, words in both.naming.vocabularies.items():
-        if unknown := words[len(policy.naming.vocabularies[name]) :]:
+    for name, vocabulary in merged.naming.vocabularies.items():
+        if unknown := vocabulary[len(policy.naming.vocabularies[name]) :]:
             raise InputError(f"In {dataset}, {name} has values that the policy does not know: {listing(unknown)}.")
     for name, leaf in policy.columns().items():
-        if not isinstance(leaf, Box) and both.columns()[name] != leaf:
+        if not isinstance(leaf, Box) and merged.columns()[name] != leaf:
             raise InputError(f"In {dataset}, {name} is {describe(logged.columns()[name])}, beyond {describe(leaf)}.")

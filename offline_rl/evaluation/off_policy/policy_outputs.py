@@ -1,4 +1,4 @@
-"""What a policy would have done at each logged step."""
+"""A policy's features, actions and log-probabilities at each logged step."""
 
 import math
 
@@ -18,85 +18,96 @@ from offline_rl.policy.fallback import SwitchedDistribution
 from offline_rl.policy.module_policy import ModulePolicy
 
 _SAMPLES = 4
-_CLOSE = 0.1
-"""5% of the range from -1 to 1, in which networks work."""
-_AT_BOUND = 0.02
+_AGREEMENT_TOLERANCE = 0.1
+"""5% of the normalised action range, -1 to 1."""
+_BOUND_TOLERANCE = 0.02
 _IMAGE_FEATURES = 128
 
 
 class PolicyOutputs:
-    """Tensors are per step. The policy's actions are [steps, samples, ...], with one sample if it is greedy.
+    """`steps` holds a tensor per output. The policy's actions are [steps, samples, ...], with one sample if greedy.
 
-    `features` are those of the policy's own encoder and memory, on which the estimators' models are fitted.
+    `features` come from the policy's encoder and memory, and are the inputs of the estimators' models. `deployed` are
+    the actions of the policy as it is deployed, and `weighted` those of the policy that importance weights evaluate.
     """
 
     def __init__(self, module: ModulePolicy, log: LoggedEpisodes, tick: Tick) -> None:
         self._module, self.layout = module, module.connectors.layout
-        self.samples = any(
+        self.deployed_is_stochastic = any(
             isinstance(piece, ChooseAction) and piece.sample for piece in module.connectors.module_to_env
         )
-        """Whether the deployed policy draws its actions."""
-        self.weights_sample = self.samples or self.layout.dimensions > 0
-        """Whether the policy that importance weights judge does: a single real number has no density."""
-        self._noise, self._bounds = torch.Generator().manual_seed(0), log.action_bounds
-        self.number_bounds = self._bounds[0][len(self.layout.choices) :], self._bounds[1][len(self.layout.choices) :]
-        self._projection, size = None, module.network.trunk.size
+        self.weighted_is_stochastic = self.deployed_is_stochastic or self.layout.dimensions > 0
+        """A deterministic continuous policy has no density, so importance weights evaluate the stochastic one."""
+        self._generator = torch.Generator().manual_seed(0)
+        self._bounds = log.action_bounds
+        self.continuous_bounds = (
+            self._bounds[0][len(self.layout.choices) :],
+            self._bounds[1][len(self.layout.choices) :],
+        )
+        self._projection = None
+        size = module.network.trunk.size
         if size > _IMAGE_FEATURES and any(map(is_image, leaves(module.spaces.observation, "obs").values())):
-            # A random projection keeps distances, at a small part of the time and memory.
-            self._projection = torch.randn(size, _IMAGE_FEATURES, generator=self._noise) / math.sqrt(size)
-        self.steps = log.per_step(self._visit, tick)
+            # A random projection preserves distances, at a fraction of the time and memory.
+            self._projection = torch.randn(size, _IMAGE_FEATURES, generator=self._generator) / math.sqrt(size)
+        self.steps = log.per_step(self._batch_outputs, tick)
 
-    def _visit(self, batch: Batch) -> dict[str, Tensor]:
-        features, logged = self._module.network.trunk(batch["obs"]), batch["action"]
-        here = self._module.distribution(batch["obs"], features, batch.get("action_mask"))
-        greedy = self._bounded(here.greedy())
-        weighted = torch.where((greedy == logged).reshape(len(logged), -1).all(dim=1), 0, -math.inf)
-        found = {
+    def _batch_outputs(self, batch: Batch) -> dict[str, Tensor]:
+        features = self._module.network.trunk(batch["obs"])
+        logged = batch["action"]
+        distribution = self._module.distribution(batch["obs"], features, batch.get("action_mask"))
+        greedy = self._clipped(distribution.greedy())
+        if self.weighted_is_stochastic:
+            weighted_log_probability = distribution.log_prob(logged, self.continuous_bounds)
+        else:
+            weighted_log_probability = torch.where((greedy == logged).reshape(len(logged), -1).all(dim=1), 0, -math.inf)
+        outputs = {
             "features": features if self._projection is None else features @ self._projection,
             "logged": logged,
             "greedy": greedy,
-            "log_probability": here.log_prob(logged),
-            "weighted_log_probability": here.log_prob(logged, self.number_bounds) if self.weights_sample else weighted,
-            "deployed": self._actions(here, self.samples),
-            "weighted": self._actions(here, self.weights_sample),
+            "log_probability": distribution.log_prob(logged),
+            "weighted_log_probability": weighted_log_probability,
+            "deployed": self._actions(distribution, self.deployed_is_stochastic),
+            "weighted": self._actions(distribution, self.weighted_is_stochastic),
         }
-        return found | {name: batch[name] for name in ("reward", "action_logp", "action_mask") if name in batch}
+        return outputs | {name: batch[name] for name in ("reward", "action_logp", "action_mask") if name in batch}
 
     def _actions(self, distribution: ActionDistribution | SwitchedDistribution, sample: bool) -> Tensor:
         greedy = distribution.greedy()
         if not sample:
-            return self._bounded(greedy)[:, None]
-        noises = torch.randn(_SAMPLES, len(greedy), self.layout.width, generator=self._noise)
-        return torch.stack([self._bounded(distribution.sample(noise)[0]) for noise in noises], dim=1)
+            return self._clipped(greedy)[:, None]
+        noises = torch.randn(_SAMPLES, len(greedy), self.layout.width, generator=self._generator)
+        return torch.stack([self._clipped(distribution.sample(noise)[0]) for noise in noises], dim=1)
 
-    def _bounded(self, actions: Tensor) -> Tensor:
-        """As the environment receives them."""
+    def _clipped(self, actions: Tensor) -> Tensor:
+        """Clips actions to their bounds, as the environment would receive them."""
         return actions.clamp(*self._bounds) if self.layout.dimensions else actions
 
-    def fit(self) -> Fit:
+    def fit_metrics(self) -> Fit:
         logged, greedy = self.steps["logged"], self.steps["greedy"]
+        agrees = ((greedy - logged).abs() <= _AGREEMENT_TOLERANCE).reshape(len(logged), -1).all(dim=1)
         return Fit(
             steps=len(logged),
             loss=float(-self.steps["log_probability"].double().mean()),
-            agreement=float(((greedy - logged).abs() <= _CLOSE).reshape(len(logged), -1).all(dim=1).double().mean()),
-            outside_range=float(_outside(self.layout, greedy, logged).double().mean()),
-            at_bound=self._at_bound() if self.layout.dimensions else None,
+            agreement=float(agrees.double().mean()),
+            outside_range=float(_outside_logged_range(self.layout, greedy, logged).double().mean()),
+            at_bound=self._share_at_bound() if self.layout.dimensions else None,
         )
 
-    def _at_bound(self) -> float:
+    def _share_at_bound(self) -> float:
         def shares(actions: Tensor) -> Tensor:
-            distances = self.layout.split(actions)[1][:, None] - torch.stack(self.number_bounds)
-            return (distances.abs() <= _AT_BOUND).double().mean(dim=0)
+            distances = self.layout.split(actions)[1][:, None] - torch.stack(self.continuous_bounds)
+            return (distances.abs() <= _BOUND_TOLERANCE).double().mean(dim=0)
 
         return float((shares(self.steps["greedy"]) * (shares(self.steps["logged"]) < 0.5)).max())
 
 
-def _outside(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:
-    """[steps]. A log of random numbers never quite reaches their bounds, so there is a margin of 1% of its range."""
-    (choices, numbers), (logged_choices, logged_numbers) = layout.split(actions), layout.split(logged)
+def _outside_logged_range(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:
+    """bool [steps]. Random continuous actions never quite reach their bounds, so the range gets a 1% margin."""
+    choices, numbers = layout.split(actions)
+    logged_choices, logged_numbers = layout.split(logged)
     low, high = logged_numbers.amin(dim=0), logged_numbers.amax(dim=0)
     margin = (high - low) / 100
     outside = ((numbers < low - margin) | (numbers > high + margin)).any(dim=1)
-    for chosen, known in zip(choices.T, logged_choices.T, strict=True):
-        outside |= ~torch.isin(chosen, known.unique())
+    for column, logged_column in zip(choices.T, logged_choices.T, strict=True):
+        outside |= ~torch.isin(column, logged_column.unique())
     return outside

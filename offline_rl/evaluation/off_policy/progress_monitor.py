@@ -1,4 +1,4 @@
-"""How judging shows its progress, hears a request to stop, and keeps to its time."""
+"""Progress reports, interruption and the time budget of an off-policy evaluation."""
 
 import math
 import time
@@ -8,17 +8,18 @@ Tick = Callable[[float], None]
 """Takes the share of a stage that is done. It may raise KeyboardInterrupt."""
 
 FREE_SECONDS = 30
-"""By default judging may take this long, and beyond that as long as the training did."""
+"""The default time budget is this plus the training time."""
 
 
 class ProgressMonitor:
-    def __init__(self, tell: Callable[[str, float], None] = lambda stage, share: None, seconds: float = math.inf):
-        self._tell, self._deadline = tell, time.monotonic() + seconds
+    def __init__(self, report: Callable[[str, float], None] = lambda stage, share: None, seconds: float = math.inf):
+        self._report = report
+        self._deadline = time.monotonic() + seconds
 
     def stage(self, title: str) -> Tick:
-        self._tell(title, 0)
-        return lambda share: self._tell(title, share)
+        self._report(title, 0)
+        return lambda share: self._report(title, share)
 
-    def seconds(self, share: float = 1) -> float:
-        """That share of the time that is left."""
+    def seconds_left(self, share: float = 1) -> float:
+        """That share of the time until the deadline. Always above 0."""
         return max(self._deadline - time.monotonic(), 1e-3) * share

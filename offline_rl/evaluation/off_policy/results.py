@@ -1,4 +1,4 @@
-"""The outcome of judging a policy by logged episodes."""
+"""The results of off-policy evaluation, as they are stored and reported."""
 
 from typing import Literal
 
@@ -23,10 +23,10 @@ class Estimate(Interval):
     """One estimator's value for an episode's discounted return."""
 
     gain: Interval
-    """Over the logged policy, on the same episodes."""
+    """The gain over the behaviour policy, on the same episodes."""
     policy: Literal["greedy", "stochastic"]
     effective_sample_size: float | None
-    """How many episodes of the policy's own the weighted ones are worth. None where there are no weights."""
+    """How many on-policy episodes the importance-weighted ones are worth. None for an estimator without weights."""
     doubts: list[str]
     """Why it should not be trusted. Empty if no check found a reason."""
 
@@ -35,7 +35,7 @@ class Gain(Interval):
     """One estimator's undiscounted gain over the log, in the verdict's measure."""
 
     on_log: float
-    """The gain that it finds for the log's own policy, where the truth is 0."""
+    """The gain that it estimates for the behaviour policy, where the truth is 0."""
     errors: SplitErrors
     doubts: list[str]
 
@@ -55,7 +55,7 @@ class Fit(BaseModel):
     outside_range: float
     """The share of steps with a choice that the log never made, or a number beyond all of the log's."""
     at_bound: float | None = None
-    """The most of the steps that one number spends at one of its bounds, if the log has it there at under half."""
+    """The largest share of steps that an action number spends at one bound, where the log's share is under half."""
 
 
 class Series(BaseModel):
@@ -88,17 +88,17 @@ class Assessment(BaseModel):
     left_out: int = 0
     """How many more were not counted, because the policy or one that it started from was trained on them."""
     updates: int
-    """Of the weights that were judged."""
+    """The update count of the evaluated weights."""
     discount: float
     behaviour: Literal["logged", "fitted"]
     logged: Interval | None
-    """The logged policy's own discounted return. None without rewards."""
+    """The behaviour policy's discounted return. None without rewards."""
     modules: dict[str, Fit]
     estimates: dict[Estimator, Estimate | Unavailable]
     errors: dict[Estimator, SplitErrors] = {}
-    """Of each estimate, by which it is paired with another policy's."""
+    """Each estimate's errors, for a paired comparison with another policy's."""
     gains: dict[GainEstimator, Gain | Unavailable] = {}
-    """What the verdict is made from."""
+    """The undiscounted gains on which the verdict is based."""
     verdict: Verdict | None = None
     terms: VerdictTerms = VerdictTerms()
     stretches: list[list[Series]] = []
@@ -109,13 +109,15 @@ class Assessment(BaseModel):
 
     @property
     def conditions(self) -> object:
-        return self.fingerprint, self.episodes, self.discount, self.behaviour, self.logged and self.logged.value
+        """What must be equal for two assessments to be comparable."""
+        logged_value = None if self.logged is None else self.logged.value
+        return self.fingerprint, self.episodes, self.discount, self.behaviour, logged_value
 
     def headline(self) -> Estimator | None:
-        """The one to go by: without doubts if any is, of the policy as deployed, and leaning least on a model."""
+        """The estimator to show first. It prefers no doubts, then the greedy policy, then less reliance on a model."""
         order: list[Estimator] = ["dr", "wis", "pdis", "is", "fqe"]
-        known = {name: estimate for name in order if isinstance(estimate := self.estimates[name], Estimate)}
-        trusted = [name for name, estimate in known.items() if not estimate.doubts]
+        available = {name: estimate for name in order if isinstance(estimate := self.estimates[name], Estimate)}
+        trusted = [name for name, estimate in available.items() if not estimate.doubts]
         if not trusted:
-            return "fqe" if "fqe" in known else next(iter(known), None)
-        return next((name for name in trusted if known[name].policy == "greedy"), trusted[0])
+            return "fqe" if "fqe" in available else next(iter(available), None)
+        return next((name for name in trusted if available[name].policy == "greedy"), trusted[0])

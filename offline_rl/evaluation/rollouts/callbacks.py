@@ -55,23 +55,23 @@ class Callback(Configured):
         """Before an evaluation's first episode."""
 
     def on_evaluate_end(self, context: Context) -> None:
-        """After its last, with the result in `context.last_evaluation`."""
+        """After an evaluation's last episode, with the result in `context.last_evaluation`."""
 
     def on_train_result(self, context: Context) -> None:
         """Before each row of metrics is written, with the row in `context.metrics`."""
 
     def on_checkpoint_saved(self, context: Context) -> None:
-        """With its folder in `context.checkpoint`."""
+        """After a checkpoint is saved, with its folder in `context.checkpoint`."""
 
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
-def as_callback(given: Any) -> Callback:
-    """A callback, from itself, its class, `module:Class` or its spec."""
-    if isinstance(given, type) and issubclass(given, Callback):
-        given = given.type_name()
-    callback: Callback = given if isinstance(given, Callback) else create(given, Callback, {}, "callback")
+def as_callback(spec: Any) -> Callback:
+    """Makes a callback from an instance, a class, `module:Class` or a mapping with a `type`."""
+    if isinstance(spec, type) and issubclass(spec, Callback):
+        spec = spec.type_name()
+    callback: Callback = spec if isinstance(spec, Callback) else create(spec, Callback, {}, "callback")
     for name in dir(type(callback)):
         if name.startswith("on_") and name not in HOOKS:
             raise InputError(f"{type(callback).__name__}.{name} would never be called. {suggestion(name, HOOKS)}")
@@ -97,7 +97,7 @@ class CallbackList:
                 raise
 
     def for_runners(self) -> "CallbackList":
-        """With only the callbacks that a runner would call. The others may hold files, which cannot be sent."""
+        """A copy with only the callbacks that a runner calls. The others may hold files, which cannot be pickled."""
         names = [name for name in HOOKS if name.startswith(("on_environment", "on_episode"))]
         hooks = CallbackList(
             callback
@@ -108,9 +108,11 @@ class CallbackList:
         return hooks
 
     def take_logged(self) -> dict[str, float]:
+        """The mean of each logged metric. Clears them."""
         return {name: fmean(values) for name, values in self.take_values().items()}
 
     def take_values(self) -> dict[str, list[float]]:
+        """Every logged value, by metric. Clears them."""
         values = dict(self._logged)
         self._logged.clear()
         return values

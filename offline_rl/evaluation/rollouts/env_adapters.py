@@ -14,7 +14,7 @@ View = tuple[Any, Mapping[str, Any]]
 
 @dataclass
 class Turn:
-    """What a reset or a step brought about. The episode is over when nobody is to act."""
+    """The outcome of a reset or a step, by agent. The episode is over when `to_act` is empty."""
 
     to_act: dict[str, View] = field(default_factory=dict)
     rewards: dict[str, float] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class GymAdapter:
         return turn
 
     def peek(self, agent: str) -> View | None:
-        """What an agent that is not to act sees now, where the environment can tell."""
+        """The current observation of an agent whose turn it is not, if the environment can supply one."""
         return None
 
 
@@ -53,10 +53,10 @@ class ParallelAdapter(GymAdapter):
         return Turn({str(agent): (observations[agent], infos.get(agent, {})) for agent in self.env.agents})
 
     def step(self, actions: Mapping[str, Any]) -> Turn:
-        named = {agent: actions[str(agent)] for agent in self.env.agents if str(agent) in actions}
-        observations, rewards, terminations, truncations, infos = self.env.step(named)
+        env_actions = {agent: actions[str(agent)] for agent in self.env.agents if str(agent) in actions}
+        observations, rewards, terminations, truncations, infos = self.env.step(env_actions)
         turn = Turn(rewards={str(agent): float(reward) for agent, reward in rewards.items()})
-        for agent in dict.fromkeys([*observations, *named]):
+        for agent in dict.fromkeys([*observations, *env_actions]):
             terminated = terminations.get(agent, False)
             truncated = truncations.get(agent, False) or agent not in self.env.agents
             if agent in observations:
@@ -78,7 +78,7 @@ class TurnBasedAdapter(GymAdapter):
         return self._advance(Turn(rewards={str(agent): float(reward) for agent, reward in self.env.rewards.items()}))
 
     def _advance(self, turn: Turn) -> Turn:
-        """Sees the agents that have finished off, up to the next one that acts."""
+        """Steps past the agents that have finished, as PettingZoo requires, up to the next one that acts."""
         while self.env.agents and not turn.to_act:
             observation, _, terminated, truncated, info = self.env.last()
             turn.add(self.env.agent_selection, (observation, info), terminated, truncated)
@@ -87,8 +87,8 @@ class TurnBasedAdapter(GymAdapter):
         return turn
 
     def peek(self, agent: str) -> View | None:
-        own = next((known for known in self.env.agents if str(known) == agent), None)
-        return None if own is None else (self.env.observe(own), self.env.infos.get(own, {}))
+        agent_id = next((candidate for candidate in self.env.agents if str(candidate) == agent), None)
+        return None if agent_id is None else (self.env.observe(agent_id), self.env.infos.get(agent_id, {}))
 
 
 def adapt(env: Any) -> GymAdapter:

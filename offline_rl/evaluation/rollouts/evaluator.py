@@ -1,4 +1,4 @@
-"""Evaluates one policy after another, in this process or on remote runners."""
+"""Evaluates a series of policy snapshots by rollouts, in this process or on remote runners."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ class RolloutEvaluator(Protocol):
         """May return before the episodes have been played."""
 
     def collect(self, wait: bool) -> list[Evaluation]:
-        """Those that have finished since the last call, in the order of their submission. With `wait`, all."""
+        """The evaluations finished since the last call, in submission order. With `wait`, it waits for all."""
 
 
 class _LocalEvaluator:

@@ -1,4 +1,4 @@
-"""Episodes while they run."""
+"""Episodes in progress, as an EnvRunner builds them and callbacks see them."""
 
 import copy
 from collections.abc import Mapping
@@ -25,13 +25,13 @@ class LiveTrajectory:
     """As the network chose them, before scaling and clipping."""
     log_probs: list[float | None] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
-    """For each action, all that arrived between it and the agent's next one."""
+    """For each action, the sum of the rewards between it and the agent's next action."""
     env_steps: list[int] = field(default_factory=list)
     state: Any = None
     """The policy's state after its last decision."""
     end: End = "unfinished"
 
-    def see(self, view: View) -> None:
+    def observe(self, view: View) -> None:
         # Environments may reuse their buffers.
         self.observations.append(copy.deepcopy(view[0]))
         self.infos.append(_copy_data(view[1]))
@@ -40,16 +40,16 @@ class LiveTrajectory:
 def _copy_data(value: Any) -> Any:
     """Copies containers and arrays. An info may also hold objects that cannot be copied."""
     if isinstance(value, Mapping):
-        return {key: _copy_data(part) for key, part in value.items()}
+        return {key: _copy_data(element) for key, element in value.items()}
     if isinstance(value, list):
-        return [_copy_data(part) for part in value]
+        return [_copy_data(element) for element in value]
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
 class LiveEpisode:
     def __init__(self, index: int, seed: int) -> None:
         self.index = index
-        """Its place among the episodes that were asked for."""
+        """Its position among the requested episodes, from 0."""
         self.seed = seed
         self.reset_options: dict[str, Any] | None = None
         """Passed to the environment's reset; `on_episode_created` may set it."""
@@ -59,37 +59,34 @@ class LiveEpisode:
         self.steps = 0
         self.to_act: list[str] = []
         self._early_rewards: dict[str, float] = {}
-        # A stream of its own, or the policy's noise would repeat the numbers that the environment draws.
+        # A separate stream: otherwise the policy's noise would repeat the environment's random numbers.
         self._rng = np.random.default_rng([seed, 1])
 
     @property
     def total_reward(self) -> float:
-        return float(sum(sum(own.rewards) for own in self.trajectories.values()))
+        return float(sum(sum(trajectory.rewards) for trajectory in self.trajectories.values()))
 
-    def situations(self) -> list[ActorInput]:
-        return [
-            ActorInput(
-                agent,
-                own.observations[-1],
-                self._rng,
-                own.state,
-                own.rewards[-1] if own.rewards else None,
-                own.infos[-1],
-            )
-            for agent in self.to_act
-            for own in [self.trajectories[agent]]
-        ]
+    def actor_inputs(self) -> list[ActorInput]:
+        """One for each agent in `to_act`."""
+        inputs = []
+        for agent in self.to_act:
+            trajectory = self.trajectories[agent]
+            observation, info = trajectory.observations[-1], trajectory.infos[-1]
+            reward = trajectory.rewards[-1] if trajectory.rewards else None
+            inputs.append(ActorInput(agent, observation, self._rng, trajectory.state, reward, info))
+        return inputs
 
     def add_decisions(self, decisions: Mapping[str, Decision]) -> None:
         for agent, decision in decisions.items():
-            own = self.trajectories[agent]
-            own.actions.append(copy.deepcopy(decision.action))
-            own.sampled_actions.append(own.actions[-1] if decision.sampled_action is None else decision.sampled_action)
-            own.log_probs.append(decision.log_prob)
-            # What arrived before an agent's first action counts towards it, so that no reward is lost.
-            own.rewards.append(self._early_rewards.pop(agent, 0.0))
-            own.env_steps.append(self.steps)
-            own.state = decision.state
+            trajectory = self.trajectories[agent]
+            action = copy.deepcopy(decision.action)
+            trajectory.actions.append(action)
+            trajectory.sampled_actions.append(action if decision.sampled_action is None else decision.sampled_action)
+            trajectory.log_probs.append(decision.log_prob)
+            # Rewards from before an agent's first action are credited to that action, so that none is lost.
+            trajectory.rewards.append(self._early_rewards.pop(agent, 0.0))
+            trajectory.env_steps.append(self.steps)
+            trajectory.state = decision.state
         self.steps += 1
 
     def add_turn(self, turn: Turn) -> None:
@@ -105,17 +102,17 @@ class LiveEpisode:
         for agent, (end, view) in turn.ended.items():
             self.finish(agent, end, view)
         for agent, view in turn.to_act.items():
-            own = self.trajectories.setdefault(agent, LiveTrajectory())
-            if own.end != "unfinished":
+            trajectory = self.trajectories.setdefault(agent, LiveTrajectory())
+            if trajectory.end != "unfinished":
                 raise InputError(
                     f"The agent {agent!r} came back after its end in episode {self.index}. Give it a new id."
                 )
-            own.see(view)
+            trajectory.observe(view)
         self.to_act = list(turn.to_act)
 
     def finish(self, agent: str, end: End, view: View | None) -> None:
-        own = self.trajectories.get(agent)
-        if own is not None and own.end == "unfinished":
-            own.end = end
-            if view is not None and len(own.observations) == len(own.actions):
-                own.see(view)
+        trajectory = self.trajectories.get(agent)
+        if trajectory is not None and trajectory.end == "unfinished":
+            trajectory.end = end
+            if view is not None and len(trajectory.observations) == len(trajectory.actions):
+                trajectory.observe(view)

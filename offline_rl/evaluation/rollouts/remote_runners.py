@@ -1,4 +1,4 @@
-"""EnvRunners as Ray actors. Each request carries all that it needs, so a new runner can take a dead one's place."""
+"""EnvRunners as Ray actors. Each request is self-contained, so a restarted runner can take over from a dead one."""
 
 import math
 from collections import deque
@@ -21,7 +21,7 @@ from offline_rl.evaluation.rollouts.callbacks import CallbackList
 from offline_rl.evaluation.rollouts.env_runner import EnvRunner
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.evaluation.rollouts.rollout_spec import RolloutSpec
-from offline_rl.evaluation.rollouts.rounds import Round, begin, conclude, rounds_of
+from offline_rl.evaluation.rollouts.rounds import Round, begin_evaluation, conclude_evaluation, split_into_rounds
 from offline_rl.policy.saving import Snapshot
 
 _RETRIES = 3
@@ -29,7 +29,7 @@ _SECONDS_TO_CLOSE = 5
 
 
 @dataclass(frozen=True)
-class _Request:
+class _RolloutRequest:
     rollouts: RolloutSpec
     snapshot: Snapshot
     hooks: CallbackList
@@ -37,15 +37,15 @@ class _Request:
 
 
 class _RunnerActor:
-    def __init__(self, surroundings: ShippedCode) -> None:
-        surroundings.enter()
+    def __init__(self, shipped_code: ShippedCode) -> None:
+        shipped_code.enter()
         self._runner: EnvRunner | None = None
 
     def play(self, request: bytes, episodes: range) -> RemoteResult:
         return RemoteResult.of(partial(self._play, request, episodes), "a runner")
 
-    def _play(self, packed: bytes, episodes: range) -> Round:
-        request: _Request = deserialize(packed)
+    def _play(self, serialized: bytes, episodes: range) -> Round:
+        request: _RolloutRequest = deserialize(serialized)
         request.definitions.install()
         if self._runner is None:
             self._runner = request.rollouts.runner(request.hooks.callbacks)
@@ -61,28 +61,29 @@ class _RunnerActor:
 
 
 @dataclass(frozen=True)
-class _Pending:
+class _PendingEvaluation:
     updates: int
     start: Round
     rounds: list["ray.ObjectRef[RemoteResult]"]
 
 
 class RemoteRunners:
-    """`model` is a runner like the remote ones, from which their spaces and conditions are read."""
+    """`local_runner` is configured like the remote ones, and supplies their spaces and conditions."""
 
-    def __init__(self, rollouts: RolloutSpec, runners: int, hooks: CallbackList, model: EnvRunner) -> None:
+    def __init__(self, rollouts: RolloutSpec, runners: int, hooks: CallbackList, local_runner: EnvRunner) -> None:
         require_runners(runners)
         serialize(hooks.for_runners(), "A callback")
-        self.rollouts, self.hooks, self._conditions = rollouts, hooks, model.conditions(rollouts.seed)
-        self.spaces: Mapping[str, AgentSpaces] = model.spaces
-        self._rounds = rounds_of(rollouts.episodes, rollouts.envs)
-        self._most_pending = math.ceil(runners / len(self._rounds)) + 1
-        self._pending: deque[_Pending] = deque()
+        self.rollouts, self.hooks = rollouts, hooks
+        self._conditions = local_runner.conditions(rollouts.seed)
+        self.spaces: Mapping[str, AgentSpaces] = local_runner.spaces
+        self._rounds = split_into_rounds(rollouts.episodes, rollouts.envs)
+        self._max_pending = math.ceil(runners / len(self._rounds)) + 1
+        self._pending: deque[_PendingEvaluation] = deque()
         self._finished: list[Evaluation] = []
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD")
-        # A replacement is made from the same argument, which Ray would by then have freed if it is large.
-        self._surroundings = ray.put(ShippedCode.here())
-        self._actors: deque[Any] = deque(actor(_RunnerActor).remote(self._surroundings) for _ in range(runners))
+        # Holding this reference keeps Ray from freeing a large argument that an actor's restart still needs.
+        self._shipped_code = ray.put(ShippedCode.here())
+        self._actors: deque[Any] = deque(actor(_RunnerActor).remote(self._shipped_code) for _ in range(runners))
 
     def __enter__(self) -> Self:
         return self
@@ -90,31 +91,35 @@ class RemoteRunners:
     def __exit__(self, *exception: object) -> None:
         try:
             with suppress(RayError):
-                ray.get([own.close.remote() for own in self._actors if not self._pending], timeout=_SECONDS_TO_CLOSE)
+                if not self._pending:
+                    ray.get([actor.close.remote() for actor in self._actors], timeout=_SECONDS_TO_CLOSE)
         finally:
             for actor in self._actors:
                 ray.kill(actor)
 
     def submit(self, snapshot: Snapshot) -> None:
         """Waits only if the runners have fallen behind."""
-        while len(self._pending) >= self._most_pending:
+        while len(self._pending) >= self._max_pending:
             self._conclude_oldest()
-        start = begin(self.hooks, snapshot.updates)
+        start = begin_evaluation(self.hooks, snapshot.updates)
         definitions = ScriptDefinitions.used_by(snapshot.description, self.rollouts.env)
-        request = _Request(self.rollouts, snapshot, self.hooks.for_runners(), definitions)
-        stored, rounds = ray.put(serialize(request, "A callback, a piece or the environment's arguments")), []
+        request = _RolloutRequest(self.rollouts, snapshot, self.hooks.for_runners(), definitions)
+        request_ref = ray.put(serialize(request, "A callback, a piece or the environment's arguments"))
+        rounds = []
         for episodes in self._rounds:
-            rounds.append(self._actors[0].play.remote(stored, episodes))
+            rounds.append(self._actors[0].play.remote(request_ref, episodes))
             self._actors.rotate(-1)
-        self._pending.append(_Pending(snapshot.updates, start, rounds))
+        self._pending.append(_PendingEvaluation(snapshot.updates, start, rounds))
 
     def collect(self, wait: bool) -> list[Evaluation]:
-        while self._pending and (
-            wait or not ray.wait(self._pending[0].rounds, num_returns=len(self._rounds), timeout=0)[1]
-        ):
+        while self._pending and (wait or self._oldest_is_ready()):
             self._conclude_oldest()
         finished, self._finished = self._finished, []
         return finished
+
+    def _oldest_is_ready(self) -> bool:
+        _, unfinished = ray.wait(self._pending[0].rounds, num_returns=len(self._rounds), timeout=0)
+        return not unfinished
 
     def _conclude_oldest(self) -> None:
         pending = self._pending[0]
@@ -123,4 +128,5 @@ class RemoteRunners:
         except RayActorError as error:
             raise OfflineRLError(f"A runner died {_RETRIES + 1} times over the same episodes. {error}") from None
         self._pending.popleft()
-        self._finished.append(conclude(self.hooks, pending.updates, [pending.start, *rounds], self._conditions))
+        evaluation = conclude_evaluation(self.hooks, pending.updates, [pending.start, *rounds], self._conditions)
+        self._finished.append(evaluation)

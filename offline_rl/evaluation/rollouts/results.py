@@ -1,4 +1,4 @@
-"""What a set of episodes says about a policy."""
+"""The results of evaluation by rollouts, as they are stored and reported."""
 
 import json
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel
 
 from offline_rl.credentials import hide_arguments
-from offline_rl.evaluation.statistics import of_mean
+from offline_rl.evaluation.statistics import mean_interval
 
 
 class Score(BaseModel):
@@ -27,7 +27,7 @@ class Evaluation(Score):
     """What rollouts say about a policy. With several agents, an episode's return is the sum of theirs."""
 
     updates: int
-    """Of the weights that were evaluated."""
+    """The update count of the evaluated weights."""
     env: str
     env_args: Annotated[dict[str, Any], AfterValidator(hide_arguments)]
     max_steps: int | None
@@ -36,7 +36,7 @@ class Evaluation(Score):
     returns: list[float]
     mean_length: float
     max_length: int | None = None
-    """Format 1 did not note it."""
+    """None in runs of format 1."""
     modules: dict[str, Score]
     """For each module, the summed return of its agents."""
     discounted_returns: dict[str, float]
@@ -49,21 +49,26 @@ class Evaluation(Score):
 
     @property
     def conditions(self) -> object:
+        """What must be equal for two evaluations to be comparable."""
         return self.env, self.env_args, self.max_steps, self.callbacks
 
 
 def score(returns: Sequence[float]) -> dict[str, Any]:
-    mean = of_mean(returns)
+    mean = mean_interval(returns)
     return {"episodes": len(returns), "mean_return": mean.value, "low": mean.low, "high": mean.high}
 
 
 def scores_by_tag(tags: Sequence[dict[str, Any]], returns: Sequence[float]) -> dict[str, list[TagScore]]:
     groups: dict[str, dict[str, list[float]]] = {}
-    for own, total in zip(tags, returns, strict=True):
-        for name, value in own.items():
-            text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
-            groups.setdefault(str(name), {}).setdefault(text, []).append(total)
+    for episode_tags, episode_return in zip(tags, returns, strict=True):
+        for name, value in episode_tags.items():
+            text = json.dumps(value, default=_to_json)
+            groups.setdefault(str(name), {}).setdefault(text, []).append(episode_return)
     return {
-        name: [TagScore(value=json.loads(text), **score(totals)) for text, totals in by_value.items()]
+        name: [TagScore(value=json.loads(text), **score(tag_returns)) for text, tag_returns in by_value.items()]
         for name, by_value in groups.items()
     }
+
+
+def _to_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -9,8 +9,6 @@ from offline_rl.evaluation.rollouts.env_runner import EnvRunner
 
 @dataclass(frozen=True)
 class RolloutSpec:
-    """What an evaluation consists of."""
-
     env: str
     env_args: Mapping[str, Any]
     envs: int

@@ -1,4 +1,4 @@
-"""An evaluation as rounds of episodes, which come out the same wherever they are played."""
+"""Splits an evaluation into rounds of episodes, whose results are the same on any runner, and merges them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,38 +10,43 @@ from offline_rl.evaluation.rollouts.results import Evaluation, Score, score, sco
 
 
 @dataclass(frozen=True)
-class Played:
+class EpisodeSummary:
     total_reward: float
     steps: int
     tags: dict[str, Any]
-    by_module: dict[str, float]
-    discounted: dict[str, list[float]]
-    """By module, for each of its agents."""
+    module_returns: dict[str, float]
+    discounted_returns: dict[str, list[float]]
+    """For each module, the discounted return of each of its agents."""
 
 
 @dataclass(frozen=True)
 class Round:
-    episodes: list[Played]
-    logged: dict[str, list[float]]
+    episodes: list[EpisodeSummary]
+    logged_values: dict[str, list[float]]
 
 
-def rounds_of(episodes: int, envs: int) -> list[range]:
-    """The episodes that share a batch. Batches round their sums differently, so runners must not decide this."""
+def split_into_rounds(episodes: int, envs: int) -> list[range]:
+    """The episodes that share a batch. Batching affects float rounding, so it must not depend on the runners."""
     return [range(first, min(first + envs, episodes)) for first in range(0, episodes, envs)]
 
 
-def begin(hooks: CallbackList, updates: int) -> Round:
+def begin_evaluation(hooks: CallbackList, updates: int) -> Round:
     hooks.updates = updates
     hooks.call("on_evaluate_start")
     return Round([], hooks.take_values())
 
 
-def conclude(hooks: CallbackList, updates: int, rounds: Sequence[Round], conditions: Mapping[str, Any]) -> Evaluation:
-    played = [episode for own in rounds for episode in own.episodes]
-    returns = [episode.total_reward for episode in played]
-    for own in rounds:
-        hooks.add_values(own.logged)
-    discounted = {name: [value for own in played for value in own.discounted[name]] for name in played[0].by_module}
+def conclude_evaluation(
+    hooks: CallbackList, updates: int, rounds: Sequence[Round], conditions: Mapping[str, Any]
+) -> Evaluation:
+    episodes = [episode for round_ in rounds for episode in round_.episodes]
+    returns = [episode.total_reward for episode in episodes]
+    for round_ in rounds:
+        hooks.add_values(round_.logged_values)
+    modules = list(episodes[0].module_returns)
+    discounted = {
+        name: [value for episode in episodes for value in episode.discounted_returns[name]] for name in modules
+    }
     hooks.updates = updates
     hooks.last_evaluation = evaluation = Evaluation(
         **score(returns),
@@ -49,11 +54,11 @@ def conclude(hooks: CallbackList, updates: int, rounds: Sequence[Round], conditi
         updates=updates,
         callbacks=hooks.names,
         returns=returns,
-        mean_length=sum(episode.steps for episode in played) / len(played),
-        max_length=max(episode.steps for episode in played),
-        modules={name: Score(**score([own.by_module[name] for own in played])) for name in played[0].by_module},
+        mean_length=sum(episode.steps for episode in episodes) / len(episodes),
+        max_length=max(episode.steps for episode in episodes),
+        modules={name: Score(**score([episode.module_returns[name] for episode in episodes])) for name in modules},
         discounted_returns={name: fmean(values) for name, values in discounted.items() if values},
-        tags=scores_by_tag([episode.tags for episode in played], returns),
+        tags=scores_by_tag([episode.tags for episode in episodes], returns),
         metrics=hooks.take_logged(),
     )
     hooks.call("on_evaluate_end")

@@ -1,4 +1,4 @@
-"""The replay estimator for one set of logged episodes: when it can run, its test on the log, and its doubts."""
+"""Runs model replay on one set of logged episodes: its preconditions, its behaviour-policy check, and its doubts."""
 
 from dataclasses import dataclass
 
@@ -10,84 +10,95 @@ from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
 from offline_rl.evaluation.off_policy.progress_monitor import ProgressMonitor
 from offline_rl.evaluation.off_policy.replay.dynamics_model import DynamicsModel
 from offline_rl.evaluation.off_policy.replay.estimator import ReplayEstimator
-from offline_rl.evaluation.off_policy.replay.simulation import PolicyActor, logging_actor
+from offline_rl.evaluation.off_policy.replay.simulation import PolicyActor, behaviour_actor
 from offline_rl.evaluation.off_policy.replay.step_matrices import ActionMatrix, StateMatrix
 from offline_rl.evaluation.off_policy.results import Gain, Series
 from offline_rl.evaluation.statistics import Interval, SplitErrors, around, clipped
 from offline_rl.learning.supervised import seeded
 from offline_rl.policy.module_policy import ModulePolicy
 
-_FEWEST_EPISODES, _WIDEST, _LONGEST_EPISODE, _BYTES_PER_VALUE = 10, 512, 3000, 48
-_SHARE_OF_GAIN = 0.15
-"""A smooth model flattens what it is fitted to, and all members alike. This much of the gain is allowed for it."""
+_MIN_EPISODES = 10
+_MAX_WIDTH = 512
+_MAX_EPISODE_LENGTH = 3000
+_BYTES_PER_VALUE = 48
+_BIAS_SHARE_OF_GAIN = 0.15
+"""Intervals widen by this share of the gain: all ensemble members over-smooth the dynamics in the same way."""
 
 
 @dataclass(frozen=True)
 class ReplayAssessment:
     gain: Gain
-    about_the_plant: list[str]
-    """Those of its doubts that are about where the policy would go, and so hold for any model."""
+    trajectory_doubts: list[str]
+    """The doubts about where the policy would go, which apply to FQE as well."""
     first_period: Interval | None
     """For a running log, the gain that FQE also estimates."""
     stretches: list[list[Series]]
 
 
 def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, running: bool, memory: int) -> str | None:
-    parts = leaves(module.spaces.observation, "obs").values()
-    if any(map(is_image, parts)) or sum(map(vector_size, parts)) > _WIDEST:
-        return f"The log can be replayed only if its states have no images, and at most {_WIDEST} features."
-    if sum(module.connectors.layout.choices) > _WIDEST:
-        return f"The log can be replayed only if its actions have at most {_WIDEST} choices."
+    """Why model replay cannot run, or None if it can."""
+    leaf_spaces = leaves(module.spaces.observation, "obs").values()
+    if any(map(is_image, leaf_spaces)) or sum(map(vector_size, leaf_spaces)) > _MAX_WIDTH:
+        return f"The log can be replayed only if its states have no images, and at most {_MAX_WIDTH} features."
+    if sum(module.connectors.layout.choices) > _MAX_WIDTH:
+        return f"The log can be replayed only if its actions have at most {_MAX_WIDTH} choices."
     if log.has_action_masks and log.lengths.max() > 1:
         return "The log cannot be replayed, since it does not say which actions other states would allow."
-    if len(log.lengths) < _FEWEST_EPISODES:
-        return f"Replaying the log needs {_FEWEST_EPISODES - len(log.lengths)} more episodes at least."
-    if not running and log.lengths.max() > _LONGEST_EPISODE:
-        return f"Episodes of over {_LONGEST_EPISODE:,} steps are too long to be replayed."
-    if (needed := _BYTES_PER_VALUE * sum(map(vector_size, parts)) * int(log.lengths.sum())) > memory:
+    if len(log.lengths) < _MIN_EPISODES:
+        return f"Replaying the log needs {_MIN_EPISODES - len(log.lengths)} more episodes at least."
+    if not running and log.lengths.max() > _MAX_EPISODE_LENGTH:
+        return f"Episodes of over {_MAX_EPISODE_LENGTH:,} steps are too long to be replayed."
+    needed = _BYTES_PER_VALUE * sum(map(vector_size, leaf_spaces)) * int(log.lengths.sum())
+    if needed > memory:
         return f"Replaying these episodes needs about {needed / 1e6:,.0f} MB. Raise resources.memory, or use fewer."
     return None
 
 
 class ReplayAssessor:
-    """The model depends on the log alone, so one fit serves every policy of a run."""
+    """The dynamics model depends on the log alone, so one fit serves every policy of a run."""
 
     def __init__(self, module: ModulePolicy, log: LoggedEpisodes, episodes: EpisodeSteps, running: bool) -> None:
-        columns, self._episodes, self._running = log.raw_steps(), episodes, running
-        state = {name: column for name, column in columns.items() if name in log.state_columns}
-        self._masks, self._log = columns.get("action_mask"), log
+        self._log, self._episodes, self._running = log, episodes, running
+        columns = log.raw_steps()
+        state_columns = {name: column for name, column in columns.items() if name in log.state_columns}
+        self._masks = columns.get("action_mask")
         with seeded(0):
-            states, self.actions = StateMatrix(state, module.spaces), ActionMatrix(columns, module.spaces)
+            states = StateMatrix(state_columns, module.spaces)
+            self.actions = ActionMatrix(columns, module.spaces)
             self._dynamics = DynamicsModel(states, self.actions, episodes, log.terminated)
 
-    def fit(self, watch: ProgressMonitor) -> None:
+    def fit(self, monitor: ProgressMonitor) -> None:
         with seeded(0):
-            self._dynamics.fit(watch.seconds(0.55), watch.stage("fitting a model of the log"))
+            self._dynamics.fit(monitor.seconds_left(0.55), monitor.stage("fitting a model of the log"))
             self._estimator = ReplayEstimator(self._dynamics, self._log.trajectories, self._running)
-            actor = logging_actor(self._dynamics)
-            self._of_log = self._estimator.run(actor, watch, "replaying the log's own policy", extend=False)
+            actor = behaviour_actor(self._dynamics)
+            self._behaviour_replay = self._estimator.run(actor, monitor, "replaying the log's own policy", extend=False)
 
     @property
     def was_cut_short(self) -> bool:
-        return bool(doubts.about_model(self._dynamics.updates, self._dynamics.usual_updates))
+        return bool(doubts.about_model(self._dynamics.updates, self._dynamics.default_updates))
 
-    def judge(self, module: ModulePolicy, watch: ProgressMonitor) -> ReplayAssessment:
-        estimator, episodes = self._estimator, self._episodes.with_discount(1)
+    def assess(self, module: ModulePolicy, monitor: ProgressMonitor) -> ReplayAssessment:
+        estimator = self._estimator
+        episodes = self._episodes.with_discount(1)
         with seeded(0):
-            replayed = estimator.run(PolicyActor(module, self._dynamics, self._masks), watch, "replaying the policy")
-            (outside, rare), bias = estimator.reach(replayed), estimator.reward_bias(replayed)
-        value, on_log = float(replayed.gains.mean()), float(self._of_log.gains.mean())
-        allowance = _SHARE_OF_GAIN + outside
+            replayed = estimator.run(PolicyActor(module, self._dynamics, self._masks), monitor, "replaying the policy")
+            outside, rare = estimator.out_of_support(replayed)
+            bias = estimator.reward_bias(replayed)
+        value, on_log = float(replayed.gains.mean()), float(self._behaviour_replay.gains.mean())
+        allowance = _BIAS_SHARE_OF_GAIN + outside
         errors = SplitErrors.from_halves(replayed.gains, abs(on_log) + abs(bias) + allowance * abs(value))
-        logged = episodes.returns / episodes.lengths if self._running else episodes.returns
+        logged_values = episodes.returns / episodes.lengths if self._running else episodes.returns
         bounds = episodes.reward_bounds if self._running else episodes.return_bounds
-        about_the_plant = doubts.about_replay(outside, rare, replayed.drifting, replayed.outlasting)
-        found = about_the_plant + doubts.about_model(self._dynamics.updates, self._dynamics.usual_updates)
-        found += doubts.about_test_on_log(on_log, SplitErrors.from_halves(self._of_log.gains).margin, logged)
-        interval = clipped(around(value, errors.margin), *(bound - logged.mean() for bound in bounds))
+        trajectory_doubts = doubts.about_replay(outside, rare, replayed.drifting, replayed.outlasting)
+        all_doubts = trajectory_doubts + doubts.about_model(self._dynamics.updates, self._dynamics.default_updates)
+        on_log_margin = SplitErrors.from_halves(self._behaviour_replay.gains).margin
+        all_doubts += doubts.about_behaviour_check(on_log, on_log_margin, logged_values)
+        interval = clipped(around(value, errors.margin), *(bound - logged_values.mean() for bound in bounds))
         first_period = None
         if replayed.first_period is not None:
-            first = float(replayed.first_period.mean())
-            first_period = around(first, SplitErrors.from_halves(replayed.first_period, allowance * abs(first)).margin)
-        gain = Gain(**interval.model_dump(), on_log=on_log, errors=errors, doubts=found)
-        return ReplayAssessment(gain, about_the_plant, first_period, replayed.stretches)
+            first_gain = float(replayed.first_period.mean())
+            first_errors = SplitErrors.from_halves(replayed.first_period, allowance * abs(first_gain))
+            first_period = around(first_gain, first_errors.margin)
+        gain = Gain(**interval.model_dump(), on_log=on_log, errors=errors, doubts=all_doubts)
+        return ReplayAssessment(gain, trajectory_doubts, first_period, replayed.stretches)

@@ -1,4 +1,4 @@
-"""A policy's gain over the log, from replays: of whole episodes, or of a running log until the plant has settled."""
+"""Estimates a policy's gain over the log by replaying whole episodes, or a running log until it is in steady state."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,212 +17,252 @@ from offline_rl.evaluation.statistics import SPLITS, Numbers
 from offline_rl.models.seen_states import SeenStates
 from offline_rl.storage.running_log import in_time_order, plants
 
-_CHAINS, _SETTLING_PERIODS, _SETTLING_STEPS, _MOST_DOUBLINGS = 32, 2, (240, 1500), 3
-_REPLAYED_STEPS, _EPISODES = 12_000, (32, 4096)
-"""Per member."""
+_CHAINS = 32
+_BURN_IN_PERIODS = 2
+_BURN_IN_STEPS_RANGE = (240, 1500)
+_MAX_DOUBLINGS = 3
+_STEPS_PER_MEMBER = 12_000
+_EPISODES_PER_MEMBER_RANGE = (32, 4096)
 _SAMPLED_STEPS = 4096
-_RARE_STATES, _RARE_ACTIONS = 0.002, 0.01
-_DRIFT_ERRORS, _SMALLEST_DRIFT = 4, 0.005
-_MATCHED_ROWS, _MATCHES = 8192, 4
+_RARE_STATE_QUANTILE, _RARE_ACTION_QUANTILE = 0.002, 0.01
+_DRIFT_STANDARD_ERRORS = 4
+_MIN_DRIFT = 0.005
+_NEIGHBOUR_POOL_ROWS = 8192
+_NEIGHBOURS = 4
 _STRETCHES, _STRETCH_STEPS, _STRETCH_COLUMNS = 3, 240, 2
 
 
 @dataclass
-class Replayed:
-    """What one policy's replay came to."""
+class ReplayResult:
+    """The result of replaying one policy."""
 
     gains: Numbers
     """[members], undiscounted, in the verdict's measure."""
     first_period: Numbers | None = None
     """[members]: for a running log, the gain in discounted return over one period from the log's own states."""
     visited: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """A sample of the model's inputs at the steps that count, with their actions."""
+    """A sample of the model's inputs at the measured steps, with their actions."""
     steps: float = 1.0
     """How many steps' rewards add up to the gain."""
     outlasting: float = 0.0
-    """The share of episodes that were still going where the log's longest ended, and that the log never cut off."""
+    """The share of episodes that outlast the log's longest, if the log shows no time limit."""
     drifting: list[str] = field(default_factory=list)
-    """The columns that had not settled."""
+    """The columns that had not reached a steady state."""
     stretches: list[list[Series]] = field(default_factory=list)
 
-    def sample(self, step: ReplayedStep, counted: Tensor, expected_steps: float) -> None:
-        kept = counted & (torch.rand(counted.shape) * expected_steps < _SAMPLED_STEPS)
-        self.visited.append((step.inputs[kept], step.actions[kept]))
+    def sample(self, step: ReplayedStep, measured: Tensor, expected_steps: float) -> None:
+        sampled = measured & (torch.rand(measured.shape) * expected_steps < _SAMPLED_STEPS)
+        self.visited.append((step.inputs[sampled], step.actions[sampled]))
 
 
 class ReplayEstimator:
-    """Each member replays the half of the episodes that it was not fitted to."""
+    """Each ensemble member replays its held-out half of the episodes."""
 
     def __init__(self, dynamics: DynamicsModel, trajectories: pa.Table, running: bool) -> None:
-        self.dynamics, self._running, episodes = dynamics, running, dynamics.episodes
-        self._seen = SeenStates(dynamics.states.width)
-        self._seen.fit(dynamics.state_vectors, _RARE_STATES, torch.default_generator)
-        self._rewards, self._firsts = torch.from_numpy(episodes.rewards), torch.from_numpy(episodes.firsts)
+        self.dynamics, self._running = dynamics, running
+        episodes = dynamics.episodes
+        self._seen_states = SeenStates(dynamics.states.width)
+        self._seen_states.fit(dynamics.state_vectors, _RARE_STATE_QUANTILE, torch.default_generator)
+        self._rewards, self._first_rows = torch.from_numpy(episodes.rewards), torch.from_numpy(episodes.first_rows)
         self._episode_of = torch.from_numpy(np.repeat(np.arange(len(episodes.lengths)), episodes.lengths))
         order, groups = in_time_order(trajectories), plants(trajectories)
-        self._unseen = [order[~trained[order]] for trained in dynamics.folds.episodes]
+        self._held_out = [order[~trained[order]] for trained in dynamics.folds.episodes]
         self._next_period = torch.zeros(MEMBERS, len(order), dtype=torch.long)
-        for member, unseen in enumerate(self._unseen):
-            # A plant's periods follow each other in time, and after its last comes its first again.
-            for periods in np.split(unseen, np.flatnonzero(np.diff(groups[unseen])) + 1):
+        for member, held_out in enumerate(self._held_out):
+            # A group's periods are chained in time order, and wrap around from the last to the first.
+            for periods in np.split(held_out, np.flatnonzero(np.diff(groups[held_out])) + 1):
                 self._next_period[member, periods] = torch.from_numpy(np.roll(periods, -1))
 
     @torch.no_grad()
-    def run(self, actor: ReplayActor, watch: ProgressMonitor, title: str, *, extend: bool = True) -> Replayed:
-        tick = watch.stage(title)
-        return self._long_run(actor, tick, watch, extend) if self._running else self._episodes(actor, tick)
+    def run(self, actor: ReplayActor, monitor: ProgressMonitor, title: str, *, extend: bool = True) -> ReplayResult:
+        tick = monitor.stage(title)
+        return (
+            self._replay_long_run(actor, tick, monitor, extend) if self._running else self._replay_episodes(actor, tick)
+        )
 
-    def _spread(self, count: int) -> Tensor:
-        """[members, count]: episodes from all over each member's unseen half."""
-        picks = [unseen[(np.arange(count) * len(unseen)) // count] for unseen in self._unseen]
+    def _pick_episodes(self, count: int) -> Tensor:
+        """[members, count]: evenly spaced episodes from each member's held-out half."""
+        picks = [held_out[(np.arange(count) * len(held_out)) // count] for held_out in self._held_out]
         return torch.from_numpy(np.stack(picks))
 
-    def _episodes(self, actor: ReplayActor, tick: Tick) -> Replayed:
+    def _replay_episodes(self, actor: ReplayActor, tick: Tick) -> ReplayResult:
         dynamics, episodes = self.dynamics, self.dynamics.episodes
-        lengths, longest = torch.from_numpy(episodes.lengths), int(episodes.lengths.max())
-        fewest = min(map(len, self._unseen))
-        count = int(np.clip(_REPLAYED_STEPS // longest, *_EPISODES))
-        chosen = self._spread(count if count < fewest else fewest * min(count // fewest, 4))
-        terminated = dynamics.ends[torch.from_numpy(episodes.lasts)]
+        lengths = torch.from_numpy(episodes.lengths)
+        longest = int(episodes.lengths.max())
+        available = min(map(len, self._held_out))
+        count = int(np.clip(_STEPS_PER_MEMBER // longest, *_EPISODES_PER_MEMBER_RANGE))
+        chosen = self._pick_episodes(count if count < available else available * min(count // available, 4))
+        terminated = dynamics.terminal[torch.from_numpy(episodes.last_rows)]
         limits = torch.where(terminated, longest, lengths)[chosen]
-        position, alive = start_at(dynamics, self._firsts[chosen]), torch.ones_like(chosen).bool()
-        result, totals, trace = Replayed(np.zeros(MEMBERS), steps=0), torch.zeros(chosen.shape).double(), []
+        state = start_at(dynamics, self._first_rows[chosen])
+        alive = torch.ones_like(chosen).bool()
+        result = ReplayResult(np.zeros(MEMBERS), steps=0)
+        returns = torch.zeros(chosen.shape).double()
+        trace = []
         for step in range(longest):
-            # An episode that outlasts the logged one goes on with the noise of other steps.
-            borrowed = step + 1 >= lengths[chosen]
+            # An episode that outlasts the logged one continues with the noise of random held-out steps.
+            past_end = step + 1 >= lengths[chosen]
             rows = torch.where(
-                borrowed, dynamics.folds.draw(chosen.shape[1], unseen=True), self._firsts[chosen] + step + 1
+                past_end, dynamics.folds.draw(chosen.shape[1], unseen=True), self._first_rows[chosen] + step + 1
             )
-            replayed, position = replay_step(dynamics, actor, position, rows, borrowed)
-            position.restarted.fill_(False)
-            totals += position.last_reward * alive
+            replayed, state = replay_step(dynamics, actor, state, rows, past_end)
+            state.restarted.fill_(False)
+            returns += state.previous_reward * alive
             result.steps += float(alive.float().mean())
             result.sample(replayed, alive, chosen.numel() * float(episodes.lengths.mean()))
             if step < _STRETCH_STEPS:
-                trace.append(self._traced(replayed, alive))
-            if dynamics.ends.any():
-                alive = alive & ~replayed.ends
+                trace.append(self._trace_row(replayed, alive))
+            if dynamics.terminal.any():
+                alive = alive & ~replayed.terminated
+            # If many logged episodes have the longest length, that is a time limit, which nothing could outlast.
             if (
                 step + 1 == longest > 1
                 and terminated.any()
                 and (lengths == longest).sum() <= max(1, 0.01 * len(lengths))
             ):
                 result.outlasting = float(alive.float().mean())
-            if not (alive := alive & (step + 1 < limits)).any():
+            alive = alive & (step + 1 < limits)
+            if not alive.any():
                 break
             tick((step + 1) / longest)
-        logged = torch.from_numpy(episodes.with_discount(1).returns)[chosen]
-        result.gains = (totals - logged).mean(dim=1).numpy()
+        logged_returns = torch.from_numpy(episodes.with_discount(1).returns)[chosen]
+        result.gains = (returns - logged_returns).mean(dim=1).numpy()
         if longest > 1:
-            logs = [torch.arange(episodes.firsts[at], episodes.lasts[at] + 1) for at in chosen[:_STRETCHES, 0].tolist()]
-            result.stretches = self._stretches(trace, logs)
+            logged_rows = [
+                torch.arange(episodes.first_rows[episode], episodes.last_rows[episode] + 1)
+                for episode in chosen[:_STRETCHES, 0].tolist()
+            ]
+            result.stretches = self._stretches(trace, logged_rows)
         return result
 
-    def _long_run(self, actor: ReplayActor, tick: Tick, watch: ProgressMonitor, extend: bool) -> Replayed:
-        """The first half of each chain of periods lets the plant settle, and the second is measured."""
+    def _replay_long_run(self, actor: ReplayActor, tick: Tick, monitor: ProgressMonitor, extend: bool) -> ReplayResult:
+        """Replays chains of periods: the first half of each is burn-in, and the second is measured.
+
+        If `extend`, the chains double in length while a column still drifts and there is time.
+        """
         dynamics, episodes = self.dynamics, self.dynamics.episodes
         period = int(np.median(episodes.lengths))
-        half = min(period * max(_SETTLING_PERIODS, math.ceil(_SETTLING_STEPS[0] / period)), _SETTLING_STEPS[1])
-        chosen = self._spread(_CHAINS)
-        starts = self._firsts[chosen]
-        if period > half:
+        burn_in = min(
+            period * max(_BURN_IN_PERIODS, math.ceil(_BURN_IN_STEPS_RANGE[0] / period)), _BURN_IN_STEPS_RANGE[1]
+        )
+        chosen = self._pick_episodes(_CHAINS)
+        starts = self._first_rows[chosen]
+        if period > burn_in:
             starts = starts + (torch.rand(chosen.shape) * torch.from_numpy(episodes.lengths)[chosen]).long()
-        position, never = start_at(dynamics, starts), torch.zeros_like(chosen).bool()
-        extras: list[Tensor] = []
-        trace, logs = [], []
+        state = start_at(dynamics, starts)
+        past_end = torch.zeros_like(chosen).bool()
+        alive = ~past_end
+        extra_rewards: list[Tensor] = []
+        trace, logged_rows = [], []
         first_length = torch.from_numpy(episodes.lengths)[chosen]
-        for doubling in range(_MOST_DOUBLINGS + 1):
-            result, began, stop = Replayed(np.zeros(MEMBERS)), watch.seconds(), 2 * half * 2**doubling
-            midway, before = position, len(extras)
-            for step in range(before, stop):
-                midway = position if step == stop // 2 else midway
-                later = self._firsts[self._next_period.gather(1, self._episode_of[position.rows])]
-                rows = torch.where(dynamics.goes_on[position.rows], position.rows + 1, later)
-                replayed, position = replay_step(dynamics, actor, position, rows, never)
-                extras.append(replayed.extra_reward)
+        for doubling in range(_MAX_DOUBLINGS + 1):
+            result = ReplayResult(np.zeros(MEMBERS))
+            seconds_before = monitor.seconds_left()
+            stop = 2 * burn_in * 2**doubling
+            midway = state
+            start = len(extra_rewards)
+            for step in range(start, stop):
+                if step == stop // 2:
+                    midway = state
+                next_period_rows = self._first_rows[self._next_period.gather(1, self._episode_of[state.rows])]
+                rows = torch.where(dynamics.has_next[state.rows], state.rows + 1, next_period_rows)
+                replayed, state = replay_step(dynamics, actor, state, rows, past_end)
+                extra_rewards.append(replayed.extra_reward)
                 if step >= stop // 2:
-                    result.sample(replayed, ~never, chosen.numel() * stop / 2)
+                    result.sample(replayed, alive, chosen.numel() * stop / 2)
                 if step < _STRETCH_STEPS:
-                    trace.append(self._traced(replayed, ~never))
-                    logs.append(replayed.position.rows[:_STRETCHES, 0])
+                    trace.append(self._trace_row(replayed, alive))
+                    logged_rows.append(replayed.state.rows[:_STRETCHES, 0])
                 tick((step + 1) / stop)
-            result.drifting = self._drifting(position.numbers - midway.numbers, position.rows, midway.rows, stop // 2)
-            cost_of_doubling = (began - watch.seconds()) * stop / (stop - before)
-            if not (extend and result.drifting) or cost_of_doubling > watch.seconds():
+            result.drifting = self._drifting(state.numbers - midway.numbers, state.rows, midway.rows, stop // 2)
+            cost_of_doubling = (seconds_before - monitor.seconds_left()) * stop / (stop - start)
+            if not (extend and result.drifting) or cost_of_doubling > monitor.seconds_left():
                 break
-        gains = dynamics.reward_scale * torch.stack(extras).double()
+        gains = dynamics.reward_scale * torch.stack(extra_rewards).double()
         result.gains = gains[stop // 2 :].mean(dim=(0, 2)).numpy()
-        if period <= half:
+        if period <= burn_in:
             steps = torch.arange(stop)[:, None, None]
             result.first_period = (
                 (gains * episodes.discount**steps * (steps < first_length)).sum(dim=0).mean(dim=1).numpy()
             )
-        result.stretches = self._stretches(trace, list(torch.stack(logs).T))
+        result.stretches = self._stretches(trace, list(torch.stack(logged_rows).T))
         return result
 
-    def _drifting(self, moves: Tensor, rows: Tensor, earlier_rows: Tensor, steps: int) -> list[str]:
-        """The moved numbers that still went one way in nearly all chains, and not just because the log's did."""
+    def _drifting(self, changes: Tensor, rows: Tensor, earlier_rows: Tensor, steps: int) -> list[str]:
+        """The controlled numbers that still trend one way across the chains, also with the log's trend removed."""
         dynamics, numbers = self.dynamics, self.dynamics.states.numbers
-        drifting = dynamics.moved_numbers.clone()
-        for drift in (moves, moves - (numbers[rows] - numbers[earlier_rows])):
+        drifting = dynamics.controlled_numbers.clone()
+        for drift in (changes, changes - (numbers[rows] - numbers[earlier_rows])):
             drift = drift.flatten(0, 1)
-            by_chance = _DRIFT_ERRORS * drift.std(dim=0) / math.sqrt(len(drift) / 2)
-            drifting &= drift.mean(dim=0).abs() > by_chance.maximum(_SMALLEST_DRIFT * steps * dynamics.change_scale)
-        return [dynamics.states.names[at] for at in drifting.nonzero()[:, 0].tolist()]
+            noise = _DRIFT_STANDARD_ERRORS * drift.std(dim=0) / math.sqrt(len(drift) / 2)
+            drifting &= drift.mean(dim=0).abs() > noise.maximum(_MIN_DRIFT * steps * dynamics.change_scale)
+        return [dynamics.states.names[column] for column in drifting.nonzero()[:, 0].tolist()]
 
-    def _shown(self, numbers: Tensor, levels: Tensor, actions: Tensor, rewards: Tensor) -> Tensor:
+    def _display_rows(self, numbers: Tensor, levels: Tensor, actions: Tensor, rewards: Tensor) -> Tensor:
+        """[rows, columns]: the state, the action and the reward, in the log's units."""
         dynamics = self.dynamics
         return torch.cat(
             [dynamics.states.values(numbers, levels), dynamics.actions.values(actions), rewards[:, None]], 1
         )
 
-    def _traced(self, step: ReplayedStep, alive: Tensor) -> Tensor:
+    def _trace_row(self, step: ReplayedStep, alive: Tensor) -> Tensor:
         """[stretches, columns]: the first trajectory of the first few members, or NaN once it has ended."""
-        position, some = step.position, (slice(_STRETCHES), 0)
-        rewards = self._rewards[position.rows[some]] + self.dynamics.reward_scale * step.extra_reward[some]
-        values = self._shown(position.numbers[some], position.levels[some], step.actions[some], rewards)
-        return values.masked_fill(~alive[some][:, None], math.nan)
+        state = step.state
+        traced = (slice(_STRETCHES), 0)
+        rewards = self._rewards[state.rows[traced]] + self.dynamics.reward_scale * step.extra_reward[traced]
+        values = self._display_rows(state.numbers[traced], state.levels[traced], step.actions[traced], rewards)
+        return values.masked_fill(~alive[traced][:, None], math.nan)
 
-    def _stretches(self, trace: list[Tensor], logs: list[Tensor]) -> list[list[Series]]:
-        """The states that the policy moves most, its first action, and the reward."""
+    def _stretches(self, trace: list[Tensor], logged_rows: list[Tensor]) -> list[list[Series]]:
+        """Logged and replayed series of the state columns that shift most, the first action, and the reward."""
         dynamics, states = self.dynamics, self.dynamics.states
-        names, replays = [*states.names, *dynamics.actions.names, "reward"], torch.stack(trace, dim=1)
-        logs = [rows[:_STRETCH_STEPS] for rows in logs]
+        names = [*states.names, *dynamics.actions.names, "reward"]
+        replays = torch.stack(trace, dim=1)
+        logged_rows = [rows[:_STRETCH_STEPS] for rows in logged_rows]
         logged = [
-            self._shown(states.numbers[rows], states.levels[rows], dynamics.actions.logged[rows], self._rewards[rows])
-            for rows in logs
+            self._display_rows(
+                states.numbers[rows], states.levels[rows], dynamics.actions.logged[rows], self._rewards[rows]
+            )
+            for rows in logged_rows
         ]
-        every = torch.cat(logged)
-        moved = torch.cat([dynamics.moved_numbers, dynamics.moved_levels]).nonzero()[:, 0]
-        shift = (replays.nanmean(dim=(0, 1)) - every.mean(dim=0)).abs() / (every.std(dim=0, correction=0) + 1e-12)
-        shown = [*moved[shift[moved].argsort(descending=True)][:_STRETCH_COLUMNS].tolist(), len(states.names), -1]
+        all_logged = torch.cat(logged)
+        controlled = torch.cat([dynamics.controlled_numbers, dynamics.controlled_levels]).nonzero()[:, 0]
+        shift = (replays.nanmean(dim=(0, 1)) - all_logged.mean(dim=0)).abs() / (
+            all_logged.std(dim=0, correction=0) + 1e-12
+        )
+        most_shifted = controlled[shift[controlled].argsort(descending=True)][:_STRETCH_COLUMNS].tolist()
+        shown_columns = [*most_shifted, len(states.names), -1]
         return [
-            [Series(name=names[at], logged=_rounded(log[:, at]), replayed=_rounded(replay[:, at])) for at in shown]
+            [
+                Series(name=names[column], logged=_rounded(log[:, column]), replayed=_rounded(replay[:, column]))
+                for column in shown_columns
+            ]
             for log, replay in zip(logged, replays, strict=True)
         ]
 
     @torch.no_grad()
-    def reach(self, replayed: Replayed) -> tuple[float, float]:
-        """The shares of the replayed steps at a state, and with an action, that the log hardly ever had."""
+    def out_of_support(self, replayed: ReplayResult) -> tuple[float, float]:
+        """The shares of replayed steps whose state, and whose action, is outside the log's support."""
         dynamics, width = self.dynamics, self.dynamics.states.width
-        inputs, actions = (torch.cat(parts) for parts in zip(*replayed.visited, strict=True))
-        usual = dynamics.behaviour.forward(dynamics.state_vectors).log_prob(dynamics.actions.logged)
-        rare = dynamics.behaviour.forward(inputs[:, :width]).log_prob(actions) < np.quantile(usual, _RARE_ACTIONS) - 1
-        return float(self._seen.outside(inputs[:, :width]).float().mean()), float(rare.float().mean())
+        inputs, actions = (torch.cat(tensors) for tensors in zip(*replayed.visited, strict=True))
+        logged_log_probs = dynamics.behaviour.forward(dynamics.state_vectors).log_prob(dynamics.actions.logged)
+        log_probs = dynamics.behaviour.forward(inputs[:, :width]).log_prob(actions)
+        rare = log_probs < np.quantile(logged_log_probs, _RARE_ACTION_QUANTILE) - 1
+        return float(self._seen_states.outside(inputs[:, :width]).float().mean()), float(rare.float().mean())
 
     @torch.no_grad()
-    def reward_bias(self, replayed: Replayed) -> float:
-        """The model's error at the unseen logged steps that are most like the replayed ones, in the gain's units."""
+    def reward_bias(self, replayed: ReplayResult) -> float:
+        """The model's held-out reward error at the replayed steps' nearest logged neighbours, in the gain's units."""
         dynamics = self.dynamics
-        rows = torch.randperm(len(dynamics.inputs))[:_MATCHED_ROWS]
+        rows = torch.randperm(len(dynamics.inputs))[:_NEIGHBOUR_POOL_ROWS]
         errors = dynamics.predict(dynamics.inputs[rows].expand(MEMBERS, -1, -1)).reward - dynamics.rewards[rows]
         errors = (errors * ~dynamics.folds.steps[:, rows]).sum(dim=0) / SPLITS
         inputs = torch.cat([inputs for inputs, _ in replayed.visited])
-        matches = [
-            torch.cdist(chunk, dynamics.inputs[rows]).topk(min(_MATCHES, len(rows)), largest=False).indices
+        neighbours = [
+            torch.cdist(chunk, dynamics.inputs[rows]).topk(min(_NEIGHBOURS, len(rows)), largest=False).indices
             for chunk in inputs.split(1024)
         ]
-        return float(errors[torch.cat(matches)].mean() - errors.mean()) * dynamics.reward_scale * replayed.steps
+        return float(errors[torch.cat(neighbours)].mean() - errors.mean()) * dynamics.reward_scale * replayed.steps
 
 
 def _rounded(values: Tensor) -> list[float]:

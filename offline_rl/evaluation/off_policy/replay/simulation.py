@@ -1,7 +1,7 @@
 """Replays logged episodes under another policy, to see what it would have earned and where it would have gone.
 
-The model adds only the difference that the other state and action make to each logged step. So the log's own weather
-and noise are kept, and the logged actions give the log back.
+The model adds only the difference that the other state and action make to each logged step. So the log's exogenous
+columns and noise are kept, and replaying the logged actions reproduces the log.
 """
 
 from collections.abc import Callable
@@ -11,37 +11,37 @@ import torch
 from torch import Tensor
 
 from offline_rl.episodes.spaces import leaves
-from offline_rl.evaluation.off_policy.replay.dynamics_model import DynamicsModel, counterfactual
+from offline_rl.evaluation.off_policy.replay.dynamics_model import DynamicsModel, counterfactual_draw
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.step_graph import NEXT_STATE, STATE, StepGraph
 
 
 @dataclass(frozen=True)
 class ReplayState:
-    """Of each replayed trajectory, all [members, trajectories, ...]."""
+    """The current state of each replayed trajectory. All are [members, trajectories, ...]."""
 
     numbers: Tensor
     levels: Tensor
     rows: Tensor
-    """The logged step beside it."""
+    """The logged step that the replay is aligned with."""
     restarted: Tensor
     """Whether an episode or a period begins here."""
-    last_reward: Tensor
+    previous_reward: Tensor
     """In the log's units."""
 
 
 ReplayActor = Callable[[ReplayState], Tensor]
-"""Gives packed actions [members * trajectories, ...]."""
+"""Returns packed actions [members * trajectories, ...]."""
 
 
 @dataclass(frozen=True)
 class ReplayedStep:
-    position: ReplayState
+    state: ReplayState
     actions: Tensor
     inputs: Tensor
     extra_reward: Tensor
-    """Beyond that of the logged step, in deviations of the rewards."""
-    ends: Tensor
+    """The reward minus that of the logged step, in standard deviations of the rewards."""
+    terminated: Tensor
 
 
 class PolicyActor:
@@ -49,35 +49,36 @@ class PolicyActor:
 
     def __init__(self, module: ModulePolicy, dynamics: DynamicsModel, masks: Tensor | None) -> None:
         self._graph, self._dynamics, self._masks = StepGraph(module), dynamics, masks
-        self._outputs, self._action_names = self._graph.output_names(), list(leaves(module.spaces.action, "action"))
-        self._given: dict[str, Tensor] = {}
+        self._output_names = self._graph.output_names()
+        self._action_names = list(leaves(module.spaces.action, "action"))
+        self._inputs: dict[str, Tensor] = {}
 
-    def __call__(self, position: ReplayState) -> Tensor:
-        rows, restarted = position.rows.flatten(), position.restarted.flatten()
-        given = self._given = self._given or self._graph.examples(len(rows))
-        present = self._dynamics.states.columns(position.numbers, position.levels)
-        present |= {"reward": position.last_reward.flatten().float()}
-        if "noise" in given:
-            present["noise"] = torch.randn_like(given["noise"])
+    def __call__(self, state: ReplayState) -> Tensor:
+        rows, restarted = state.rows.flatten(), state.restarted.flatten()
+        if not self._inputs:
+            self._inputs = self._graph.examples(len(rows))
+        inputs = self._inputs
+        current = self._dynamics.states.columns(state.numbers, state.levels)
+        current |= {"reward": state.previous_reward.flatten().float()}
+        if "noise" in inputs:
+            current["noise"] = torch.randn_like(inputs["noise"])
         if self._masks is not None:
-            present["action_mask"] = self._masks[rows]
-        for name, tensor in given.items():
+            current["action_mask"] = self._masks[rows]
+        for name, tensor in inputs.items():
             if name.startswith(STATE):
-                given[name] = tensor.masked_fill(restarted.view(-1, *[1] * (tensor.ndim - 1)), 0)
-            elif name in present:
-                given[name] = present[name].to(tensor.dtype)
-        outputs = dict(zip(self._outputs, self._graph(*given.values()), strict=True))
+                inputs[name] = tensor.masked_fill(restarted.view(-1, *[1] * (tensor.ndim - 1)), 0)
+            elif name in current:
+                inputs[name] = current[name].to(tensor.dtype)
+        outputs = dict(zip(self._output_names, self._graph(*inputs.values()), strict=True))
         for name, tensor in outputs.items():
             if name.startswith(NEXT_STATE):
-                given[STATE + name.removeprefix(NEXT_STATE)] = tensor
+                inputs[STATE + name.removeprefix(NEXT_STATE)] = tensor
         return self._dynamics.actions.pack({name: outputs[name] for name in self._action_names})
 
 
-def logging_actor(dynamics: DynamicsModel) -> ReplayActor:
-    """A clone of the policy that made the log."""
-    return lambda position: dynamics.logging_actions(
-        dynamics.states.vectors(position.numbers, position.levels).flatten(0, 1)
-    )
+def behaviour_actor(dynamics: DynamicsModel) -> ReplayActor:
+    """An actor that samples from the cloned behaviour policy."""
+    return lambda state: dynamics.behaviour_actions(dynamics.states.vectors(state.numbers, state.levels).flatten(0, 1))
 
 
 def start_at(dynamics: DynamicsModel, rows: Tensor) -> ReplayState:
@@ -86,32 +87,34 @@ def start_at(dynamics: DynamicsModel, rows: Tensor) -> ReplayState:
 
 
 def replay_step(
-    dynamics: DynamicsModel, actor: ReplayActor, position: ReplayState, next_rows: Tensor, borrowed: Tensor
+    dynamics: DynamicsModel, actor: ReplayActor, state: ReplayState, next_rows: Tensor, past_end: Tensor
 ) -> tuple[ReplayedStep, ReplayState]:
-    """`next_rows` are the logged steps that come next. Where they are `borrowed`, they lend nothing but noise."""
-    states, rows, count = dynamics.states, position.rows, position.rows.shape[1]
-    actions = actor(position).unflatten(0, rows.shape)
-    inputs = torch.cat([states.vectors(position.numbers, position.levels), dynamics.actions.vectors(actions)], dim=2)
-    both = dynamics.predict(torch.cat([inputs, dynamics.inputs[rows]], dim=1))
-    (reward, logged_reward), (change, logged_change) = both.reward.split(count, 1), both.change.split(count, 1)
-    known, moved, borrowed = dynamics.goes_on[rows], dynamics.moved_numbers, borrowed[..., None]
+    """`next_rows` are the logged steps that come next. `past_end` of the logged episode, they supply only noise."""
+    states, rows = dynamics.states, state.rows
+    count = rows.shape[1]
+    actions = actor(state).unflatten(0, rows.shape)
+    inputs = torch.cat([states.vectors(state.numbers, state.levels), dynamics.actions.vectors(actions)], dim=2)
+    # One forward pass predicts the replayed steps and then the logged ones.
+    predicted = dynamics.predict(torch.cat([inputs, dynamics.inputs[rows]], dim=1))
+    reward, logged_reward = predicted.reward.split(count, 1)
+    change, logged_change = predicted.change.split(count, 1)
+    has_next = dynamics.has_next[rows]
+    controlled = dynamics.controlled_numbers
 
-    numbers = torch.where(borrowed, position.numbers + dynamics.changes[rows], states.numbers[next_rows])
-    noise = (dynamics.changes[rows][..., moved] - logged_change) * known[..., None]
-    numbers[..., moved] = position.numbers[..., moved] + change + noise
-    levels = torch.where(borrowed, position.levels, states.levels[next_rows])
-    for at, logits in zip(dynamics.level_columns, both.logits, strict=True):
-        chances, logged_chances = logits.softmax(dim=2).split(count, 1)
-        drawn = (chances / torch.empty_like(chances).exponential_()).argmax(dim=2)
-        levels[..., at] = torch.where(
-            known, counterfactual(dynamics.next_levels(rows, at), logged_chances, chances), drawn
-        )
-    chances, logged_chances = torch.stack([-both.ending, both.ending], dim=2).sigmoid().split(count, 1)
-    ends = counterfactual(dynamics.ends[rows].long(), logged_chances, chances).bool()
+    numbers = torch.where(past_end[..., None], state.numbers + dynamics.changes[rows], states.numbers[next_rows])
+    noise = (dynamics.changes[rows][..., controlled] - logged_change) * has_next[..., None]
+    numbers[..., controlled] = state.numbers[..., controlled] + change + noise
+    levels = torch.where(past_end[..., None], state.levels, states.levels[next_rows])
+    for column, logits in zip(dynamics.level_columns, predicted.logits, strict=True):
+        probabilities, logged_probabilities = logits.softmax(dim=2).split(count, 1)
+        independent = (probabilities / torch.empty_like(probabilities).exponential_()).argmax(dim=2)
+        coupled = counterfactual_draw(dynamics.next_levels(rows, column), logged_probabilities, probabilities)
+        levels[..., column] = torch.where(has_next, coupled, independent)
+    termination_logits = torch.stack([-predicted.termination_logit, predicted.termination_logit], dim=2)
+    probabilities, logged_probabilities = termination_logits.sigmoid().split(count, 1)
+    terminated = counterfactual_draw(dynamics.terminal[rows].long(), logged_probabilities, probabilities).bool()
 
-    extra = reward - logged_reward
-    earned = torch.from_numpy(dynamics.episodes.rewards)[rows] + dynamics.reward_scale * extra
-    following = ReplayState(
-        numbers.clamp(states.low, states.high), levels, next_rows, ~known & ~borrowed[..., 0], earned
-    )
-    return ReplayedStep(position, actions, inputs, extra, ends), following
+    extra_reward = reward - logged_reward
+    earned = torch.from_numpy(dynamics.episodes.rewards)[rows] + dynamics.reward_scale * extra_reward
+    next_state = ReplayState(numbers.clamp(states.low, states.high), levels, next_rows, ~has_next & ~past_end, earned)
+    return ReplayedStep(state, actions, inputs, extra_reward, terminated), next_state

@@ -1,4 +1,4 @@
-"""A log's raw steps as matrices, for the model that replays it."""
+"""A log's raw states and actions as matrices, for the dynamics model."""
 
 import math
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.episodes.spaces import AgentSpaces, from_leaves, leaves, map_values
 from offline_rl.evaluation.off_policy.ensemble import action_vectors
 
-_MOST_LEVELS = 4
-"""A column of numbers with no more values than this, as a flag or a tariff, is a category."""
-_FLOOR_SHARE = 0.01
+_MAX_LEVELS = 4
+"""A numeric column with at most this many distinct values, such as a flag or a tariff, counts as categorical."""
+_HARD_LIMIT_SHARE = 0.01
 
 
 class StateMatrix:
@@ -21,52 +21,55 @@ class StateMatrix:
 
     def __init__(self, columns: Mapping[str, Tensor], spaces: AgentSpaces) -> None:
         """`columns` has the observation's leaves and the infos that the policy reads, each [steps, ...]."""
-        self._columns, known = columns, leaves(spaces.observation, "obs")
+        self._columns = columns
+        leaf_spaces = leaves(spaces.observation, "obs")
         values = torch.cat([column.reshape(len(column), -1).double() for column in columns.values()], dim=1)
         sizes = {name: math.prod(column.shape[1:]) for name, column in columns.items()}
-        discrete = [not isinstance(known.get(name, Box(0, 1)), Box) for name in sizes for _ in range(sizes[name])]
-        distinct = [column.unique(return_inverse=True) for column in values.T]
+        discrete = [not isinstance(leaf_spaces.get(name, Box(0, 1)), Box) for name in sizes for _ in range(sizes[name])]
+        # Each column's distinct values, and each step's index into them.
+        encodings = [column.unique(return_inverse=True) for column in values.T]
         categorical = torch.tensor(
-            [flag or len(found[0]) <= _MOST_LEVELS for flag, found in zip(discrete, distinct, strict=True)]
+            [flag or len(distinct) <= _MAX_LEVELS for flag, (distinct, _) in zip(discrete, encodings, strict=True)]
         )
-        self._sizes, self._order = list(sizes.values()), categorical.byte().argsort(stable=True)
+        self._sizes = list(sizes.values())
+        self._order = categorical.byte().argsort(stable=True)
         names = element_names(sizes, spaces.naming.columns.get("obs"), "obs")
-        self.names = [names[at] for at in self._order.tolist()]
-        """Of the numbers, and then of the categories."""
-        kept = [found for found, flag in zip(distinct, categorical, strict=True) if flag]
-        self._level_values = [found[0] for found in kept]
+        self.names = [names[index] for index in self._order.tolist()]
+        """Column names: the numbers first, then the categories."""
+        categories = [encoding for encoding, flag in zip(encodings, categorical, strict=True) if flag]
+        self._level_values = [distinct for distinct, _ in categories]
         self.counts = [len(levels) for levels in self._level_values]
-        self.levels = torch.stack([found[1] for found in kept], dim=1) if kept else values[:, :0].long()
+        self.levels = torch.stack([codes for _, codes in categories], dim=1) if categories else values[:, :0].long()
         numbers = values[:, ~categorical]
         self._mean = numbers.mean(dim=0)
         self._deviation = (numbers - self._mean).square().mean(dim=0).sqrt()
         self.numbers = ((numbers - self._mean) / self._deviation).float()
         low, high = self.numbers.amin(dim=0), self.numbers.amax(dim=0)
-        # A value at which the log piles up, as an empty queue does at 0, is a limit of the plant.
+        # An extreme at which the log piles up, as an empty queue does at 0, is a hard limit of the system.
         self.low, self.high = (
-            torch.where((self.numbers == end).double().mean(dim=0) > _FLOOR_SHARE, end, end + 2 * (end - other))
-            for end, other in ((low, high), (high, low))
+            torch.where((self.numbers == end).double().mean(dim=0) > _HARD_LIMIT_SHARE, end, end + 2 * (end - opposite))
+            for end, opposite in ((low, high), (high, low))
         )
         self.width = self.numbers.shape[1] + sum(self.counts)
 
     def vectors(self, numbers: Tensor, levels: Tensor) -> Tensor:
         """[..., width], with categories one-hot."""
-        hot = [torch.nn.functional.one_hot(levels[..., at], count) for at, count in enumerate(self.counts)]
-        return torch.cat([numbers, *hot], dim=-1)
+        one_hots = [torch.nn.functional.one_hot(levels[..., index], count) for index, count in enumerate(self.counts)]
+        return torch.cat([numbers, *one_hots], dim=-1)
 
     def values(self, numbers: Tensor, levels: Tensor) -> Tensor:
         """[..., names], in the log's units."""
-        words = [values[levels[..., at, None]] for at, values in enumerate(self._level_values)]
-        return torch.cat([self._mean + self._deviation * numbers, *words], dim=-1)
+        categories = [values[levels[..., index, None]] for index, values in enumerate(self._level_values)]
+        return torch.cat([self._mean + self._deviation * numbers, *categories], dim=-1)
 
     def columns(self, numbers: Tensor, levels: Tensor) -> dict[str, Tensor]:
-        """As the policy takes them, with one row per state."""
+        """The states as the policy's input columns, with one row per state."""
         values = self.values(numbers, levels).flatten(0, -2)[:, self._order.argsort()]
-        found = {}
-        for (name, logged), part in zip(self._columns.items(), values.split(self._sizes, dim=1), strict=True):
-            part = part if logged.is_floating_point() else part.round()
-            found[name] = part.to(logged.dtype).reshape(-1, *logged.shape[1:])
-        return found
+        columns = {}
+        for (name, logged), column in zip(self._columns.items(), values.split(self._sizes, dim=1), strict=True):
+            column = column if logged.is_floating_point() else column.round()
+            columns[name] = column.to(logged.dtype).reshape(-1, *logged.shape[1:])
+        return columns
 
 
 class ActionMatrix:
@@ -80,14 +83,14 @@ class ActionMatrix:
         self._deviation = torch.where(deviation > 0, deviation, 1)
         self.logged = self.pack(columns)
         self.width = sum(self.layout.choices) + self.layout.dimensions
-        found = leaves(spaces.action, "action")
-        sizes = {name: math.prod(columns[name].shape[1:]) for name in found}
+        leaf_spaces = leaves(spaces.action, "action")
+        sizes = {name: math.prod(columns[name].shape[1:]) for name in leaf_spaces}
         names = element_names(sizes, spaces.naming.columns.get("action"), "action")
-        owners = [name for name, size in sizes.items() for _ in range(size)]
-        order = sorted(range(len(names)), key=lambda at: isinstance(found[owners[at]], Box))
-        self.names = [names[at] for at in order]
-        """In their packed order."""
-        self.words = [spaces.naming.vocabularies.get(owners[at]) for at in order]
+        element_leaves = [name for name, size in sizes.items() for _ in range(size)]
+        order = sorted(range(len(names)), key=lambda index: isinstance(leaf_spaces[element_leaves[index]], Box))
+        self.names = [names[index] for index in order]
+        """Element names, in packed order."""
+        self.vocabularies = [spaces.naming.vocabularies.get(element_leaves[index]) for index in order]
 
     def _packed(self, columns: Mapping[str, Tensor]) -> Tensor:
         nested = map_values(lambda leaf: leaf[:, None], from_leaves(self._space, columns, "action"))
@@ -116,5 +119,5 @@ def element_names(sizes: Mapping[str, int], table_columns: list[str] | None, rol
             names += table_columns
         else:
             short = name.removeprefix(f"{role}.")
-            names += [short] if size == 1 else [f"{short}[{at}]" for at in range(size)]
+            names += [short] if size == 1 else [f"{short}[{index}]" for index in range(size)]
     return names

@@ -1,4 +1,4 @@
-"""Actors that are not trained: random play, and a user's function."""
+"""Untrained behaviour policies for recording: uniform random actions, and a user's function."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -22,29 +22,33 @@ from offline_rl.episodes.validation import as_leaf_values, stored_dtype
 from offline_rl.errors import InputError
 from offline_rl.policy.decision import ActorInput, Decision
 
-_OFFERED = ("agent", "info", "reward", "rng", "state")
+_OPTIONAL_PARAMETERS = ("agent", "info", "reward", "rng", "state")
 
 
 class RandomActor:
-    """Uniform over the allowed actions. An element without both bounds is drawn as Gymnasium does, with no log_prob."""
+    """Uniform over the allowed actions. An unbounded element is sampled as in Gymnasium, and gives no log_prob."""
 
     def check_spaces(self, spaces: Mapping[str, AgentSpaces]) -> None:
         self._spaces = spaces
 
-    def decide(self, situations: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
-        return [self._draw(situation) for situation in situations]
+    def decide(self, inputs: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
+        return [self._draw(actor_input) for actor_input in inputs]
 
-    def _draw(self, situation: ActorInput) -> Decision:
-        space, rng = self._spaces[situation.agent].action, situation.rng
-        mask = find_action_mask(situation.observation, situation.info)
-        allowed, offset = None if mask is None else flat_mask(mask), 0
+    def _draw(self, actor_input: ActorInput) -> Decision:
+        space, rng = self._spaces[actor_input.agent].action, actor_input.rng
+        mask = find_action_mask(actor_input.observation, actor_input.info)
+        allowed = None if mask is None else flat_mask(mask)
+        offset = 0
         values: dict[str, Any] = {}
         volumes: list[float] = []
         for name, leaf in leaves(space, "action").items():
             if isinstance(leaf, Box):
                 leaf.seed(int(rng.integers(2**63)))
                 values[name] = leaf.sample()
-                widths = leaf.high.astype(np.float64) - leaf.low + (stored_dtype(leaf).kind != "f")
+                widths = leaf.high.astype(np.float64) - leaf.low
+                if stored_dtype(leaf).kind != "f":
+                    # An integer range includes both of its bounds.
+                    widths = widths + 1
                 volumes += widths[widths > 0].tolist()
                 continue
             drawn = []
@@ -67,33 +71,34 @@ class FunctionActor:
     """Calls `function(observation)`, which returns an action, or a Decision to give its log-probability too.
 
     It is also passed those of `agent`, `info`, `reward`, `rng` and `state` that it has parameters for. `rng` is seeded
-    per episode, and `state` is a dict of its own that lasts for one agent's trajectory.
+    per episode, and `state` is a private dict that lasts for one agent's trajectory.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         signature = inspect.signature(function)
-        self._wanted = [name for name in list(signature.parameters)[1:] if name in _OFFERED]
+        self._parameters = [name for name in list(signature.parameters)[1:] if name in _OPTIONAL_PARAMETERS]
         try:
-            signature.bind(None, **dict.fromkeys(self._wanted))
+            signature.bind(None, **dict.fromkeys(self._parameters))
         except TypeError as error:
             raise InputError(
-                f"A policy function takes the observation, and may take {', '.join(_OFFERED)}. This one: {error}."
+                f"A policy function takes the observation, and may take {', '.join(_OPTIONAL_PARAMETERS)}. "
+                f"This one: {error}."
             ) from None
 
     def check_spaces(self, spaces: Mapping[str, AgentSpaces]) -> None:
         """A function declares no spaces, so each of its actions is checked instead."""
         self._spaces = spaces
 
-    def decide(self, situations: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
-        return [self._call(situation) for situation in situations]
+    def decide(self, inputs: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
+        return [self._call(actor_input) for actor_input in inputs]
 
-    def _call(self, situation: ActorInput) -> Decision:
-        state = {} if situation.state is None else situation.state
-        arguments = {name: state if name == "state" else getattr(situation, name) for name in self._wanted}
-        result = self._function(situation.observation, **arguments)
+    def _call(self, actor_input: ActorInput) -> Decision:
+        state = {} if actor_input.state is None else actor_input.state
+        arguments = {name: state if name == "state" else getattr(actor_input, name) for name in self._parameters}
+        result = self._function(actor_input.observation, **arguments)
         action, log_prob = (result.action, result.log_prob) if isinstance(result, Decision) else (result, None)
-        space = self._spaces[situation.agent].action
+        space = self._spaces[actor_input.agent].action
         for leaf, value in zip(
             leaves(space, "action").values(), to_leaves(space, action, "action").values(), strict=True
         ):

@@ -1,4 +1,4 @@
-"""Records whatever plays a Gymnasium environment."""
+"""A Gymnasium wrapper that records every episode played in it as a dataset."""
 
 from typing import Any, SupportsFloat
 
@@ -26,8 +26,10 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
     ) -> None:
         super().__init__(env)
         if env_id is None and env_args is None and env.spec is not None and not env.spec.additional_wrappers:
-            env_id, env_args = env.spec.id, {key: own for key, own in env.spec.kwargs.items() if key != "render_mode"}
-            env_args |= {"max_episode_steps": env.spec.max_episode_steps} if env.spec.max_episode_steps else {}
+            env_id = env.spec.id
+            env_args = {key: argument for key, argument in env.spec.kwargs.items() if key != "render_mode"}
+            if env.spec.max_episode_steps:
+                env_args["max_episode_steps"] = env.spec.max_episode_steps
         self._writer = DatasetWriter(name, spaces=spaces_of(env), env=env_id, env_args=env_args)
         self._recorder = Recorder(spaces_of(env), self._writer.source.warnings)
         self._episode: LiveEpisode | None = None
@@ -50,6 +52,7 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = outcome = self.env.step(action)
         turn = Turn(rewards={SINGLE_AGENT: float(reward)})
         turn.add(SINGLE_AGENT, (observation, info), terminated, truncated)
+        # Detached meanwhile, so that an episode whose step is refused is dropped and not stored half updated.
         episode, self._episode = self._episode, None
         episode.add_decisions({SINGLE_AGENT: Decision(action)})
         episode.add_turn(turn)

@@ -17,27 +17,30 @@ class Recorder:
         self._spaces, self._warnings = spaces, warnings
 
     def convert(self, episode: LiveEpisode) -> MultiAgentEpisode:
-        agents = {agent: self._trajectory(agent, own) for agent, own in episode.trajectories.items() if own.actions}
+        agents = {
+            agent: self._trajectory(agent, trajectory)
+            for agent, trajectory in episode.trajectories.items()
+            if trajectory.actions
+        }
         return MultiAgentEpisode(agents=agents, tags=episode.tags)
 
-    def _trajectory(self, agent: str, own: LiveTrajectory) -> Episode:
+    def _trajectory(self, agent: str, trajectory: LiveTrajectory) -> Episode:
         if agent not in self._spaces:
             raise InputError(f"The agent {agent!r} acted, but is not among the environment's possible_agents.")
         return Episode(
-            observations=stack_values(self._spaces[agent].observation, own.observations, "obs"),
-            actions=stack_values(self._spaces[agent].action, own.actions, "action"),
-            rewards=np.array(own.rewards),
-            end=own.end,
-            action_logps=None if None in own.log_probs else np.array(own.log_probs),
-            infos=[self._storable(info) for info in own.infos],
-            env_steps=np.array(own.env_steps),
+            observations=stack_values(self._spaces[agent].observation, trajectory.observations, "obs"),
+            actions=stack_values(self._spaces[agent].action, trajectory.actions, "action"),
+            rewards=np.array(trajectory.rewards),
+            end=trajectory.end,
+            action_logps=None if None in trajectory.log_probs else np.array(trajectory.log_probs),
+            infos=[self._storable(info) for info in trajectory.infos],
+            env_steps=np.array(trajectory.env_steps),
         )
 
     def _storable(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in info.items() if isinstance(key, str) and is_storable(value)}
-        for key in info.keys() - kept.keys():
-            if (
-                warning := f"The info key {key!r} held an object that is not data, and was left out."
-            ) not in self._warnings:
+        storable = {key: value for key, value in info.items() if isinstance(key, str) and is_storable(value)}
+        for key in info.keys() - storable.keys():
+            warning = f"The info key {key!r} held an object that is not data, and was left out."
+            if warning not in self._warnings:
                 self._warnings.append(warning)
-        return kept
+        return storable

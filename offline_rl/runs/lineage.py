@@ -1,4 +1,4 @@
-"""What a policy and the runs that it started from were trained on, which must not count towards its verdict."""
+"""Finds the training data of a policy and of its ancestor runs, and keeps it out of off-policy evaluation."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,24 +20,27 @@ from offline_rl.runs.run_record import RunRecord, TrainingSet
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes
 
-_SEEN_SHARE = 0.1
-"""An episode with more of its steps among the training data is left out."""
+_MAX_SEEN_SHARE = 0.1
+"""An episode is left out if more than this share of its steps is in the training data."""
 
 
 def ancestors_of(job: Mapping[str, Any], visited: frozenset[str] = frozenset()) -> list[TrainingSet]:
-    """The training sets of the runs that a resolved job starts from, and of theirs."""
-    found: list[TrainingSet] = []
+    """The training sets of the runs that a resolved job is initialised from, and of their ancestors."""
+    ancestors: list[TrainingSet] = []
     for init in {job["init"], *(module["init"] for module in job["modules"].values())} - {None, *visited}:
-        # It may name a run's policy, best weights or checkpoint.
+        # `init` may name a run, its policy, its best weights or a checkpoint.
         folder = locate(init).resolve()
-        if run := next((Run(path) for path in (folder, folder.parent, folder.parent.parent) if Run.is_at(path)), None):
-            found += [each for each in training_sets(run.record, visited | {init}) if each not in found]
+        run = next((Run(path) for path in (folder, folder.parent, folder.parent.parent) if Run.is_at(path)), None)
+        if run is not None:
+            inherited = training_sets(run.record, visited | {init})
+            ancestors += [training_set for training_set in inherited if training_set not in ancestors]
         elif job["evaluation"]["holdout"] is not None:
             warn(f"{init} is not in a run's folder, so what it was trained on cannot be kept out of the verdict.")
-    return found
+    return ancestors
 
 
 def training_sets(record: RunRecord, visited: frozenset[str] = frozenset()) -> list[TrainingSet]:
+    """The run's training set, followed by those of its ancestors."""
     job = record.job
     direct = TrainingSet(
         dataset=job["dataset"],
@@ -48,59 +51,71 @@ def training_sets(record: RunRecord, visited: frozenset[str] = frozenset()) -> l
     return [direct, *(ancestors_of(job, visited) if record.ancestors is None else record.ancestors)]
 
 
-def without_trained(evidence: HoldoutSet, policy: Policy, sets: Sequence[TrainingSet], memory: int) -> HoldoutSet:
-    """If that would leave nothing to judge by, all episodes stay, and are marked as trained on."""
-    judged, seen = evidence.dataset, np.zeros(len(evidence.chosen), bool)
-    opened = list(_opened(sets, judged))
+def without_trained(
+    holdout_set: HoldoutSet, policy: Policy, trained_sets: Sequence[TrainingSet], memory: int
+) -> HoldoutSet:
+    """Removes the episodes that were trained on. If fewer than two would remain, all stay, marked `trained_on`."""
+    evaluated = holdout_set.dataset
+    seen = np.zeros(len(holdout_set.chosen), bool)
+    opened = list(_open_training_sets(trained_sets, evaluated))
     for dataset, trained in opened:
-        if dataset.path == judged.path:
-            seen |= trained | copied_episodes(codes(judged.index["digest"]), judged.index["length"].to_numpy(), trained)
+        if dataset.path == evaluated.path:
+            digests, lengths = codes(evaluated.index["digest"]), evaluated.index["length"].to_numpy()
+            seen |= trained | copied_episodes(digests, lengths, trained)
         else:
-            seen |= _by_content(judged, dataset, trained, policy, memory)
-    episodes = codes(judged.index["episode_id"])
-    seen = (np.bincount(episodes, seen) > 0)[episodes] & evidence.chosen
-    rest = evidence.chosen & ~seen
-    if seen.any() and len(np.unique(episodes[rest])) < 2:
-        return replace(evidence, trained_on=True)
-    # Short episodes of categories cannot be told by their content, but their ids may give them away.
+            seen |= _seen_by_content(evaluated, dataset, trained, policy, memory)
+    episodes = codes(evaluated.index["episode_id"])
+    seen = (np.bincount(episodes, seen) > 0)[episodes] & holdout_set.chosen
+    unseen = holdout_set.chosen & ~seen
+    if seen.any() and len(np.unique(episodes[unseen])) < 2:
+        return replace(holdout_set, trained_on=True)
+    # Short categorical episodes cannot be recognised by their content, but their ids may still match.
     suspect = any(
-        dataset.path != judged.path and seen_in(judged.index.filter(rest), dataset.index.filter(trained))
+        dataset.path != evaluated.path and seen_in(evaluated.index.filter(unseen), dataset.index.filter(trained))
         for dataset, trained in opened
     )
-    return replace(evidence, chosen=rest, left_out=len(np.unique(episodes[seen])), trained_on=suspect)
+    return replace(holdout_set, chosen=unseen, left_out=len(np.unique(episodes[seen])), trained_on=suspect)
 
 
-def _opened(sets: Sequence[TrainingSet], judged: Dataset) -> Iterator[tuple[Dataset, Array]]:
-    """Each dataset, with a flag for the rows of its index that were trained on."""
-    for each in sets:
+def _open_training_sets(trained_sets: Sequence[TrainingSet], evaluated: Dataset) -> Iterator[tuple[Dataset, Array]]:
+    """Each dataset, with a mask of the rows of its index that were trained on."""
+    for training_set in trained_sets:
         try:
-            dataset = open_pinned(each.dataset, each.fingerprint)
+            dataset = open_pinned(training_set.dataset, training_set.fingerprint)
         except InputError:
             dataset = None
-        holdout = None if isinstance(each.holdout, str) else as_holdout(each.holdout)
-        if dataset is not None and dataset.fingerprint == each.fingerprint:
-            same_ids = dataset.reference == each.dataset or ids_digest(dataset) == each.episode_ids
+        holdout = None if isinstance(training_set.holdout, str) else as_holdout(training_set.holdout)
+        if dataset is not None and dataset.fingerprint == training_set.fingerprint:
+            same_ids = dataset.reference == training_set.dataset or ids_digest(dataset) == training_set.episode_ids
             yield dataset, split_holdout(dataset, holdout if same_ids else None)[0]
-        elif judged.fingerprint == each.fingerprint:
+        elif evaluated.fingerprint == training_set.fingerprint:
             # The same content may have other ids, and so another holdout.
-            yield judged, np.ones(len(judged.index), bool)
+            yield evaluated, np.ones(len(evaluated.index), bool)
         else:
-            warn(f"The training data {each.dataset} is gone, so it could not be looked for in {judged.reference}.")
+            warn(
+                f"The training data {training_set.dataset} is gone, "
+                f"so it could not be looked for in {evaluated.reference}."
+            )
 
 
-def _by_content(judged: Dataset, earlier: Dataset, trained: Array, policy: Policy, memory: int) -> Array:
-    def logs(dataset: Dataset) -> dict[str, LoggedEpisodes]:
-        agents, every = pc.unique(dataset.index["agent"]).to_pylist(), np.ones(len(dataset.index), bool)
-        return {
-            name: LoggedEpisodes(policy.modules[name], dataset, [agents[at] for at in places], every, 1, memory)
-            for name, places in policy.mapping.to_modules(agents).items()
-        }
+def _seen_by_content(evaluated: Dataset, earlier: Dataset, trained: Array, policy: Policy, memory: int) -> Array:
+    """A mask of the rows of `evaluated` whose steps repeat those of the `trained` rows of `earlier`."""
 
-    seen, earlier_logs = np.zeros(len(judged.index), bool), logs(earlier)
-    for name, log in logs(judged).items():
-        if (other := earlier_logs.get(name)) is not None:
-            flags = np.repeat(trained[other.chosen], other.lengths)
-            steps = repeated_steps(log.step_hashes(), other.step_hashes(), flags)
-            counts = np.add.reduceat(steps, np.cumsum(log.lengths) - log.lengths, dtype=int)
-            seen[log.chosen] = counts > _SEEN_SHARE * log.lengths
+    def logs_by_module(dataset: Dataset) -> dict[str, LoggedEpisodes]:
+        agents = pc.unique(dataset.index["agent"]).to_pylist()
+        all_rows = np.ones(len(dataset.index), bool)
+        logs = {}
+        for name, indices in policy.mapping.to_modules(agents).items():
+            module_agents = [agents[index] for index in indices]
+            logs[name] = LoggedEpisodes(policy.modules[name], dataset, module_agents, all_rows, 1, memory)
+        return logs
+
+    seen = np.zeros(len(evaluated.index), bool)
+    earlier_logs = logs_by_module(earlier)
+    for name, log in logs_by_module(evaluated).items():
+        if (earlier_log := earlier_logs.get(name)) is not None:
+            trained_steps = np.repeat(trained[earlier_log.chosen], earlier_log.lengths)
+            repeated = repeated_steps(log.step_hashes(), earlier_log.step_hashes(), trained_steps)
+            counts = np.add.reduceat(repeated, np.cumsum(log.lengths) - log.lengths, dtype=int)
+            seen[log.chosen] = counts > _MAX_SEEN_SHARE * log.lengths
     return seen

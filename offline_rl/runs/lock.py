@@ -23,7 +23,7 @@ _RENEW_SECONDS, _LEASE_SECONDS = 10, 60
 
 @contextmanager
 def locked(folder: AnyPath) -> Iterator[Callable[[], None]]:
-    """Makes the folder and holds it. Yields a function that raises if another process has taken it over."""
+    """Creates the folder and locks it. Yields a function that raises if another process has taken the lock over."""
     name = hashlib.sha256(str(folder).encode()).hexdigest()[:32]
     path = folder / LOCK if isinstance(folder, Path) else home_folder() / "locks" / name
     try:
@@ -43,21 +43,27 @@ def locked(folder: AnyPath) -> Iterator[Callable[[], None]]:
 
 
 class _Lease:
-    """Object storage has no locks, so the holder keeps renewing a note. `machine` names the lock that it holds."""
+    """Object storage has no locks, so the holder keeps renewing a lease file. `machine` names its local file lock."""
 
     def __init__(self, path: RemotePath, machine: str) -> None:
-        self._path, self._token = path, uuid.uuid4().hex
+        self._path = path
+        self._token = uuid.uuid4().hex
         self._machine = hashlib.sha256(machine.encode()).hexdigest()[:32]
-        self._released, self._lost, self._until = threading.Event(), False, 0.0
-        self._renewer = threading.Thread(target=self._keep, name="offline-rl-lease", daemon=True)
+        self._released = threading.Event()
+        self._lost = False
+        self._expires_at = 0.0
+        self._renewer = threading.Thread(target=self._keep_renewing, name="offline-rl-lease", daemon=True)
 
     def __enter__(self) -> "_Lease":
         holder = self._holder()
-        # A note from this machine is a dead process's, or its file lock would have kept us out.
-        if holder and holder["machine"] != self._machine and (left := float(holder["until"]) - time.time()) > 0:
-            raise InputError(
-                f"Another machine is training in {self._path.parent}. If it has died, try again in {left:.0f} seconds."
-            )
+        # A lease from this machine is stale: a live process's file lock would have kept us out.
+        if holder and holder["machine"] != self._machine:
+            seconds_left = float(holder["until"]) - time.time()
+            if seconds_left > 0:
+                raise InputError(
+                    f"Another machine is training in {self._path.parent}. "
+                    f"If it has died, try again in {seconds_left:.0f} seconds."
+                )
         self._renew()
         self._renewer.start()
         return self
@@ -70,8 +76,8 @@ class _Lease:
                 self._path.unlink(missing_ok=True)
 
     def check(self) -> None:
-        # After a sleep, the lease may have run out before the renewer has noticed.
-        if not self._lost and time.time() > self._until - _RENEW_SECONDS:
+        # After the machine was suspended, the lease may have expired before the renewing thread has noticed.
+        if not self._lost and time.time() > self._expires_at - _RENEW_SECONDS:
             self._lost = not self._is_ours()
         if self._lost:
             raise RunTakenOver(f"Another machine has taken over {self._path.parent}, so training here has stopped.")
@@ -82,14 +88,15 @@ class _Lease:
         return None
 
     def _is_ours(self) -> bool:
-        return (holder := self._holder()) is not None and holder["token"] == self._token
+        holder = self._holder()
+        return holder is not None and holder["token"] == self._token
 
     def _renew(self) -> None:
         until = time.time() + _LEASE_SECONDS
         self._path.write_bytes(json.dumps({"machine": self._machine, "token": self._token, "until": until}).encode())
-        self._until = until
+        self._expires_at = until
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._lost and not self._released.wait(_RENEW_SECONDS):
             with suppress(OfflineRLError):
                 self._lost = not self._is_ours()
@@ -98,4 +105,4 @@ class _Lease:
 
 
 class RunTakenOver(OfflineRLError):
-    """The folder is another process's now, and nothing more may be written to it."""
+    """Another process now holds the folder, and nothing more may be written to it."""

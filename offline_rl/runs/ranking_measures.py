@@ -1,4 +1,4 @@
-"""The numbers by which checkpoints and runs are ranked."""
+"""The measures by which checkpoints and runs are ranked."""
 
 from statistics import fmean
 from typing import Literal
@@ -17,7 +17,7 @@ MEASURE_TITLES = dict(
 
 
 def measured(measure: Measure, evaluation: Evaluation | None, assessment: Assessment | None) -> Interval | None:
-    """More is better, except of the loss, which also has no interval."""
+    """The score under that measure. Higher is better, except for the loss, whose interval also has no width."""
     if measure == "return":
         if evaluation is None:
             return None
@@ -25,19 +25,24 @@ def measured(measure: Measure, evaluation: Evaluation | None, assessment: Assess
     if assessment is None:
         return None
     if measure == "loss":
-        loss = fmean(own.loss for own in assessment.modules.values())
+        loss = fmean(fit.loss for fit in assessment.modules.values())
         return Interval(value=loss, low=loss, high=loss)
     if measure == "gain" and assessment.verdict is not None and assessment.verdict.gain is not None:
         return assessment.verdict.gain
-    found = _gain(assessment) if measure == "gain" else assessment.estimates[measure]
-    return Interval(value=found.value, low=found.low, high=found.high) if isinstance(found, Interval) else None
+    estimate = _gain(assessment) if measure == "gain" else assessment.estimates[measure]
+    return (
+        Interval(value=estimate.value, low=estimate.low, high=estimate.high) if isinstance(estimate, Interval) else None
+    )
 
 
 def _gain(assessment: Assessment) -> Gain | None:
-    """The one behind the verdict's, or else a doubted one."""
+    """The estimator's gain on which the verdict is based, or else the last available one, even if doubted."""
     gains = [gain for gain in reversed(assessment.gains.values()) if isinstance(gain, Gain)]
-    value = assessment.verdict and assessment.verdict.gain and assessment.verdict.gain.value
-    return next((gain for gain in gains if gain.value == value), next(iter(gains), None))
+    if assessment.verdict is not None and assessment.verdict.gain is not None:
+        for gain in gains:
+            if gain.value == assessment.verdict.gain.value:
+                return gain
+    return gains[0] if gains else None
 
 
 def is_doubted(measure: Measure, assessment: Assessment | None) -> bool:
@@ -47,11 +52,12 @@ def is_doubted(measure: Measure, assessment: Assessment | None) -> bool:
         return assessment.trained_on
     if measure == "gain":
         return assessment.verdict is None or assessment.verdict.gain is None
-    return isinstance(estimate := assessment.estimates[measure], Estimate) and bool(estimate.doubts)
+    estimate = assessment.estimates[measure]
+    return isinstance(estimate, Estimate) and bool(estimate.doubts)
 
 
 def errors_of(measure: Measure, evaluation: Evaluation | None, assessment: Assessment | None) -> SplitErrors | None:
-    """By which a score is paired with another from the same episodes."""
+    """The score's error terms, for a paired comparison with another score from the same episodes."""
     if measure == "return":
         if evaluation is None or evaluation.episodes < 2:
             return None
@@ -59,5 +65,6 @@ def errors_of(measure: Measure, evaluation: Evaluation | None, assessment: Asses
     if assessment is None or measure == "loss":
         return None
     if measure == "gain":
-        return gain.errors if (gain := _gain(assessment)) else None
+        gain = _gain(assessment)
+        return None if gain is None else gain.errors
     return assessment.errors.get(measure)

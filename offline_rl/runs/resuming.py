@@ -1,4 +1,4 @@
-"""Whether a job can go on with what a run has done."""
+"""Checks that a job can resume a run, and merges their records."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,43 +7,62 @@ from offline_rl.credentials import hide_in_document
 from offline_rl.errors import InputError
 from offline_rl.runs.run_record import RunRecord
 
-MAY_CHANGE = (
-    *("training.updates", "training.log_every", "training.checkpoint_every", "training.keep_checkpoints"),
-    *("training.tensorboard", "training.cuda_graphs", "training.compile"),
-    *("resources.engine", "resources.device", "resources.wait", "resources.restarts", "evaluation", "callbacks"),
+_CHANGEABLE_KEYS = (
+    "training.updates",
+    "training.log_every",
+    "training.checkpoint_every",
+    "training.keep_checkpoints",
+    "training.tensorboard",
+    "training.cuda_graphs",
+    "training.compile",
+    "resources.engine",
+    "resources.device",
+    "resources.wait",
+    "resources.restarts",
+    "evaluation",
+    "callbacks",
     "dataset",
 )
+"""The job keys that may differ when a run is resumed."""
 
 
-def check_resumable(earlier: RunRecord, now: RunRecord, updates_done: int) -> None:
-    if earlier.job["fingerprint"] != now.job["fingerprint"]:
+def check_resumable(earlier: RunRecord, current: RunRecord, updates_done: int) -> None:
+    if earlier.job["fingerprint"] != current.job["fingerprint"]:
         raise InputError(
             f"The run was trained on {earlier.job['dataset']} (fingerprint {earlier.job['fingerprint'][:12]}), not on "
-            f"{now.job['dataset']} ({now.job['fingerprint'][:12]}). Name that version, or start a new run with init."
+            f"{current.job['dataset']} ({current.job['fingerprint'][:12]}). Name that version, or start a new run "
+            "with init."
         )
-    check_same_split(earlier, now.job["dataset"], now.episode_ids)
-    periodic = earlier.updates >= earlier.job["training"]["checkpoint_every"]
-    if not updates_done and (earlier.status == "finished" or periodic):
+    check_same_split(earlier, current.job["dataset"], current.episode_ids)
+    had_checkpoints = earlier.updates >= earlier.job["training"]["checkpoint_every"]
+    if not updates_done and (earlier.status == "finished" or had_checkpoints):
         raise InputError(
             f"The run has had {earlier.updates:,} updates, but its checkpoints are gone, so it would start again over "
             "its policy. Start a new run, with init to begin from that policy."
         )
-    changes = list(_changes(hide_in_document(earlier.job), now.job, ""))
-    # A holdout that is another dataset takes nothing from the training data.
-    held = [None if isinstance(own := each.job["evaluation"]["holdout"], str) else own for each in (earlier, now)]
-    changes += _changes(held[0], held[1], "evaluation.holdout")
-    # The two kinds of device keep their random state in different forms.
-    before, after = (record.software["device"].partition(":")[0] for record in (earlier, now))
-    if changes := changes + [f"the device was {before}, and is now {after}"] * (before != after):
+    changes = list(_changes(hide_in_document(earlier.job), current.job, ""))
+    changes += _changes(_training_split(earlier), _training_split(current), "evaluation.holdout")
+    # CPUs and GPUs store their RNG state in different forms.
+    before, after = (record.software["device"].partition(":")[0] for record in (earlier, current))
+    if before != after:
+        changes.append(f"the device was {before}, and is now {after}")
+    if changes:
         raise InputError(
             f"The job does not fit the run: {'; '.join(changes)}. Undo that, or start a new run with init."
         )
-    if (wanted := now.job["training"]["updates"]) < updates_done:
-        raise InputError(f"The run has had {updates_done:,} updates already, more than training.updates ({wanted:,}).")
+    planned = current.job["training"]["updates"]
+    if planned < updates_done:
+        raise InputError(f"The run has had {updates_done:,} updates already, more than training.updates ({planned:,}).")
+
+
+def _training_split(record: RunRecord) -> Any:
+    """The holdout setting, or None if it names another dataset and so takes nothing from the training data."""
+    holdout = record.job["evaluation"]["holdout"]
+    return None if isinstance(holdout, str) else holdout
 
 
 def check_same_split(record: RunRecord, reference: str, episode_ids: str | None) -> None:
-    """The same content may have been imported with other ids, and the holdout goes by those."""
+    """Refuses the same content imported with other episode ids, since the ids determine the holdout."""
     is_split = isinstance(record.job["evaluation"]["holdout"], float | dict)
     if is_split and reference != record.job["dataset"] and episode_ids != record.episode_ids:
         raise InputError(
@@ -52,16 +71,20 @@ def check_same_split(record: RunRecord, reference: str, episode_ids: str | None)
         )
 
 
-def carried_on(earlier: RunRecord, now: RunRecord) -> RunRecord:
-    """The best weights stay the best only while they are judged in the same way."""
-    best = earlier.best if earlier.judging == now.judging else None
-    warnings = list(dict.fromkeys(earlier.warnings + now.warnings))
-    kept = {"started": earlier.started, "updates": earlier.updates, "ancestors": earlier.ancestors or now.ancestors}
-    return now.model_copy(update=kept | {"best": best, "warnings": warnings})
+def carried_on(earlier: RunRecord, current: RunRecord) -> RunRecord:
+    """The record of a resumed run. The best score is kept only if the evaluation settings are unchanged."""
+    best = earlier.best if earlier.judging == current.judging else None
+    warnings = list(dict.fromkeys(earlier.warnings + current.warnings))
+    inherited = {
+        "started": earlier.started,
+        "updates": earlier.updates,
+        "ancestors": earlier.ancestors or current.ancestors,
+    }
+    return current.model_copy(update=inherited | {"best": best, "warnings": warnings})
 
 
 def _changes(before: Any, after: Any, key: str) -> Iterator[str]:
-    if key in MAY_CHANGE or before == after:
+    if key in _CHANGEABLE_KEYS or before == after:
         return
     if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
         yield f"{key} was {before}, and is now {after}"

@@ -18,11 +18,11 @@ class BestScore(Interval):
 
     updates: int
     doubted: bool = False
-    """If every score was doubted, none picked these weights: they are the final ones."""
+    """True if every score was doubted. These are then the final weights, not ones chosen by a score."""
 
 
 class TrainingSet(BaseModel):
-    """A dataset that was trained on, less its holdout."""
+    """A dataset that was trained on, minus its holdout."""
 
     dataset: str
     fingerprint: str
@@ -42,24 +42,24 @@ class RunRecord(BaseModel):
     dataset_returns: list[float]
     """Evenly spaced quantiles of the episodes' returns; all the returns, if there are few."""
     episode_ids: str | None = None
-    """A digest of which episode has which id. Format 1 did not note it."""
+    """A digest of which episode has which id. None in runs of format 1."""
     terms: VerdictTerms = VerdictTerms()
     ancestors: list[TrainingSet] | None = None
-    """What the runs that it started from were trained on. Format 1 did not note that."""
+    """The training sets of the runs that it was initialised from. None in runs of format 1."""
     modules: dict[str, dict[str, Any]]
     software: dict[str, str]
     warnings: list[str] = []
     updates: int = 0
-    """Of the weights in `policy/`."""
+    """The update count of the weights in `policy/`."""
     updates_per_second: float | None = None
-    """With data, metrics and checkpoints, but without evaluation."""
+    """Includes the time for data loading, metrics and checkpoints, but not for evaluation."""
     data_wait_fraction: float | None = None
     ranked_by: Measure | None = None
     best: BestScore | None = None
 
     @property
     def judging(self) -> str:
-        """A digest of the settings that decide what a judgement of the weights comes to."""
+        """A digest of the settings that affect the result of an evaluation."""
         settings = self.job["evaluation"] | {"every": 0, "runners": 0, "animate": False, "rank_by": self.ranked_by}
         settings["estimates"] = {key: value for key, value in settings["estimates"].items() if key != "max_seconds"}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]

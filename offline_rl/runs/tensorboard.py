@@ -21,10 +21,11 @@ def check_tensorboard(folder: AnyPath) -> None:
 
 @contextmanager
 def tensorboard_events(run: Run) -> Iterator[Callable[[MetricsRow], None]]:
-    """Starts again from `metrics.jsonl`, so that the two agree after a run has gone back to a checkpoint."""
+    """Yields a function that logs a row. Events are rebuilt from `metrics.jsonl`, so both agree after a rewind."""
     from torch.utils.tensorboard import SummaryWriter
 
-    remove_tree(folder := run.path / "tensorboard")
+    folder = run.path / "tensorboard"
+    remove_tree(folder)
     with SummaryWriter(str(folder), flush_secs=10) as writer:
 
         def write(row: MetricsRow) -> None:

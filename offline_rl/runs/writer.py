@@ -16,54 +16,58 @@ from offline_rl.fs.paths import AnyPath, entries, remove_tree
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import DESCRIPTION, Snapshot
 from offline_rl.runs.lock import LOCK
-from offline_rl.runs.run import RECORD, Run
+from offline_rl.runs.run import RECORD_FILE, Run
 from offline_rl.runs.run_record import BestScore, RunRecord
 
-_JOB, _CHECKPOINTS = "job.yaml", "checkpoints"
+_JOB_FILE = "job.yaml"
+_CHECKPOINTS_FOLDER = "checkpoints"
 
 
 class RunWriter(Run):
     @staticmethod
     def check_free(path: AnyPath, resume: bool) -> None:
-        # A run that was killed as it began has left nothing of worth.
-        ours = [LOCK, f".{_JOB}.*.partial", f".{RECORD}.*.partial"]
-        ours += [_JOB, _CHECKPOINTS] if resume and (path / LOCK).exists() else []
-        if path.is_file() or (
-            path.is_dir() and not all(any(fnmatchcase(own.name, each) for each in ours) for own in path.iterdir())
-        ):
-            cure = "Pass --resume to go on with it, or choose" if Run.is_at(path) else "Choose"
-            raise InputError(f"{path} already exists and is not an empty folder. {cure} another place for this run.")
+        """Refuses a path that holds anything but the leftovers of a run that was killed as it began."""
+        leftovers = [LOCK, f".{_JOB_FILE}.*.partial", f".{RECORD_FILE}.*.partial"]
+        if resume and (path / LOCK).exists():
+            leftovers += [_JOB_FILE, _CHECKPOINTS_FOLDER]
+
+        def is_leftover(entry: AnyPath) -> bool:
+            return any(fnmatchcase(entry.name, pattern) for pattern in leftovers)
+
+        if path.is_file() or (path.is_dir() and not all(is_leftover(entry) for entry in path.iterdir())):
+            advice = "Pass --resume to go on with it, or choose" if Run.is_at(path) else "Choose"
+            raise InputError(f"{path} already exists and is not an empty folder. {advice} another place for this run.")
 
     @classmethod
     def create(cls, path: AnyPath, record: RunRecord) -> Self:
-        """Also starts a resumed run's record afresh."""
-        (path / _CHECKPOINTS).mkdir(exist_ok=True)
-        write_atomically(path / _JOB, dump_job(record.job))
-        write_atomically(path / RECORD, record.model_dump_json(indent=1))
+        """Writes the job and the record. For a resumed run, they replace the earlier ones."""
+        (path / _CHECKPOINTS_FOLDER).mkdir(exist_ok=True)
+        write_atomically(path / _JOB_FILE, dump_job(record.job))
+        write_atomically(path / RECORD_FILE, record.model_dump_json(indent=1))
         return cls(path)
 
     def _checkpoints(self) -> list[AnyPath]:
-        """Oldest first. In object storage, a killed process may have left one that is not whole."""
-        return [own for own in entries(self.path / _CHECKPOINTS) if own.name.isdecimal()]
+        """The checkpoint folders, oldest first. In object storage, a killed process may leave one incomplete."""
+        return [entry for entry in entries(self.path / _CHECKPOINTS_FOLDER) if entry.name.isdecimal()]
 
     def newest_checkpoint(self) -> AnyPath | None:
-        return next((own for own in reversed(self._checkpoints()) if _is_whole(own)), None)
+        return next((folder for folder in reversed(self._checkpoints()) if _is_complete(folder)), None)
 
     def rewind(self, updates: int) -> None:
-        """Forgets what came after an update, and what a killed process had half written."""
+        """Deletes the results from after that update, and any files that a killed process left half written."""
         self._metrics.keep_up_to("update", updates)
         self._evaluations.keep_up_to("updates", updates)
         self._assessments.keep_up_to("updates", updates)
         for folder in self._checkpoints():
-            if not _is_whole(folder):
+            if not _is_complete(folder):
                 remove_tree(folder)
         remove_leftovers(self.path)
-        remove_leftovers(self.path / _CHECKPOINTS)
+        remove_leftovers(self.path / _CHECKPOINTS_FOLDER)
 
     def update(self, **fields: Any) -> None:
         self._metrics.flush()
         self.record = self.record.model_copy(update=fields)
-        write_atomically(self.path / RECORD, self.record.model_dump_json(indent=1))
+        write_atomically(self.path / RECORD_FILE, self.record.model_dump_json(indent=1))
 
     def add_metrics(self, row: Mapping[str, float]) -> None:
         """JSON has no NaN, so a number that is not finite is written as null."""
@@ -90,16 +94,16 @@ class RunWriter(Run):
         self._metrics.flush()
         folder = checkpoint_folder(self.path, snapshot.updates)
         snapshot.save(folder, state.files())
-        for old in self._checkpoints()[:-keep]:
-            (old / DESCRIPTION).unlink(missing_ok=True)
-            remove_tree(old)
+        for old_folder in self._checkpoints()[:-keep]:
+            (old_folder / DESCRIPTION).unlink(missing_ok=True)
+            remove_tree(old_folder)
         return folder
 
 
-def _is_whole(checkpoint: AnyPath) -> bool:
-    """This file is written last and removed first."""
+def _is_complete(checkpoint: AnyPath) -> bool:
+    """The description is written last and removed first, so it marks a complete checkpoint."""
     return (checkpoint / DESCRIPTION).is_file()
 
 
 def checkpoint_folder(run: AnyPath, updates: int) -> AnyPath:
-    return run / _CHECKPOINTS / f"{updates:09d}"
+    return run / _CHECKPOINTS_FOLDER / f"{updates:09d}"

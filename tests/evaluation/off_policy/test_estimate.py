@@ -1,4 +1,4 @@
-"""The verb, the command and the holdout."""
+"""`orl.estimate`, the `evaluate` command on a dataset, and the holdout."""
 
 import json
 import re
@@ -44,9 +44,10 @@ def test_the_command_gives_each_estimate_or_says_why_not(cli):
         (lambda: orl.import_dataset(pd.DataFrame({"obs": [1.5, 2], "action": [0, 1]}), name="data"), "no rewards"),
     ],
 )
-def test_without_estimates_there_is_still_the_fit(make, reason):
-    assessment = orl.estimate(orl.train(small_job(dataset := make(), evaluation={"episodes": 0})), dataset)
-    assert all(reason in own.unavailable for own in assessment.estimates.values())
+def test_without_estimates_there_are_still_fit_metrics(make, reason):
+    dataset = make()
+    assessment = orl.estimate(orl.train(small_job(dataset, evaluation={"episodes": 0})), dataset)
+    assert all(reason in estimate.unavailable for estimate in assessment.estimates.values())
     assert sum(fit.steps for fit in assessment.modules.values()) == dataset.manifest.statistics.agent_steps
 
 
@@ -60,30 +61,34 @@ def test_without_estimates_there_is_still_the_fit(make, reason):
     ],
     ids=["choices", "mixed", "lstm", "attention"],
 )
-def test_the_policy_is_judged_as_it_acts_step_by_step(action, memory):
+def test_the_policy_is_evaluated_as_it_acts_step_by_step(action, memory):
     dataset = random_dataset(orl.AgentSpaces(NUMBER, action))
     pieces = [orl.FrameStacking(2), orl.PreviousActionsAndRewards(actions=0)]
     run = orl.train(small_job(dataset, connectors=pieces, model={"hidden": [8], "memory": memory}))
-    policy, played = orl.load_policy(run.path), []
-    for own in dataset.episodes():
+    policy = orl.load_policy(run.path)
+    played = []
+    for logged in dataset.episodes():
         state, actions = None, []
-        for step in range(len(own)):
-            decided, state = policy.act(own.observations[step], state, reward=own.rewards[step - 1] if step else None)
-            actions.append(decided)
+        for step in range(len(logged)):
+            reward = logged.rewards[step - 1] if step else None
+            policy_action, state = policy.act(logged.observations[step], state, reward=reward)
+            actions.append(policy_action)
         actions = stack_values(action, actions, "action")
-        played.append(orl.Episode(observations=own.observations, actions=actions, rewards=own.rewards, end=own.end))
+        played.append(
+            orl.Episode(observations=logged.observations, actions=actions, rewards=logged.rewards, end=logged.end)
+        )
     imitated = dataset_of(*played, spaces=dataset.spaces["agent"], name="imitated")
     assessment = orl.estimate(run, imitated, behaviour="fitted", **QUICK)
     assert (assessment.modules["default"].agreement, assessment.modules["default"].outside_range) == (1, 0)
-    assert all(np.isfinite(own.value) for own in assessment.estimates.values())
+    assert all(np.isfinite(estimate.value) for estimate in assessment.estimates.values())
 
 
-def test_a_log_imported_apart_is_read_in_the_policys_words_and_bounds():
+def test_a_log_imported_separately_is_read_with_the_policys_vocabulary_and_bounds():
     def imported(name, weather, doses):
         frame = pd.DataFrame({"obs": weather, "action": doses, "reward": 1.0, "episode": range(len(doses))})
         return orl.import_dataset(frame, name=name)
 
-    # With more rows for each dose, they would be choices.
+    # With more rows for each dose, the actions would be imported as discrete.
     trained = imported("trained", ["dry", "snow", "wet"] * 9, [10.5, 20.5, 30.5] * 9)
     run = orl.train(small_job(trained, {"name": "bc", "learning_rate": 0.02}, 200))
     fit = orl.estimate(run, imported("later", ["wet", "snow"] * 2, [30.5, 20.5] * 2), **QUICK).modules["default"]
@@ -94,7 +99,7 @@ def test_a_log_imported_apart_is_read_in_the_policys_words_and_bounds():
         orl.estimate(run, imported("odd", ["hail", "wet"], [11.5, 12.5]))
 
 
-def test_a_log_larger_than_memory_is_judged_alike():
+def test_a_log_larger_than_memory_gives_the_same_results():
     dataset = data(lengths=(20,) * 8 + (200,))
     run = orl.train(small_job(dataset))
     whole = orl.estimate(run, dataset, **QUICK)
@@ -105,13 +110,13 @@ def test_a_log_larger_than_memory_is_judged_alike():
 
 
 class TestHoldout:
-    def test_a_fraction_stays_put_as_data_is_appended(self):
-        held = []
+    def test_a_fraction_holds_out_the_same_episodes_as_data_is_appended(self):
+        held_out = []
         for count in (400, 800):
-            dataset = dataset_of(*(episode([0, 1], id=f"day {at}") for at in range(count)))
-            held.append(set(dataset.index.filter(split_holdout(dataset, 0.25)[1].chosen)["episode_id"].to_pylist()))
-        assert 80 < len(held[0]) < 120
-        assert held[0] == {own for own in held[1] if int(own[4:]) < 400}
+            dataset = dataset_of(*(episode([0, 1], id=f"day {day}") for day in range(count)))
+            held_out.append(set(dataset.index.filter(split_holdout(dataset, 0.25)[1].chosen)["episode_id"].to_pylist()))
+        assert 80 < len(held_out[0]) < 120
+        assert held_out[0] == {episode_id for episode_id in held_out[1] if int(episode_id[4:]) < 400}
 
     def test_the_last_period_is_held_out_and_never_trained_on(self):
         days = pd.date_range("2024-01-01", periods=10)
@@ -124,7 +129,7 @@ class TestHoldout:
         assert (moments.mean.item(), run.assessment.episodes, run.assessment.held_out) == (3, 3, True)
         assert orl.estimate(run) == run.assessment
 
-    def test_it_is_judged_during_training_and_picks_the_best_weights(self, cli):
+    def test_it_is_evaluated_during_training_and_picks_the_best_weights(self, cli):
         evaluation = {"holdout": 0.5, "every": 4, "rank_by": "wis", "estimates": QUICK}
         run = orl.train(small_job(tabular.log(1500, 0), "cql", 12, evaluation=evaluation))
         rows = run.metrics()
@@ -134,7 +139,7 @@ class TestHoldout:
         assert orl.load_policy(run.path / "best").updates == best["update"]
         assert cli("evaluate", run.path, "--best", "--json").json["estimates"]["wis"]["value"] == best["holdout/wis"]
 
-    def test_judging_changes_no_weight_and_survives_a_resume(self):
+    def test_evaluation_changes_no_weight_and_survives_a_resume(self):
         dataset, other = data(), data(name="other", lengths=(5,) * 4)
         model = {"hidden": [8], "encoder": "support.user_code:Dropping"}
         orl.train(small_job(dataset, "cql", 12, model=model), out="plain")
@@ -143,7 +148,7 @@ class TestHoldout:
             orl.train(job.model_copy(update={"callbacks": [Signals(4)]}), out="judged")
         run = orl.train(job, out="judged", resume=True)
         assert_identical("plain", "judged")
-        assert [own.updates for own in run.assessments()] == [4, 8, 12]
+        assert [assessment.updates for assessment in run.assessments()] == [4, 8, 12]
         with pytest.raises(orl.InputError, match=r"evaluation\.holdout was None, and is now 0\.5"):
             orl.train(
                 small_job(dataset, "cql", 12, model=model, evaluation={"holdout": 0.5}), out="judged", resume=True

@@ -14,8 +14,9 @@ from support.tabular import DISCOUNT, GOOD, LOGGER, true_value
 
 
 def assess(run, dataset, discount=DISCOUNT, **settings):
-    policy, evidence = orl.load_policy(run.path), HoldoutSet(dataset, np.ones(len(dataset.index), bool))
-    return OffPolicyEvaluator(policy, evidence, EstimateSettings(**settings), discount, 10**9).assess(policy)
+    policy = orl.load_policy(run.path)
+    holdout_set = HoldoutSet(dataset, np.action_one_rates(len(dataset.index), bool))
+    return OffPolicyEvaluator(policy, holdout_set, EstimateSettings(**settings), discount, 10**9).assess(policy)
 
 
 @pytest.fixture
@@ -43,7 +44,8 @@ def test_every_estimator_converges_on_the_true_value(good, behaviour):
 def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, monkeypatch):
     # None of these four uses the replay, whose fit would take most of the time.
     monkeypatch.setattr("offline_rl.evaluation.off_policy.evaluator.obstacle_to_replay", lambda *_: "left out")
-    truth, covered = true_value(GOOD), dict.fromkeys(["is", "pdis", "wis", "dr"], 0)
+    truth = true_value(GOOD)
+    covered = dict.fromkeys(["is", "pdis", "wis", "dr"], 0)
     for seed in range(100):
         # The doubly robust interval must hold however poor Q is.
         estimates = assess(good, tabular.log(500, seed), fqe_updates=10).estimates
@@ -53,11 +55,12 @@ def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, 
 
 
 @pytest.mark.slow
-def test_a_policy_that_is_deployed_sampling_is_judged_so():
+def test_a_policy_that_is_deployed_as_stochastic_is_evaluated_as_stochastic():
     run = tabular.run_of(0.6 * GOOD + 0.2, connectors=[orl.ChooseAction(sample=True)])
-    policy, rng = orl.load_policy(run.path), np.random.default_rng(0)
-    ones = np.array([policy.act_batch([state] * 4000, rng=rng)[0].mean() for state in range(4)])
-    truth = true_value(np.stack([1 - ones, ones], axis=1))
+    policy = orl.load_policy(run.path)
+    rng = np.random.default_rng(0)
+    action_one_rates = np.array([policy.act_batch([state] * 4000, rng=rng)[0].mean() for state in range(4)])
+    truth = true_value(np.stack([1 - action_one_rates, action_one_rates], axis=1))
     assert truth < 0.85 * true_value(GOOD)
     for name, estimate in assess(run, tabular.log(8000, 0)).estimates.items():
         assert (estimate.value, estimate.policy) == (pytest.approx(truth, rel=0.05), "stochastic"), name
@@ -65,17 +68,22 @@ def test_a_policy_that_is_deployed_sampling_is_judged_so():
 
 @pytest.mark.slow
 def test_continuous_actions_are_weighted_as_sampled_and_fitted_as_deployed():
-    """Two steps that each pay 4 less the squared distance from 12, with actions logged evenly from 8 to 16."""
-    spaces, rng = orl.AgentSpaces(NUMBER, Box(8, 16, (1,))), np.random.default_rng(0)
+    """Two steps that each pay 4 minus the squared distance from 12, with actions logged evenly from 8 to 16."""
+    spaces = orl.AgentSpaces(NUMBER, Box(8, 16, (1,)))
+    rng = np.random.default_rng(0)
 
     def log(actions, name):
         logps = np.full(2, -np.log(8))
-        made = (episode([0, 1, 2], own, 4 - (own[:, 0] - 12) ** 2, action_logps=logps) for own in actions.astype("f"))
-        return dataset_of(*made, spaces=spaces, name=name)
+        episodes = (
+            episode([0, 1, 2], episode_actions, 4 - (episode_actions[:, 0] - 12) ** 2, action_logps=logps)
+            for episode_actions in actions.astype("f")
+        )
+        return dataset_of(*episodes, spaces=spaces, name=name)
 
-    shown = log(rng.normal(12.5, 0.8, (500, 2, 1)), "shown")
-    run = orl.train(small_job(shown, {"name": "bc", "learning_rate": 0.05}, 200, {"batch_size": 128}))
-    policy, truth = orl.load_policy(run.path), {}
+    training_data = log(rng.normal(12.5, 0.8, (500, 2, 1)), "shown")
+    run = orl.train(small_job(training_data, {"name": "bc", "learning_rate": 0.05}, 200, {"batch_size": 128}))
+    policy = orl.load_policy(run.path)
+    truth = {}
     for kind, sample in (("greedy", False), ("stochastic", True)):
         actions = policy.act_batch(np.tile([[0.0], [1.0]], (4000, 1)), sample=sample, rng=rng)[0]
         truth[kind] = 2 * (4 - (actions - 12) ** 2).mean()

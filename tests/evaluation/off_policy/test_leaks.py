@@ -19,23 +19,23 @@ def rows(count, seed=0):
     return pd.DataFrame({"obs": contexts, "action": 1 * (contexts > 0), "reward": 1.0, "action_prob": 0.5})
 
 
-def judged(run, frame, name="judged"):
+def leak_summary(run, frame, name="judged"):
     assessment = orl.estimate(run, orl.import_dataset(frame, name=name), **QUICK)
     return assessment.episodes, assessment.left_out, assessment.trained_on
 
 
 def test_training_rows_are_recognised_in_another_order_and_with_other_rewards():
     run = orl.train(small_job(orl.import_dataset(rows(100), name="early")))
-    assert judged(run, rows(100).assign(reward=2.0)[::-1]) == (100, 0, True)
+    assert leak_summary(run, rows(100).assign(reward=2.0)[::-1]) == (100, 0, True)
     verdict = orl.Run(run.path).summary()["verdict"]
     assert (verdict["decision"], verdict["gain"]) == ("unclear", None)
     assert "trained on these episodes" in verdict["reasons"][0]
-    assert judged(run, rows(400).sample(frac=1, random_state=0)) == (300, 100, False)
-    assert judged(run, rows(400, seed=1)) == (400, 0, False)
+    assert leak_summary(run, rows(400).sample(frac=1, random_state=0)) == (300, 100, False)
+    assert leak_summary(run, rows(400, seed=1)) == (400, 0, False)
     assert orl.Run(run.path).assessment.dataset == "judged@2"
 
 
-def test_a_running_log_is_recognised_when_it_is_cut_otherwise():
+def test_a_running_log_is_recognised_when_it_is_cut_into_other_episodes():
     run = orl.train(small_job(reservoir.log(days=2)))
     longer = orl.import_dataset(reservoir.frame(days=3), name="cut", columns=reservoir.COLUMNS, episode_every="12h")
     assessment = orl.estimate(run, longer, max_seconds=1e-3)
@@ -47,27 +47,27 @@ def test_steps_that_repeat_by_chance_are_not_taken_for_training_data():
     earlier, fresh = (row_hashes(rng.integers(3, size=(3000, 2)).astype("f")) for _ in range(2))
     trained = np.arange(3000) < 2000
     assert not repeated_steps(fresh, earlier, trained).any()
-    found = repeated_steps(np.concatenate([earlier[1500:], fresh]), earlier, trained)
-    assert np.flatnonzero(found[:1500]).tolist() == list(range(500))
-    assert found[1500:].mean() < 0.01
+    repeated = repeated_steps(np.concatenate([earlier[1500:], fresh]), earlier, trained)
+    assert np.flatnonzero(repeated[:1500]).tolist() == list(range(500))
+    assert repeated[1500:].mean() < 0.01
 
 
-def test_a_fresh_log_of_few_states_counts_whole():
+def test_no_episode_of_a_fresh_log_with_few_states_is_left_out():
     assessment = orl.estimate(tabular.run_of(tabular.GOOD), tabular.log(300, 0, tabular.GOOD), **QUICK)
     assert (assessment.episodes, assessment.trained_on) == (300, False)
 
 
-@pytest.mark.parametrize("part", ["", "policy", "checkpoints/000000005"])
-def test_what_any_ancestor_trained_on_is_left_out(part):
+@pytest.mark.parametrize("subfolder", ["", "policy", "checkpoints/000000005"])
+def test_what_any_ancestor_trained_on_is_left_out(subfolder):
     dataset = orl.import_dataset(rows(400), name="data")
 
-    def trained(holdout, init=None, data=dataset):
+    def train(holdout, init=None, data=dataset):
         evaluation = {"holdout": holdout, "estimates": QUICK} if holdout else {}
         return orl.train(small_job(data, init=init, evaluation=evaluation))
 
-    first = trained(0.25)
-    second = trained(None, first.path / part, orl.import_dataset(rows(50, seed=1), name="other"))
-    third = trained(0.5, second)
+    first = train(0.25)
+    second = train(None, first.path / subfolder, orl.import_dataset(rows(50, seed=1), name="other"))
+    third = train(0.5, second)
     assert (third.assessment.episodes, third.assessment.trained_on) == (first.assessment.episodes, False)
     assert third.assessment.left_out > 50
 
@@ -82,16 +82,16 @@ def test_a_holdout_that_an_ancestor_saw_whole_gives_no_gain_and_ranks_nothing():
 def test_a_few_repeats_within_the_training_data_do_not_hide_it():
     steps = row_hashes(np.random.default_rng(0).normal(size=(2000, 3)).astype("f"))
     earlier = np.concatenate([steps[:1000], steps[:20]])
-    found = repeated_steps(steps, earlier, np.arange(1020) >= 10)
-    assert np.flatnonzero(found).tolist() == list(range(1000))
+    repeated = repeated_steps(steps, earlier, np.arange(1020) >= 10)
+    assert np.flatnonzero(repeated).tolist() == list(range(1000))
 
 
 def test_copies_of_training_episodes_in_the_same_dataset_are_left_out():
-    twice = orl.merge_datasets(reservoir.log("one", days=2), reservoir.log("other", days=4), name="merged")
+    merged = orl.merge_datasets(reservoir.log("one", days=2), reservoir.log("other", days=4), name="merged")
     evaluation = {"holdout": 0.5, "estimates": {"max_seconds": 1e-3}}
-    assessment = orl.train(small_job(twice, evaluation=evaluation)).assessment
-    trained, held = split_holdout(twice, 0.5)
-    copies = np.isin(*(twice.index["digest"].filter(flags).to_pylist() for flags in (held.chosen, trained)))
+    assessment = orl.train(small_job(merged, evaluation=evaluation)).assessment
+    trained, holdout_set = split_holdout(merged, 0.5)
+    copies = np.isin(*(merged.index["digest"].filter(mask).to_pylist() for mask in (holdout_set.chosen, trained)))
     assert (assessment.left_out, assessment.episodes) == (copies.sum(), (~copies).sum())
     assert assessment.left_out > 0
     assert assessment.verdict.measure == "reward_per_step"

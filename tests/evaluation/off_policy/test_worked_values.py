@@ -1,3 +1,5 @@
+"""Estimators against small cases that can be worked out on paper."""
+
 import numpy as np
 import pytest
 
@@ -23,17 +25,17 @@ def test_weights_stay_within_their_episode_and_stay_zero():
     assert weights.tolist() == pytest.approx([2, 0, 0, 3, 1.5])
     assert importance_sampling.ordinary(episodes, weights).tolist() == pytest.approx([0, 1.5 * 16])
     assert importance_sampling.per_decision(episodes, weights).tolist() == pytest.approx([2, 24 + 12])
-    robust = importance_sampling.doubly_robust(episodes, weights, q_values=np.ones(5), values=np.full(5, 10))
-    assert robust.tolist() == pytest.approx([10 + 0.5 * 20, 10 + 21 + 0.5 * (30 + 22.5)])
+    doubly_robust = importance_sampling.doubly_robust(episodes, weights, q_values=np.ones(5), values=np.full(5, 10))
+    assert doubly_robust.tolist() == pytest.approx([10 + 0.5 * 20, 10 + 21 + 0.5 * (30 + 22.5)])
 
 
 def test_weights_that_would_overflow_stay_finite():
     episodes = importance_sampling.EpisodeSteps(np.array([2000, 2000]), np.ones(4000), 1)
     weights = episodes.weights(np.repeat([1.0, 0], 2000))
     assert importance_sampling.with_intervals(
-        importance_sampling.ordinary(episodes, weights), episodes.returns, weights[episodes.lasts]
+        importance_sampling.ordinary(episodes, weights), episodes.returns, weights[episodes.last_rows]
     )[0].value == pytest.approx(2000)
-    assert importance_sampling.effective_sample_size(weights[episodes.lasts]) == pytest.approx(1)
+    assert importance_sampling.effective_sample_size(weights[episodes.last_rows]) == pytest.approx(1)
 
 
 def test_many_episodes_are_resampled_in_groups_to_the_same_interval():

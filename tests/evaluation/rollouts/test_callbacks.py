@@ -3,13 +3,13 @@ import json
 import pytest
 
 import offline_rl as orl
-from support import own
 from support.data import small_job
 from support.environments import COME_AND_GO, COUNTDOWN, TURNS
+from support.user_code import Events, Sweep
 
 
-class Diary(orl.Callback):
-    """Notes each sub-environment's hooks, and its resets among them."""
+class HookLog(orl.Callback):
+    """Records each sub-environment's hook calls and resets, in order."""
 
     def __init__(self):
         self.entries = {}
@@ -18,11 +18,11 @@ class Diary(orl.Callback):
         entries = self.entries[context.env_index] = ["environment"]
         reset = context.env.reset
 
-        def noted_reset(**arguments):
+        def logged_reset(**arguments):
             entries.append("reset")
             return reset(**arguments)
 
-        context.env.reset = noted_reset
+        context.env.reset = logged_reset
 
     def on_episode_created(self, context):
         self.entries[context.env_index].append("created")
@@ -39,10 +39,12 @@ class Diary(orl.Callback):
 
 @pytest.mark.parametrize(("env", "steps"), [(COUNTDOWN, 3), (COME_AND_GO, 4), (TURNS, 4)])
 def test_each_sub_environment_goes_created_reset_start_steps_end(env, steps):
-    diary = Diary()
-    orl.record(env, name="data", episodes=7, envs=3, callbacks=[diary])
+    hook_log = HookLog()
+    orl.record(env, name="data", episodes=7, envs=3, callbacks=[hook_log])
     episode = ["created", "reset", "start", *["step"] * steps, "end"]
-    assert diary.entries == {slot: ["environment", *episode * count] for slot, count in enumerate([3, 2, 2])}
+    assert hook_log.entries == {
+        env_index: ["environment", *episode * count] for env_index, count in enumerate([3, 2, 2])
+    }
 
 
 class SetsOptions(orl.Callback):
@@ -52,8 +54,8 @@ class SetsOptions(orl.Callback):
 
 @pytest.mark.parametrize("envs", [1, 3])
 def test_on_episode_created_reconfigures_tags_and_sets_options_alike_in_any_number_of_environments(envs):
-    events = own.Events()
-    callbacks = [own.Sweep([5, 1, 2]), SetsOptions(), events]
+    events = Events()
+    callbacks = [Sweep([5, 1, 2]), SetsOptions(), events]
     dataset = orl.record(COUNTDOWN, name="data", episodes=5, seed=10, envs=envs, callbacks=callbacks)
     assert [(len(episode), episode.tags) for episode in dataset.episodes()] == [
         (length, {"length": length}) for length in (5, 1, 2, 5, 1)
@@ -69,14 +71,14 @@ def job(*callbacks):
 
 
 def test_hooks_know_the_update_count_and_the_last_evaluation():
-    events = own.Events()
+    events = Events()
     run = orl.train(job(events))
-    found = [
-        (name, context.updates, context.last_evaluation and context.last_evaluation.updates)
+    calls = [
+        (name, context.updates, context.last_evaluation.updates if context.last_evaluation else None)
         for name, context in events.calls
         if not name.startswith(("episode", "environment"))
     ]
-    assert found == [
+    assert calls == [
         ("evaluate_start", 2, None),
         ("evaluate_end", 2, 2),
         ("train_result", 2, 2),
@@ -87,7 +89,7 @@ def test_hooks_know_the_update_count_and_the_last_evaluation():
     ]
     created = events.contexts("episode_created")
     assert [(context.updates, context.episode.index) for context in created] == [
-        (at, n) for at in (2, 4) for n in range(4)
+        (updates, index) for updates in (2, 4) for index in range(4)
     ]
     assert orl.load_policy(events.contexts("checkpoint_saved")[0].checkpoint).updates == 4
     assert events.contexts("train_result")[-1].metrics == run.metrics()[-1]
@@ -96,7 +98,8 @@ def test_hooks_know_the_update_count_and_the_last_evaluation():
 def test_tags_and_logged_metrics_reach_the_report():
     run = orl.train(job({"type": "support.user_code:Sweep", "lengths": [2, 6]}))
     (content,) = json.loads((run.path / "report.json").read_text())["runs"]
-    by_length = [(own["value"], own["mean_return"], own["episodes"]) for own in content["evaluation"]["tags"]["length"]]
+    scores = content["evaluation"]["tags"]["length"]
+    by_length = [(score["value"], score["mean_return"], score["episodes"]) for score in scores]
     assert by_length == [(2, 2, 2), (6, 6, 2)]
     assert content["curves"]["callback/steps"] == {"updates": [2, 4], "values": [4, 4]}
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import offline_rl as orl
-from support import own
 from support.acting import untrained_policy
 from support.data import small_job
 from support.environments import COME_AND_GO, COUNTDOWN, TURNS
+from support.user_code import Events
 
 
-def record(env, episodes=2, **more):
-    return orl.record(env, name="data", episodes=episodes, **more)
+def record(env, episodes=2, **options):
+    return orl.record(env, name="data", episodes=episodes, **options)
 
 
 def policy_for(dataset):
@@ -33,10 +33,11 @@ def test_the_same_seeds_give_the_same_episodes_in_any_number_of_environments(sam
 
 
 def test_each_round_has_exactly_the_episodes_asked_for_with_that_rounds_weights():
-    events, dataset = own.Events(), record(COUNTDOWN, env_args={"bounds": [-1, 1]})
+    events = Events()
+    dataset = record(COUNTDOWN, env_args={"bounds": [-1, 1]})
     evaluation = {"env": COUNTDOWN, "episodes": 5, "every": 2, "envs": 2}
     run = orl.train(small_job(dataset, "bc", 6, {"checkpoint_every": 2}, evaluation=evaluation, callbacks=[events]))
-    assert [(own.updates, own.episodes) for own in run.evaluations()] == [(2, 5), (4, 5), (6, 5)]
+    assert [(result.updates, result.episodes) for result in run.evaluations()] == [(2, 5), (4, 5), (6, 5)]
     expected = {path.name: orl.load_policy(path).act([0])[0].item() for path in (run.path / "checkpoints").iterdir()}
     assert len(set(expected.values())) == 3
     ended = events.contexts("episode_end")
@@ -52,8 +53,9 @@ def test_an_endless_environment_stops_at_a_limit_as_truncated(max_steps, length)
     assert (len(episode), episode.end, episode.observations[-1].item()) == (length, "truncated", length)
 
 
-def test_a_live_episode_keeps_the_sampled_action_apart_and_a_recording_stores_the_environments():
-    arguments, events = {"bounds": [300, 500], "length": 40}, own.Events()
+def test_a_live_episode_keeps_the_unscaled_action_and_a_recording_stores_the_scaled_one():
+    arguments = {"bounds": [300, 500], "length": 40}
+    events = Events()
     policy = policy_for(record(COUNTDOWN, env_args=arguments))
     (stored,) = record(COUNTDOWN, 1, env_args=arguments, policy=policy, sample=True, callbacks=[events]).episodes()
     (context,) = events.contexts("episode_end")
@@ -69,7 +71,7 @@ def test_a_live_episode_keeps_the_sampled_action_apart_and_a_recording_stores_th
     assert stored.action_logps == pytest.approx(in_unit_box - math.log(100), abs=1e-4)
 
 
-def test_a_function_can_play_and_say_how_likely_its_actions_were():
+def test_a_policy_function_can_report_its_log_probabilities():
     def play(observation, state):
         state["calls"] = state.get("calls", 0) + 1
         return orl.Decision(state["calls"] % 2, log_prob=-state["calls"])
@@ -80,8 +82,11 @@ def test_a_function_can_play_and_say_how_likely_its_actions_were():
 
 def test_agents_may_join_late_and_leave_early():
     (episode,) = record(COME_AND_GO, 1).episodes()
-    found = {agent: (own.env_steps.tolist(), own.total_reward, own.end) for agent, own in episode.agents.items()}
-    assert found == {
+    by_agent = {
+        agent: (trajectory.env_steps.tolist(), trajectory.total_reward, trajectory.end)
+        for agent, trajectory in episode.agents.items()
+    }
+    assert by_agent == {
         "early": ([0, 1], 2, "terminated"),
         "steady": ([0, 1, 2, 3], 4, "terminated"),
         "late": ([2, 3], 2, "truncated"),
@@ -101,7 +106,7 @@ def test_a_reward_between_an_agents_turns_goes_to_its_last_action():
 
 
 @pytest.mark.parametrize(
-    ("env", "more", "message"),
+    ("env", "options", "message"),
     [
         ("CartPol-v1", {}, "Did you mean: `CartPole`"),
         ("no_such_module:Env", {}, "Cannot import 'no_such_module'"),
@@ -113,9 +118,9 @@ def test_a_reward_between_an_agents_turns_goes_to_its_last_action():
         (COUNTDOWN, {"policy": lambda observation: 5}, r"outside Discrete\(2\)"),
     ],
 )
-def test_a_recording_that_cannot_be_made_says_why(env, more, message):
+def test_a_recording_that_cannot_be_made_says_why(env, options, message):
     with pytest.raises(orl.InputError, match=message):
-        record(env, **more)
+        record(env, **options)
     assert orl.list_datasets() == []
 
 

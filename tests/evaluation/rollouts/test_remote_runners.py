@@ -17,13 +17,13 @@ from support.user_code import Sweep
 pytestmark = pytest.mark.usefixtures("embedded_ray")
 
 
-class Witness(orl.Callback):
+class TagsProcess(orl.Callback):
     def on_episode_end(self, context):
         context.episode.tags["process"] = os.getpid()
         context.log("updates seen", context.updates)
 
 
-def test_every_round_has_its_own_weights_and_the_returns_of_any_number_of_runners():
+def test_each_evaluation_has_its_own_weights_and_the_same_returns_on_any_number_of_runners():
     dataset = orl.record("Pendulum-v1", name="data", episodes=2)
 
     class Doubling(orl.InputPiece):
@@ -34,16 +34,17 @@ def test_every_round_has_its_own_weights_and_the_returns_of_any_number_of_runner
 
     def evaluations(runners):
         evaluation = {"episodes": 5, "envs": 2, "every": 4, "runners": runners, "max_steps": 30}
-        job = small_job(dataset, "bc", 12, evaluation=evaluation, callbacks=[Witness()], connectors=[Doubling()])
+        job = small_job(dataset, "bc", 12, evaluation=evaluation, callbacks=[TagsProcess()], connectors=[Doubling()])
         return orl.train(job).evaluations()
 
-    here, remote = evaluations(0), evaluations(2)
-    assert [(own.updates, own.episodes, own.metrics) for own in remote] == [
+    local, remote = evaluations(0), evaluations(2)
+    assert [(result.updates, result.episodes, result.metrics) for result in remote] == [
         (updates, 5, {"updates seen": updates}) for updates in (4, 8, 12)
     ]
-    assert [own.returns for own in remote] == [own.returns for own in here] == [own.returns for own in evaluations(1)]
-    assert len({own.mean_return for own in remote}) == 3
-    assert all(len({score.value for score in own.tags["process"]} - {os.getpid()}) == 2 for own in remote)
+    local_returns = [result.returns for result in local]
+    assert [result.returns for result in remote] == local_returns == [result.returns for result in evaluations(1)]
+    assert len({result.mean_return for result in remote}) == 3
+    assert all(len({score.value for score in result.tags["process"]} - {os.getpid()}) == 2 for result in remote)
 
 
 class WaitsForTraining(orl.Callback):
@@ -94,16 +95,16 @@ def test_a_runner_that_dies_is_replaced(run, monkeypatch):
     assert (evaluation.returns, evaluation.metrics) == ([2, 5, 2, 5], {"steps": 3.5})
 
 
-def test_an_exception_on_a_runner_is_raised_with_its_place(run):
+def test_an_exception_on_a_runner_is_raised_with_its_origin(run):
     with pytest.raises(KeyError, match=r"(?s)Fails.on_episode_start.*Raised in a runner"):
         orl.evaluate(run, env=COUNTDOWN, runners=1, callbacks=[Fails()])
 
 
-def test_a_callback_that_cannot_travel_is_refused_only_if_runners_need_it(run):
+def test_a_callback_that_cannot_be_pickled_is_refused_only_if_runners_need_it(run):
     logger = orl.Callback()
     logger.lock = threading.Lock()
     assert orl.evaluate(run, env=COUNTDOWN, runners=1, callbacks=[logger]).mean_return == 3
-    callback = Witness()
+    callback = TagsProcess()
     callback.lock = threading.Lock()
     with pytest.raises(orl.InputError, match="A callback cannot be sent to another process"):
         orl.evaluate(run, env=COUNTDOWN, runners=1, callbacks=[callback])

@@ -1,4 +1,4 @@
-"""Puts the routes, the guards and the errors together."""
+"""Builds the FastAPI application from its routers, middleware and error handlers."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,26 +15,27 @@ from starlette.responses import JSONResponse, Response
 import offline_rl as orl
 from offline_rl_api import monitoring
 from offline_rl_api.app_state import Service
-from offline_rl_api.error_responses import ErrorBody, as_refusal, error_body
-from offline_rl_api.jobs.queue import Queue
+from offline_rl_api.error_responses import ErrorBody, as_http_error, error_body
+from offline_rl_api.jobs.queue import JobQueue
 from offline_rl_api.pages import forms, sign_in, views
 from offline_rl_api.pages.rendering import error_page
-from offline_rl_api.request_guards import Guards
+from offline_rl_api.request_guards import RequestGuards
 from offline_rl_api.rest import datasets, jobs, runs, uploading
 from offline_rl_api.sessions import Sessions
 from offline_rl_api.settings import ServiceSettings
 
-_AN_ERROR = {
+_ERROR_RESPONSE = {
     "description": "An error",
     "content": {"application/json": {"schema": {"$ref": "#/components/schemas/ErrorBody"}}},
 }
 
 
 def create_app(settings: ServiceSettings) -> FastAPI:
-    service = Service(settings, Queue(settings), None if settings.token is None else Sessions(settings.token))
+    sessions = None if settings.token is None else Sessions(settings.token)
+    service = Service(settings, JobQueue(settings), sessions)
 
     @asynccontextmanager
-    async def dispatching(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.queue.dispatcher.start()
         yield
         await run_in_threadpool(service.queue.dispatcher.close)
@@ -42,35 +43,38 @@ def create_app(settings: ServiceSettings) -> FastAPI:
     app = FastAPI(
         title="offline-rl",
         version=version("offline-rl"),
-        lifespan=dispatching,
+        lifespan=lifespan,
         openapi_url="/v1/openapi.json",
-        # Both load their scripts from another site.
+        # Swagger UI and ReDoc load their scripts from another site.
         docs_url=None,
         redoc_url=None,
-        responses={"4XX": _AN_ERROR, "5XX": _AN_ERROR},
+        responses={"4XX": _ERROR_RESPONSE, "5XX": _ERROR_RESPONSE},
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for part in (datasets, uploading, jobs, runs, monitoring, views, forms, sign_in):
-        app.include_router(part.router)
-    for kind in (HTTPException, RequestValidationError, orl.OfflineRLError, Exception):
-        app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guards, settings=settings, sessions=service.sessions, refuse=_refuse)
-    app.add_middleware(monitoring.Timing)
-    _complete(app.openapi(), has_token=settings.token is not None)
+    for module in (datasets, uploading, jobs, runs, monitoring, views, forms, sign_in):
+        app.include_router(module.router)
+    for error_type in (HTTPException, RequestValidationError, orl.OfflineRLError, Exception):
+        app.add_exception_handler(error_type, _error_response)
+    app.add_middleware(RequestGuards, settings=settings, sessions=service.sessions, error_response=_error_response)
+    app.add_middleware(monitoring.RequestMetrics)
+    _complete_openapi(app.openapi(), has_token=settings.token is not None)
     return app
 
 
-def _refuse(request: Request, error: Exception) -> Response:
-    refusal = as_refusal(error)
-    body = error_body(refusal)
+def _error_response(request: Request, error: Exception) -> Response:
+    http_error = as_http_error(error)
+    body = error_body(http_error)
     if "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/v1/"):
-        return error_page(request, refusal.status_code, body.error.message)
-    return JSONResponse(body.model_dump(), refusal.status_code, refusal.headers)
+        return error_page(request, http_error.status_code, body.error.message)
+    return JSONResponse(body.model_dump(), http_error.status_code, http_error.headers)
 
 
-def _complete(document: dict[str, Any], has_token: bool) -> None:
-    """A training job is taken as plain JSON, to be stored as it was sent. Its schema is still the job file's."""
+def _complete_openapi(document: dict[str, Any], has_token: bool) -> None:
+    """Adds the schemas that FastAPI cannot infer: the job file's, the error body's and the bearer token's.
+
+    `POST /v1/runs` takes a plain dict, so that the job is stored as it was sent.
+    """
     for name, model in (("JobFile", orl.Job), ("ErrorBody", ErrorBody)):
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs") | {name: schema}

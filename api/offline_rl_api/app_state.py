@@ -1,10 +1,10 @@
-"""What the routes share."""
+"""The application state that all routes share."""
 
 from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from offline_rl_api.jobs.queue import Queue
+from offline_rl_api.jobs.queue import JobQueue
 from offline_rl_api.sessions import Sessions
 from offline_rl_api.settings import ServiceSettings
 
@@ -12,7 +12,7 @@ from offline_rl_api.settings import ServiceSettings
 @dataclass(frozen=True)
 class Service:
     settings: ServiceSettings
-    queue: Queue
+    queue: JobQueue
     sessions: Sessions | None
 
 

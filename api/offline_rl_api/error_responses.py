@@ -1,4 +1,4 @@
-"""The one shape of every error, and which status each kind gets."""
+"""The JSON body of error responses, and the HTTP status of each exception type."""
 
 import errno
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 import offline_rl as orl
 from offline_rl_api.exceptions import Busy, Conflict
 
-_CODES = {
+_ERROR_CODES = {
     400: "malformed",
     401: "unauthorized",
     403: "not_allowed",
@@ -34,7 +34,7 @@ _STATUSES = {
     orl.InputError: 422,
     orl.OfflineRLError: 503,
 }
-_LONGEST_MESSAGE = 4000
+_MAX_MESSAGE_LENGTH = 4000
 
 
 class Problem(BaseModel):
@@ -46,37 +46,39 @@ class ErrorBody(BaseModel):
     error: Problem
 
 
-def as_refusal(error: Exception) -> HTTPException:
+def as_http_error(error: Exception) -> HTTPException:
     if isinstance(error, HTTPException):
         return error
     if isinstance(error, RequestValidationError):
-        return _invalid(error.errors())
+        return _from_validation_errors(error.errors())
     if isinstance(error, Busy):
         return HTTPException(429, str(error), {"Retry-After": "10"})
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return HTTPException(507, "The server's disk is full.")
-    for kind, status in _STATUSES.items():
-        if isinstance(error, kind):
+    for error_type, status in _STATUSES.items():
+        if isinstance(error, error_type):
             return HTTPException(status, str(error))
     return HTTPException(500, "The server failed. Its log has the cause.")
 
 
-def error_body(refusal: HTTPException) -> ErrorBody:
-    # A message may quote the request, and half a surrogate pair cannot be sent back.
-    message = refusal.detail[:_LONGEST_MESSAGE].encode(errors="replace").decode()
-    code = _CODES.get(refusal.status_code) or HTTPStatus(refusal.status_code).name.lower()
+def error_body(http_error: HTTPException) -> ErrorBody:
+    # A message may quote the request, and a lone surrogate cannot be encoded as UTF-8.
+    message = http_error.detail[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    code = _ERROR_CODES.get(http_error.status_code) or HTTPStatus(http_error.status_code).name.lower()
     return ErrorBody(error=Problem(code=code, message=message))
 
 
-def _invalid(problems: Sequence[Mapping[str, Any]]) -> HTTPException:
-    lines, status = [], 422
+def _from_validation_errors(problems: Sequence[Mapping[str, Any]]) -> HTTPException:
+    lines = []
+    status = 422
     for problem in problems:
         cause = problem.get("ctx", {}).get("error")
         if problem["type"] == "json_invalid":
             return HTTPException(400, f"The body is not JSON: {cause}.")
         if isinstance(problem.get("input"), bytes):
             return HTTPException(415, "Send JSON, with the header Content-Type: application/json.")
-        status = 403 if isinstance(cause, orl.NotAllowed) else status
+        if isinstance(cause, orl.NotAllowed):
+            status = 403
         key = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
         lines.append(f"{key}: {cause or problem['msg']}")
     return HTTPException(status, "\n".join(lines))

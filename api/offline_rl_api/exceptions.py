@@ -1,11 +1,11 @@
-"""The service's own errors. They are apart from their statuses, so that a job's process needs no web framework."""
+"""The service's exceptions. Their HTTP statuses are mapped elsewhere, so that a worker needs no web framework."""
 
 import offline_rl as orl
 
 
 class Busy(orl.OfflineRLError):
-    """A limit has been reached for now."""
+    """A capacity limit has been reached, and a later retry may succeed."""
 
 
 class Conflict(orl.InputError):
-    """The request does not fit the present state of things."""
+    """The request conflicts with the current state of a job or run."""

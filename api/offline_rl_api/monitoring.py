@@ -6,8 +6,14 @@ from itertools import product
 from typing import get_args
 
 from fastapi import APIRouter, Request
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client import generate_latest as exposition
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse, Response
@@ -21,49 +27,52 @@ router = APIRouter(tags=["monitoring"])
 _METHODS = ("GET", "HEAD", "POST", "DELETE")
 
 
-class _Jobs(Collector):
+class _JobCollector(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         try:
-            counted = {(kind, status): count for kind, status, count in store.counts()}
+            counts = {(kind, status): count for kind, status, count in store.count_by_kind_and_status()}
         except orl.OfflineRLError:
-            counted = None
-        yield GaugeMetricFamily("offline_rl_database_up", "Whether the database answers.", int(counted is not None))
-        if counted is not None:
+            counts = None
+        yield GaugeMetricFamily("offline_rl_database_up", "Whether the database answers.", int(counts is not None))
+        if counts is not None:
             jobs = GaugeMetricFamily("offline_rl_jobs", "Stored jobs.", labels=["kind", "status"])
             for labels in product(get_args(store.Kind), get_args(store.Status)):
-                jobs.add_metric(labels, counted.get(labels, 0))
+                jobs.add_metric(labels, counts.get(labels, 0))
             yield jobs
 
 
 _registry = CollectorRegistry()
-_registry.register(_Jobs())
+_registry.register(_JobCollector())
 ProcessCollector(registry=_registry)
 _requests = Counter("offline_rl_requests", "Answered requests.", ["method", "route", "status"], registry=_registry)
-_seconds = Histogram("offline_rl_request_seconds", "Time to answer.", ["method", "route"], registry=_registry)
+_request_seconds = Histogram("offline_rl_request_seconds", "Time to answer.", ["method", "route"], registry=_registry)
 
 
-class Timing:
+class RequestMetrics:
+    """ASGI middleware that counts and times requests."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status = time.perf_counter(), 500
+        started = time.perf_counter()
+        status = 500
 
-        async def noting_status(message: Message) -> None:
+        async def send_and_record_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._app(scope, receive, noting_status)
+            await self._app(scope, receive, send_and_record_status)
         finally:
-            # Labels come from fixed sets, so that no client can make more series.
+            # Labels come from fixed sets, so that a client cannot create unbounded time series.
             method = scope["method"] if scope["method"] in _METHODS else "other"
             route = getattr(scope.get("route"), "path", "none")
             _requests.labels(method, route, status).inc()
-            _seconds.labels(method, route).observe(time.perf_counter() - started)
+            _request_seconds.labels(method, route).observe(time.perf_counter() - started)
 
 
 @router.head("/healthz", include_in_schema=False)
@@ -85,4 +94,4 @@ def ready(request: Request) -> dict[str, str]:
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics() -> Response:
     """For Prometheus."""
-    return Response(exposition(_registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(_registry), media_type=CONTENT_TYPE_LATEST)

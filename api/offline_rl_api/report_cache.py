@@ -1,4 +1,4 @@
-"""Reports that no job wrote: a dataset's, and a comparison. They are drawn in another process, and kept for a day."""
+"""Dataset reports and run comparisons, rendered on demand in a subprocess and cached for a day."""
 
 import hashlib
 import shutil
@@ -13,60 +13,65 @@ import offline_rl as orl
 from offline_rl_api.exceptions import Busy
 from offline_rl_api.service_folders import service_folder
 
-_MOST_WAITING, _SECONDS_TO_DRAW = 8, 300
-_REFUSED = 2
-_places, _turn = threading.Semaphore(_MOST_WAITING), threading.Lock()
+_MAX_WAITING = 8
+_RENDER_TIMEOUT_SECONDS = 300
+_INPUT_ERROR_STATUS = 2
+_waiting_slots = threading.Semaphore(_MAX_WAITING)
+_render_lock = threading.Lock()
 
 
 def dataset_report(dataset: orl.Dataset) -> Path:
     """The folder that holds report.html and report.json."""
-    return _drawn(["dataset", dataset.reference], str(dataset.path).encode())
+    return _cached_report(["dataset", dataset.reference], str(dataset.path).encode())
 
 
 def comparison(folders: Sequence[Any]) -> Path:
     # A run's own report is rewritten whenever anything is added to the run.
-    state = b"".join(hashlib.sha256((folder / "report.json").read_bytes()).digest() for folder in folders)
-    return _drawn(["runs", *map(str, folders)], state)
+    cache_key = b"".join(hashlib.sha256((folder / "report.json").read_bytes()).digest() for folder in folders)
+    return _cached_report(["runs", *map(str, folders)], cache_key)
 
 
-def _drawn(arguments: list[str], state: bytes) -> Path:
-    folder = service_folder("reports", hashlib.sha256(repr(arguments).encode() + state).hexdigest()[:32])
+def _cached_report(arguments: list[str], cache_key: bytes) -> Path:
+    folder = service_folder("reports", hashlib.sha256(repr(arguments).encode() + cache_key).hexdigest()[:32])
     if folder.exists():
         folder.touch()
         return folder
-    if not _places.acquire(blocking=False):
-        raise Busy(f"{_MOST_WAITING} reports are waiting to be drawn. Try again soon.")
+    if not _waiting_slots.acquire(blocking=False):
+        raise Busy(f"{_MAX_WAITING} reports are waiting to be drawn. Try again soon.")
     try:
-        with _turn:
+        with _render_lock:
             if not folder.exists():
-                _draw(arguments, folder)
+                _render(arguments, folder)
     finally:
-        _places.release()
+        _waiting_slots.release()
     return folder
 
 
-def _draw(arguments: list[str], folder: Path) -> None:
+def _render(arguments: list[str], folder: Path) -> None:
     partial = folder.with_suffix(".partial")
     command = [sys.executable, "-Pm", __name__, str(partial / "report.html"), *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_TO_DRAW)
-        if done.returncode == _REFUSED:
-            raise orl.InputError(done.stdout.strip())
-        if done.returncode:
-            raise RuntimeError(f"A report could not be drawn:\n{done.stderr}")
+        process = subprocess.run(command, capture_output=True, text=True, timeout=_RENDER_TIMEOUT_SECONDS)
+        if process.returncode == _INPUT_ERROR_STATUS:
+            raise orl.InputError(process.stdout.strip())
+        if process.returncode:
+            raise RuntimeError(f"A report could not be drawn:\n{process.stderr}")
         partial.rename(folder)
     except subprocess.TimeoutExpired:
-        raise orl.OfflineRLError(f"The report was not drawn within {_SECONDS_TO_DRAW} seconds.") from None
+        raise orl.OfflineRLError(f"The report was not drawn within {_RENDER_TIMEOUT_SECONDS} seconds.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _main(out: str, kind: str, *places: str) -> int:
+def _main(out: str, kind: str, *sources: str) -> int:
     try:
-        orl.report_dataset(places[0], out=out) if kind == "dataset" else orl.report(*places, out=out)
+        if kind == "dataset":
+            orl.report_dataset(sources[0], out=out)
+        else:
+            orl.report(*sources, out=out)
     except orl.InputError as error:
         print(error)
-        return _REFUSED
+        return _INPUT_ERROR_STATUS
     return 0
 
 

@@ -1,4 +1,4 @@
-"""What every request must pass before any route sees it."""
+"""ASGI middleware for authentication, cross-site protection, body size limits and security headers."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from offline_rl_api.sessions import Sessions
 from offline_rl_api.settings import ServiceSettings, is_loopback
 
-_OPEN_PATHS = ("/healthz", "/sign-in")
+_PUBLIC_PATHS = ("/healthz", "/sign-in")
 _UPLOAD_PATHS = ("/v1/uploads", "/register")
-_HEADERS = {
+_SECURITY_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "SAMEORIGIN",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -22,15 +22,18 @@ _HEADERS = {
 }
 
 
-class Guards:
+class RequestGuards:
     def __init__(
         self,
         app: ASGIApp,
         settings: ServiceSettings,
         sessions: Sessions | None,
-        refuse: Callable[[Request, Exception], Response],
+        error_response: Callable[[Request, Exception], Response],
     ) -> None:
-        self._app, self._settings, self._sessions, self._refuse = app, settings, sessions, refuse
+        self._app = app
+        self._settings = settings
+        self._sessions = sessions
+        self._error_response = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -38,52 +41,57 @@ class Guards:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                MutableHeaders(scope=message).update(_SECURITY_HEADERS)
             await send(message)
 
         request = Request(scope)
         try:
             self._check_caller(request)
-            _check_site(request)
-            receive = self._limited(request, receive)
-        except HTTPException as refusal:
-            return await self._refuse(request, refusal)(scope, receive, send_with_headers)
+            _check_same_origin(request)
+            receive = self._limit_body(request, receive)
+        except HTTPException as error:
+            return await self._error_response(request, error)(scope, receive, send_with_headers)
         return await self._app(scope, receive, send_with_headers)
 
     def _check_caller(self, request: Request) -> None:
         if self._sessions is None:
-            # Another site can make its own name resolve to 127.0.0.1, and is then this server's origin.
+            # Against DNS rebinding: a site whose name resolves to 127.0.0.1 would count as the same origin.
             host = request.headers.get("host", "").lower()
-            if not is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]):
+            hostname = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+            if not is_loopback(hostname):
                 raise HTTPException(403, "Without a token, this server answers only to localhost.")
-        elif request.scope["path"] not in _OPEN_PATHS and not self._sessions.admits(request):
+        elif request.scope["path"] not in _PUBLIC_PATHS and not self._sessions.admits(request):
             message = "Send the server's token, in the header Authorization: Bearer TOKEN."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
-    def _limited(self, request: Request, receive: Receive) -> Receive:
-        is_upload, received = request.scope["path"] in _UPLOAD_PATHS, 0
-        most, flag = (self._settings.max_upload, "upload") if is_upload else (self._settings.max_body, "body")
-        too_large = HTTPException(413, f"This request may have at most {most:,} bytes (serve --max-{flag}).")
-        if int(request.headers.get("content-length", 0)) > most:
+    def _limit_body(self, request: Request, receive: Receive) -> Receive:
+        if request.scope["path"] in _UPLOAD_PATHS:
+            max_bytes, flag = self._settings.max_upload, "upload"
+        else:
+            max_bytes, flag = self._settings.max_body, "body"
+        too_large = HTTPException(413, f"This request may have at most {max_bytes:,} bytes (serve --max-{flag}).")
+        if int(request.headers.get("content-length", 0)) > max_bytes:
             raise too_large
+        received = 0
 
-        async def counted() -> Message:
+        async def counting_receive() -> Message:
             nonlocal received
             message = await receive()
-            if (received := received + len(message.get("body", b""))) > most:
+            received += len(message.get("body", b""))
+            if received > max_bytes:
                 raise too_large
             return message
 
-        return counted
+        return counting_receive
 
 
-def _check_site(request: Request) -> None:
-    """Browsers say where a request comes from. All that another site may do is to link here."""
+def _check_same_origin(request: Request) -> None:
+    """Refuses what a browser marks as coming from another site, unless it only follows a link (CSRF protection)."""
     headers = request.headers
     if (site := headers.get("sec-fetch-site")) is not None:
         is_link = request.method == "GET" and headers.get("sec-fetch-dest") == "document"
-        foreign = site not in ("same-origin", "none") and not is_link
+        cross_origin = site not in ("same-origin", "none") and not is_link
     else:
-        foreign = "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
-    if foreign:
+        cross_origin = "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
+    if cross_origin:
         raise HTTPException(403, "A page of another site cannot use this server.")

@@ -1,4 +1,4 @@
-"""The bodies that clients send, apart from a training job's."""
+"""Request bodies. A training job has no model here, since its schema is the job file's."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -10,7 +10,7 @@ from offline_rl import hosting
 
 NAME = hosting.dataset_name_pattern()
 REFERENCE = rf"{NAME}(@[0-9]{{1,9}})?"
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 Trial = Annotated[str | None, Field(description="Which of a sweep's trials.")]
 
@@ -26,14 +26,14 @@ class Registration(hosting.ImportOptions):
     """Whether it is written in one process, or through Ray Data."""
 
 
-class _Judgement(BaseModel, extra="forbid", allow_inf_nan=False):
-    """What is left out comes from the run's job."""
+class _PolicyRequest(BaseModel, extra="forbid", allow_inf_nan=False):
+    """Selects one of a run's policies. In subclasses, settings that are left out come from the run's job."""
 
     trial: Trial = None
     best: bool = False
 
 
-class Rollouts(_Judgement):
+class Rollouts(_PolicyRequest):
     env: str | None = None
     env_args: dict[str, Any] = {}
     episodes: PositiveInt | None = None
@@ -44,7 +44,7 @@ class Rollouts(_Judgement):
     animate: bool = False
 
 
-class Estimation(_Judgement):
+class Estimation(_PolicyRequest):
     dataset: str | None = None
     discount: float | None = Field(default=None, ge=0, le=1)
     behaviour: Literal["logged", "fitted"] | None = None
@@ -52,14 +52,15 @@ class Estimation(_Judgement):
     max_seconds: float | None = Field(default=None, gt=0)
 
 
-def check_plain(value: Any, depth: int = 0) -> None:
-    """Python's parser takes some JSON that could be neither stored nor sent back."""
-    if depth > _DEEPEST:
-        raise orl.InputError(f"The body is nested more than {_DEEPEST} deep.")
+def check_storable_json(value: Any, depth: int = 0) -> None:
+    """Refuses what Python's JSON parser accepts, but could be neither stored in the database nor sent back."""
+    if depth > _MAX_DEPTH:
+        raise orl.InputError(f"The body is nested more than {_MAX_DEPTH} deep.")
     if isinstance(value, dict | list):
-        for part in [*value, *value.values()] if isinstance(value, dict) else value:
-            check_plain(part, depth + 1)
+        children = [*value, *value.values()] if isinstance(value, dict) else value
+        for child in children:
+            check_storable_json(child, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise orl.InputError(f"The body holds {value}, which is not a JSON number.")
-    elif isinstance(value, str) and any(own == "\0" or "\ud800" <= own <= "\udfff" for own in value):
+    elif isinstance(value, str) and any(character == "\0" or "\ud800" <= character <= "\udfff" for character in value):
         raise orl.InputError(f"The text {value!a} holds a NUL, or half a character.")

@@ -16,7 +16,7 @@ from offline_rl_api.jobs import store
 from offline_rl_api.service_folders import service_folder
 from offline_rl_api.settings import ServiceSettings
 
-_SECONDS_FOR_OPEN_REQUESTS = 10
+_GRACEFUL_SHUTDOWN_SECONDS = 10
 
 
 def serve(**flags: Any) -> None:
@@ -27,8 +27,8 @@ def serve(**flags: Any) -> None:
         lock = FileLock(service_folder("server.lock")).acquire(blocking=False)
     except Timeout:
         raise orl.InputError(f"Another server is using {hosting.home_folder()}. A home folder takes one.") from None
-    with lock, _listening(settings) as listener:
-        # A database that cannot be used is better refused now than at the first request.
+    with lock, _listen(settings) as listener:
+        # Query both schemas, so that an unusable database fails now and not at the first request.
         orl.list_datasets(limit=1)
         store.active()
         uploads.remove_partial()
@@ -39,7 +39,7 @@ def serve(**flags: Any) -> None:
             ws="none",
             log_level="warning",
             server_header=False,
-            timeout_graceful_shutdown=_SECONDS_FOR_OPEN_REQUESTS,
+            timeout_graceful_shutdown=_GRACEFUL_SHUTDOWN_SECONDS,
         )
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         print(
@@ -51,7 +51,7 @@ def serve(**flags: Any) -> None:
             uvicorn.Server(config).run([listener])
 
 
-def _listening(settings: ServiceSettings) -> socket.socket:
+def _listen(settings: ServiceSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.port), family=family)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from offline_rl import hosting
 
-_SECONDS_KEPT = 24 * 3600
+_MAX_AGE_SECONDS = 24 * 3600
 
 
 def service_folder(*parts: str) -> Path:
@@ -16,8 +16,8 @@ def service_folder(*parts: str) -> Path:
 
 
 def remove_stale(folder: Path, keep: Collection[str] = ()) -> None:
-    """The folders in it that are over a day old."""
+    """Removes the subfolders that are over a day old, except those named in `keep`."""
     for entry in folder.glob("*"):
         with suppress(FileNotFoundError):
-            if entry.name not in keep and time.time() - entry.stat().st_mtime > _SECONDS_KEPT:
+            if entry.name not in keep and time.time() - entry.stat().st_mtime > _MAX_AGE_SECONDS:
                 shutil.rmtree(entry, ignore_errors=True)

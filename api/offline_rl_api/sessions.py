@@ -1,4 +1,4 @@
-"""Who may use a service that has a token: its bearer, or a browser that has signed in with it."""
+"""Authentication: by the bearer token, or by the signed cookie that a browser gets for it."""
 
 import hmac
 
@@ -6,7 +6,8 @@ from itsdangerous import TimestampSigner
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-_COOKIE, _SECONDS = "offline_rl_session", 12 * 3600
+_COOKIE = "offline_rl_session"
+_SESSION_SECONDS = 12 * 3600
 
 
 class Sessions:
@@ -21,12 +22,12 @@ class Sessions:
         scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             return self.is_token(credentials)
-        return self._signer.validate(request.cookies.get(_COOKIE, ""), max_age=_SECONDS)
+        return self._signer.validate(request.cookies.get(_COOKIE, ""), max_age=_SESSION_SECONDS)
 
     def begin(self, request: HTTPConnection, response: Response) -> None:
         secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
         value = self._signer.sign("signed-in").decode()
-        response.set_cookie(_COOKIE, value, max_age=_SECONDS, httponly=True, samesite="lax", secure=secure)
+        response.set_cookie(_COOKIE, value, max_age=_SESSION_SECONDS, httponly=True, samesite="lax", secure=secure)
 
     def end(self, response: Response) -> None:
         response.delete_cookie(_COOKIE)

@@ -1,4 +1,4 @@
-"""What the operator decides."""
+"""The service's settings, from the flags of `serve` and the token's environment variable."""
 
 import ipaddress
 import os
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ByteSize, Field, ValidationError
 import offline_rl as orl
 
 TOKEN_VARIABLE = "OFFLINE_RL_TOKEN"
-_SHORTEST_TOKEN = 16
+_MIN_TOKEN_LENGTH = 16
 
 
 def is_loopback(host: str) -> bool:
@@ -53,8 +53,8 @@ class ServiceSettings(BaseModel, frozen=True):
                 f"On {self.host or 'every address'}, other machines could use the service. Set {TOKEN_VARIABLE} to a "
                 "secret first, such as the output of `openssl rand -hex 24`."
             )
-        if self.token is not None and (len(self.token) < _SHORTEST_TOKEN or not self.token.isascii()):
-            raise orl.InputError(f"{TOKEN_VARIABLE} must have at least {_SHORTEST_TOKEN} characters, all ASCII.")
+        if self.token is not None and (len(self.token) < _MIN_TOKEN_LENGTH or not self.token.isascii()):
+            raise orl.InputError(f"{TOKEN_VARIABLE} must have at least {_MIN_TOKEN_LENGTH} characters, all ASCII.")
         for root in self.roots:
             if (root.endswith("://") and root not in ("d4rl://", "minari://")) or root.startswith("file://"):
                 raise orl.InputError(f"--allow-root {root} must be a folder, or a URI with a bucket.")

@@ -39,24 +39,24 @@ def remove(source: str) -> None:
 
 
 def remove_unused(sources_in_use: Iterable[str]) -> None:
-    remove_stale(service_folder("uploads"), {own.removeprefix(SCHEME) for own in sources_in_use})
+    remove_stale(service_folder("uploads"), {source.removeprefix(SCHEME) for source in sources_in_use})
 
 
 def remove_partial() -> None:
-    """What a killed server was receiving."""
+    """Removes the unfinished uploads that a killed server left behind."""
     for file in service_folder("uploads").glob(f"*/{_PARTIAL}"):
         shutil.rmtree(file.parent, ignore_errors=True)
 
 
-def kept() -> list[dict[str, str | int]]:
-    found: list[dict[str, str | int]] = []
+def list_finished() -> list[dict[str, str | int]]:
+    uploads: list[dict[str, str | int]] = []
     for file in sorted(service_folder("uploads").glob("*/[!.]*")):
         with suppress(FileNotFoundError):
-            found.append({"source": SCHEME + file.parent.name, "filename": file.name, "bytes": file.stat().st_size})
-    return found
+            uploads.append({"source": SCHEME + file.parent.name, "filename": file.name, "bytes": file.stat().st_size})
+    return uploads
 
 
-def _bytes_held() -> int:
+def _total_bytes() -> int:
     total = 0
     for file in service_folder("uploads").glob("*/*"):
         with suppress(FileNotFoundError):
@@ -65,27 +65,31 @@ def _bytes_held() -> int:
 
 
 class Upload:
-    """Is there for others only after `finish`, and is removed if its block fails."""
+    """A file being received. It becomes visible at `finish`, and is removed if the `with` block raises."""
 
     def __init__(self, filename: str, room: int) -> None:
         if not re.fullmatch(r"[^./\\][^/\\]*", filename) or not filename.isprintable() or len(filename.encode()) > 200:
             raise orl.InputError(f"{filename!r} cannot name an upload. Give a file's name, without any folder.")
-        self.source, self.filename, self.bytes = SCHEME + uuid.uuid4().hex, filename, 0
-        self._room, self._checked, self._folder = room, 0, _folder(self.source)
+        self.source = SCHEME + uuid.uuid4().hex
+        self.filename = filename
+        self.bytes = 0
+        self._room = room
+        self._bytes_at_last_check = 0
+        self._folder = _folder(self.source)
 
     def __enter__(self) -> Self:
         self._folder.mkdir(parents=True)
         self._file = (self._folder / _PARTIAL).open("wb")
         return self
 
-    def __exit__(self, failure: object, *details: object) -> None:
-        if failure is not None:
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        if error_type is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
         self._file.close()
 
     def write(self, chunk: bytes) -> None:
         self.bytes += self._file.write(chunk)
-        if self.bytes - self._checked > _BYTES_BETWEEN_CHECKS:
+        if self.bytes - self._bytes_at_last_check > _BYTES_BETWEEN_CHECKS:
             self._check_room()
 
     def finish(self) -> None:
@@ -97,6 +101,6 @@ class Upload:
 
     def _check_room(self) -> None:
         self._file.flush()
-        self._checked = self.bytes
-        if _bytes_held() > self._room:
+        self._bytes_at_last_check = self.bytes
+        if _total_bytes() > self._room:
             raise Busy(f"The {self._room:,} bytes for uploads are taken (serve --upload-room). Import or delete some.")

@@ -10,7 +10,7 @@ def shared_database(request):
 
 @pytest.fixture
 def server(shared_server, monkeypatch):
-    """The file's server. The library, in this process, is on its registry."""
+    """The test module's server. The library in this process is pointed at the same registry."""
     for name, value in shared_server.registry.items():
         monkeypatch.setenv(name, value)
     return shared_server

@@ -18,7 +18,7 @@ import offline_rl as orl
 from support.databases import new_database
 from support.runs import COMMAND
 from support.s3 import free_ports
-from support.service import LOG, TOKEN, Server, job_of, until
+from support.service import LOG, TOKEN, Server, job_of, wait_until
 
 DOCKER = Path(__file__).parents[2] / "docker"
 # Ray's own command, kept to loopback and from asking cloud providers where it runs.
@@ -37,15 +37,16 @@ with private_start(), mock.patch("ray._private.node.Node.start_ray_client_server
 
 
 def compose(**secrets):
-    if (program := shutil.which("docker-compose")) is None:
+    program = shutil.which("docker-compose")
+    if program is None:
         pytest.skip("Compose is not installed: put `docker-compose` on the PATH")
     command = [program, "--file", DOCKER / "compose.yaml", "config", "--format=json"]
     return subprocess.run(command, env={"PATH": os.environ["PATH"], **secrets}, capture_output=True, text=True)
 
 
 def test_hadolint_finds_nothing():
-    done = subprocess.run([COMMAND.with_name("hadolint"), DOCKER / "Dockerfile"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    process = subprocess.run([COMMAND.with_name("hadolint"), DOCKER / "Dockerfile"], capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout
 
 
 def test_compose_has_no_default_secrets():
@@ -62,7 +63,7 @@ def test_the_kuberay_example_asks_for_the_gpus_that_its_job_needs():
 
 @pytest.fixture
 def ray_folder():
-    """Short enough for Ray's sockets. Ray's processes outlive their command, and are known by this folder."""
+    """A path short enough for Ray's sockets. Ray's processes outlive their command, and are found by this folder."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         yield folder
         for process in psutil.process_iter():
@@ -75,14 +76,20 @@ def ray_folder():
 def test_the_compose_files_commands_run_a_job_on_their_cluster(tmp_path, ray_folder):
     services = json.loads(compose(OFFLINE_RL_TOKEN=TOKEN, POSTGRES_PASSWORD="unused").stdout)["services"]
     head, port = free_ports(2)
-    here = {
+    local_equivalents = {
         "postgresql://offline_rl@database/offline_rl": new_database("postgresql"),
         **{"ray-head": "127.0.0.1", "0.0.0.0": "127.0.0.1", "6379": str(head), "8000": str(port)},
         **{"/data": str(tmp_path / "home"), "/sources": str(tmp_path)},
     }
 
-    def native(value):
-        return json.loads(re.sub("|".join(map(re.escape, here)), lambda found: here[found[0]], json.dumps(value)))
+    def localise(value):
+        return json.loads(
+            re.sub(
+                "|".join(map(re.escape, local_equivalents)),
+                lambda match: local_equivalents[match[0]],
+                json.dumps(value),
+            )
+        )
 
     (tmp_path / "ray").write_text(RAY)
     (tmp_path / "ray").chmod(0o755)
@@ -96,20 +103,20 @@ def test_the_compose_files_commands_run_a_job_on_their_cluster(tmp_path, ray_fol
     }
 
     def start(name, command, **options):
-        variables = os.environ | machine | native(services[name]["environment"])
-        return subprocess.Popen(native(command), env=variables, **options)
+        variables = os.environ | machine | localise(services[name]["environment"])
+        return subprocess.Popen(localise(command), env=variables, **options)
 
     nodes = [start("ray-head", services["ray-head"]["command"])]
-    until(lambda: start("ray-head", services["ray-head"]["healthcheck"]["test"][1:]).wait() == 0)
+    wait_until(lambda: start("ray-head", services["ray-head"]["healthcheck"]["test"][1:]).wait() == 0)
     # On one machine, two nodes that start at once would take the same socket.
     with Path("worker.log").open("wb") as log:
         nodes.append(start("ray-worker", services["ray-worker"]["command"], stdout=log))
-    until(lambda: "Ray runtime started" in Path("worker.log").read_text())
-    server = Server(tmp_path, token=TOKEN, **machine | native(services["service"]["environment"]))
-    with server.running(native(services["service"]["command"])):
+    wait_until(lambda: "Ray runtime started" in Path("worker.log").read_text())
+    server = Server(tmp_path, token=TOKEN, **machine | localise(services["service"]["environment"]))
+    with server.running(localise(services["service"]["command"])):
         health_check = json.loads(re.search(r"HEALTHCHECK.*\n\s+CMD (.*)", (DOCKER / "Dockerfile").read_text())[1])
         assert start("service", health_check).wait() == 0
         server.ended(server.submit("/v1/datasets", {"name": "log", "source": str(tmp_path / "log.csv")}))
         run = server.ended(server.submit("/v1/runs", job_of("log", resources={"wait": 60})))["id"]
-        assert server.read(f"/v1/runs/{run}/report.json")["runs"][0]["modules"]["default"]["engine"] == "ray"
+        assert server.get_json(f"/v1/runs/{run}/report.json")["runs"][0]["modules"]["default"]["engine"] == "ray"
         assert [node.poll() for node in nodes] == [None, None]

@@ -23,15 +23,20 @@ def shared_server(shared_database, tmp_path_factory):
 def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
     dataset_of(episode(range(5)), episode([0, 1]))
     run = server.ended(server.submit("/v1/runs", job_of("data")))["id"]
-    # This one never ends, so no job that is made up below ever starts. It also keeps the dataset from being deleted.
-    server.progressed(
+    # This one never ends, so no fuzzed job ever starts. It also keeps the dataset from being deleted.
+    server.wait_for_updates(
         server.submit("/v1/runs", job_of("data", callbacks=["support.service:Sleeps"], training={"log_every": 50}))
     )
-    known = {"path.name": "data", "path.id": run, "body.dataset": "data", "body.algorithm": "bc"}
+    real_values = {"path.name": "data", "path.id": run, "body.dataset": "data", "body.algorithm": "bc"}
     Path("schemathesis.toml").write_text(
-        "".join(f"[dictionaries.d{at}]\nvalues = [{json.dumps(own)}]\n" for at, own in enumerate(known.values()))
+        "".join(
+            f"[dictionaries.d{index}]\nvalues = [{json.dumps(value)}]\n"
+            for index, value in enumerate(real_values.values())
+        )
         + "[parameters]\n"
-        + "".join(f'"{key}" = {{ dictionary = "d{at}", probability = 0.7 }}\n' for at, key in enumerate(known))
+        + "".join(
+            f'"{key}" = {{ dictionary = "d{index}", probability = 0.7 }}\n' for index, key in enumerate(real_values)
+        )
     )
     options = {
         "header": f"Authorization: Bearer {TOKEN}",
@@ -44,9 +49,11 @@ def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
         "request-timeout": 60,
     }
     command = [COMMAND.with_name("schemathesis"), "run", f"{server.url}/v1/openapi.json"]
-    done = subprocess.run(
-        [*command, *(f"--{key}={own}" for key, own in options.items())], capture_output=True, text=True
+    process = subprocess.run(
+        [*command, *(f"--{key}={value}" for key, value in options.items())], capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert server.read("/v1/jobs", status="queued")["items"] + server.read("/v1/jobs", status="cancelled")["items"]
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert (
+        server.get_json("/v1/jobs", status="queued")["items"] + server.get_json("/v1/jobs", status="cancelled")["items"]
+    )
     assert "Traceback" not in (server.folder / "server.log").read_text()

@@ -13,7 +13,7 @@ import pytest
 import offline_rl as orl
 from support.data import dataset_of, episode, flat_file
 from support.runs import COMMAND
-from support.service import LOG, TOKEN, Server, job_of, refusal, until
+from support.service import LOG, TOKEN, Server, error_of, job_of, wait_until
 
 TRAP = "from pathlib import Path\nPath(__file__).with_name('sprung').touch()\n"
 HOOKS = """
@@ -42,7 +42,7 @@ def shared_server(shared_database, tmp_path_factory):
 
 
 @pytest.fixture
-def stranger(server):
+def anonymous(server):
     with httpx.Client(base_url=server.url, trust_env=False) as client:
         yield client
 
@@ -77,27 +77,29 @@ class TestStarting:
 
 
 class TestToken:
-    def test_every_route_but_the_health_check_needs_it(self, server, stranger):
-        paths = server.read("/v1/openapi.json")["paths"]
+    def test_every_route_but_the_health_check_needs_the_token(self, server, anonymous):
+        paths = server.get_json("/v1/openapi.json")["paths"]
         routes = [(method, path) for path in paths for method in paths[path]] + [("get", "/v1/openapi.json")]
-        routes += [("get", own) for own in ("/", "/datasets", "/runs", "/healthz/../metrics")] + [("post", "/register")]
+        routes += [("get", path) for path in ("/", "/datasets", "/runs", "/healthz/../metrics")] + [
+            ("post", "/register")
+        ]
         for headers in ({}, {"Authorization": f"Bearer {TOKEN}x"}, {"Cookie": "offline_rl_session=signed-in.AAAA.BB"}):
             answered = [
-                path for method, path in routes if stranger.request(method, path, headers=headers).status_code != 401
+                path for method, path in routes if anonymous.request(method, path, headers=headers).status_code != 401
             ]
             assert answered == ["/healthz"]
 
-    def test_signing_in_admits_a_browser_and_leads_only_to_this_server(self, stranger):
-        assert stranger.post("/sign-in", data={"token": "wrong"}).status_code == 401
-        assert stranger.get("/runs", headers={"Accept": "text/html"}).headers["location"] == "/sign-in?to=/runs"
-        for asked, given in (("/runs", "/runs"), ("//elsewhere.invalid", "/"), ("/\\elsewhere.invalid", "/")):
-            signed = stranger.post("/sign-in", data={"token": TOKEN, "to": asked})
-            assert signed.headers["location"] == given
+    def test_signing_in_admits_a_browser_and_redirects_only_to_this_server(self, anonymous):
+        assert anonymous.post("/sign-in", data={"token": "wrong"}).status_code == 401
+        assert anonymous.get("/runs", headers={"Accept": "text/html"}).headers["location"] == "/sign-in?to=/runs"
+        for requested, expected in (("/runs", "/runs"), ("//elsewhere.invalid", "/"), ("/\\elsewhere.invalid", "/")):
+            signed = anonymous.post("/sign-in", data={"token": TOKEN, "to": requested})
+            assert signed.headers["location"] == expected
         assert "HttpOnly" in signed.headers["set-cookie"]
         assert TOKEN not in signed.headers["set-cookie"]
-        assert stranger.get("/v1/jobs").status_code == 200
-        stranger.post("/sign-out")
-        assert stranger.get("/v1/jobs").status_code == 401
+        assert anonymous.get("/v1/jobs").status_code == 200
+        anonymous.post("/sign-out")
+        assert anonymous.get("/v1/jobs").status_code == 401
 
 
 class TestOtherSites:
@@ -110,19 +112,21 @@ class TestOtherSites:
             {"Sec-Fetch-Site": "same-site"},
         ],
     )
-    def test_they_cannot_post(self, server, headers):
-        assert refusal(server.post("/v1/uploads", content=LOG, headers=headers))[0] == 403
+    def test_other_sites_cannot_post(self, server, headers):
+        assert error_of(server.post("/v1/uploads", content=LOG, headers=headers))[0] == 403
 
-    def test_they_can_link_but_not_embed(self, server):
+    def test_other_sites_can_link_but_not_embed(self, server):
         for kind, status in (("document", 200), ("iframe", 403), ("script", 403)):
             headers = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": kind}
             assert server.get("/datasets", headers=headers).status_code == status
 
     def test_without_a_token_a_name_that_was_pointed_at_loopback_is_refused(self, tmp_path):
-        with Server(tmp_path).running() as plain:
+        with Server(tmp_path).running() as tokenless:
             hosts = ["localhost:1", "[::1]:1", "127.0.0.1", "elsewhere.invalid", "127.0.0.1.elsewhere.invalid:1", ""]
-            assert [plain.get("/v1/jobs", headers={"Host": own}).status_code for own in hosts] == [200] * 3 + [403] * 3
-            assert refusal(register(plain, tmp_path / "log.csv"))[0] == 403
+            assert [tokenless.get("/v1/jobs", headers={"Host": host}).status_code for host in hosts] == [200] * 3 + [
+                403
+            ] * 3
+            assert error_of(register(tokenless, tmp_path / "log.csv"))[0] == 403
 
 
 class TestSources:
@@ -139,7 +143,7 @@ class TestSources:
         ],
     )
     def test_outside_the_roots_nothing_is_read_or_fetched(self, server, source):
-        status, message = refusal(register(server, source.format(server.folder)))
+        status, message = error_of(register(server, source.format(server.folder)))
         assert (status, "may not read" in message) == (403, True)
 
     def test_a_link_within_an_allowed_folder_fails_the_job(self, server):
@@ -170,10 +174,10 @@ for name in sys.argv[1:]:
         print(json.dumps(str(error)))
 """
         names = ["outer.h5", "minari", "*/log.csv", "members.zip"]
-        done = subprocess.run([sys.executable, "-c", program, *names], cwd=root, capture_output=True, check=True)
-        external, *linked, _ = map(json.loads, done.stdout.splitlines())
+        process = subprocess.run([sys.executable, "-c", program, *names], cwd=root, capture_output=True, check=True)
+        external, *linked, _ = map(json.loads, process.stdout.splitlines())
         assert "is a link to another file" in external
-        assert all("may not read" in own for own in linked)
+        assert all("may not read" in message for message in linked)
 
     def test_an_archives_members_are_not_written_where_they_say(self, server):
         with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
@@ -185,18 +189,17 @@ for name in sys.argv[1:]:
 
     @pytest.mark.parametrize("name", ["../up", "a/b", "/tmp/a", "..", ""])
     def test_names_cannot_leave_the_home_folder(self, server, name):
-        assert refusal(register(server, server.folder / "allowed/log.csv", name=name))[0] == 422
-        assert refusal(server.post("/v1/uploads", params={"filename": name}, content=LOG))[0] == 422
-        assert refusal(register(server, f"upload://{name}"))[0] == 404
+        assert error_of(register(server, server.folder / "allowed/log.csv", name=name))[0] == 422
+        assert error_of(server.post("/v1/uploads", params={"filename": name}, content=LOG))[0] == 422
+        assert error_of(register(server, f"upload://{name}"))[0] == 404
 
-    def test_a_job_can_name_no_path(self, server):
+    def test_a_job_cannot_name_a_path(self, server):
         path = str(dataset_of(episode([0, 1]), name="named").path)
-        places = {"dataset": path, "evaluation": {"holdout": path}, "init": path}
-        places["modules"] = {"a": {"agents": "*", "init": "../runs/a"}}
-        changes = [{key: own} for key, own in places.items()] + [
-            {"sweep": {"grid": {key: [own]}}} for key, own in places.items()
-        ]
-        assert {refusal(server.post("/v1/runs", json=job_of("named") | own))[0] for own in changes} == {403}
+        settings = {"dataset": path, "evaluation": {"holdout": path}, "init": path}
+        settings["modules"] = {"a": {"agents": "*", "init": "../runs/a"}}
+        changes = [{key: value} for key, value in settings.items()]
+        changes += [{"sweep": {"grid": {key: [value]}}} for key, value in settings.items()]
+        assert {error_of(server.post("/v1/runs", json=job_of("named") | change))[0] for change in changes} == {403}
 
 
 class TestCode:
@@ -220,20 +223,20 @@ class TestCode:
         ],
         ids=json.dumps,
     )
-    def test_a_job_can_name_none_that_is_not_allowed(self, server, change):
+    def test_a_job_cannot_name_code_outside_the_allow_list(self, server, change):
         dataset_of(episode([0, 1]), name="named")
-        assert refusal(server.post("/v1/runs", json=job_of("named") | change))[0] == 403
+        assert error_of(server.post("/v1/runs", json=job_of("named") | change))[0] == 403
         assert not (server.folder / "sprung").exists()
 
-    def test_nor_can_an_import_a_dataset_or_an_evaluation(self, server):
-        assert refusal(register(server, server.folder / "allowed/log.csv", env="trap:Env-v0"))[0] == 403
+    def test_imports_datasets_and_evaluations_cannot_name_code_outside_the_allow_list(self, server):
+        assert error_of(register(server, server.folder / "allowed/log.csv", env="trap:Env-v0"))[0] == 403
         dataset = dataset_of(episode([0, 1]), name="baited")
         manifest = json.loads((dataset.path / "manifest.json").read_text()) | {"environment": {"id": "trap:Env-v0"}}
         (dataset.path / "manifest.json").write_text(json.dumps(manifest))
         run = server.ended(server.submit("/v1/runs", job_of("baited", callbacks=["hooks:Quiet"])))
         assert "Training without rollouts" in run["warnings"][0]
         for body in ({"env": "trap:Env-v0"}, {"callbacks": ["trap:Hook"]}):
-            assert refusal(server.post(f"/v1/runs/{run['id']}/evaluate", json=body))[0] == 403
+            assert error_of(server.post(f"/v1/runs/{run['id']}/evaluate", json=body))[0] == 403
         borrowed = {"env": "hooks:system", "env_args": {"command": "touch sprung"}}
         assert (
             "allow-list" in server.ended(server.submit(f"/v1/runs/{run['id']}/evaluate", borrowed), "failed")["error"]
@@ -242,26 +245,27 @@ class TestCode:
 
 
 class TestLimits:
-    @pytest.mark.parametrize("declared", [True, False])
+    @pytest.mark.parametrize("has_content_length", [True, False])
     @pytest.mark.parametrize(("path", "size"), [("/v1/uploads", 20_001), ("/v1/runs", 5001), ("/register", 20_001)])
-    def test_too_large_a_body_gets_413_and_is_not_kept(self, server, path, size, declared):
-        before, kind = sorted(server.home.glob("service/uploads/*")), "application/json"
+    def test_too_large_a_body_gets_413_and_is_not_kept(self, server, path, size, has_content_length):
+        before = sorted(server.home.glob("service/uploads/*"))
+        content_type = "application/json"
         content = b" " * size
         if path == "/register":
-            content, kind = (
-                b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n' + content,
-                "multipart/form-data; boundary=b",
-            )
-        sent = server.post(path, content=content if declared else iter([content]), headers={"Content-Type": kind})
-        assert refusal(sent)[0] == 413
+            content_type = "multipart/form-data; boundary=b"
+            content = b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\n' + content
+        response = server.post(
+            path, content=content if has_content_length else iter([content]), headers={"Content-Type": content_type}
+        )
+        assert error_of(response)[0] == 413
         assert sorted(server.home.glob("service/uploads/*")) == before
 
     def test_a_request_cannot_lift_the_limit_on_unpacking(self, server):
-        assert refusal(register(server, server.folder / "allowed/log.csv", max_expansion=201))[0] == 403
+        assert error_of(register(server, server.folder / "allowed/log.csv", max_expansion=201))[0] == 403
 
-    def test_uploads_share_their_room(self, server):
+    def test_uploads_share_one_disk_quota(self, server):
         sources = [server.upload(b"x" * 20_000) for _ in range(2)]
-        assert refusal(server.post("/v1/uploads", content=b"x" * 20_000))[0] == 429
+        assert error_of(server.post("/v1/uploads", content=b"x" * 20_000))[0] == 429
         for source in sources:
             server.delete(f"/v1/uploads/{source.removeprefix('upload://')}")
         server.upload(b"x" * 20_000)
@@ -269,10 +273,10 @@ class TestLimits:
     def test_a_full_queue_gets_429(self, server):
         job = job_of(dataset_of(episode([0, 1]), name="named").reference, 10**8)
         jobs = [server.submit("/v1/runs", job)]
-        until(lambda: server.job(jobs[0])["status"] == "running")
-        assert "OFFLINE_RL_TOKEN" not in until(server.workers)[0].environ()
+        wait_until(lambda: server.job(jobs[0])["status"] == "running")
+        assert "OFFLINE_RL_TOKEN" not in wait_until(server.workers)[0].environ()
         jobs += [server.submit("/v1/runs", job) for _ in range(2)]
         full = server.post("/v1/runs", json=job)
-        assert (refusal(full)[0], "Retry-After" in full.headers) == (429, True)
-        for own in reversed(jobs):
-            server.ended(server.submit(f"/v1/jobs/{own}/cancel"), "cancelled")
+        assert (error_of(full)[0], "Retry-After" in full.headers) == (429, True)
+        for job_id in reversed(jobs):
+            server.ended(server.submit(f"/v1/jobs/{job_id}/cancel"), "cancelled")

@@ -24,17 +24,23 @@ def shared_server(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, server):
-    """Signed in. It may ask no other server for anything, and no script may fail or be blocked."""
-    page, asked, faults = browser.new_page(base_url=server.url), [], []
-    page.on("request", lambda request: asked.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    """A signed-in page. It may send no request to another server, and no script may fail or be blocked."""
+    page = browser.new_page(base_url=server.url)
+    requested_urls, errors = [], []
+
+    def record_blocked_content(message):
+        if "Content Security Policy" in message.text:
+            errors.append(message.text)
+
+    page.on("request", lambda request: requested_urls.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", record_blocked_content)
     page.goto("/runs")
     page.get_by_label("Token").fill(TOKEN)
     page.get_by_role("button", name="Sign in").click()
     expect(page.locator("h1")).to_have_text("Runs")
     yield page
-    assert (faults, [url for url in asked if not url.startswith((server.url, "data:"))]) == ([], [])
+    assert (errors, [url for url in requested_urls if not url.startswith((server.url, "data:"))]) == ([], [])
     page.close()
 
 
@@ -87,8 +93,8 @@ def test_from_a_file_to_a_compared_policy(page, server):
 
 def test_a_form_that_is_sent_again_makes_a_job_only_if_it_has_changed(server):
     def send(name):
-        sent = server.post("/register", data={"form_key": "0" * 32, "name": name}, files={"file": ("log.csv", LOG)})
-        return sent.headers["location"]
+        response = server.post("/register", data={"form_key": "0" * 32, "name": name}, files={"file": ("log.csv", LOG)})
+        return response.headers["location"]
 
     assert send("first") == send("first") != send("second")
 
@@ -111,7 +117,7 @@ def test_datasets_are_searched_and_paged(page):
 
 def test_a_page_of_another_origin_cannot_drive_it_even_when_signed_in(page, server):
     dataset_of(episode([0, 1]), name="target")
-    before = server.every("/v1/jobs", 100)
+    before = server.all_items("/v1/jobs", 100)
     fields = {"form_key": "0" * 32, "dataset": "target", "algorithm": "bc", "updates": 1}
     inputs = "".join(f'<input name="{name}" value="{value}">' for name, value in fields.items())
     form = f'<form method="post" action="{server.url}/runs">{inputs}<button>Go</button></form>'
@@ -123,4 +129,4 @@ def test_a_page_of_another_origin_cannot_drive_it_even_when_signed_in(page, serv
         foreign.get_by_role("button").click()
         expect(foreign.locator(".error")).to_contain_text("another site")
         other.shutdown()
-    assert server.every("/v1/jobs", 100) == before
+    assert server.all_items("/v1/jobs", 100) == before

@@ -14,7 +14,7 @@ from offline_rl_api.jobs import store
 from support.data import dataset_of, episode
 from support.databases import administer, new_database
 from support.runs import assert_identical
-from support.service import Server, job_of, refusal, until
+from support.service import Server, error_of, job_of, wait_until
 
 HOOKS = '''
 import os, signal, time
@@ -23,7 +23,7 @@ from filelock import FileLock
 import offline_rl as orl
 
 class Gate(orl.Callback):
-    """Notes each process that trains, fails if two do at once, and waits at a row until a file is there."""
+    """Logs each training process, fails if two run at once, and waits at updates 30 and 50 for a file to exist."""
 
     def on_train_result(self, context):
         if not hasattr(self, "alone"):
@@ -51,22 +51,25 @@ def server(database, tmp_path):
 
 @pytest.mark.slow
 def test_kill_9_loses_nothing_and_runs_nothing_twice_at_once(server):
-    job, key = job_of("data", training=TRAINING, callbacks=["hooks:Gate"]), {"Idempotency-Key": "first"}
-    run, source = server.submit("/v1/runs", job, headers=key), server.upload()
-    until(Path("at-30").exists)
+    job = job_of("data", training=TRAINING, callbacks=["hooks:Gate"])
+    key = {"Idempotency-Key": "first"}
+    run = server.submit("/v1/runs", job, headers=key)
+    source = server.upload()
+    wait_until(Path("at-30").exists)
     (worker,) = server.workers()
     waiting = server.submit("/v1/datasets", {"name": "later", "source": source})
 
     # The server alone dies, and the next one leaves the job to its process.
     server.kill()
-    (cut_off := server.home / "service/uploads" / ("0" * 32)).mkdir()
-    (cut_off / ".partial").write_text("half")
+    partial_upload = server.home / "service/uploads" / ("0" * 32)
+    partial_upload.mkdir()
+    (partial_upload / ".partial").write_text("half")
     server.start()
-    assert not cut_off.exists()
+    assert not partial_upload.exists()
     assert server.submit("/v1/runs", job, headers=key) == run
     Path("open-30").touch()
-    until(Path("at-50").exists)
-    assert ([server.job(own)["attempts"] for own in (run, waiting)], server.workers()) == ([1, 0], [])
+    wait_until(Path("at-50").exists)
+    assert ([server.job(job_id)["attempts"] for job_id in (run, waiting)], server.workers()) == ([1, 0], [])
 
     # Both die, as in a power cut.
     server.kill()
@@ -76,20 +79,20 @@ def test_kill_9_loses_nothing_and_runs_nothing_twice_at_once(server):
     resumed = server.ended(run)
     assert (resumed["attempts"], len(Path("trainers").read_text().split())) == (2, 2)
     assert server.ended(waiting)["result"]["steps"] == 160
-    assert [row["update"] for row in server.every(f"/v1/runs/{run}/metrics", 50)] == [10, 20, 30, 40, 50, 60]
+    assert [row["update"] for row in server.all_items(f"/v1/runs/{run}/metrics", 50)] == [10, 20, 30, 40, 50, 60]
     assert_identical(resumed["result"]["run"], orl.train(orl.Job(**job_of("data", training=TRAINING))).path)
 
 
 @pytest.mark.slow
-def test_a_process_that_starts_late_leaves_the_job_to_the_next_servers(server):
+def test_a_worker_that_starts_late_leaves_the_job_to_the_next_servers_worker(server):
     for gate in ("open-30", "open-50"):
         Path(gate).touch()
     run = server.submit("/v1/runs", job_of("data", training=TRAINING, callbacks=["hooks:Gate"]))
-    (late,) = until(server.workers)
+    (late,) = wait_until(server.workers)
     late.suspend()
     server.kill()
     server.start()
-    until(server.workers)
+    wait_until(server.workers)
     late.resume()
     server.ended(run)
     assert str(late.pid) not in Path("trainers").read_text().split()
@@ -99,14 +102,14 @@ def test_a_process_that_starts_late_leaves_the_job_to_the_next_servers(server):
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_sigterm_checkpoints_the_running_job_and_the_next_server_goes_on(server):
     run = server.submit("/v1/runs", job_of("data", 10**8))
-    server.progressed(run)
+    server.wait_for_updates(run)
     (worker,) = server.workers()
     server.process.send_signal(signal.SIGTERM)
     assert (server.process.wait(60), worker.is_running(), store.find(run).status) == (0, False, "queued")
-    kept = orl.load_policy(server.home / "runs" / run).updates
+    saved_updates = orl.load_policy(server.home / "runs" / run).updates
     server.start()
-    server.progressed(run, kept + 1)
-    assert kept in [row["update"] for row in server.every(f"/v1/runs/{run}/metrics", 1000)]
+    server.wait_for_updates(run, saved_updates + 1)
+    assert saved_updates in [row["update"] for row in server.all_items(f"/v1/runs/{run}/metrics", 1000)]
 
 
 @pytest.mark.slow
@@ -116,17 +119,18 @@ def test_a_job_that_keeps_dying_fails_in_the_end(server):
     assert job["error"] == "The job's process died 3 times, last with signal 9. It may have run out of memory."
 
 
-def test_a_database_that_is_away_makes_it_unready_until_it_is_back(tmp_path):
-    name = (url := new_database("postgresql")).rpartition("/")[2]
+def test_the_service_is_not_ready_while_its_database_is_down(tmp_path):
+    url = new_database("postgresql")
+    name = url.rpartition("/")[2]
     with Server(tmp_path, database=url).running() as server:
         source = server.upload()
         administer(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
         administer(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'")
-        assert refusal(server.get("/readyz"))[0] == refusal(server.get("/v1/jobs"))[0] == 503
+        assert error_of(server.get("/readyz"))[0] == error_of(server.get("/v1/jobs"))[0] == 503
         assert (server.get("/healthz").status_code, "database_up 0" in server.get("/metrics").text) == (200, True)
         administer(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
         server.ended(server.submit("/v1/datasets", {"name": "data", "source": source}))
-        assert server.read("/readyz") == {"status": "ready"}
+        assert server.get_json("/readyz") == {"status": "ready"}
 
 
 def test_datasets_and_runs_may_be_in_object_storage(s3, tmp_path):
@@ -142,14 +146,14 @@ def test_datasets_and_runs_may_be_in_object_storage(s3, tmp_path):
 def test_an_upload_is_removed_after_a_day_unless_a_job_needs_it():
     sources = []
     for old in (True, True, False):
-        with uploads.Upload("log.csv", 100) as incoming:
-            incoming.write(b"text")
-            incoming.finish()
-        sources.append(incoming.source)
+        with uploads.Upload("log.csv", 100) as upload:
+            upload.write(b"text")
+            upload.finish()
+        sources.append(upload.source)
         if old:
-            os.utime(uploads.file_of(incoming.source).parent, (0, 0))
+            os.utime(uploads.file_of(upload.source).parent, (0, 0))
     uploads.remove_unused(sources[1:2])
-    assert [uploads.file_of(own).read_text() for own in sources[1:]] == ["text", "text"]
+    assert [uploads.file_of(source).read_text() for source in sources[1:]] == ["text", "text"]
     with pytest.raises(orl.NotFound):
         uploads.file_of(sources[0])
 

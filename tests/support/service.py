@@ -26,42 +26,53 @@ class Sleeps(orl.Callback):
         time.sleep(3600)
 
 
-def job_of(dataset, updates=5, **more):
-    return {"dataset": dataset, "algorithm": "bc", "model": {"hidden": [8]}, "training": {"updates": updates}} | more
+def job_of(dataset, updates=5, **overrides):
+    return {
+        "dataset": dataset,
+        "algorithm": "bc",
+        "model": {"hidden": [8]},
+        "training": {"updates": updates},
+    } | overrides
 
 
-def until(condition, seconds=120):
+def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.05)
-    return found
+    return result
 
 
 class Server(httpx.Client):
     def __init__(self, folder, *flags, database="", token=None, **variables):
         super().__init__(timeout=120, trust_env=False, headers={"Authorization": f"Bearer {token}"} if token else {})
-        self.folder, self.home, self.flags = folder, folder / "home", [str(own) for own in flags]
+        self.folder = folder
+        self.home = folder / "home"
+        self.flags = [str(flag) for flag in flags]
         self.registry = {"OFFLINE_RL_HOME": str(self.home), "OFFLINE_RL_DATABASE_URL": database}
-        inherited = {key: own for key, own in os.environ.items() if key not in ("RAY_ADDRESS", "OFFLINE_RL_STORAGE")}
+        inherited = {
+            key: value for key, value in os.environ.items() if key not in ("RAY_ADDRESS", "OFFLINE_RL_STORAGE")
+        }
         search_path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
-        own = {"OFFLINE_RL_TOKEN": token or "", "OMP_NUM_THREADS": "1", "PYTHONPATH": search_path}
-        self.variables, self.orphans = inherited | self.registry | own | variables, []
+        test_variables = {"OFFLINE_RL_TOKEN": token or "", "OMP_NUM_THREADS": "1", "PYTHONPATH": search_path}
+        self.variables = inherited | self.registry | test_variables | variables
+        self.orphans = []
 
     def start(self, command=None):
         log = self.folder / "server.log"
         with log.open("wb") as file:
             command = command or [COMMAND, "serve", "--port=0", *self.flags]
             self.process = subprocess.Popen(command, env=self.variables, cwd=self.folder, stdout=file, stderr=file)
-        until(lambda: "Serving" in log.read_text() or self.process.poll() is not None)
+        wait_until(lambda: "Serving" in log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, log.read_text()
         self.base_url = self.url = re.search(r"Serving .* at (\S+)", log.read_text())[1]
 
     def workers(self):
-        return [own for own in psutil.Process(self.process.pid).children() if "jobs.worker" in " ".join(own.cmdline())]
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "jobs.worker" in " ".join(child.cmdline())]
 
     def kill(self):
-        """The server alone."""
+        """Kills the server, and leaves its workers running."""
         if self.process.poll() is None:
             self.orphans += psutil.Process(self.process.pid).children()
         self.process.kill()
@@ -79,7 +90,7 @@ class Server(httpx.Client):
                     orphan.kill()
             self.close()
 
-    def read(self, path, **parameters):
+    def get_json(self, path, **parameters):
         response = self.get(path, params=parameters)
         assert response.status_code == 200, response.text
         return response.json()
@@ -90,27 +101,27 @@ class Server(httpx.Client):
         return response.json()["id"]
 
     def job(self, job_id):
-        return self.read(f"/v1/jobs/{job_id}")
+        return self.get_json(f"/v1/jobs/{job_id}")
 
     def ended(self, job_id, status="succeeded"):
-        until(lambda: self.job(job_id)["status"] not in ("queued", "running"))
+        wait_until(lambda: self.job(job_id)["status"] not in ("queued", "running"))
         job = self.job(job_id)
         assert job["status"] == status, self.get(f"/v1/jobs/{job_id}/logs").text
         return job
 
-    def progressed(self, job_id, updates=1):
-        until(lambda: (self.job(job_id)["progress"] or {"done": 0})["done"] >= updates)
+    def wait_for_updates(self, job_id, updates=1):
+        wait_until(lambda: (self.job(job_id)["progress"] or {"done": 0})["done"] >= updates)
 
     def upload(self, content=LOG, filename="log.csv"):
         response = self.post("/v1/uploads", params={"filename": filename}, content=content)
         assert response.status_code == 201, response.text
         return response.json()["source"]
 
-    def every(self, path, limit, **parameters):
-        page = self.read(path, limit=limit, **parameters)
+    def all_items(self, path, limit, **parameters):
+        page = self.get_json(path, limit=limit, **parameters)
         items = page["items"]
         while page["next"] is not None:
-            page = self.read(path, limit=limit, **parameters | {"cursor": page["next"]})
+            page = self.get_json(path, limit=limit, **parameters | {"cursor": page["next"]})
             items += page["items"]
         return items
 
@@ -120,8 +131,8 @@ class Server(httpx.Client):
             return Path(archive.namelist()[0].partition("/")[0]).resolve()
 
 
-def refusal(response):
-    """Its status and message. It must have the one shape of errors."""
+def error_of(response):
+    """The status and message of an error response, whose body must have the standard shape."""
     ((key, error),) = response.json().items()
     assert (key, sorted(error)) == ("error", ["code", "message"])
     return response.status_code, error["message"]

@@ -1,1 +1,1 @@
-"""Long work: stored, and done in processes of its own."""
+"""Background jobs: stored in the database, and each run in a worker process."""

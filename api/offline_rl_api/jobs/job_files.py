@@ -1,4 +1,4 @@
-"""The files through which the server and a job's process talk, whichever server started it."""
+"""The files through which the server and a job's worker communicate, even across a restart of the server."""
 
 import json
 import os
@@ -14,13 +14,13 @@ class JobFiles:
         self.folder = service_folder("jobs", job_id)
         self.log = self.folder / "log.txt"
         self.stop = self.folder / "stop"
-        """If this exists, the process is asked to stop."""
+        """Creating this file asks the worker to stop."""
         self._progress = self.folder / "progress.json"
 
-    def lock(self, seconds: float) -> FileLock:
-        """The job's process holds it for as long as it lives."""
+    def lock(self, timeout: float) -> FileLock:
+        """The lock that the job's worker holds for as long as it lives."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / "lock", timeout=seconds)
+        return FileLock(self.folder / "lock", timeout=timeout)
 
     def progress(self) -> dict[str, int] | None:
         with suppress(OSError, ValueError):
@@ -32,12 +32,12 @@ class JobFiles:
         partial.write_text(json.dumps({"done": done, "total": total}))
         partial.replace(self._progress)
 
-    def read_log(self, offset: int, most: int) -> tuple[bytes, int]:
-        """Also gives where it ends. A negative offset counts from the end."""
+    def read_log(self, offset: int, max_bytes: int) -> tuple[bytes, int]:
+        """Returns the bytes read and the offset after them. A negative offset counts from the end."""
         try:
             with self.log.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(max(0, size + offset) if offset < 0 else min(offset, size))
-                return file.read(most), file.tell()
+                return file.read(max_bytes), file.tell()
         except FileNotFoundError:
             return b"", 0

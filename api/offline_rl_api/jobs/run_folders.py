@@ -1,4 +1,4 @@
-"""Where a job's run lies."""
+"""Maps run ids and trial names to their folders."""
 
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ from offline_rl_api.jobs import store
 
 
 def new_location(run_id: str) -> str:
-    """Relative within the home folder, so that it can be moved."""
-    folder, home = hosting.storage_folder() / "runs" / run_id, hosting.home_folder()
+    """Where a new run is stored. A path inside the home folder is made relative, so that the home can be moved."""
+    folder = hosting.storage_folder() / "runs" / run_id
+    home = hosting.home_folder()
     return str(folder.relative_to(home) if isinstance(folder, Path) and folder.is_relative_to(home) else folder)
 
 
@@ -20,14 +21,16 @@ def run_folder(location: str) -> Any:
 
 
 def find_run(run_id: str) -> store.StoredJob:
-    if (job := store.find(run_id)).kind != "train":
+    job = store.find(run_id)
+    if job.kind != "train":
         raise orl.NotFound(f"{run_id} is a job, but not a run.")
     return job
 
 
 def location_of(job: store.StoredJob, trial: str | None, whole_sweep: bool = False) -> str:
-    """Of a run, or of one trial of a sweep."""
-    location, trials = str(job.work["folder"]), job.work["trials"]
+    """The stored location of a run, or of one trial of a sweep."""
+    location = str(job.work["folder"])
+    trials = job.work["trials"]
     if trial is None and trials and not whole_sweep:
         raise orl.InputError(f"{job.id} is a sweep. Name one of its trials, such as {trials[0]!r}.")
     if trial is not None and trial not in trials:
@@ -36,7 +39,7 @@ def location_of(job: store.StoredJob, trial: str | None, whole_sweep: bool = Fal
 
 
 def policy_location(job: store.StoredJob, trial: str | None) -> str:
-    """Of a run that has a policy, or may yet get one."""
+    """Like `location_of`, but refuses a run that has ended without a policy."""
     location = location_of(job, trial)
     if not job.is_active and not (run_folder(location) / "policy" / "policy.json").is_file():
         raise Conflict(f"The run {job.id} has no policy. Its status is {job.status}.")

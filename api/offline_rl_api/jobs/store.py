@@ -47,14 +47,15 @@ class StoredJob:
     run: str | None
     """The id of the training job whose folder it works in."""
     request: dict[str, Any]
-    """As the client sent it."""
+    """The request body, as the client sent it."""
     work: dict[str, Any]
-    """The same with every name pinned, so that it means the same after a restart."""
+    """The worker's arguments: the request with every name pinned, so that it means the same after a restart."""
     datasets: list[str]
-    """Those that it needs."""
+    """The datasets that it needs, which cannot be deleted while it is active."""
     idempotency_key: str | None
     attempts: int
     deaths: int
+    """How many of its workers exited unasked, without storing an outcome."""
     cancelling: bool
     outcome: dict[str, Any]
     """`result`, `error`, `warnings` and `progress`."""
@@ -77,29 +78,30 @@ def _select(query: "sa.Select[Any]") -> list[StoredJob]:
 
 
 def find(job_id: str) -> StoredJob:
-    if not (job_id.isalnum() and (found := _select(jobs.select().where(jobs.c.id == job_id)))):
+    matches = _select(jobs.select().where(jobs.c.id == job_id)) if job_id.isalnum() else []
+    if not matches:
         raise orl.NotFound(f"There is no job or run with the id {job_id!r}.")
-    return found[0]
+    return matches[0]
 
 
-def with_key(key: str) -> StoredJob | None:
-    return next(iter(_select(jobs.select().where(jobs.c.idempotency_key == key))), None)
+def find_by_idempotency_key(key: str) -> StoredJob | None:
+    matches = _select(jobs.select().where(jobs.c.idempotency_key == key))
+    return matches[0] if matches else None
 
 
 def active() -> list[StoredJob]:
-    """Oldest first."""
+    """The queued and running jobs, oldest first."""
     return _select(jobs.select().where(jobs.c.status.in_(ACTIVE)).order_by(jobs.c.number))
 
 
-def newest(limit: int, before: int | None = None, **equal: str | None) -> list[StoredJob]:
-    query = jobs.select().filter_by(**{name: own for name, own in equal.items() if own is not None})
+def newest(limit: int, before: int | None = None, **filters: str | None) -> list[StoredJob]:
+    query = jobs.select().filter_by(**{name: value for name, value in filters.items() if value is not None})
     if before is not None:
         query = query.where(jobs.c.number < before)
     return _select(query.order_by(jobs.c.number.desc()).limit(limit))
 
 
-def counts() -> list[tuple[str, str, int]]:
-    """Kind, status and how many."""
+def count_by_kind_and_status() -> list[tuple[str, str, int]]:
     query = sa.select(jobs.c.kind, jobs.c.status, sa.func.count()).group_by(jobs.c.kind, jobs.c.status)
     with tables.reading() as connection:
         return [(kind, status, count) for kind, status, count in connection.execute(query)]
@@ -111,10 +113,15 @@ def add(job_id: str, **fields: Any) -> StoredJob:
     return find(job_id)
 
 
-def change(job_id: str, when: Sequence[Status], **fields: Any) -> bool:
-    """Only if its status is among `when`, which is what keeps two processes from both acting on it."""
+def update_if(job_id: str, statuses: Sequence[Status], **fields: Any) -> bool:
+    """Updates the job only if its status is among `statuses`, and returns whether it did.
+
+    The comparison and the update are atomic, so two processes cannot both act on a job.
+    """
     if fields.get("status", "queued") not in ACTIVE:
         fields |= {"finished": now(), "cancelling": False}
     with tables.writing() as connection:
-        changed = connection.execute(jobs.update().where(jobs.c.id == job_id, jobs.c.status.in_(when)).values(fields))
-        return changed.rowcount == 1
+        result = connection.execute(
+            jobs.update().where(jobs.c.id == job_id, jobs.c.status.in_(statuses)).values(fields)
+        )
+        return result.rowcount == 1

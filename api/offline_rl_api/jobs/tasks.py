@@ -1,4 +1,4 @@
-"""What each kind of job does. Any of them can be started again after it was cut off."""
+"""What each kind of job does. Every kind can be restarted after an interruption."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +10,13 @@ from offline_rl_api.jobs.run_folders import run_folder
 from offline_rl_api.jobs.store import StoredJob
 
 
-def perform(job: StoredJob, modules: Sequence[str], on_progress: Callable[[int, int], None]) -> dict[str, Any]:
-    """Returns what the command would print with --json."""
-    allow = [own.partition(":")[0] for own in modules]
+def run_job(job: StoredJob, modules: Sequence[str], on_progress: Callable[[int, int], None]) -> dict[str, Any]:
+    """Runs the job, and returns what the matching command would print with --json."""
+    allow = [module.partition(":")[0] for module in modules]
     if job.kind == "import":
         return _import(job.work, modules)
-    folder, arguments = run_folder(job.work["folder"]), job.work["arguments"]
+    folder = run_folder(job.work["folder"])
+    arguments = job.work["arguments"]
     if job.kind == "evaluate":
         evaluation = orl.evaluate(folder, allow=allow, **arguments)
         return {"evaluation": evaluation.model_dump(mode="json"), **orl.Run(folder).verdict_by(evaluation, None)}
@@ -24,20 +25,22 @@ def perform(job: StoredJob, modules: Sequence[str], on_progress: Callable[[int, 
         document = assessment.model_dump(mode="json")
         verdict = orl.Run(folder).verdict_by(None, assessment)
         return {"estimates": document["estimates"], "assessment": document, **verdict}
-    if (wanted := orl.Job(**arguments)).sweep is None:
-        return orl.train(wanted, out=folder, resume=True, allow=allow, on_progress=on_progress).summary()
-    swept = orl.sweep(wanted, out=folder, allow=allow, on_progress=on_progress)
-    if swept.failed:
-        raise orl.OfflineRLError("\n".join(f"The trial {name} {why}" for name, why in swept.failed.items()))
-    return swept.summary()
+    training_job = orl.Job(**arguments)
+    if training_job.sweep is None:
+        return orl.train(training_job, out=folder, resume=True, allow=allow, on_progress=on_progress).summary()
+    sweep = orl.sweep(training_job, out=folder, allow=allow, on_progress=on_progress)
+    if sweep.failed:
+        raise orl.OfflineRLError("\n".join(f"The trial {name} {reason}" for name, reason in sweep.failed.items()))
+    return sweep.summary()
 
 
-def _import(work: dict[str, Any], modules: Sequence[str]) -> dict[str, Any]:
-    if not uploads.is_upload(work["source"]):
-        return orl.import_dataset(**work).summary()
-    file = uploads.file_of(work["source"])
+def _import(arguments: dict[str, Any], modules: Sequence[str]) -> dict[str, Any]:
+    if not uploads.is_upload(arguments["source"]):
+        return orl.import_dataset(**arguments).summary()
+    file = uploads.file_of(arguments["source"])
     hosting.restrict(roots=[str(file.parent)], modules=modules)
+    options = {key: value for key, value in arguments.items() if key != "source"}
     try:
-        return orl.import_dataset(file, **{key: own for key, own in work.items() if key != "source"}).summary()
+        return orl.import_dataset(file, **options).summary()
     except orl.InputError as error:
         raise orl.InputError(str(error).replace(f"{file.parent}/", "")) from None

@@ -1,4 +1,4 @@
-"""Fills the templates."""
+"""Renders the Jinja templates into responses."""
 
 import json
 import uuid
@@ -15,8 +15,16 @@ from offline_rl import hosting
 from offline_rl_api.app_state import service_of
 
 
-def _number(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else hosting.format_number(value)
+
+
+def _query_string(**parameters: Any) -> str:
+    return urlencode({name: value for name, value in parameters.items() if value}, doseq=True)
+
+
+def _csp_hash(source: str) -> str:
+    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"
 
 
 _templates = jinja2.Environment(
@@ -27,43 +35,43 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {
-    "number": _number,
+    "number": _format_number,
     "time": lambda text: text[:16].replace("T", " ") + " UTC",
     "pretty": lambda value: json.dumps(value, indent=1, ensure_ascii=False),
 }
-_templates.globals |= {"query": lambda **values: urlencode({k: v for k, v in values.items() if v}, doseq=True)}
+_templates.globals |= {"query": _query_string}
 
 
 _INLINE = {
     "style": _templates.get_template("style.css").render(),
     "script": _templates.get_template("page.js").render(),
 }
-_POLICY = "; ".join(
+_CONTENT_SECURITY_POLICY = "; ".join(
     [
         "default-src 'none'; connect-src 'self'; img-src data:; frame-src 'self'",
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-        *(f"{kind}-src 'sha256-{b64encode(sha256(own.encode()).digest()).decode()}'" for kind, own in _INLINE.items()),
+        *(f"{kind}-src {_csp_hash(source)}" for kind, source in _INLINE.items()),
     ]
 )
 
 
-def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+def render_page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
     html = _templates.get_template(template).render(
-        # A form that is sent twice makes one job.
+        # Goes into the idempotency key, so that a form that is sent twice makes one job.
         form_key=uuid.uuid4().hex,
         path=request.scope["path"],
         has_token=service_of(request).sessions is not None,
         **_INLINE | values,
     )
-    return HTMLResponse(html, status, {"Content-Security-Policy": _POLICY})
+    return HTMLResponse(html, status, {"Content-Security-Policy": _CONTENT_SECURITY_POLICY})
 
 
-def see(path: str) -> Response:
+def redirect(path: str) -> Response:
     return RedirectResponse(path, 303)
 
 
 def error_page(request: Request, status: int, message: str) -> Response:
     if status == 401:
         here = f"{request.scope['path']}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
-        return see(f"/sign-in?to={quote(here if request.method == 'GET' else '/')}")
-    return page(request, "error.html", status, message=message, code=status)
+        return redirect(f"/sign-in?to={quote(here if request.method == 'GET' else '/')}")
+    return render_page(request, "error.html", status, message=message, code=status)

@@ -1,4 +1,4 @@
-"""The sign-in, for a service that has a token."""
+"""The sign-in and sign-out routes, for a service that has a token."""
 
 import re
 from typing import Annotated
@@ -7,31 +7,33 @@ from fastapi import APIRouter, Form, Request
 from starlette.responses import Response
 
 from offline_rl_api.app_state import service_of
-from offline_rl_api.pages.rendering import page, see
+from offline_rl_api.pages.rendering import redirect, render_page
 
 router = APIRouter(include_in_schema=False)
 
 
 @router.get("/sign-in")
 def sign_in_form(request: Request, to: str = "/") -> Response:
-    return see("/") if service_of(request).sessions is None else page(request, "sign_in.html", to=to, wrong=False)
+    if service_of(request).sessions is None:
+        return redirect("/")
+    return render_page(request, "sign_in.html", to=to, wrong=False)
 
 
 @router.post("/sign-in")
 def sign_in(request: Request, token: Annotated[str, Form()] = "", to: Annotated[str, Form()] = "/") -> Response:
     if (sessions := service_of(request).sessions) is None:
-        return see("/")
+        return redirect("/")
     if not sessions.is_token(token):
-        return page(request, "sign_in.html", 401, to=to, wrong=True)
-    # Only to a page of this server.
-    response = see(to if re.fullmatch(r"/\w[\w@./?&=%+-]*", to) else "/")
+        return render_page(request, "sign_in.html", 401, to=to, wrong=True)
+    # Only local paths are accepted, so that this is no open redirect.
+    response = redirect(to if re.fullmatch(r"/\w[\w@./?&=%+-]*", to) else "/")
     sessions.begin(request, response)
     return response
 
 
 @router.post("/sign-out")
 def sign_out(request: Request) -> Response:
-    response = see("/sign-in")
+    response = redirect("/sign-in")
     if (sessions := service_of(request).sessions) is not None:
         sessions.end(response)
     return response

@@ -13,30 +13,32 @@ import offline_rl as orl
 from offline_rl_api import report_cache
 from offline_rl_api.app_state import service_of
 from offline_rl_api.request_models import NAME, REFERENCE, Registration
-from offline_rl_api.rest.downloads import REPORT, ZIP, Form, report_in, zipped
-from offline_rl_api.rest.jobs import Key, accepted
-from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NameCursor, NumberCursor, Page, numbered_page, page_of
+from offline_rl_api.rest.downloads import REPORT_RESPONSES, ZIP_RESPONSES, ReportFormat, report_response, zip_response
+from offline_rl_api.rest.jobs import IdempotencyKey, accepted
+from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NameCursor, NumberCursor, Page, offset_page, page_of
 from offline_rl_api.rest.response_models import Ancestor, Deleted, JobDetail, Trajectory, Version, VersionDetail
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
-_LAST_VERSION = 2**31 - 1
+_MAX_VERSION = 2**31 - 1
 
 Reference = Annotated[str, Path(pattern=f"^{REFERENCE}$", description="`NAME` for its newest version, or `NAME@3`.")]
 Search = Annotated[str, Query(max_length=100, pattern=r"^[^\x00]*$", description="A part of the name, in any case.")]
 
 
 @router.post("", response_model=JobDetail, status_code=202)
-def register_dataset(wanted: Registration, request: Request, response: Response, key: Key = None) -> dict[str, Any]:
+def register_dataset(
+    body: Registration, request: Request, response: Response, key: IdempotencyKey = None
+) -> dict[str, Any]:
     """Imports a source as the next version of a name."""
-    return accepted(service_of(request).queue.register(wanted, key), response)
+    return accepted(service_of(request).queue.register(body, key), response)
 
 
 @router.get("", response_model=Page[Version])
 def list_datasets(search: Search = "", cursor: NameCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
     """The newest version of each, by name."""
-    after = None if cursor is None else (cursor, _LAST_VERSION)
-    found = orl.list_datasets(search=search, newest=True, after=after, limit=limit + 1)
-    return page_of(found, limit, lambda own: own["name"])
+    after = None if cursor is None else (cursor, _MAX_VERSION)
+    versions = orl.list_datasets(search=search, newest=True, after=after, limit=limit + 1)
+    return page_of(versions, limit, lambda version: version["name"])
 
 
 @router.get("/{name}", response_model=VersionDetail)
@@ -56,39 +58,59 @@ def list_versions(
     name: Annotated[str, Path(pattern=f"^{NAME}$")], cursor: NumberCursor = None, limit: Limit = PAGE_SIZE
 ) -> dict[str, Any]:
     """Oldest first."""
-    found = orl.list_datasets(name=name, after=(name, int(cursor or 0)), limit=limit + 1)
-    return page_of(found, limit, lambda own: own["version"])
+    versions = orl.list_datasets(name=name, after=(name, int(cursor or 0)), limit=limit + 1)
+    return page_of(versions, limit, lambda version: version["version"])
 
 
 @router.get("/{name}/lineage", response_model=Page[Ancestor])
 def get_lineage(name: Reference, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
     """This version, and all that it was appended to, filtered, split or merged from. The nearest come first."""
     dataset = orl.open_dataset(name)
-    return numbered_page(lambda start, stop: _ancestors(dataset, stop)[start:], cursor, limit)
+    return offset_page(lambda start, stop: _ancestors(dataset, stop)[start:], cursor, limit)
 
 
-def _ancestors(dataset: orl.Dataset, most: int) -> list[Ancestor]:
-    waiting, found = {dataset.reference: dataset.fingerprint}, dict[str, Ancestor]()
-    while waiting and len(found) < most:
-        fingerprint = waiting.pop(reference := next(iter(waiting)))
-        found[reference] = Ancestor(dataset=reference, fingerprint=fingerprint, exists=False)
-        with suppress(orl.NotFound):
-            if "/" not in reference and (opened := orl.open_dataset(reference)).fingerprint == fingerprint:
-                origin = opened.summary()["origin"]
-                parents = {own["dataset"]: own["fingerprint"] for own in origin.get("parents", ())}
-                known = {"format": origin.get("format"), "source": origin.get("source"), "parents": list(parents)}
-                found[reference] = Ancestor(dataset=reference, fingerprint=fingerprint, exists=True, **known)
-                waiting |= {parent: own for parent, own in parents.items() if parent not in found}
-    return list(found.values())
+def _ancestors(dataset: orl.Dataset, limit: int) -> list[Ancestor]:
+    """The dataset and its ancestors, breadth first."""
+    pending = {dataset.reference: dataset.fingerprint}
+    ancestors: dict[str, Ancestor] = {}
+    while pending and len(ancestors) < limit:
+        reference = next(iter(pending))
+        fingerprint = pending.pop(reference)
+        origin = _registered_origin(reference, fingerprint)
+        if origin is None:
+            ancestors[reference] = Ancestor(dataset=reference, fingerprint=fingerprint, exists=False)
+            continue
+        parents = {parent["dataset"]: parent["fingerprint"] for parent in origin.get("parents", ())}
+        ancestors[reference] = Ancestor(
+            dataset=reference,
+            fingerprint=fingerprint,
+            exists=True,
+            format=origin.get("format"),
+            source=origin.get("source"),
+            parents=list(parents),
+        )
+        pending |= {parent: parents[parent] for parent in parents if parent not in ancestors}
+    return list(ancestors.values())
 
 
-def _with_index(name: str) -> orl.Dataset:
+def _registered_origin(reference: str, fingerprint: str) -> dict[str, Any] | None:
+    """The version's `origin`, or None if the reference is a path, or no longer names data with this fingerprint."""
+    if "/" in reference:
+        return None
+    with suppress(orl.NotFound):
+        dataset = orl.open_dataset(reference)
+        if dataset.fingerprint == fingerprint:
+            return dict(dataset.summary()["origin"])
+    return None
+
+
+def _open_with_cached_index(name: str) -> orl.Dataset:
     dataset = orl.open_dataset(name)
-    return _kept(dataset.path, dataset.name, dataset.version)
+    return _cached_dataset(dataset.path, dataset.name, dataset.version)
 
 
 @lru_cache(maxsize=4)
-def _kept(path: Any, name: str, version: int) -> orl.Dataset:
+def _cached_dataset(path: Any, name: str, version: int) -> orl.Dataset:
     """A version never changes, so its index is read once for all of its pages."""
     return orl.Dataset(path, name=name, version=version)
 
@@ -96,38 +118,38 @@ def _kept(path: Any, name: str, version: int) -> orl.Dataset:
 @router.get("/{name}/episodes", response_model=Page[Trajectory])
 def list_episodes(name: Reference, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
     """In their stored order. An episode of several agents has an item for each."""
-    index = _with_index(name).index
+    index = _open_with_cached_index(name).index
 
     def fetch(start: int, stop: int) -> Sequence[dict[str, Any]]:
         rows = index[start:stop].to_pylist() if start < len(index) else []
         return [row | {"number": number, "total_reward": row["return"]} for number, row in enumerate(rows, start)]
 
-    return numbered_page(fetch, cursor, limit)
+    return offset_page(fetch, cursor, limit)
 
 
 @router.get("/{name}/episodes/{number}/steps", response_model=Page[dict[str, Any]])
 def list_steps(name: Reference, number: int, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
     """The stored rows, with the closing one that holds the final observation. An image is its bytes, in base64."""
-    dataset = _with_index(name)
+    dataset = _open_with_cached_index(name)
 
     def fetch(start: int, stop: int) -> Sequence[dict[str, Any]]:
         return [
-            {key: base64.b64encode(own).decode() if isinstance(own, bytes) else own for key, own in row.items()}
+            {key: base64.b64encode(value).decode() if isinstance(value, bytes) else value for key, value in row.items()}
             for row in dataset.rows(number, start, stop)
         ]
 
-    return numbered_page(fetch, cursor, limit)
+    return offset_page(fetch, cursor, limit)
 
 
-@router.get("/{name}/report.{form}", response_class=Response, responses=REPORT)
-def get_dataset_report(name: Reference, form: Form) -> Response:
+@router.get("/{name}/report.{form}", response_class=Response, responses=REPORT_RESPONSES)
+def get_dataset_report(name: Reference, form: ReportFormat) -> Response:
     """The first request for a version takes some seconds."""
-    return report_in(report_cache.dataset_report(orl.open_dataset(name)), form)
+    return report_response(report_cache.dataset_report(orl.open_dataset(name)), form)
 
 
-@router.get("/{name}/download", response_class=Response, responses=ZIP)
+@router.get("/{name}/download", response_class=Response, responses=ZIP_RESPONSES)
 def download_dataset(name: Reference) -> Response:
     """The version's folder, which `open_dataset` opens once it is unpacked."""
     dataset = orl.open_dataset(name)
     files = dataset.files()
-    return zipped(dataset.path, files, f"{dataset.name}-v{dataset.version}")
+    return zip_response(dataset.path, files, f"{dataset.name}-v{dataset.version}")

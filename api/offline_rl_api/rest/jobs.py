@@ -1,4 +1,4 @@
-"""Jobs of every kind."""
+"""Routes for jobs of every kind."""
 
 from typing import Annotated, Any
 
@@ -9,12 +9,12 @@ from offline_rl_api.app_state import service_of
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, page_of
-from offline_rl_api.rest.response_models import JobDetail, JobSummary, described
+from offline_rl_api.rest.response_models import JobDetail, JobSummary, job_details
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-_LOG_BYTES = 2**20
+_MAX_LOG_BYTES = 2**20
 
-Key = Annotated[
+IdempotencyKey = Annotated[
     str | None,
     Header(
         alias="Idempotency-Key",
@@ -26,8 +26,9 @@ Offset = Annotated[int, Query(gt=-(2**53), lt=2**53, description="In bytes. A ne
 
 
 def accepted(job: store.StoredJob, response: Response) -> dict[str, Any]:
+    """The body and the `Location` header of a 202 response."""
     response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return described(job)
+    return job_details(job)
 
 
 @router.get("", response_model=Page[JobSummary])
@@ -38,23 +39,23 @@ def list_jobs(
     limit: Limit = PAGE_SIZE,
 ) -> dict[str, Any]:
     """Newest first."""
-    found = store.newest(limit + 1, None if cursor is None else int(cursor), kind=kind, status=status)
-    return page_of([described(job) for job in found], limit, lambda job: job["number"])
+    jobs = store.newest(limit + 1, None if cursor is None else int(cursor), kind=kind, status=status)
+    return page_of([job_details(job) for job in jobs], limit, lambda job: job["number"])
 
 
 @router.get("/{id}", response_model=JobDetail)
 def get_job(id: str) -> dict[str, Any]:
-    return described(store.find(id))
+    return job_details(store.find(id))
 
 
 @router.get("/{id}/logs", response_class=PlainTextResponse)
 def get_job_logs(id: str, offset: Offset = 0) -> Response:
     """Up to 1 MB of what the job printed. To follow it, give the answer's `Next-Offset` header as `offset`."""
-    content, end = JobFiles(store.find(id).id).read_log(offset, _LOG_BYTES)
+    content, end = JobFiles(store.find(id).id).read_log(offset, _MAX_LOG_BYTES)
     return PlainTextResponse(content, headers={"Next-Offset": str(end)})
 
 
 @router.post("/{id}/cancel", response_model=JobDetail, status_code=202)
 def cancel_job(id: str, request: Request) -> dict[str, Any]:
     """Training saves a checkpoint first."""
-    return described(service_of(request).queue.cancel(id))
+    return job_details(service_of(request).queue.cancel(id))

@@ -1,4 +1,4 @@
-"""The one shape of every list."""
+"""Cursor pagination, shared by all list routes."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, TypeVar
@@ -8,11 +8,11 @@ from pydantic import BaseModel
 
 Item = TypeVar("Item")
 PAGE_SIZE = 50
-_CURSOR = "The `next` of the page before."
+_CURSOR_DESCRIPTION = "The `next` of the page before."
 
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items to give.")]
-NumberCursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,9}$", description=_CURSOR)]
-NameCursor = Annotated[str | None, Query(pattern=r"^[A-Za-z0-9._-]{1,100}$", description=_CURSOR)]
+NumberCursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,9}$", description=_CURSOR_DESCRIPTION)]
+NameCursor = Annotated[str | None, Query(pattern=r"^[A-Za-z0-9._-]{1,100}$", description=_CURSOR_DESCRIPTION)]
 
 
 class Page(BaseModel, Generic[Item]):
@@ -21,12 +21,12 @@ class Page(BaseModel, Generic[Item]):
     """The `cursor` of the next page, if there is one."""
 
 
-def page_of(found: Sequence[Item], limit: int, cursor_after: Callable[[Item], object]) -> dict[str, Any]:
-    """`found` was fetched with one more than the limit, which shows whether more follow."""
-    return {"items": found[:limit], "next": str(cursor_after(found[limit - 1])) if len(found) > limit else None}
+def page_of(items: Sequence[Item], limit: int, cursor_after: Callable[[Item], object]) -> dict[str, Any]:
+    """Builds a page from up to `limit + 1` items. The extra one shows that there is a next page."""
+    return {"items": items[:limit], "next": str(cursor_after(items[limit - 1])) if len(items) > limit else None}
 
 
-def numbered_page(fetch: Callable[[int, int], Sequence[Any]], cursor: str | None, limit: int) -> dict[str, Any]:
-    """For what has fixed places. `fetch` takes a start and a stop."""
+def offset_page(fetch: Callable[[int, int], Sequence[Any]], cursor: str | None, limit: int) -> dict[str, Any]:
+    """A page whose cursor is an offset, for items with stable positions. `fetch` takes a start and a stop."""
     start = int(cursor or 0)
     return page_of(fetch(start, start + limit + 1), limit, lambda _: start + limit)

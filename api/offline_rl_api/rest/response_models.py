@@ -1,4 +1,4 @@
-"""What the routes answer with."""
+"""Response bodies."""
 
 from datetime import datetime
 from typing import Any
@@ -9,11 +9,11 @@ from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.jobs.store import Kind, Status, StoredJob
 
 
-class Shape(BaseModel):
+class _ResponseModel(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Version(Shape):
+class Version(_ResponseModel):
     name: str
     version: int
     fingerprint: str
@@ -24,7 +24,7 @@ class Version(Shape):
     created: str
 
 
-class Spread(Shape):
+class Spread(_ResponseModel):
     mean: float
     std: float
     min: float
@@ -43,7 +43,7 @@ class VersionDetail(Version, extra="allow"):
     warnings: list[str]
 
 
-class Ancestor(Shape):
+class Ancestor(_ResponseModel):
     dataset: str
     fingerprint: str
     exists: bool
@@ -53,7 +53,7 @@ class Ancestor(Shape):
     parents: list[str] = []
 
 
-class Trajectory(Shape):
+class Trajectory(_ResponseModel):
     """One agent's part of an episode."""
 
     number: int
@@ -68,25 +68,25 @@ class Trajectory(Shape):
     tags: Json[Any] | None
 
 
-class Deleted(Shape):
+class Deleted(_ResponseModel):
     deleted: list[str]
 
 
-class Uploaded(Shape):
+class Uploaded(_ResponseModel):
     source: str
     """To give to `POST /v1/datasets`."""
     filename: str
     bytes: int
 
 
-class Progress(Shape):
+class Progress(_ResponseModel):
     """In updates, or for a sweep in trials."""
 
     done: int
     total: int
 
 
-class JobSummary(Shape):
+class JobSummary(_ResponseModel):
     id: str
     kind: Kind
     status: Status
@@ -109,10 +109,11 @@ class JobDetail(JobSummary):
     """What the command prints with `--json`."""
     warnings: list[str]
     trials: list[str]
-    """A sweep's."""
+    """The names of a sweep's trials."""
 
 
-def described(job: StoredJob) -> dict[str, Any]:
-    live = {"progress": JobFiles(job.id).progress()} if job.status == "running" else {}
-    nothing_yet: dict[str, Any] = {"progress": None, "error": None, "result": None, "warnings": []}
-    return vars(job) | nothing_yet | job.outcome | live | {"trials": job.work.get("trials", [])}
+def job_details(job: StoredJob) -> dict[str, Any]:
+    """The fields of `JobDetail`, with the current progress of a running job."""
+    live_progress = {"progress": JobFiles(job.id).progress()} if job.status == "running" else {}
+    empty_outcome: dict[str, Any] = {"progress": None, "error": None, "result": None, "warnings": []}
+    return vars(job) | empty_outcome | job.outcome | live_progress | {"trials": job.work.get("trials", [])}

@@ -1,4 +1,4 @@
-"""Uploads."""
+"""Routes that upload files to import, list them and delete them."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from offline_rl_api import uploads
 from offline_rl_api.app_state import service_of
-from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, numbered_page
+from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, offset_page
 from offline_rl_api.rest.response_models import Deleted, Uploaded
 
 router = APIRouter(prefix="/v1/uploads", tags=["datasets"])
@@ -33,8 +33,8 @@ async def upload(request: Request, filename: str = "upload") -> Uploaded:
 
 @router.get("", response_model=Page[Uploaded])
 def list_uploads(cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
-    """Those that have not been imported."""
-    return numbered_page(lambda start, stop: uploads.kept()[start:stop], cursor, limit)
+    """The uploads that have not been imported."""
+    return offset_page(lambda start, stop: uploads.list_finished()[start:stop], cursor, limit)
 
 
 @router.delete("/{id}")

@@ -10,8 +10,8 @@ async function refresh() {
       for (const box of live.querySelectorAll("input:checked")) {
         fresh.querySelector(`input[value="${box.value}"]`)?.setAttribute("checked", "");
       }
-      for (const open of live.querySelectorAll("details[id]")) {
-        fresh.querySelector(`#${open.id}`)?.toggleAttribute("open", open.open);
+      for (const details of live.querySelectorAll("details[id]")) {
+        fresh.querySelector(`#${details.id}`)?.toggleAttribute("open", details.open);
       }
       live.replaceWith(fresh);
     }
@@ -32,5 +32,5 @@ document.addEventListener("load", ({ target: frame }) => {
 
 // Too large a file is refused before it is sent, while the form is still filled in.
 document.addEventListener("change", ({ target: input }) => {
-  if (input.dataset.most) input.setCustomValidity(input.files[0]?.size > input.dataset.most ? "This file is too large." : "");
+  if (input.dataset.maxBytes) input.setCustomValidity(input.files[0]?.size > input.dataset.maxBytes ? "This file is too large." : "");
 });

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("datasets/*.md")]
 
 
-def blocks(page, language):
+def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
@@ -24,15 +24,15 @@ def pages_with(text):
 
 @pages_with("```python")
 def test_the_python_examples_run(page, tmp_path):
-    (tmp_path / "example.py").write_text("\n".join(blocks(page, "python")))
+    (tmp_path / "example.py").write_text("\n".join(code_blocks(page, "python")))
     assert runpy.run_path("example.py")["orl"] is orl
 
 
 @pages_with("```yaml")
 def test_the_job_examples_are_valid(page):
-    for block in blocks(page, "yaml"):
-        own_code_left_out = re.sub(r'.*"my_\w+:.*\n', "", block)
-        settings = yaml.safe_load(own_code_left_out)
+    for block in code_blocks(page, "yaml"):
+        without_user_code = re.sub(r'.*"my_\w+:.*\n', "", block)
+        settings = yaml.safe_load(without_user_code)
         assert orl.Job(**{"dataset": "any", "algorithm": "bc"} | settings).model_fields_set >= settings.keys()
 
 

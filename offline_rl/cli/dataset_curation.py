@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli.options import DatasetArgument, EngineOption, Name
-from offline_rl.cli.output import JsonFlag, print_dataset, print_result, table, working
+from offline_rl.cli.output import JsonFlag, format_table, print_dataset, print_result, stdout_to_stderr
 from offline_rl.formatting import number
 
 app = typer.Typer()
@@ -16,8 +16,10 @@ Time = Annotated[
 ]
 
 
-def _split_at_commas(lists: list[str] | None) -> list[str] | None:
-    return None if not lists else [own.strip() for text in lists for own in text.split(",")]
+def _split_at_commas(arguments: list[str] | None) -> list[str] | None:
+    if not arguments:
+        return None
+    return [name.strip() for text in arguments for name in text.split(",")]
 
 
 @app.command("filter")
@@ -42,7 +44,7 @@ def filter_(
     """Keep the episodes that meet every condition."""
     from offline_rl.registry.curation import filter_dataset
 
-    made = filter_dataset(
+    filtered = filter_dataset(
         dataset,
         name=name,
         min_return=min_return,
@@ -57,7 +59,7 @@ def filter_(
         top=top,
         engine=cast(Any, engine),
     )
-    print_dataset(made.summary(), as_json)
+    print_dataset(filtered.summary(), as_json)
 
 
 @app.command()
@@ -75,14 +77,15 @@ def split(
     """Split a dataset in two by episode, at random or at a time."""
     from offline_rl.registry.curation import split_dataset
 
-    made = split_dataset(
+    parts = split_dataset(
         dataset, fraction=fraction, seed=seed, at=at, names=_split_at_commas(names), engine=cast(Any, engine)
     )
-    summaries = [own.summary() for own in made]
+    summaries = [part.summary() for part in parts]
     rows = [
-        (f"{own['name']}@{own['version']}", f"{own['episodes']:,}", number(own["mean_return"])) for own in summaries
+        (f"{summary['name']}@{summary['version']}", f"{summary['episodes']:,}", number(summary["mean_return"]))
+        for summary in summaries
     ]
-    print_result(summaries, as_json, table([("Dataset", "Episodes", "Mean return"), *rows], right=(1, 2)))
+    print_result(summaries, as_json, format_table([("Dataset", "Episodes", "Mean return"), *rows], right=(1, 2)))
 
 
 @app.command()
@@ -108,7 +111,7 @@ def export(
     """Write a dataset as Minari's or D4RL's."""
     from offline_rl.registry.exporting import export_dataset
 
-    with working():
+    with stdout_to_stderr():
         path = export_dataset(dataset, out, format=cast(Any, format))
     print_result({"path": str(path)}, as_json, f"Exported to {path}")
 

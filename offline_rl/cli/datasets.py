@@ -6,63 +6,65 @@ import typer
 
 from offline_rl.cli import dataset_curation
 from offline_rl.cli.options import DatasetArgument, EngineOption, Force, Name
-from offline_rl.cli.output import JsonFlag, print_dataset, print_result, table, working
+from offline_rl.cli.output import JsonFlag, format_table, print_dataset, print_result, stdout_to_stderr
 from offline_rl.errors import InputError
 from offline_rl.formatting import number
 
 app = typer.Typer(help="Import, inspect, curate and export datasets.", no_args_is_help=True)
 
-_SOURCES = (
+_SOURCE_HELP = (
     "A file, folder, glob or zip of tables (CSV, Excel, Parquet, Arrow, JSON), HDF5 (D4RL, d3rlpy), npz or RLlib "
     "recordings; a Minari dataset; minari://ID or d4rl://ID."
 )
-_ROLES = (
+_COLUMN_HELP = (
     "Which columns or arrays play a role: episode, step, time, group, agent, obs, next_obs, action, reward, cost, "
     "terminated, truncated, done, start, action_prob, action_logp, action_mask, info or extra. COLUMNS is a name, a "
     "comma list or a glob; not:NAME inverts a flag. Repeatable."
 )
 
 
-def _text(metavar: str, help: str) -> Any:
+def _option(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
 @app.command("import")
 def import_(
-    source: Annotated[str, typer.Argument(help=_SOURCES)],
+    source: Annotated[str, typer.Argument(help=_SOURCE_HELP)],
     name: Name,
     format: Annotated[
-        str | None, _text("F", "minari, d4rl, d3rlpy, npz, rllib, parquet, arrow, csv, xlsx, json or jsonl.")
+        str | None, _option("F", "minari, d4rl, d3rlpy, npz, rllib, parquet, arrow, csv, xlsx, json or jsonl.")
     ] = None,
-    env: Annotated[str | None, _text("ID", "The environment that the data came from.")] = None,
+    env: Annotated[str | None, _option("ID", "The environment that the data came from.")] = None,
     action_space: Annotated[
-        str | None, _text("discrete:N|box:LOW:HIGH", "By default the environment's or the data's.")
+        str | None, _option("discrete:N|box:LOW:HIGH", "By default the environment's or the data's.")
     ] = None,
-    column: Annotated[list[str] | None, _text("ROLE=COLUMNS", _ROLES)] = None,
-    categorical: Annotated[list[str] | None, _text("COLUMNS", "Columns of categories that look like numbers.")] = None,
+    column: Annotated[list[str] | None, _option("ROLE=COLUMNS", _COLUMN_HELP)] = None,
+    categorical: Annotated[
+        list[str] | None, _option("COLUMNS", "Columns of categories that look like numbers.")
+    ] = None,
     episode_every: Annotated[
-        str | None, _text("PERIOD|row|file", "Cut a running log, as in 1d; or make each row or file an episode.")
+        str | None, _option("PERIOD|row|file", "Cut a running log, as in 1d; or make each row or file an episode.")
     ] = None,
-    episode_length: Annotated[int | None, _text("N", "Truncate an episode that has not ended after N rows.")] = None,
-    reward_delay: Annotated[int | None, _text("N", "How many rows after its action a reward is logged.")] = None,
-    max_gap: Annotated[str | None, _text("PERIOD", "Cut where rows are further apart, as in 30min.")] = None,
-    missing: Annotated[str | None, _text("error|ffill:N|cut", "What a missing value does. By default error.")] = None,
+    episode_length: Annotated[int | None, _option("N", "Truncate an episode that has not ended after N rows.")] = None,
+    reward_delay: Annotated[int | None, _option("N", "How many rows after its action a reward is logged.")] = None,
+    max_gap: Annotated[str | None, _option("PERIOD", "Cut where rows are further apart, as in 30min.")] = None,
+    missing: Annotated[str | None, _option("error|ffill:N|cut", "What a missing value does. By default error.")] = None,
     placeholders: Annotated[
-        str | None, _text("error|missing|keep", "What a stray value such as -9999 does. By default error.")
+        str | None, _option("error|missing|keep", "What a stray value such as -9999 does. By default error.")
     ] = None,
-    time_format: Annotated[str | None, _text("FORMAT", "How times are written, as in '%d/%m/%Y %H:%M'.")] = None,
-    timezone: Annotated[str | None, _text("ZONE", "Of local times and days, as in Europe/Berlin.")] = None,
-    encoding: Annotated[str | None, _text("E", "Unless it is UTF-8, UTF-16 or Windows-1252.")] = None,
+    time_format: Annotated[str | None, _option("FORMAT", "How times are written, as in '%d/%m/%Y %H:%M'.")] = None,
+    timezone: Annotated[str | None, _option("ZONE", "Of local times and days, as in Europe/Berlin.")] = None,
+    encoding: Annotated[str | None, _option("E", "Unless it is UTF-8, UTF-16 or Windows-1252.")] = None,
     no_header: Annotated[bool, typer.Option("--no-header", help="The columns are then 0, 1, 2, ...")] = False,
-    sheet: Annotated[str | None, _text("NAME", "Which of a workbook's sheets. By default all.")] = None,
-    decimal: Annotated[str | None, _text(".|,", "A CSV file's decimal mark, where that is ambiguous.")] = None,
-    boundaries: Annotated[str | None, _text("any|last-terminal|timeouts", "Which flags end an episode.")] = None,
-    time_limit: Annotated[int | None, _text("STEPS", "Store a terminal after this many steps as truncated.")] = None,
+    sheet: Annotated[str | None, _option("NAME", "Which of a workbook's sheets. By default all.")] = None,
+    decimal: Annotated[str | None, _option(".|,", "A CSV file's decimal mark, where that is ambiguous.")] = None,
+    boundaries: Annotated[str | None, _option("any|last-terminal|timeouts", "Which flags end an episode.")] = None,
+    time_limit: Annotated[int | None, _option("STEPS", "Store a terminal after this many steps as truncated.")] = None,
     clip_actions: Annotated[
         bool, typer.Option("--clip-actions", help="Store actions clipped to their bounds.")
     ] = False,
     actions_normalised: Annotated[bool | None, typer.Option(help="Whether RLlib had normalize_actions on.")] = None,
-    max_expansion: Annotated[int | None, _text("N", "How many times its size a compressed file may hold.")] = None,
+    max_expansion: Annotated[int | None, _option("N", "How many times its size a compressed file may hold.")] = None,
     append: Annotated[
         bool, typer.Option("--append", help="Add new files to the newest version, with its options.")
     ] = False,
@@ -79,8 +81,9 @@ def import_(
         if not equals:
             raise InputError(f"Expected --column ROLE=COLUMNS, got {assignment!r}.")
         columns.setdefault(role.strip(), []).append(patterns)
-    with working():
-        result = (preview_import if dry_run else import_dataset)(
+    run_import = preview_import if dry_run else import_dataset
+    with stdout_to_stderr():
+        result = run_import(
             source,
             name=name,
             append=append,
@@ -116,21 +119,22 @@ def list_(as_json: JsonFlag = False) -> None:
     """List every version of every dataset."""
     from offline_rl.registry.catalogue import list_datasets
 
-    found = list_datasets()
+    versions = list_datasets()
     rows = [
         (
-            f"{own['name']}@{own['version']}",
-            f"{own['episodes']:,}",
-            f"{own['steps']:,}",
-            number(own["mean_return"]),
-            own["created"],
+            f"{version['name']}@{version['version']}",
+            f"{version['episodes']:,}",
+            f"{version['steps']:,}",
+            number(version["mean_return"]),
+            version["created"],
         )
-        for own in found
+        for version in versions
     ]
-    text = table([("Dataset", "Episodes", "Steps", "Mean return", "Created"), *rows], right=(1, 2, 3))
-    print_result(
-        found, as_json, text if found else "No datasets yet. Add one with `offline-rl datasets import` or `record`."
-    )
+    if versions:
+        text = format_table([("Dataset", "Episodes", "Steps", "Mean return", "Created"), *rows], right=(1, 2, 3))
+    else:
+        text = "No datasets yet. Add one with `offline-rl datasets import` or `record`."
+    print_result(versions, as_json, text)
 
 
 @app.command()
@@ -156,7 +160,7 @@ def check(dataset: DatasetArgument, engine: EngineOption = "auto", as_json: Json
 @app.command()
 def report(
     dataset: DatasetArgument,
-    out: Annotated[str | None, _text("FILE", "By default NAME-report.html, here.")] = None,
+    out: Annotated[str | None, _option("FILE", "By default NAME-report.html, here.")] = None,
     force: Force = False,
     as_json: JsonFlag = False,
 ) -> None:

@@ -15,11 +15,11 @@ from offline_rl.cli.output import (
     assessment_text,
     comparison_text,
     evaluation_rows,
+    format_table,
     print_dataset,
     print_result,
-    table,
+    stdout_to_stderr,
     verdict_text,
-    working,
 )
 from offline_rl.cli.torch_import import importing_torch
 from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, describe_error
@@ -35,8 +35,8 @@ app = typer.Typer(
 app.add_typer(datasets.app, name="datasets")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         print(f"offline-rl {version('offline-rl')}")
@@ -44,7 +44,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _begin(
+def _before_any_command(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
@@ -64,12 +64,13 @@ def demo(
     with importing_torch():
         from offline_rl.jobs.demo import demo as run_demo
 
-    with working():
+    with stdout_to_stderr():
         dataset, runs, page = run_demo(out, force)
-    data, results = dataset.summary(), {run.record.job["algorithm"]["name"]: run.summary() for run in runs}
+    dataset_summary = dataset.summary()
+    results = {run.record.job["algorithm"]["name"]: run.summary() for run in runs}
     rows = [
         ("", "Mean return", "95% interval", "Updates"),
-        (f"the data ({dataset.reference})", number(data["mean_return"]), "", ""),
+        (f"the data ({dataset.reference})", number(dataset_summary["mean_return"]), "", ""),
     ]
     for name, result in results.items():
         score = result["evaluation"]
@@ -81,8 +82,8 @@ def demo(
                 f"{result['updates']:,}",
             )
         )
-    text = f"\n{table(rows, right=(1, 2, 3))}\n\nReport: {page}"
-    print_result({"dataset": data, "runs": results, "report": str(page)}, as_json, text)
+    text = f"\n{format_table(rows, right=(1, 2, 3))}\n\nReport: {page}"
+    print_result({"dataset": dataset_summary, "runs": results, "report": str(page)}, as_json, text)
 
 
 @app.command()
@@ -105,7 +106,7 @@ def record(
     from offline_rl.config.job_file import parse_assignments, parse_yaml
     from offline_rl.jobs.record import record as run_record
 
-    with working():
+    with stdout_to_stderr():
         dataset = run_record(
             env,
             name=name,
@@ -146,43 +147,50 @@ def train(
     from offline_rl.fs.paths import locate
     from offline_rl.runs.run import Run
 
-    if resume and out is None and Run.is_at(beside := locate(job).parent):
-        out = str(beside)
-    with working():
-        loaded = load_job(job, parse_assignments(settings or ()))
-    if loaded.sweep is not None:
-        return _sweep(loaded, out, allow or [], as_json)
-    with working():
+    if resume and out is None:
+        job_folder = locate(job).parent
+        if Run.is_at(job_folder):
+            out = str(job_folder)
+    with stdout_to_stderr():
+        loaded_job = load_job(job, parse_assignments(settings or ()))
+    if loaded_job.sweep is not None:
+        return _train_sweep(loaded_job, out, allow or [], as_json)
+    with stdout_to_stderr():
         try:
-            run = run_train(loaded, out=out, resume=resume, allow=allow or ())
-        except KeyboardInterrupt as stop:
-            raise OfflineRLError(" ".join(getattr(stop, "__notes__", ["Stopped before training began."]))) from None
+            run = run_train(loaded_job, out=out, resume=resume, allow=allow or ())
+        except KeyboardInterrupt as interrupt:
+            raise OfflineRLError(
+                " ".join(getattr(interrupt, "__notes__", ["Stopped before training began."]))
+            ) from None
     result = run.summary()
     speed = f"{number(result['updates_per_second'])} per second, {result['data_wait_fraction']:.1%} waiting for data"
     rows = [("Updates", f"{result['updates']:,} ({speed})")]
-    logged = [("In the data", number(run.record.dataset["mean_return"]))]
+    logged_rows = [("In the data", number(run.record.dataset["mean_return"]))]
     if result["evaluation"]:
-        rows += evaluation_rows(result["evaluation"]) + logged
+        rows += evaluation_rows(result["evaluation"]) + logged_rows
     elif not result["assessment"]:
-        rows += [("Mean return", "not evaluated: set evaluation.env, or evaluation.holdout to use the log"), *logged]
+        rows += [
+            ("Mean return", "not evaluated: set evaluation.env, or evaluation.holdout to use the log"),
+            *logged_rows,
+        ]
     rows += [("Run", result["run"]), ("Report", result["report"])]
-    judged = f"{assessment_text(result['assessment'])}\n\n" if result["assessment"] else ""
-    return print_result(result, as_json, judged + table(rows) + verdict_text(result))
+    estimates_text = f"{assessment_text(result['assessment'])}\n\n" if result["assessment"] else ""
+    return print_result(result, as_json, estimates_text + format_table(rows) + verdict_text(result))
 
 
-def _sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:
+def _train_sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:
     from offline_rl.jobs.sweep import sweep
 
-    with working():
+    with stdout_to_stderr():
         try:
             result = sweep(job, out=out, allow=allow).summary()
         except KeyboardInterrupt:
             raise OfflineRLError("The sweep was stopped. To go on, repeat the command.") from None
     counts = f"{len(result['runs'])} finished, {len(result['skipped'])} of them earlier; {len(result['failed'])} failed"
     rows = [("Trials", counts), ("Sweep", result["sweep"]), ("Report", result["report"] or "none")]
-    print_result(result, as_json, comparison_text(result["comparison"]) + table(rows))
+    print_result(result, as_json, comparison_text(result["comparison"]) + format_table(rows))
     if result["failed"]:
-        raise OfflineRLError("\n".join(f"The trial {name} {why}" for name, why in result["failed"].items()))
+        raise OfflineRLError("\n".join(f"The trial {name} {reason}" for name, reason in result["failed"].items()))
 
 
 for command in (run_commands.evaluate, run_commands.report, run_commands.export, serve.serve):
@@ -190,10 +198,14 @@ for command in (run_commands.evaluate, run_commands.report, run_commands.export,
 
 
 def main() -> None:
-    usual = warnings.formatwarning
-    warnings.formatwarning = lambda message, category, *where, **more: (
-        f"Warning: {message}\n" if issubclass(category, OfflineRLWarning) else usual(message, category, *where, **more)
-    )
+    default_format = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> str:
+        if issubclass(category, OfflineRLWarning):
+            return f"Warning: {message}\n"
+        return default_format(message, category, *args, **kwargs)
+
+    warnings.formatwarning = format_warning
     try:
         app()
     except Exception as error:

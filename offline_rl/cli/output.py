@@ -15,8 +15,8 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document 
 
 
 @contextmanager
-def working() -> Iterator[None]:
-    """Whatever users' code and environments print goes to standard error, so that the result stands alone."""
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps what users' code and environments print out of standard output, which holds only the result."""
     with redirect_stdout(sys.stderr):
         yield
 
@@ -25,15 +25,18 @@ def print_result(document: Any, as_json: bool, text: str) -> None:
     print(json.dumps(document, indent=1) if as_json else text)
 
 
-def table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> str:
-    """Aligned columns. No cell is ever cut or wrapped, so that paths can be copied."""
+def format_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> str:
+    """Aligns columns, to the right for the indices in `right`. No cell is cut or wrapped, so paths can be copied."""
     cells = list(rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        "  ".join(cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row))
-        for row in cells
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    lines = []
+    for row in cells:
+        padded = [
+            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            for column, cell in enumerate(row)
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def score_text(score: Mapping[str, Any]) -> str:
@@ -52,39 +55,49 @@ def evaluation_rows(evaluation: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _span(interval: Mapping[str, Any]) -> str:
+def _interval_text(interval: Mapping[str, Any]) -> str:
     return f"{number(interval['low'])} to {number(interval['high'])}"
 
 
 def assessment_text(assessment: Mapping[str, Any]) -> str:
-    held = "held-out " * assessment["held_out"]
-    lines = [f"From {assessment['episodes']:,} {held}episodes of {assessment['dataset']}:"]
+    held_out = "held-out " if assessment["held_out"] else ""
+    lines = [f"From {assessment['episodes']:,} {held_out}episodes of {assessment['dataset']}:"]
     if assessment["left_out"]:
         lines.append(f"{assessment['left_out']:,} more were left out, since the policy was trained on them.")
     for name, fit in assessment["modules"].items():
+        prefix = f"{name}: " if len(assessment["modules"]) > 1 else ""
         lines.append(
-            f"{f'{name}: ' * (len(assessment['modules']) > 1)}loss {number(fit['loss'])}, agrees with the log at "
+            f"{prefix}loss {number(fit['loss'])}, agrees with the log at "
             f"{fit['agreement']:.1%} of the steps, outside its range at {fit['outside_range']:.1%}"
         )
     rows = [(f"Discount {assessment['discount']:g}", "Value", "95% interval", "Effective episodes", "Policy")]
     if logged := assessment["logged"]:
-        rows.append(("logged", number(logged["value"]), _span(logged), "", ""))
+        rows.append(("logged", number(logged["value"]), _interval_text(logged), "", ""))
     remarks: dict[tuple[str, str], list[str]] = {}
-    for name, own in assessment["estimates"].items():
-        if "unavailable" in own:
-            remarks.setdefault(("Unavailable", own["unavailable"]), []).append(name)
+    for name, estimate in assessment["estimates"].items():
+        if "unavailable" in estimate:
+            remarks.setdefault(("Unavailable", estimate["unavailable"]), []).append(name)
             continue
-        rows.append((name, number(own["value"]), _span(own), number(own["effective_sample_size"]), own["policy"]))
-        for doubt in own["doubts"]:
+        rows.append(
+            (
+                name,
+                number(estimate["value"]),
+                _interval_text(estimate),
+                number(estimate["effective_sample_size"]),
+                estimate["policy"],
+            )
+        )
+        for doubt in estimate["doubts"]:
             remarks.setdefault(("Do not trust", doubt), []).append(name)
-    lines += ["", table(rows, right=(1, 2, 3))] if logged else []
+    if logged:
+        lines += ["", format_table(rows, right=(1, 2, 3))]
     if assessment["behaviour"] == "fitted":
         lines.append("The logged actions' probabilities come from a fitted behaviour model.")
-    return "\n".join(lines + [f"{kind}: {', '.join(names)}. {why}" for (kind, why), names in remarks.items()])
+    return "\n".join(lines + [f"{kind}: {', '.join(names)}. {reason}" for (kind, reason), names in remarks.items()])
 
 
 def verdict_text(result: Mapping[str, Any]) -> str:
-    """What a command prints last. The sentence has the first reason, and any others come before it."""
+    """The verdict's sentence, which includes its first reason, after any other reasons. Commands print it last."""
     if result["verdict"] is None:
         return ""
     return "\n\n" + "\n".join([*result["verdict"]["reasons"][1:], result["verdict_text"]])
@@ -96,11 +109,13 @@ def comparison_text(comparison: Mapping[str, Any] | None) -> str:
     rows = [("", sentence(comparison["title"]), "95% interval", "Seeds", "")]
     for group in comparison["groups"]:
         if score := group["score"]:
-            doubt = "do not trust it" * group["doubted"]
-            rows.append((group["label"], number(score["value"]), _span(score), str(len(group["seeds"])), doubt))
+            doubt = "do not trust it" if group["doubted"] else ""
+            rows.append(
+                (group["label"], number(score["value"]), _interval_text(score), str(len(group["seeds"])), doubt)
+            )
     if logged := comparison["logged"]:
-        rows.append(("the logged policy", number(logged["value"]), _span(logged), "", ""))
-    lines = [table(rows, right=(1, 2, 3))]
+        rows.append(("the logged policy", number(logged["value"]), _interval_text(logged), "", ""))
+    lines = [format_table(rows, right=(1, 2, 3))]
     if not comparison["same_conditions"]:
         lines.append("They were judged under different conditions, so these scores may not compare.")
     elif comparison["one_seed"]:
@@ -126,19 +141,20 @@ def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
         rows.append(
             ("No successor", f"{left_out:,} last steps have no next observation; bootstrapped targets omit them")
         )
-    for agent, own in summary["agents"].items():
-        whose = f" of {agent}" * (len(summary["agents"]) > 1)
-        rows += [(f"Observations{whose}", own["observation_space"]), (f"Actions{whose}", own["action_space"])]
-    for role, columns in (summary.get("roles") or next(iter(summary["agents"].values()))["columns"]).items():
+    for agent, spaces in summary["agents"].items():
+        suffix = f" of {agent}" if len(summary["agents"]) > 1 else ""
+        rows += [(f"Observations{suffix}", spaces["observation_space"]), (f"Actions{suffix}", spaces["action_space"])]
+    roles = summary.get("roles") or next(iter(summary["agents"].values()))["columns"]
+    for role, columns in roles.items():
         rows.append((f"Columns of {role}", listing(columns)))
     rows += [("Made from", parent["dataset"]) for parent in summary["origin"].get("parents", ())]
     if summary["environment"]:
         rows.append(("Environment", summary["environment"]["id"]))
     rows += [("Fingerprint", summary["fingerprint"]), ("Path", summary["path"] or "none: nothing was stored")]
-    text = table(rows)
-    if first := summary.get("rows"):
-        cells = [tuple(textwrap.shorten(str(value), 40) for value in row.values()) for row in first]
-        text += "\n\n" + table([tuple(first[0]), *cells])
+    text = format_table(rows)
+    if preview_rows := summary.get("rows"):
+        cells = [tuple(textwrap.shorten(str(value), 40) for value in row.values()) for row in preview_rows]
+        text += "\n\n" + format_table([tuple(preview_rows[0]), *cells])
     print_result(summary, as_json, text)
     for warning in summary["warnings"]:
         print(f"Warning: {warning}", file=sys.stderr)

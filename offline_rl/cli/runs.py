@@ -1,11 +1,19 @@
-"""The commands that judge a run, and take its policy out."""
+"""The commands that act on a trained run: evaluate, report and export."""
 
 from typing import Annotated, Any, cast
 
 import typer
 
 from offline_rl.cli.options import Allow, Callbacks, EnvArgs, Force, MaxSteps
-from offline_rl.cli.output import JsonFlag, assessment_text, evaluation_rows, print_result, table, verdict_text, working
+from offline_rl.cli.output import (
+    JsonFlag,
+    assessment_text,
+    evaluation_rows,
+    format_table,
+    print_result,
+    stdout_to_stderr,
+    verdict_text,
+)
 from offline_rl.cli.torch_import import importing_torch
 
 RunArgument = Annotated[str, typer.Argument(help="A run's folder.")]
@@ -42,18 +50,22 @@ def evaluate(
     from offline_rl.config.job_file import parse_assignments, parse_yaml
     from offline_rl.runs.run import Run
 
-    opened, texts = Run(run), []
-    stored = opened.record.job["evaluation"]
-    result: dict[str, Any] = {"run": str(opened.path)}
-    plays = animate or any(own is not None for own in (env, env_args, episodes, seed, max_steps, runners, callbacks))
-    estimates = any(given is not None for given in (dataset, discount, behaviour, fqe_updates, max_seconds))
-    if not plays and not estimates:
-        plays, estimates = stored["holdout"] is None or bool(opened.evaluations()), stored["holdout"] is not None
-    assessed = evaluated = None
-    with working():
-        if estimates:
-            assessed = estimate(
-                opened,
+    trained_run = Run(run)
+    rollout_flags = (env, env_args, episodes, seed, max_steps, runners, callbacks)
+    estimate_flags = (dataset, discount, behaviour, fqe_updates, max_seconds)
+    run_rollouts = animate or any(flag is not None for flag in rollout_flags)
+    run_estimates = any(flag is not None for flag in estimate_flags)
+    if not run_rollouts and not run_estimates:
+        has_holdout = trained_run.record.job["evaluation"]["holdout"] is not None
+        run_rollouts = not has_holdout or bool(trained_run.evaluations())
+        run_estimates = has_holdout
+    result: dict[str, Any] = {"run": str(trained_run.path)}
+    texts = []
+    assessment = evaluation = None
+    with stdout_to_stderr():
+        if run_estimates:
+            assessment = estimate(
+                trained_run,
                 dataset,
                 discount=discount,
                 behaviour=cast(Any, behaviour),
@@ -62,12 +74,12 @@ def evaluate(
                 best=best,
                 allow=allow or (),
             )
-            assessment = assessed.model_dump(mode="json")
-            result |= {"estimates": assessment["estimates"], "assessment": assessment}
-            texts.append(assessment_text(assessment))
-        if plays:
-            evaluated = run_evaluate(
-                opened,
+            assessment_json = assessment.model_dump(mode="json")
+            result |= {"estimates": assessment_json["estimates"], "assessment": assessment_json}
+            texts.append(assessment_text(assessment_json))
+        if run_rollouts:
+            evaluation = run_evaluate(
+                trained_run,
                 env=env,
                 env_args=parse_assignments(env_args or ()),
                 episodes=episodes,
@@ -79,10 +91,10 @@ def evaluate(
                 best=best,
                 allow=allow or (),
             )
-            evaluation = evaluated.model_dump(mode="json")
-            result |= {"evaluation": evaluation}
-            texts.insert(0, table(evaluation_rows(evaluation)))
-    result |= opened.verdict_by(evaluated, assessed)
+            evaluation_json = evaluation.model_dump(mode="json")
+            result |= {"evaluation": evaluation_json}
+            texts.insert(0, format_table(evaluation_rows(evaluation_json)))
+    result |= trained_run.verdict_by(evaluation, assessment)
     print_result(result, as_json, "\n\n".join(texts) + verdict_text(result))
 
 
@@ -114,12 +126,11 @@ def export(
     from offline_rl.policy.onnx_export import export_policy
     from offline_rl.runs.run import Run
 
-    with working():
-        written = export_policy(
-            Run(run).policy_folder(best) if best else run, out, module=module, allow=allow or (), force=force
-        )
-    rows = [("Model", str(written.path))]
-    for title, described in (("Input", written.inputs), ("Output", written.outputs)):
-        rows += [(title, f"{name}: {kind}") for name, kind in described.items()]
-    result = {"path": str(written.path), "inputs": written.inputs, "outputs": written.outputs}
-    print_result(result, as_json, table(rows))
+    with stdout_to_stderr():
+        source = Run(run).policy_folder(best) if best else run
+        exported = export_policy(source, out, module=module, allow=allow or (), force=force)
+    rows = [("Model", str(exported.path))]
+    for title, tensors in (("Input", exported.inputs), ("Output", exported.outputs)):
+        rows += [(title, f"{name}: {description}") for name, description in tensors.items()]
+    result = {"path": str(exported.path), "inputs": exported.inputs, "outputs": exported.outputs}
+    print_result(result, as_json, format_table(rows))

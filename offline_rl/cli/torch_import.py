@@ -1,4 +1,4 @@
-"""Getting to work sooner."""
+"""Speeds up the import of torch."""
 
 import gc
 import sys
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
-    """Its objects last until the end, and searching them for cycles takes a quarter of the import."""
+    """Pauses garbage collection, which takes a quarter of the import's time. torch's objects are never freed anyway."""
     if "torch" in sys.modules:
         yield
         return

@@ -1,4 +1,4 @@
-"""Ranks runs, taking the seeds of one job together."""
+"""Ranks runs, aggregating the seeds of each job."""
 
 import json
 from collections import Counter
@@ -12,144 +12,181 @@ from offline_rl.evaluation.statistics import SplitErrors, over_seeds, paired_dif
 from offline_rl.runs.ranking_measures import MEASURE_TITLES, Measure, errors_of, is_doubted, measured
 from offline_rl.runs.run import Run
 
-_MOST_PAIRED = 5
-_NO_DIFFERENCE = ("training.seed", "fingerprint", "sweep")
+_MAX_PAIRED_GROUPS = 5
+_IGNORED_KEYS = ("training.seed", "fingerprint", "sweep")
 
 
-def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if key in _NO_DIFFERENCE:
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields a job's settings by dotted key, without those that do not distinguish jobs."""
+    if key in _IGNORED_KEYS:
         return
     if isinstance(value, Mapping) and value:
-        for name, own in value.items():
-            yield from _flat(own, f"{key}.{name}" if key else name)
+        for name, child in value.items():
+            yield from _flatten(child, f"{key}.{name}" if key else name)
     else:
         yield key, value
 
 
-def grouped(runs: Sequence[Run]) -> list[list[int]]:
-    """The places of the runs whose jobs differ only in their seed, in the order of their first."""
+def group_by_job(runs: Sequence[Run]) -> list[list[int]]:
+    """Groups the indices of runs whose jobs differ only in their seed. Groups are in order of first appearance."""
     groups: dict[str, list[int]] = {}
-    for number, run in enumerate(runs):
+    for index, run in enumerate(runs):
         key = json.dumps(
-            [dict(_flat(run.record.job)), run.record.job["fingerprint"], run.record.updates], sort_keys=True
+            [dict(_flatten(run.record.job)), run.record.job["fingerprint"], run.record.updates], sort_keys=True
         )
-        groups.setdefault(key, []).append(number)
+        groups.setdefault(key, []).append(index)
     return list(groups.values())
 
 
 def differing_settings(runs: Sequence[Run]) -> list[dict[str, Any]]:
-    """For each run, its values of the settings that have another value in some run that has them too."""
-    flat = [dict(_flat(run.record.job)) for run in runs]
-    values: dict[str, set[str]] = {}
-    for own in flat:
-        for key, value in own.items():
-            # An algorithm's own settings are absent from other algorithms' jobs, which is no news.
-            present = [other for other in flat if key in other or not key.startswith("algorithm.")]
-            values.setdefault(key, {json.dumps(other.get(key)) for other in present}).add(json.dumps(value))
-    return [{key: value for key, value in own.items() if len(values[key]) > 1} for own in flat]
+    """For each run, its values of the settings on which the runs differ."""
+    run_settings = [dict(_flatten(run.record.job)) for run in runs]
+    distinct_values: dict[str, set[str]] = {}
+    for settings in run_settings:
+        for key, value in settings.items():
+            # A setting that another algorithm does not have is no difference.
+            comparable = [other for other in run_settings if key in other or not key.startswith("algorithm.")]
+            distinct_values.setdefault(key, {json.dumps(other.get(key)) for other in comparable}).add(json.dumps(value))
+    return [
+        {key: value for key, value in settings.items() if len(distinct_values[key]) > 1} for settings in run_settings
+    ]
 
 
-def labels(runs: Sequence[Run]) -> list[str]:
-    """For one run of each group: the algorithm, with what sets it apart from others of that algorithm."""
+def group_labels(runs: Sequence[Run]) -> list[str]:
+    """Labels each group, given one of its runs: the algorithm, plus the settings that tell its groups apart."""
     names = [str(run.record.job["algorithm"]["name"]) for run in runs]
-    found = []
+    labels = []
     for run, name in zip(runs, names, strict=True):
-        alike = [other for other, own in zip(runs, names, strict=True) if own == name]
-        settings = differing_settings(alike)[alike.index(run)]
+        same_algorithm = [other for other, other_name in zip(runs, names, strict=True) if other_name == name]
+        if len(same_algorithm) == 1:
+            labels.append(name)
+            continue
+        settings = differing_settings(same_algorithm)[same_algorithm.index(run)]
         details = ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())
-        found.append(name if len(alike) == 1 else f"{name} ({details if 0 < len(details) <= 60 else run.path.name})")
-    counts = Counter(found)
-    return [f"{label} ({at})" if counts[label] > 1 else label for at, label in enumerate(found, 1)]
+        labels.append(f"{name} ({details if 0 < len(details) <= 60 else run.path.name})")
+    counts = Counter(labels)
+    return [f"{label} ({number})" if counts[label] > 1 else label for number, label in enumerate(labels, 1)]
 
 
-class _Judged(NamedTuple):
+class _RunResults(NamedTuple):
     """The results by which one run is compared."""
 
     evaluation: Evaluation | None
     assessment: Assessment | None
 
 
-def _results(runs: Sequence[Run]) -> list[_Judged]:
-    """Each run's own, unless those differ and all were also judged by some other, common episodes."""
+def _comparable_results(runs: Sequence[Run]) -> list[_RunResults]:
+    """Each run's default results. If their assessments' conditions differ, it takes any that all runs share."""
     assessments = [run.assessment for run in runs]
-    if len({assessment and assessment.conditions for assessment in assessments}) > 1:
-        finals = [
-            {each.conditions: each for each in run.assessments() if each.updates == run.record.updates} for run in runs
-        ]
-        if common := [conditions for conditions in finals[0] if all(conditions in other for other in finals)]:
-            chosen = min(reversed(common), key=lambda conditions: any(each[conditions].trained_on for each in finals))
-            assessments = [each[chosen] for each in finals]
-    return [_Judged(run.evaluation, assessment) for run, assessment in zip(runs, assessments, strict=True)]
+    if len({assessment.conditions if assessment else None for assessment in assessments}) > 1:
+        assessments = _shared_assessments(runs) or assessments
+    return [_RunResults(run.evaluation, assessment) for run, assessment in zip(runs, assessments, strict=True)]
+
+
+def _shared_assessments(runs: Sequence[Run]) -> list[Assessment | None]:
+    """Each run's assessment of its final weights under conditions that all share, or [] if there are none.
+
+    It takes the newest such conditions, and prefers episodes that no run was trained on.
+    """
+    finals = [
+        {
+            assessment.conditions: assessment
+            for assessment in run.assessments()
+            if assessment.updates == run.record.updates
+        }
+        for run in runs
+    ]
+    shared = [conditions for conditions in finals[0] if all(conditions in final for final in finals)]
+    if not shared:
+        return []
+    chosen = min(reversed(shared), key=lambda conditions: any(final[conditions].trained_on for final in finals))
+    return [final[chosen] for final in finals]
 
 
 def comparison(runs: Sequence[Run]) -> dict[str, Any] | None:
-    """None for a single run. Groups are listed best first, then those that are doubted, then those with no score."""
+    """Ranks the groups of runs: the best first, then the doubted, then those with no score. None for a single run."""
     if len(runs) < 2:
         return None
-    places, results = grouped(runs), _results(runs)
-    measure, firsts = _measure(runs, results), [runs[group[0]] for group in places]
-    scores = [measure and measured(measure, *result) for result in results]
+    group_indices = group_by_job(runs)
+    results = _comparable_results(runs)
+    measure = _choose_measure(runs, results)
+    first_runs = [runs[indices[0]] for indices in group_indices]
+    scores = [measured(measure, *result) if measure else None for result in results]
     groups: list[dict[str, Any]] = []
-    for number, (group, label, settings) in enumerate(
-        zip(places, labels(firsts), differing_settings(firsts), strict=True)
+    for number, (indices, label, settings) in enumerate(
+        zip(group_indices, group_labels(first_runs), differing_settings(first_runs), strict=True)
     ):
-        known = [score for at in group if (score := scores[at]) is not None]
+        group_scores = [scores[index] for index in indices]
+        known_scores = [score for score in group_scores if score is not None]
+        doubted = measure is not None and any(is_doubted(measure, results[index].assessment) for index in indices)
         groups.append(
             {
                 "label": label,
                 "number": number,
-                "runs": [str(runs[at].path) for at in group],
-                "seeds": [runs[at].record.job["training"]["seed"] for at in group],
-                "scores": [None if (score := scores[at]) is None else score.value for at in group],
-                "score": over_seeds(known).model_dump() if known else None,
-                "doubted": measure is not None and any(is_doubted(measure, results[at].assessment) for at in group),
+                "runs": [str(runs[index].path) for index in indices],
+                "seeds": [runs[index].record.job["training"]["seed"] for index in indices],
+                "scores": [None if score is None else score.value for score in group_scores],
+                "score": over_seeds(known_scores).model_dump() if known_scores else None,
+                "doubted": doubted,
                 "settings": settings,
             }
         )
-    sign = 1 if measure == "loss" else -1
-    groups.sort(key=lambda group: (group["doubted"], sign * group["score"]["value"]) if group["score"] else (2, 0))
+    groups.sort(key=lambda group: _rank_key(group, measure))
     scored = [result for result, score in zip(results, scores, strict=True) if score]
-    alike = len({_conditions(result, measure) for result in scored}) <= 1
+    same_conditions = len({_conditions(result, measure) for result in scored}) <= 1
     logged = None
-    if scored and alike and measure not in ("return", "gain", "loss") and scored[0].assessment:
+    if scored and same_conditions and measure not in ("return", "gain", "loss") and scored[0].assessment:
         logged = scored[0].assessment.logged
     return {
-        "logged": logged and logged.model_dump(),
+        "logged": logged.model_dump() if logged else None,
         "measure": measure,
         "title": MEASURE_TITLES[measure] if measure else None,
-        "same_conditions": alike,
+        "same_conditions": same_conditions,
         "one_seed": any(len(group["seeds"]) == 1 for group in groups),
         "groups": groups,
-        "pairs": _pairs(groups, places, results, measure) if measure and alike else [],
+        "pairs": _paired_differences(groups, group_indices, results, measure) if measure and same_conditions else [],
     }
 
 
-def _pairs(
-    groups: Sequence[dict[str, Any]], places: Sequence[list[int]], results: Sequence[_Judged], measure: Measure
+def _rank_key(group: dict[str, Any], measure: Measure | None) -> tuple[int, float]:
+    if not group["score"]:
+        return 2, 0
+    sign = 1 if measure == "loss" else -1
+    return 1 if group["doubted"] else 0, sign * group["score"]["value"]
+
+
+def _paired_differences(
+    groups: Sequence[dict[str, Any]],
+    group_indices: Sequence[list[int]],
+    results: Sequence[_RunResults],
+    measure: Measure,
 ) -> list[dict[str, Any]]:
-    """How far each of the leading groups that can be trusted is above each of those after it."""
+    """The score difference on the same episodes, for every pair among the top groups that are not doubted."""
     paired: dict[str, list[tuple[float, SplitErrors]]] = {}
     for group in groups:
-        found = [(measured(measure, *results[at]), errors_of(measure, *results[at])) for at in places[group["number"]]]
-        if not group["doubted"] and all(score and errors for score, errors in found):
-            paired[group["label"]] = [(score.value, errors) for score, errors in found if score and errors]
+        group_results = [results[index] for index in group_indices[group["number"]]]
+        seed_scores = [(measured(measure, *result), errors_of(measure, *result)) for result in group_results]
+        if not group["doubted"] and all(score and errors for score, errors in seed_scores):
+            paired[group["label"]] = [(score.value, errors) for score, errors in seed_scores if score and errors]
     return [
         {"first": first, "second": second, "difference": paired_difference(paired[first], paired[second]).model_dump()}
-        for first, second in combinations(list(paired)[:_MOST_PAIRED], 2)
+        for first, second in combinations(list(paired)[:_MAX_PAIRED_GROUPS], 2)
     ]
 
 
-def _measure(runs: Sequence[Run], results: Sequence[_Judged]) -> Measure | None:
-    """What the jobs rank by, if they agree; else whatever most runs have."""
-    asked = {run.record.ranked_by for run in runs}
-    running = any(result.assessment and result.assessment.terms.measure == "reward_per_step" for result in results)
-    candidates: list[Measure] = [measure for measure in asked if measure and len(asked) == 1]
-    candidates += ["return", "gain", "fqe", "loss"] if running else ["return", "fqe", "loss"]
+def _choose_measure(runs: Sequence[Run], results: Sequence[_RunResults]) -> Measure | None:
+    """The measure that the most runs have. On a tie the jobs' `rank_by` wins, if they all agree on it."""
+    requested = {run.record.ranked_by for run in runs}
+    is_running_log = any(
+        result.assessment and result.assessment.terms.measure == "reward_per_step" for result in results
+    )
+    candidates: list[Measure] = [measure for measure in requested if measure and len(requested) == 1]
+    candidates += ["return", "gain", "fqe", "loss"] if is_running_log else ["return", "fqe", "loss"]
     counts = [sum(measured(measure, *result) is not None for result in results) for measure in candidates]
     return candidates[counts.index(max(counts))] if any(counts) else None
 
 
-def _conditions(result: _Judged, measure: Measure | None) -> str:
+def _conditions(result: _RunResults, measure: Measure | None) -> str:
     if measure == "return" and result.evaluation:
         return repr(result.evaluation.conditions)
-    return repr(result.assessment and result.assessment.conditions)
+    return repr(result.assessment.conditions if result.assessment else None)

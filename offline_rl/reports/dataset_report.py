@@ -10,23 +10,27 @@ from gymnasium.spaces import Box
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, categories, shape_of
 from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.reports.html_pages import fill, page_path, write_page
+from offline_rl.reports.html_pages import page_path, render_template, write_page
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import episode_table
 
-_BINS, _MOST_BARS, _MOST_CHARTS = 30, 30, 48
-_MOST_LABELS, _SAMPLED_UNITS = 8, 64
+_BINS = 30
+_MAX_BARS = 30
+_MAX_CHARTS = 48
+_MAX_LABELS = 8
+_SAMPLED_UNITS = 64
 
 
 def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None, force: bool = False) -> AnyPath:
     """Writes an HTML page on a dataset, with the JSON beside it: by default as NAME-report.html, here."""
     opened = open_dataset(dataset)
-    episodes, summary = episode_table(opened.index), opened.summary()
-    spreads = {"Return": opened.returns(), "Length in steps": episodes["length"].to_numpy()}
+    episodes = episode_table(opened.index)
+    summary = opened.summary()
+    distributions = {"Return": opened.returns(), "Length in steps": episodes["length"].to_numpy()}
     ends = {"title": "How trajectories end", "labels": list(summary["ends"]), "counts": list(summary["ends"].values())}
     content = {
         "dataset": summary,
-        "episodes": [*(_histogram(title, values) for title, values in spreads.items() if len(values)), ends],
+        "episodes": [*(_histogram(title, values) for title, values in distributions.items() if len(values)), ends],
         "coverage": [_coverage(opened, number) for number in range(len(opened.manifest.spaces))],
     }
     return write_page(page_path(out or f"{opened.name or 'dataset'}-report.html", force), content, _render)
@@ -37,9 +41,13 @@ def _histogram(title: str, values: Array) -> dict[str, Any]:
     if high - low <= 1e-9 * abs(high):
         return {"title": title, "labels": [f"{low:g}"], "counts": [len(values)]}
     if (values % 1 == 0).all():
-        if high - low < _MOST_LABELS:
+        if high - low < _MAX_LABELS:
             counts = np.bincount((values - low).astype(int)).tolist()
-            return {"title": title, "labels": [f"{low + at:.0f}" for at in range(len(counts))], "counts": counts}
+            return {
+                "title": title,
+                "labels": [f"{low + offset:.0f}" for offset in range(len(counts))],
+                "counts": counts,
+            }
         width = math.ceil((high - low + 1) / _BINS)
         edges = low - 0.5 + width * np.arange(math.ceil((high - low + 1) / width) + 1)
     else:
@@ -48,7 +56,7 @@ def _histogram(title: str, values: Array) -> dict[str, Any]:
 
 
 def _coverage(dataset: Dataset, spaces_number: int) -> dict[str, Any]:
-    """From row groups spread evenly over the dataset: all of them, unless it is large."""
+    """Histograms of actions and observations. A large dataset is sampled, by evenly spaced row groups."""
     agents = [agent for agent, number in dataset.manifest.agents.items() if number == spaces_number]
     spaces = dataset.spaces[agents[0]]
     units = [unit for unit in dataset.read_units() if unit.trajectories["agent"][0].as_py() in agents]
@@ -60,36 +68,35 @@ def _coverage(dataset: Dataset, spaces_number: int) -> dict[str, Any]:
     return {
         "agents": agents,
         "steps": int(sum(block.lengths.sum() for block in blocks)),
-        **{role: own[:_MOST_CHARTS] for role, own in charts.items()},
-        "not_shown": sum(max(len(own) - _MOST_CHARTS, 0) for own in charts.values()),
+        **{role: role_charts[:_MAX_CHARTS] for role, role_charts in charts.items()},
+        "not_shown": sum(max(len(role_charts) - _MAX_CHARTS, 0) for role_charts in charts.values()),
     }
 
 
 def _leaf_charts(name: str, leaf: Leaf, values: Array, spaces: AgentSpaces) -> list[dict[str, Any]]:
     size = math.prod(shape_of(leaf))
-    if isinstance(leaf, Box) and size > 2 * _MOST_CHARTS:
-        return [
-            _histogram(
-                f"{name}, all {size:,} numbers", values[:: len(values) * size // 10**6 + 1].ravel().astype(float)
-            )
-        ]
+    if isinstance(leaf, Box) and size > 2 * _MAX_CHARTS:
+        stride = len(values) * size // 10**6 + 1
+        return [_histogram(f"{name}, all {size:,} numbers", values[::stride].ravel().astype(float))]
     charts = []
     for element in range(size):
-        title, own = spaces.naming.element_name(name, element, size), values[:, element]
+        title = spaces.naming.element_name(name, element, size)
+        column = values[:, element]
         if isinstance(leaf, Box):
-            charts.append(_histogram(title, own.astype(float)))
+            charts.append(_histogram(title, column.astype(float)))
             continue
-        count, start = (int(part[element]) for part in categories(leaf))
-        counts = np.bincount(own - start, minlength=count)
-        shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_BARS]).tolist()
-        words = spaces.naming.vocabularies.get(name)
-        labels = [words[at] if words else str(start + at) for at in shown]
-        most = f", the {_MOST_BARS} most frequent of {count:,}" * (count > _MOST_BARS)
-        charts.append({"title": title + most, "labels": labels, "counts": counts[shown].tolist()})
+        count, start = (int(array[element]) for array in categories(leaf))
+        counts = np.bincount(column - start, minlength=count)
+        most_frequent = np.sort(np.argsort(-counts, kind="stable")[:_MAX_BARS]).tolist()
+        vocabulary = spaces.naming.vocabularies.get(name)
+        labels = [vocabulary[index] if vocabulary else str(start + index) for index in most_frequent]
+        if count > _MAX_BARS:
+            title += f", the {_MAX_BARS} most frequent of {count:,}"
+        charts.append({"title": title, "labels": labels, "counts": counts[most_frequent].tolist()})
     return charts
 
 
 def _render(content: Mapping[str, Any]) -> str:
     from offline_rl.reports.charts import count_chart
 
-    return fill("dataset.html", **content, draw=lambda several: [count_chart(own) for own in several])
+    return render_template("dataset.html", **content, draw=lambda distributions: list(map(count_chart, distributions)))

@@ -16,19 +16,20 @@ from offline_rl.formatting import number, sentence
 from offline_rl.fs.atomic import write_atomically
 from offline_rl.fs.paths import AnyPath, locate, open_input
 
-_MARK = {"offline_rl_report": 1}
+_REPORT_MARKER = {"offline_rl_report": 1}
 
 
 def page_path(out: AnyPath | str, force: bool) -> AnyPath:
-    """Where a report may be written. Without `force`, it replaces only another report."""
+    """Resolves and checks a report's path. Without `force`, only an earlier report may be overwritten."""
     page = locate(out).resolve()
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         raise InputError(f"A report is written to a file whose name ends in .html, not to {page}.")
+    # An earlier report is recognised by its first bytes.
     head = files("offline_rl.reports").joinpath("templates/page.html").read_bytes().partition(b"<title>")[0]
-    for path, start in ((page, head), (page.with_suffix(".json"), json.dumps(_MARK)[:-1].encode())):
+    for path, signature in ((page, head), (page.with_suffix(".json"), json.dumps(_REPORT_MARKER)[:-1].encode())):
         if path.is_file() and not force:
             with open_input(path) as file:
-                if file.read(len(start)) != start:
+                if file.read(len(signature)) != signature:
                     raise InputError(
                         f"That would overwrite {path}, which is no report. Choose another name, or pass --force."
                     )
@@ -41,13 +42,13 @@ def write_page(page: AnyPath, content: Mapping[str, Any], render: Callable[[Mapp
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, html)
-        write_atomically(page.with_suffix(".json"), json.dumps({**_MARK, **content}))
+        write_atomically(page.with_suffix(".json"), json.dumps({**_REPORT_MARKER, **content}))
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"Cannot write {page}: {error.strerror}.") from None
     return page
 
 
-def fill(template: str, **values: Any) -> str:
+def render_template(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(values)
 
 
@@ -56,13 +57,13 @@ def _templates() -> jinja2.Environment:
     # matplotlib is slow to import, and nothing needs it before a run has ended.
     from offline_rl.reports.charts import colour
 
-    pages = jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("offline_rl.reports"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"number": number, "sentence": sentence, "colour": colour, "yaml": dump_job}
-    pages.globals |= {"titles": TITLES, "gain_titles": GAIN_TITLES}
-    return pages
+    environment.filters |= {"number": number, "sentence": sentence, "colour": colour, "yaml": dump_job}
+    environment.globals |= {"titles": TITLES, "gain_titles": GAIN_TITLES}
+    return environment

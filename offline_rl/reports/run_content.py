@@ -3,37 +3,43 @@
 from collections.abc import Sequence
 from typing import Any
 
-from offline_rl.reports.comparison import comparison, grouped, labels
+from offline_rl.reports.comparison import comparison, group_by_job, group_labels
 from offline_rl.runs.ranking_measures import MEASURE_TITLES, measured
 from offline_rl.runs.run import Run
 
-_MOST_POINTS = 500
+_MAX_CURVE_POINTS = 500
 
 
 def report_content(runs: Sequence[Run], notes: Sequence[str]) -> dict[str, Any]:
-    groups, contents = grouped(runs), {}
-    for number, (places, label) in enumerate(zip(groups, labels([runs[own[0]] for own in groups]), strict=True)):
-        for at in places:
-            seed = f", seed {runs[at].record.job['training']['seed']}" * (len(places) > 1)
-            contents[at] = {"label": label + seed, "group": number, **_run_content(runs[at])}
+    groups = group_by_job(runs)
+    labels = group_labels([runs[indices[0]] for indices in groups])
+    contents = {}
+    for number, (indices, label) in enumerate(zip(groups, labels, strict=True)):
+        for index in indices:
+            run = runs[index]
+            seed = f", seed {run.record.job['training']['seed']}" if len(indices) > 1 else ""
+            contents[index] = {"label": label + seed, "group": number, **_run_content(run)}
     return {
         "verdict": contents[0]["verdict"] if len(runs) == 1 else None,
         "notes": list(notes),
         "comparison": comparison(runs),
-        "runs": [contents[at] for at in range(len(runs))],
+        "runs": [contents[index] for index in range(len(runs))],
     }
 
 
 def _run_content(run: Run) -> dict[str, Any]:
-    assessment, measure = run.assessment, run.record.ranked_by
-    final = measure and measured(measure, run.evaluation, assessment)
+    assessment = run.assessment
+    ranking = None
+    if measure := run.record.ranked_by:
+        final_score = measured(measure, run.evaluation, assessment)
+        ranking = {"title": MEASURE_TITLES[measure], "final": final_score.model_dump() if final_score else None}
     return {
         **run.record.model_dump(exclude={"format_version"}),
         **run.summary(),
-        "headline": assessment and assessment.headline(),
-        "ranking": measure and {"title": MEASURE_TITLES[measure], "final": final and final.model_dump()},
-        "evaluations": [own.model_dump(mode="json", exclude={"returns"}) for own in run.evaluations()],
-        "assessments": [each.model_dump(mode="json") for each in run.assessments()],
+        "headline": assessment.headline() if assessment else None,
+        "ranking": ranking,
+        "evaluations": [evaluation.model_dump(mode="json", exclude={"returns"}) for evaluation in run.evaluations()],
+        "assessments": [past_assessment.model_dump(mode="json") for past_assessment in run.assessments()],
         "curves": _curves(run.metrics()),
     }
 
@@ -45,7 +51,9 @@ def _curves(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, list[float]]]
         for name, value in row.items():
             if name != "update" and value is not None:
                 points.setdefault(name, []).append((row["update"], value))
-    thinned = {name: own[:: -(len(own) // _MOST_POINTS + 1)][::-1] for name, own in points.items()}
-    return {
-        name: {"updates": [at for at, _ in own], "values": [value for _, value in own]} for name, own in thinned.items()
-    }
+    curves = {}
+    for name, curve in points.items():
+        stride = len(curve) // _MAX_CURVE_POINTS + 1
+        thinned = curve[::-stride][::-1]
+        curves[name] = {"updates": [update for update, _ in thinned], "values": [value for _, value in thinned]}
+    return curves

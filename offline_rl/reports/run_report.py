@@ -8,11 +8,11 @@ from typing import Any
 
 from offline_rl.errors import InputError, warn
 from offline_rl.fs.paths import AnyPath
-from offline_rl.reports.html_pages import fill, page_path, write_page
+from offline_rl.reports.html_pages import page_path, render_template, write_page
 from offline_rl.reports.run_content import report_content
 from offline_rl.runs.run import ANIMATION, Run, open_run
 
-_MOST_RUNS_IN_FULL = 4
+_MAX_RUNS_IN_FULL = 4
 
 
 def report(
@@ -25,15 +25,19 @@ def report(
     """
     if not runs:
         raise InputError("A report needs at least one run.")
-    opened = list({str(run.path): run for run in map(open_run, runs)}.values())
-    usual = (opened[0].path if len(opened) == 1 else Path()) / "report.html"
-    gif = opened[0].path / ANIMATION
-    shown = base64.b64encode(gif.read_bytes()).decode() if len(opened) == 1 and gif.is_file() else None
-    return write_page(page_path(out or usual, force), report_content(opened, notes), partial(_render, animation=shown))
+    distinct_runs = list({str(run.path): run for run in map(open_run, runs)}.values())
+    default_path = (distinct_runs[0].path if len(distinct_runs) == 1 else Path()) / "report.html"
+    gif = distinct_runs[0].path / ANIMATION
+    animation = base64.b64encode(gif.read_bytes()).decode() if len(distinct_runs) == 1 and gif.is_file() else None
+    return write_page(
+        page_path(out or default_path, force),
+        report_content(distinct_runs, notes),
+        partial(_render, animation=animation),
+    )
 
 
 def refresh_report(*runs: Run, out: AnyPath | None = None, notes: Sequence[str] = ()) -> None:
-    """For work that is done whether or not its report can be written."""
+    """Like `report`, but only warns on failure, since the training or evaluation has succeeded all the same."""
     try:
         report(*runs, out=out, notes=notes)
     except InputError as error:
@@ -42,10 +46,10 @@ def refresh_report(*runs: Run, out: AnyPath | None = None, notes: Sequence[str] 
 
 def _render(content: Mapping[str, Any], animation: str | None) -> str:
     runs = content["runs"]
-    return fill(
+    return render_template(
         "report.html",
         **content,
-        many=len(runs) > _MOST_RUNS_IN_FULL,
+        many=len(runs) > _MAX_RUNS_IN_FULL,
         datasets=list({run["dataset"]["fingerprint"]: run["dataset"] for run in runs}.values()),
         charts=_charts(content),
         animation=animation,
@@ -53,13 +57,13 @@ def _render(content: Mapping[str, Any], animation: str | None) -> str:
 
 
 def _charts(content: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """By the part of the page that shows them."""
+    """Draws all charts, keyed by the section of the page that shows them."""
     from offline_rl.reports import charts
 
     runs = content["runs"]
     headlines = [
         charts.ranking_chart(content["comparison"]),
-        None if len(runs) > _MOST_RUNS_IN_FULL else charts.returns_chart(runs),
+        None if len(runs) > _MAX_RUNS_IN_FULL else charts.returns_chart(runs),
         charts.estimates_chart(runs[0]) if len(runs) == 1 else None,
         charts.evaluation_chart(runs),
     ]

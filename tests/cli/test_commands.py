@@ -29,7 +29,7 @@ def test_import_list_and_show(cli):
     assert imported.keys() >= DATASET_KEYS
     assert (imported["episodes"], imported["steps"], imported["mean_return"]) == (1, 7, 7)
     assert cli("datasets", "show", "flat@1", "--json").json == imported
-    assert [own["fingerprint"] for own in cli("datasets", "list", "--json").json] == [imported["fingerprint"]]
+    assert [row["fingerprint"] for row in cli("datasets", "list", "--json").json] == [imported["fingerprint"]]
     assert "flat@1" in cli("datasets", "list").out
     assert "7.0000" in cli("datasets", "show", imported["path"]).out
 
@@ -40,7 +40,7 @@ def test_train_evaluate_record_and_report(cli, job):
     assert trained.keys() >= {"run", "updates", "updates_per_second", "data_wait_fraction", "evaluation"}
     assert trained["evaluation"].keys() >= {"episodes", "mean_return", "low", "high", "updates"}
     assert (trained["updates"], trained["evaluation"]["updates"]) == (6, 6)
-    assert all(part in outcome.err for part in ("6/6 updates", "/s", "left"))
+    assert all(text in outcome.err for text in ("6/6 updates", "/s", "left"))
 
     assert cli("evaluate", "run", "--json").json["evaluation"] == trained["evaluation"] | {"asked_by": None}
     short = cli("evaluate", "run", "--env-arg", "max_episode_steps=2", "--episodes", 4, "--json").json["evaluation"]
@@ -51,7 +51,7 @@ def test_train_evaluate_record_and_report(cli, job):
 
     assert cli("train", job, "--out", "other", "--set", "algorithm=cql").status == 0
     written = cli("report", "run", "other", "--out", "both.html", "--json").json
-    assert [own["label"] for own in json.loads(Path(written["json"]).read_text())["runs"]] == ["bc", "cql"]
+    assert [run["label"] for run in json.loads(Path(written["json"]).read_text())["runs"]] == ["bc", "cql"]
 
 
 @pytest.mark.parametrize(
@@ -96,16 +96,18 @@ def test_an_algorithm_in_a_file_beside_the_job_trains_and_what_it_prints_stays_o
         "import offline_rl as orl\nprint('hello')\n\nclass Mine(orl.BC):\n    boldness: float = 1\n"
     )
     (tmp_path / "research" / "job.yaml").write_text(JOB.replace("bc", "{name: 'mine:Mine', boldness: 2}"))
-    done = subprocess.run([COMMAND, "train", "research/job.yaml", "--json"], capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["evaluation"]["episodes"] == 3
-    assert "hello" in done.stderr
+    process = subprocess.run(
+        [COMMAND, "train", "research/job.yaml", "--json"], capture_output=True, text=True, check=True
+    )
+    assert json.loads(process.stdout)["evaluation"]["episodes"] == 3
+    assert "hello" in process.stderr
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["datasets", "list"]])
 def test_light_commands_import_nothing_heavy(arguments):
-    done = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *arguments], capture_output=True, text=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0
+    process = subprocess.run([sys.executable, "-X", "importtime", COMMAND, *arguments], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert process.returncode == 0
     assert "typer" in imported
     assert not imported & {"torch", "ray", "pandas", "pyarrow", "matplotlib", "gymnasium"}
 
@@ -126,7 +128,7 @@ def test_a_log_goes_through_every_datasets_command(cli):
     assert "read as categories: Valve (2 values)" in datasets("check", "log")["warnings"][0]
     assert datasets("verify", "log")["files"] == 2
     assert datasets("filter", "log", "--top", "0.5", "--name", "best")["mean_return"] == -6
-    assert [own["episodes"] for own in datasets("split", "log", "--at", "2024-01-05")] == [4, 2]
+    assert [part["episodes"] for part in datasets("split", "log", "--at", "2024-01-05")] == [4, 2]
     assert datasets("merge", "best", "log-test", "--name", "some")["episodes"] == 5
     assert "Made from" in cli("datasets", "show", "some").out
     assert Path(datasets("report", "some")["report"]).name == "some-report.html"
@@ -137,7 +139,7 @@ def test_a_log_goes_through_every_datasets_command(cli):
     assert cli("datasets", "filter", "log", "--exclude-ids", "14").status == 2
 
 
-def test_the_help_cuts_no_summary_short_and_there_is_a_version(cli):
+def test_help_truncates_no_summary_and_version_prints_the_version(cli):
     for group in ([], ["datasets"]):
         assert "..." not in cli(*group, "--help").out.partition("Commands:")[2]
     assert cli("--version").out == f"offline-rl {version('offline-rl')}\n"

@@ -1,4 +1,4 @@
-"""Which of several runs is called the best, and how surely."""
+"""The ranking of runs, and its confidence intervals."""
 
 import numpy as np
 import pytest
@@ -13,9 +13,9 @@ from support.data import small_job
 QUICK = {"fqe_updates": 1}
 
 
-def clone(shown, **evaluation):
+def train_bc(dataset, **evaluation):
     settings = {"rank_by": "wis", "estimates": QUICK, **evaluation}
-    return orl.train(small_job(shown, {"name": "bc", "learning_rate": 0.05}, 60, evaluation=settings))
+    return orl.train(small_job(dataset, {"name": "bc", "learning_rate": 0.05}, 60, evaluation=settings))
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])
@@ -27,8 +27,9 @@ def test_the_interval_over_seeds_covers_the_jobs_true_score(seeds):
 
 @pytest.mark.slow
 def test_a_doubted_score_does_not_outrank_a_trusted_one():
-    held = tabular.log(2000, 0, name="held")
-    good, poor = clone(held, holdout=held), clone(tabular.log(100, 1, np.eye(2)[[1, 0, 0, 0]], "poor"), holdout=held)
+    held_out = tabular.log(2000, 0, name="held")
+    good = train_bc(held_out, holdout=held_out)
+    poor = train_bc(tabular.log(100, 1, np.eye(2)[[1, 0, 0, 0]], "poor"), holdout=held_out)
     first, second = comparison([good, poor])["groups"]
     assert (first["runs"], first["doubted"], second["doubted"]) == ([str(poor.path)], False, True)
     assert first["score"]["value"] < second["score"]["value"]
@@ -36,7 +37,8 @@ def test_a_doubted_score_does_not_outrank_a_trusted_one():
 
 
 def test_a_doubted_checkpoint_does_not_become_the_best(monkeypatch):
-    scores, assess = iter([(1, []), (9, ["Too few."]), (0, [])]), OffPolicyEvaluator.assess
+    scores = iter([(1, []), (9, ["Too few."]), (0, [])])
+    assess = OffPolicyEvaluator.assess
 
     def scripted(self, *arguments):
         assessment = assess(self, *arguments)
@@ -45,19 +47,23 @@ def test_a_doubted_checkpoint_does_not_become_the_best(monkeypatch):
         return assessment
 
     monkeypatch.setattr(OffPolicyEvaluator, "assess", scripted)
-    run = clone(tabular.log(60, 0), holdout=0.5, every=20)
+    run = train_bc(tabular.log(60, 0), holdout=0.5, every=20)
     assert (run.record.best.value, orl.load_policy(run.path / "best").updates) == (1, 20)
 
 
 @pytest.mark.slow
-def test_runs_with_their_own_holdouts_are_paired_on_a_dataset_that_both_were_judged_by():
+def test_runs_with_their_own_holdouts_are_paired_on_a_dataset_that_both_were_evaluated_on():
     tables = {"good": tabular.GOOD, "poor": 1 - tabular.GOOD}
-    runs = [clone(tabular.log(100, 1, table, name), holdout=0.2) for name, table in tables.items()]
+    runs = [train_bc(tabular.log(100, 1, table, name), holdout=0.2) for name, table in tables.items()]
     assert not comparison(runs)["same_conditions"]
     tabular.log(1500, 0, name="new")
     good, poor = (orl.estimate(run, "new").estimates["wis"].value for run in runs)
-    found = comparison(runs)
-    (pair,) = found["pairs"]
-    assert (found["same_conditions"], found["one_seed"], pair["first"]) == (True, True, found["groups"][0]["label"])
+    compared = comparison(runs)
+    (pair,) = compared["pairs"]
+    assert (compared["same_conditions"], compared["one_seed"], pair["first"]) == (
+        True,
+        True,
+        compared["groups"][0]["label"],
+    )
     assert 0 < pair["difference"]["low"] < pair["difference"]["value"] == pytest.approx(good - poor)
     assert "ranks policies and not algorithms" in orl.report(*runs).read_text()

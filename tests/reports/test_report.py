@@ -21,7 +21,8 @@ MARKUP = "<img src=x onerror='document.title=1'>$x^$ {{ 7 * 7 }}"
 @pytest.fixture
 def visit(browser):
     def open_page(path):
-        page, requests = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True), []
+        page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
+        requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
         assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
@@ -58,7 +59,7 @@ class WritesMarkup(orl.Callback):
         context.log(MARKUP, 1)
 
 
-def test_users_text_stays_text(visit):
+def test_markup_in_users_text_is_escaped(visit):
     page = visit(countdown_run(3, callbacks=[WritesMarkup]).path / "report.html")
     assert page.locator("table.tags td").first.inner_text() == MARKUP
     assert f"callback/{MARKUP}" in page.locator("figcaption").all_inner_texts()
@@ -132,15 +133,18 @@ def test_without_an_environment_the_verdict_is_an_estimate_and_says_whether_to_t
     assert re.match(r"Unavailable: importance .* robust estimator\. The log lacks", page.inner_text(".unavailable"))
 
 
-class LastsBySeed(orl.Callback):
+class SetsEpisodeLength(orl.Callback):
     def on_episode_created(self, context):
         context.env.unwrapped.length = self.length
 
 
 def test_seeds_are_grouped_and_ranked_by_their_interquartile_mean(visit):
-    dataset, runs, callback = dataset_of(episode(range(4))), [], LastsBySeed()
+    dataset = dataset_of(episode(range(4)))
+    callback = SetsEpisodeLength()
+    runs = []
     for rate, lengths in ((0.1, [1, 2, 4, 90]), (0.2, [5, 6, 8, 9])):
-        for seed, callback.length in enumerate(lengths):
+        for seed, length in enumerate(lengths):
+            callback.length = length
             settings = {"evaluation": {"env": COUNTDOWN, "episodes": 2}, "callbacks": [callback]}
             runs.append(
                 orl.train(small_job(dataset, {"name": "bc", "learning_rate": rate}, 1, {"seed": seed}, **settings))
@@ -197,12 +201,12 @@ def test_tensorboard_gets_the_metrics_once_also_after_a_resume():
             small_job(dataset, "bc", updates, {"log_every": 2, "tensorboard": True}), out="run", resume=True
         )
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss/policy")
-    assert [(own.step, own.value) for own in events] == [
+    assert [(event.step, event.value) for event in events] == [
         (row["update"], pytest.approx(row["loss/policy"])) for row in run.metrics()
     ]
 
 
-def test_the_best_weights_judged_afresh_are_listed(visit):
+def test_a_new_evaluation_of_the_best_weights_is_listed(visit):
     run = countdown_run(3, "cql", callbacks=[PeaksEarly])
     orl.evaluate(run, best=True, seed=7, allow=["support"])
     last = visit(run.path / "report.html").locator("table.evaluations tr").last

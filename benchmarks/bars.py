@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from learning import described, imported, ours
+from learning import format_results, import_source, train_seeds
 
 # name: (file, environment, algorithm, updates, the mean return to reach, or None for a baseline)
 CASES = {
@@ -27,12 +27,15 @@ CASES = {
 
 def measure(data, name, seeds, settings):
     file, env, algorithm, updates, bar = CASES[name]
+    source = next(data.rglob(file), None)
+    if source is None:
+        sys.exit(f"There is no {file} under {data}.")
     with tempfile.TemporaryDirectory() as home:
-        imported(home, next(data.rglob(file), None) or sys.exit(f"There is no {file} under {data}."), env)
-        results = ours(home, algorithm, updates, seeds, settings)
-    passed = bar is None or fmean(own for own, _ in results) >= bar
+        import_source(home, source, env)
+        results = train_seeds(home, algorithm, updates, seeds, settings)
+    passed = bar is None or fmean(mean_return for mean_return, _ in results) >= bar
     verdict = "no bar" if bar is None else f"bar {bar} {'met' if passed else 'MISSED'}"
-    print(f"{name}: {described(results)}, {verdict}", flush=True)
+    print(f"{name}: {format_results(results)}, {verdict}", flush=True)
     return passed
 
 
@@ -42,8 +45,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
-    given = parser.parse_args()
-    passed = [measure(given.data, name, given.seeds, given.set) for name in given.only]
+    args = parser.parse_args()
+    passed = [measure(args.data, name, args.seeds, args.set) for name in args.only]
     sys.exit(not all(passed))
 
 

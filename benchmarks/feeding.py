@@ -13,7 +13,7 @@ from offline_rl.distributed.ray_session import ensure_ray, ray_session
 BATCH = 256
 
 
-def timed(batches):
+def rows_per_second(batches):
     started = time.perf_counter()
     return sum(len(batch["obs"]) for batch in batches) / (time.perf_counter() - started)
 
@@ -21,7 +21,7 @@ def timed(batches):
 def memory(path):
     data = orl.OfflineData(path, connectors={"learner": ["n_step"], "env_to_module": [], "module_to_env": []})
     data.loader.preload()
-    return timed(islice(data.batches(BATCH), 20_000))
+    return rows_per_second(islice(data.batches(BATCH), 20_000))
 
 
 def streamed(path):
@@ -32,7 +32,7 @@ def streamed(path):
         data = orl.OfflineData(path, connectors=pieces, engine="ray", memory=budget)
         assert not data.loader.resident
         next(data.batches(BATCH))
-        return timed(data.batches(BATCH, epochs=1))
+        return rows_per_second(data.batches(BATCH, epochs=1))
 
 
 def rays_own(path):
@@ -43,7 +43,7 @@ def rays_own(path):
         ray.data.DataContext.get_current().enable_progress_bars = False
         rows = ray.data.read_parquet(path)
         rows.take(1)
-        return timed(rows.iter_torch_batches(batch_size=BATCH, local_shuffle_buffer_size=10_000))
+        return rows_per_second(rows.iter_torch_batches(batch_size=BATCH, local_shuffle_buffer_size=10_000))
 
 
 if __name__ == "__main__":

@@ -18,55 +18,64 @@ from command import COMMAND, offline_rl
 import offline_rl as orl
 
 
-def trained(home, table, obs, job):
+def import_and_train(home, table, obs, job):
     """Imports and trains through the command. Returns its result, its seconds of CPU and its peak memory in GB."""
-    table.to_parquet(file := Path(home, "log.parquet"))
+    file = Path(home, "log.parquet")
+    table.to_parquet(file)
     offline_rl(home, "datasets", "import", file, "--name=log", f"--column=obs={obs}")
-    (job_file := Path(home, "job.yaml")).write_text(json.dumps({"dataset": "log", **job}))
+    job_file = Path(home, "job.yaml")
+    job_file.write_text(json.dumps({"dataset": "log", **job}))
     environment = os.environ | {"OFFLINE_RL_HOME": home}
     with subprocess.Popen([COMMAND, "train", job_file, "--json"], env=environment, stdout=subprocess.PIPE) as process:
-        printed = process.stdout.read()
+        stdout = process.stdout.read()
         usage = os.wait4(process.pid, 0)[2]
-    return json.loads(printed), usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6
+    return json.loads(stdout), usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6
 
 
-def decisions(rng, rows):
+def random_decisions(rng, rows):
     return pd.DataFrame({"action": rng.integers(3, size=rows), "propensity": 1 / 3, "size": rng.normal(size=rows)})
 
 
 def words(home, rng):
     """Each customer has one action that pays 1, so the log earns 1/3 and the best policy gains 2/3."""
     for count in (500, 5000):
-        table, customers = decisions(rng, 50_000), rng.integers(count, size=50_000)
+        table = random_decisions(rng, 50_000)
+        customers = rng.integers(count, size=50_000)
         table["customer"] = [f"c{number}" for number in customers]
         table["reward"] = (table["action"] == rng.integers(3, size=count)[customers]).astype(float)
         job = {"algorithm": "cql", "training": {"updates": 2000}, "evaluation": {"holdout": 0.2}}
-        result, seconds, memory = trained(home, table, "size,customer", job)
+        result, seconds, memory = import_and_train(home, table, "size,customer", job)
         print(f"{count:,} words: {seconds:.1f} s, {memory:.2f} GB, gain {result['verdict']['gain']}", flush=True)
 
 
 def columns(home, rng):
     numbers = pd.DataFrame(rng.normal(size=(20_000, 1000)).astype(np.float32)).add_prefix("sensor_")
-    table = pd.concat([decisions(rng, 20_000), numbers], axis=1).assign(mode=rng.choice(["day", "night"], 20_000))
+    table = pd.concat([random_decisions(rng, 20_000), numbers], axis=1).assign(
+        mode=rng.choice(["day", "night"], 20_000)
+    )
     for obs in ("sensor_*", "sensor_*,mode"):
-        result, seconds, _ = trained(
+        result, seconds, _ = import_and_train(
             home, table.assign(reward=0.0), obs, {"algorithm": "bc", "training": {"updates": 500}}
         )
         print(f"{obs}: {seconds:.1f} s, {result['updates_per_second']:.0f} updates/s", flush=True)
 
 
 def appends(home, rng):
-    written = 0
+    csv_bytes = 0
     for night in range(1, 101):
-        table = decisions(rng, 5000).assign(reward=rng.integers(2, size=5000), size=rng.normal(size=5000).round(6))
-        table.drop(columns="propensity").to_csv(file := Path(home, f"night-{night}.csv"), index=False)
-        written, started = written + file.stat().st_size, time.process_time()
+        table = random_decisions(rng, 5000).assign(
+            reward=rng.integers(2, size=5000), size=rng.normal(size=5000).round(6)
+        )
+        file = Path(home, f"night-{night}.csv")
+        table.drop(columns="propensity").to_csv(file, index=False)
+        csv_bytes += file.stat().st_size
+        started = time.process_time()
         orl.import_dataset(file, name="log", append=night > 1, columns={"obs": "size"})
         if night in (25, 50, 100):
-            # A file with several links takes its room once.
+            # Hard links to one file count once.
             sizes = {path.stat().st_ino: path.stat().st_size for path in Path(home, "datasets").rglob("*")}
             print(
-                f"{night} nights: {written / 1e6:.1f} MB of CSV, {sum(sizes.values()) / 1e6:.1f} MB stored, "
+                f"{night} nights: {csv_bytes / 1e6:.1f} MB of CSV, {sum(sizes.values()) / 1e6:.1f} MB stored, "
                 f"{time.process_time() - started:.1f} s for the last",
                 flush=True,
             )
@@ -80,8 +89,11 @@ def lines(home, rng):
         for t in range(2000)
     ]
     for name, batches in (("one line", [steps]), ("2,000 lines", [[step] for step in steps])):
-        records = [{"type": "SampleBatch"} | {key: [step[key] for step in part] for key in part[0]} for part in batches]
-        (file := Path(home, "batches.json")).write_text("\n".join(map(json.dumps, records)))
+        records = [
+            {"type": "SampleBatch"} | {key: [step[key] for step in batch] for key in batch[0]} for batch in batches
+        ]
+        file = Path(home, "batches.json")
+        file.write_text("\n".join(map(json.dumps, records)))
         seconds = []
         for number in range(5):
             started = time.process_time()

@@ -24,21 +24,20 @@ HDF5_SECONDS, SCALING = 5, 12
 MEMORY_GB = {"local": 1.0, "ray": 2.5}
 
 
-def steps(rows, rng):
+def random_steps(rows, rng):
     return rng.standard_normal((rows, 11), np.float32), rng.uniform(-1, 1, (rows, 3)).astype(np.float32)
 
 
 def write_hdf5(path):
     rng = np.random.default_rng(0)
-    observations, actions = steps(MILLION + 1, rng)
+    observations, actions = random_steps(MILLION + 1, rng)
     with h5py.File(path, "w") as file:
-        file["observations"], file["next_observations"], file["actions"] = (
-            observations[:-1],
-            observations[1:],
-            actions[1:],
-        )
+        file["observations"] = observations[:-1]
+        file["next_observations"] = observations[1:]
+        file["actions"] = actions[1:]
         file["rewards"] = rng.random(MILLION, np.float32)
-        file["terminals"], file["timeouts"] = np.zeros(MILLION, bool), np.arange(1, MILLION + 1) % EPISODE_STEPS == 0
+        file["terminals"] = np.zeros(MILLION, bool)
+        file["timeouts"] = np.arange(1, MILLION + 1) % EPISODE_STEPS == 0
 
 
 def write_table(folder, millions):
@@ -52,8 +51,8 @@ def write_table(folder, millions):
             "reward": rng.random(MILLION, np.float32),
         }
         columns["truncated"] = columns["step"] == EPISODE_STEPS - 1
-        for role, values in zip(("obs", "action"), steps(MILLION, rng), strict=True):
-            columns |= {f"{role}_{at}": own for at, own in enumerate(values.T)}
+        for role, values in zip(("obs", "action"), random_steps(MILLION, rng), strict=True):
+            columns |= {f"{role}_{index}": column for index, column in enumerate(values.T)}
         pq.write_table(pa.table(columns), folder / f"{number}.parquet", row_group_size=100_000)
 
 
@@ -81,7 +80,8 @@ def run_import(source, engine, watch_memory):
 
 def measure(title, source, engine, repeats):
     # Watching the memory costs time, so it gets a run of its own.
-    times, peak = [run_import(source, engine, False)[0] for _ in range(repeats)], run_import(source, engine, True)[1]
+    times = [run_import(source, engine, watch_memory=False)[0] for _ in range(repeats)]
+    peak = run_import(source, engine, watch_memory=True)[1]
     print(f"{title}, {engine}: {median(times):.1f} s ({min(times):.1f} to {max(times):.1f}), {peak:.2f} GB", flush=True)
     return median(times), peak
 
@@ -89,21 +89,25 @@ def measure(title, source, engine, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=3)
-    repeats, missed = parser.parse_args().repeats, []
+    repeats = parser.parse_args().repeats
+    missed = []
     with tempfile.TemporaryDirectory() as folder:
-        write_hdf5(hdf5 := Path(folder, "steps.hdf5"))
+        hdf5 = Path(folder, "steps.hdf5")
+        write_hdf5(hdf5)
         if measure("1 million steps of HDF5", hdf5, "auto", repeats)[0] > HDF5_SECONDS:
             missed.append(f"HDF5 in {HDF5_SECONDS} s")
         for millions in (1, 10):
             write_table(Path(folder, str(millions)), millions)
         for engine, bound in MEMORY_GB.items():
-            (small, _), (large, peak) = (
+            (small_seconds, _), (large_seconds, peak) = (
                 measure(f"{millions} million shuffled rows", Path(folder, str(millions)), engine, repeats)
                 for millions in (1, 10)
             )
-            print(f"  ten times the rows take {large / small:.1f} times as long")
-            missed += [f"{engine}: at most {SCALING} times as long"] * (large > SCALING * small)
-            missed += [f"{engine}: at most {bound} GB"] * (peak > bound)
+            print(f"  ten times the rows take {large_seconds / small_seconds:.1f} times as long")
+            if large_seconds > SCALING * small_seconds:
+                missed.append(f"{engine}: at most {SCALING} times as long")
+            if peak > bound:
+                missed.append(f"{engine}: at most {bound} GB")
     sys.exit("MISSED " + "; ".join(missed) if missed else 0)
 
 

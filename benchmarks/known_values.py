@@ -25,11 +25,12 @@ CLEAR_SHARE = 0.3
 
 
 def train(simulator, algorithm, seed, settings):
-    """The saved policy, the verdict (empty without a holdout), and the seconds that training and judging took."""
+    """The saved policy, the verdict (empty without a holdout), and the seconds that training and evaluation took."""
     with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, OFFLINE_RL_HOME=home):
         orl.import_dataset(simulator.log(seed), name="simulated", **simulator.import_options())
         job = {"dataset": "simulated", "algorithm": {"name": algorithm}, "training": {"seed": seed}}
-        (file := Path(home, "job.yaml")).write_text(yaml.safe_dump(job | {"evaluation": {"holdout": 0.25}}))
+        file = Path(home, "job.yaml")
+        file.write_text(yaml.safe_dump(job | {"evaluation": {"holdout": 0.25}}))
         started = time.perf_counter()
         run = orl.train(orl.load_job(file, settings), progress=False)
         seconds = time.perf_counter() - started
@@ -47,8 +48,10 @@ def score(task, algorithm, seed=0, settings=None):
         share = gain / float((simulator.values(simulator.reference_policy) - baseline).mean())
         harmed = share < -0.1
     else:
-        share, harmed = None, gain < -0.03 * abs(float(baseline.mean()))
-    interval, covered = verdict.get("gain"), None
+        share = None
+        harmed = gain < -0.03 * abs(float(baseline.mean()))
+    interval = verdict.get("gain")
+    covered = None
     if interval:
         covered = interval["low"] - 2 * error <= gain <= interval["high"] + 2 * error
     return {
@@ -69,7 +72,7 @@ def score(task, algorithm, seed=0, settings=None):
     }
 
 
-def cell(runs):
+def table_cell(runs):
     if not runs:
         return ""
     harmed = f"{count(runs, 'harmed')} harmed"
@@ -88,17 +91,17 @@ def summarise(runs):
     print(f"\n| Task | {' | '.join(algorithms)} |\n|---|{'---|' * len(algorithms)}")
     for task in tasks:
         groups = ([run for run in runs if (run["task"], run["algorithm"]) == (task, name)] for name in algorithms)
-        print(f"| {task} | {' | '.join(map(cell, groups))} |")
-    judged = [run for run in runs if run["decision"]]
-    found = [run["decision"] == "better" for run in judged if (run["share"] or 0) > CLEAR_SHARE]
+        print(f"| {task} | {' | '.join(map(table_cell, groups))} |")
+    with_verdict = [run for run in runs if run["decision"]]
+    detected = [run["decision"] == "better" for run in with_verdict if (run["share"] or 0) > CLEAR_SHARE]
     print("\n| Outcome | Runs |\n|---|---|")
     print(f"| Harmed | {count(runs, 'harmed')} |")
-    print(f"| Falsely `better` | {count(judged, 'falsely_better')} |")
+    print(f"| Falsely `better` | {count(with_verdict, 'falsely_better')} |")
     print(f"| Intervals that cover the true gain | {count([run for run in runs if run['interval']], 'covered')} |")
-    print(f"| `better` where the share is above {CLEAR_SHARE} | {sum(found)} of {len(found)} |")
+    print(f"| `better` where the share is above {CLEAR_SHARE} | {sum(detected)} of {len(detected)} |")
 
 
-def setting(text):
+def parse_setting(text):
     key, value = text.split("=", 1)
     try:
         return key, json.loads(value)  # YAML alone would read 3e-4 as text.
@@ -111,23 +114,24 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--algorithms", nargs="+", default=ALGORITHMS, help="td3_bc and rebrac skip discrete tasks.")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="Each seeds both the log and the training.")
-    parser.add_argument("--set", nargs="+", action="extend", type=setting, default=[], metavar="KEY=VALUE")
+    parser.add_argument("--set", nargs="+", action="extend", type=parse_setting, default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="Each run's line is appended to this file.")
     parser.add_argument("--summarise", type=Path, metavar="FILE.jsonl", help="Only print the tables of saved lines.")
-    given = parser.parse_args()
-    if given.summarise:
-        summarise([json.loads(line) for line in given.summarise.read_text().splitlines() if line.strip()])
+    args = parser.parse_args()
+    if args.summarise:
+        summarise([json.loads(line) for line in args.summarise.read_text().splitlines() if line.strip()])
         return
-    if given.out:
-        given.out.touch()  # A bad path should fail before the first training run.
+    if args.out:
+        args.out.touch()  # A bad path should fail before the first training run.
     runs = []
-    for seed, task, algorithm in product(given.seeds, given.tasks, given.algorithms):
+    for seed, task, algorithm in product(args.seeds, args.tasks, args.algorithms):
         if algorithm in CONTINUOUS_ONLY and not TASKS[task].continuous:
             continue
-        runs.append(score(task, algorithm, seed, dict(given.set)))
-        print(line := json.dumps(runs[-1]), flush=True)
-        if given.out:
-            with given.out.open("a") as file:
+        runs.append(score(task, algorithm, seed, dict(args.set)))
+        line = json.dumps(runs[-1])
+        print(line, flush=True)
+        if args.out:
+            with args.out.open("a") as file:
                 print(line, file=file)
     summarise(runs)
 

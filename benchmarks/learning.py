@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from command import offline_rl, peer
+from command import offline_rl, run_peer
 from transitions import save_transitions
 
 import offline_rl as orl
@@ -19,31 +19,35 @@ from offline_rl import hosting
 IN_D3RLPY = ("bc", "cql", "iql", "td3_bc", "rebrac")
 
 
-def imported(home, source, env):
-    return offline_rl(home, "datasets", "import", source, "--name=data", *[f"--env={env}"] * bool(env))
+def import_source(home, source, env):
+    env_flag = [f"--env={env}"] if env else []
+    return offline_rl(home, "datasets", "import", source, "--name=data", *env_flag)
 
 
-def ours(home, algorithm, updates, seeds, settings):
-    """Each seed's final return and rate. On a GPU the seeds train together."""
+def train_seeds(home, algorithm, updates, seeds, settings):
+    """Each seed's final return and updates per second. On a GPU the seeds train together."""
     sweep = {"seeds": seeds, "at_once": 1, "together": torch.cuda.is_available()}
     job = {"dataset": "data", "algorithm": algorithm, "training": {"updates": updates}, "sweep": sweep}
-    (file := Path(home, "job.yaml")).write_text(json.dumps(job | {"evaluation": {"every": 0}}))
+    file = Path(home, "job.yaml")
+    file.write_text(json.dumps(job | {"evaluation": {"every": 0}}))
     runs = offline_rl(home, "train", file, *(f"--set={setting}" for setting in settings))["runs"]
     if runs[0]["evaluation"] is None:
         raise SystemExit(f"There were no rollouts. Pass --env, and install it. {' '.join(runs[0]['warnings'])}")
     return [(run["evaluation"]["mean_return"], run["updates_per_second"]) for run in runs]
 
 
-def d3rlpys(home, dataset, algorithm, updates, seed, settings):
-    if not (file := Path(home, "transitions.npz")).exists():
+def train_d3rlpy(home, dataset, algorithm, updates, seed, settings):
+    file = Path(home, "transitions.npz")
+    if not file.exists():
         save_transitions(orl.open_dataset(dataset["path"]), file)
-    run = peer("d3rlpy", "learn", file, algorithm, updates, seed, dataset["environment"]["id"], settings)
+    run = run_peer("d3rlpy", "learn", file, algorithm, updates, seed, dataset["environment"]["id"], settings)
     return run["mean_return"], run["rate"]
 
 
-def described(results):
+def format_results(results):
     returns, rates = zip(*results, strict=True)
-    return f"{fmean(returns):.1f} ({', '.join(f'{own:.1f}' for own in returns)}), {fmean(rates):.0f} updates/s"
+    by_seed = ", ".join(f"{mean_return:.1f}" for mean_return in returns)
+    return f"{fmean(returns):.1f} ({by_seed}), {fmean(rates):.0f} updates/s"
 
 
 def main():
@@ -56,18 +60,18 @@ def main():
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
     parser.add_argument("--d3rlpy", nargs="?", const="too", choices=["too", "only"], help="Needs `make .venv-d3rlpy`.")
     parser.add_argument("--d3rlpy-config", default="{}", metavar="JSON", help="More arguments for d3rlpy's config.")
-    given = parser.parse_args()
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
-        dataset = imported(home, given.source, given.env)
+        dataset = import_source(home, args.source, args.env)
         print(f"The data: {dataset['mean_return']:.1f}", flush=True)
-        for name in given.algorithms:
-            if given.d3rlpy != "only":
-                results = ours(home, name, given.updates, given.seeds, given.set)
-                print(f"{name}: {described(results)}", flush=True)
-            if given.d3rlpy and name in IN_D3RLPY:
-                config = given.d3rlpy_config
-                results = [d3rlpys(home, dataset, name, given.updates, seed, config) for seed in given.seeds]
-                print(f"d3rlpy's {name}: {described(results)}", flush=True)
+        for name in args.algorithms:
+            if args.d3rlpy != "only":
+                results = train_seeds(home, name, args.updates, args.seeds, args.set)
+                print(f"{name}: {format_results(results)}", flush=True)
+            if args.d3rlpy and name in IN_D3RLPY:
+                config = args.d3rlpy_config
+                results = [train_d3rlpy(home, dataset, name, args.updates, seed, config) for seed in args.seeds]
+                print(f"d3rlpy's {name}: {format_results(results)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,16 +38,20 @@ TASKS = {
 
 
 def measure(data, name, seed):
-    """The policies are trained on one half of the episodes, and judged on the other."""
+    """The policies are trained on one half of the episodes, and evaluated on the other."""
     file, env, policies = TASKS[name]
-    source = next(data.rglob(file), None) or sys.exit(f"There is no {file} under {data}.")
+    source = next(data.rglob(file), None)
+    if source is None:
+        sys.exit(f"There is no {file} under {data}.")
     training, held_out = orl.split_dataset(orl.import_dataset(source, name=name, env=env), fraction=0.5, seed=seed)
     rows = []
     for algorithm, updates in policies:
         job = orl.Job(dataset=training, algorithm=algorithm, training={"updates": updates, "seed": seed}, **SMALL)
-        run, started = orl.train(job, progress=False), time.perf_counter()
+        run = orl.train(job, progress=False)
+        started = time.perf_counter()
         fqe = orl.estimate(run, held_out).estimates["fqe"]
-        seconds, rollouts = time.perf_counter() - started, orl.evaluate(run, episodes=ROLLOUTS)
+        seconds = time.perf_counter() - started
+        rollouts = orl.evaluate(run, episodes=ROLLOUTS)
         rows.append({"fqe": fqe.value, "return": rollouts.mean_return})
         print(
             f"{name} {algorithm} {updates}: FQE {fqe.value:.1f} ({fqe.low:.1f} to {fqe.high:.1f}) in {seconds:.0f} s, "
@@ -65,11 +69,11 @@ def main():
     parser.add_argument("data", type=Path, help="A folder that holds d3rlpy's files, at any depth.")
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
+    args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as home:
         os.environ["OFFLINE_RL_HOME"] = home
-        passed = [measure(given.data, name, given.seed) for name in given.only]
+        passed = [measure(args.data, name, args.seed) for name in args.only]
     sys.exit(not all(passed))
 
 

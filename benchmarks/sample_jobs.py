@@ -47,18 +47,21 @@ def spread_bar(home):
 def measure(home, job, settings, bar, seeds):
     evaluations, seconds = [], []
     for seed in seeds:
-        changes, started = [f"--set={own}" for own in (*settings, f"training.seed={seed}")], time.perf_counter()
+        changes = [f"--set={setting}" for setting in (*settings, f"training.seed={seed}")]
+        started = time.perf_counter()
         evaluations.append(offline_rl(home, "train", ROOT / "pipelines" / f"{job}.yaml", *changes)["evaluation"])
         seconds.append(time.perf_counter() - started)
-    returns = [own["mean_return"] for own in evaluations]
+    returns = [evaluation["mean_return"] for evaluation in evaluations]
     passed = bar is None or fmean(returns) >= bar
     verdict = "" if bar is None else f", bar {bar:.2f} {'met' if passed else 'MISSED'}"
-    each = ", ".join(f"{own:.2f}" for own in returns)
-    print(f"  {job} {' '.join(settings)}: {fmean(returns):.2f} ({each}){verdict}, at most {max(seconds):.0f} s")
-    for module in evaluations[0]["modules"] if len(evaluations[0]["modules"]) > 1 else ():
-        print(f"    {module}: {fmean(own['modules'][module]['mean_return'] for own in evaluations):.2f}")
+    by_seed = ", ".join(f"{mean_return:.2f}" for mean_return in returns)
+    print(f"  {job} {' '.join(settings)}: {fmean(returns):.2f} ({by_seed}){verdict}, at most {max(seconds):.0f} s")
+    if len(evaluations[0]["modules"]) > 1:
+        for module in evaluations[0]["modules"]:
+            module_return = fmean(evaluation["modules"][module]["mean_return"] for evaluation in evaluations)
+            print(f"    {module}: {module_return:.2f}")
     for tag in evaluations[0]["tags"]:
-        for scores in zip(*(own["tags"][tag] for own in evaluations), strict=True):
+        for scores in zip(*(evaluation["tags"][tag] for evaluation in evaluations), strict=True):
             print(f"    {tag} = {scores[0]['value']}: {fmean(score['mean_return'] for score in scores):.2f}")
     return passed
 
@@ -67,15 +70,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    given, passed = parser.parse_args(), []
+    args = parser.parse_args()
+    passed = []
     sys.stdout.reconfigure(line_buffering=True)
     # The command finds the scripted players in the current folder.
     with tempfile.TemporaryDirectory() as home, contextlib.chdir(ROOT / "datasets"):
-        for task in given.only:
+        for task in args.only:
             print(run(home, sys.executable, f"{task}.py"), end="")
             for job, settings, bar in TASKS[task]:
                 needed = spread_bar(home) if task == "simple_spread" else bar
-                passed.append(measure(home, job, settings, needed, given.seeds))
+                passed.append(measure(home, job, settings, needed, args.seeds))
     sys.exit(not all(passed))
 
 

@@ -31,24 +31,28 @@ def fill_registry():
     """Each version has a folder of its own, with the files of one real dataset."""
     first = orl.record("CartPole-v1", name="trained-on", episodes=200)
     with registry.writing() as connection:
-        model, rows = connection.execute(versions.select()).mappings().one(), []
+        template_row = connection.execute(versions.select()).mappings().one()
+        rows = []
         for number in range(NAMES * VERSIONS_EACH):
             location = f"datasets/copy-{number}"
             shutil.copytree(first.path, hosting.home_folder() / location, copy_function=os.link)
             name, version = divmod(number, VERSIONS_EACH)
-            rows.append({**model, "name": f"line-{name:04}", "version": version + 1, "location": location})
+            rows.append({**template_row, "name": f"line-{name:04}", "version": version + 1, "location": location})
         connection.execute(versions.insert(), rows)
 
 
-def ask(connection, path, body=None):
-    connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"})
+def send_request(connection, path, body=None):
+    payload = json.dumps(body) if body else None
+    connection.request("POST" if body else "GET", path, payload, {"Content-Type": "application/json"})
     response = connection.getresponse()
     return response.status, response.read()
 
 
 def client(port, run, seed, seconds):
     """Sends its next request as soon as the last is answered."""
-    connection, rng, timings = http.client.HTTPConnection("127.0.0.1", port), random.Random(seed), []
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    rng = random.Random(seed)
+    timings = []
     deadline = time.perf_counter() + seconds
     while (started := time.perf_counter()) < deadline:
         name = f"line-{rng.randrange(NAMES):04}"
@@ -61,36 +65,41 @@ def client(port, run, seed, seconds):
             "the run": f"/v1/runs/{run}",
         }
         kind = rng.choice(list(paths))
-        timings.append((kind, ask(connection, paths[kind])[0], 1000 * (time.perf_counter() - started)))
+        timings.append((kind, send_request(connection, paths[kind])[0], 1000 * (time.perf_counter() - started)))
     return timings
 
 
 def measure(port, seconds):
     connection = http.client.HTTPConnection("127.0.0.1", port)
     job = {"dataset": "trained-on", "algorithm": "cql", "training": {"updates": 10**8}}
-    run = json.loads(ask(connection, "/v1/runs", job)[1])["id"]
+    run = json.loads(send_request(connection, "/v1/runs", job)[1])["id"]
 
     def updates():
         connection.close()
-        found = json.loads(ask(connection, f"/v1/runs/{run}")[1])
-        assert found["status"] in ("queued", "running"), found
-        return (found["progress"] or {"done": 0})["done"]
+        details = json.loads(send_request(connection, f"/v1/runs/{run}")[1])
+        assert details["status"] in ("queued", "running"), details
+        return (details["progress"] or {"done": 0})["done"]
 
     while not (before := updates()):
         time.sleep(0.2)
     with ThreadPoolExecutor(CLIENTS) as clients:
-        timings = [
-            own for each in clients.map(lambda seed: client(port, run, seed, seconds), range(CLIENTS)) for own in each
-        ]
+        per_client = clients.map(lambda seed: client(port, run, seed, seconds), range(CLIENTS))
+        timings = [timing for client_timings in per_client for timing in client_timings]
     by_kind = defaultdict(list)
     for kind, _, milliseconds in timings:
         by_kind[kind].append(milliseconds)
         by_kind["all"].append(milliseconds)
-    for kind, own in sorted(by_kind.items()):
-        print(f"{kind}: {len(own):,} requests, median {np.median(own):.0f} ms, p99 {np.quantile(own, 0.99):.0f} ms")
-    errors, trained = sum(status != 200 for _, status, _ in timings), updates() - before
-    print(f"{errors} errors, {len(timings) / seconds:.0f} requests/s, {trained:,} updates meanwhile, bar {BAR_MS} ms")
-    return not errors and trained > 0 and all(np.quantile(own, 0.99) < BAR_MS for own in by_kind.values())
+    for kind, latencies in sorted(by_kind.items()):
+        median, p99 = np.median(latencies), np.quantile(latencies, 0.99)
+        print(f"{kind}: {len(latencies):,} requests, median {median:.0f} ms, p99 {p99:.0f} ms")
+    errors = sum(status != 200 for _, status, _ in timings)
+    new_updates = updates() - before
+    print(
+        f"{errors} errors, {len(timings) / seconds:.0f} requests/s, {new_updates:,} updates meanwhile, bar {BAR_MS} ms"
+    )
+    return (
+        not errors and new_updates > 0 and all(np.quantile(latencies, 0.99) < BAR_MS for latencies in by_kind.values())
+    )
 
 
 def main():

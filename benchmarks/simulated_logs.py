@@ -22,7 +22,8 @@ class Task:
     """Subclasses define `reset`, `step` and `logging_policy`. `step` updates the state and returns the rewards.
 
     It may set `terminated` in the state, and `mean_reward`, which has the reward's mean with less noise. Its random
-    draws never depend on the actions, so policies are compared on common random numbers.
+    draws never depend on the actions, so policies are compared on common random numbers. `log_shape` and
+    `evaluation_shape` are (parallel copies, steps).
     """
 
     signal = "reward"  # or "cost", which the log holds with the opposite sign
@@ -34,7 +35,8 @@ class Task:
     def rollout(self, policy, count, steps, seed):
         rng = np.random.default_rng(seed)
         state = self.reset(count, rng)
-        active, rows = np.ones(count, bool), []
+        active = np.ones(count, bool)
+        rows = []
         for step in range(steps):
             obs = {name: state[name] for name in self.observed}
             action = np.asarray(policy(pd.DataFrame(obs))).reshape(count)
@@ -77,9 +79,14 @@ class Battery(Task):
     """A 600 kWh battery beside solar panels; costs in euros. The log stores surplus power, and ignores the price."""
 
     observed = ("stored_kwh", "load_kw", "solar_kw", "eur_per_mwh", "day_sin", "day_cos", "site")
-    action, signal, continuous = "charge_kw", "cost", True
-    period, episode_every, burn_in = "30min", "1d", 96
-    log_shape, evaluation_shape = (12, 70 * 48), (150, 8 * 48)
+    action = "charge_kw"
+    signal = "cost"
+    continuous = True
+    period = "30min"
+    episode_every = "1d"
+    burn_in = 96
+    log_shape = (12, 70 * 48)
+    evaluation_shape = (150, 8 * 48)
 
     def reset(self, count, rng):
         state = {"stored_kwh": rng.uniform(100, 400, count), "site": np.resize(["depot", "dairy", "school"], count)}
@@ -87,7 +94,8 @@ class Battery(Task):
         return state | self.conditions(state, 0, rng)
 
     def conditions(self, state, step, rng):
-        now, count = clock(step, 48), len(state["site"])
+        now = clock(step, 48)
+        count = len(state["site"])
         cloud, market = (0.96 * state[name] + 0.28 * rng.normal(size=count) for name in ("cloud", "market"))
         base = np.select([state["site"] == "depot", state["site"] == "dairy"], [150, 210], 110)
         return now | {
@@ -107,22 +115,27 @@ class Battery(Task):
         return -(bill + 0.01 * abs(flow))
 
     def logging_policy(self, obs, rng):
-        wanted = 0.4 * (obs.solar_kw - obs.load_kw + 100) + 0.2 * (300 - obs.stored_kwh)
-        return np.clip(wanted + rng.normal(0, 45, len(obs)), -200, 200)
+        target_kw = 0.4 * (obs.solar_kw - obs.load_kw + 100) + 0.2 * (300 - obs.stored_kwh)
+        return np.clip(target_kw + rng.normal(0, 45, len(obs)), -200, 200)
 
     def reference_policy(self, obs):
         surplus = obs.solar_kw - obs.load_kw
-        wanted = np.select([obs.eur_per_mwh > 210, obs.eur_per_mwh < 100], [surplus, 50], np.maximum(surplus, 0))
-        return np.clip(wanted, -130, 130)
+        target_kw = np.select([obs.eur_per_mwh > 210, obs.eur_per_mwh < 100], [surplus, 50], np.maximum(surplus, 0))
+        return np.clip(target_kw, -130, 130)
 
 
 class Silo(Task):
     """A mill buys grain at $240 a tonne, or at $700 when the silo is empty. Ordering less only postpones the bill."""
 
     observed = ("stock_t", "conveyor_t", "humidity", "bearing_c", "vibration")
-    action, signal, continuous = "order_t", "cost", True
-    period, episode_every, burn_in = "2h", "4d", 1000  # long enough for a 2% shortfall to empty the silo
-    log_shape, evaluation_shape = (8, 200 * 12), (40, 1300)
+    action = "order_t"
+    signal = "cost"
+    continuous = True
+    period = "2h"
+    episode_every = "4d"
+    burn_in = 1000  # long enough for a 2% shortfall to empty the silo
+    log_shape = (8, 200 * 12)
+    evaluation_shape = (40, 1300)
 
     def reset(self, count, rng):
         return {"stock_t": rng.normal(450, 25, count), "conveyor_t": np.full(count, 30.0)} | self.sensors(count, rng)
@@ -132,7 +145,8 @@ class Silo(Task):
         return dict(zip(self.observed[2:], readings.T, strict=True))
 
     def step(self, state, order_t, step, rng):
-        order, milled = np.clip(order_t, 0, 60), rng.normal(30, 3, len(order_t))
+        order = np.clip(order_t, 0, 60)
+        milled = rng.normal(30, 3, len(order_t))
         stock = state["stock_t"] + state["conveyor_t"] - milled
         short, spilled = np.maximum(-stock, 0), np.maximum(stock - 900, 0)
         state.update(self.sensors(len(order), rng), stock_t=np.clip(stock, 0, 900))
@@ -149,9 +163,14 @@ class BuildQueue(Task):
     """How many build runners to rent; costs in cents. The log's autoscaler reacts to the queue, too late."""
 
     observed = ("queued", "arrived", "day_sin", "day_cos")
-    action, signal, choices = "runners", "cost", np.array([4, 8, 12, 16, 24])
-    period, episode_every, burn_in = "20min", "12h", 72
-    log_shape, evaluation_shape = (6, 50 * 72), (150, 4 * 72)
+    action = "runners"
+    signal = "cost"
+    choices = np.array([4, 8, 12, 16, 24])
+    period = "20min"
+    episode_every = "12h"
+    burn_in = 72
+    log_shape = (6, 50 * 72)
+    evaluation_shape = (150, 4 * 72)
 
     def reset(self, count, rng):
         return {"queued": np.zeros(count), "arrived": np.full(count, 6.0), "demand": np.zeros(count)} | clock(0, 72)
@@ -175,8 +194,10 @@ class Audits(Task):
     """How to check an insurance claim; pounds recovered, less the fee. About 1% of the rows recover anything."""
 
     observed = ("claim_gbp", "risk_score", "tenure_years", "line")
-    action, choices = "check", np.array(["desk", "garage", "medical", "pay", "visit"])
-    log_shape, evaluation_shape = (70_000, 1), (30_000, 1)
+    action = "check"
+    choices = np.array(["desk", "garage", "medical", "pay", "visit"])
+    log_shape = (70_000, 1)
+    evaluation_shape = (30_000, 1)
     fees = np.array([8, 45, 60, 0, 90])
     lines = np.array(["home", "injury", "motor"])
     detection = np.array([[0.2, 0.05, 0.05, 0, 0.9], [0.15, 0.05, 0.85, 0, 0.3], [0.2, 0.8, 0.1, 0, 0.4]])
@@ -215,8 +236,11 @@ class Couriers(Task):
     """Hours to deliver a parcel. The couriers are alike, but one gets the long trips and so looks slow."""
 
     observed = ("distance_km", *(f"feature_{index}" for index in range(16)))
-    action, signal, choices = "courier", "cost", np.array(["arrow", "kestrel", "swift"])
-    log_shape, evaluation_shape = (9000, 1), (5000, 1)
+    action = "courier"
+    signal = "cost"
+    choices = np.array(["arrow", "kestrel", "swift"])
+    log_shape = (9000, 1)
+    evaluation_shape = (5000, 1)
 
     def reset(self, count, rng):
         noise = {name: rng.normal(0, 10.0 ** (index % 4), count) for index, name in enumerate(self.observed[1:])}
@@ -236,15 +260,18 @@ class Fermenter(Task):
     """A batch of up to 14 days. The only reward is the kilograms harvested, and a batch that sours yields none."""
 
     observed = ("day", "cells_g_l", "sugar_g_l", "ph", "product_kg")
-    action, choices = "operation", np.array(["buffer", "feed", "harvest", "wait"])
-    log_shape, evaluation_shape = (2500, 14), (4000, 14)
+    action = "operation"
+    choices = np.array(["buffer", "feed", "harvest", "wait"])
+    log_shape = (2500, 14)
+    evaluation_shape = (4000, 14)
 
     def reset(self, count, rng):
         state = {"cells_g_l": rng.uniform(2, 6, count), "sugar_g_l": rng.uniform(15, 35, count)}
         return state | {"day": 0.0, "ph": rng.normal(6.8, 0.15, count), "product_kg": np.zeros(count)}
 
     def step(self, state, operation, step, rng):
-        count, harvested = len(operation), state["product_kg"]
+        count = len(operation)
+        harvested = state["product_kg"]
         sugar = state["sugar_g_l"] + np.where(operation == "feed", 30, 0)
         eaten = np.minimum(sugar, state["cells_g_l"] * rng.uniform(0.8, 1.4, count))
         ph = np.where(operation == "buffer", 6.9, state["ph"]) - 0.025 * eaten + rng.normal(0, 0.06, count)
@@ -267,15 +294,18 @@ class PaperDryer(Task):
     """Steam for a reel of paper, in kg/h. Each step earns about $8,000, and the control moves under 1% of that."""
 
     observed = ("moisture_pct", "speed_m_min", "grammage")
-    action, continuous = "steam_kg_h", True
-    log_shape, evaluation_shape = (450, 40), (1000, 40)
+    action = "steam_kg_h"
+    continuous = True
+    log_shape = (450, 40)
+    evaluation_shape = (1000, 40)
 
     def reset(self, count, rng):
         state = {"moisture_pct": rng.normal(7, 1.2, count), "speed_m_min": rng.normal(1100, 70, count)}
         return state | {"grammage": rng.choice([70.0, 80.0, 90.0], count)}
 
     def step(self, state, steam_kg_h, step, rng):
-        steam, count = np.clip(steam_kg_h, 20_000, 70_000), len(steam_kg_h)
+        steam = np.clip(steam_kg_h, 20_000, 70_000)
+        count = len(steam_kg_h)
         excess = (steam - 0.5 * state["speed_m_min"] * state["grammage"]) / 9000
         state["moisture_pct"] = 7 + 0.8 * (state["moisture_pct"] - 7) - excess + rng.normal(0, 0.15, count)
         state["speed_m_min"] = 1100 + 0.95 * (state["speed_m_min"] - 1100) + rng.normal(0, 22, count)

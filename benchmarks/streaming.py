@@ -20,7 +20,9 @@ import offline_rl as orl
 
 STEPS, EPISODE_STEPS, OBSERVATIONS = 2_000_000, 500, 128
 BUDGET = 100_000_000
-LEAST_RATIO, MOST_GROWTH, MOST_WAIT = 10, 0.05, 0.05
+MIN_RATIO = 10
+MAX_GROWTH = 0.05
+MAX_WAIT = 0.05
 TWO_EPOCHS = 2 * STEPS // 256
 CASES = {
     "cql-ray": ("cql", {"engine": "ray"}),
@@ -42,18 +44,24 @@ def episodes():
 
 
 def measure(folder, case):
-    """The command's result, and its memory in each quarter of the updates."""
+    """The command's result, its peak memory in each quarter of the updates, and its overall peak."""
     algorithm, resources = CASES[case]
     job = {"dataset": "large", "algorithm": algorithm, "training": {"updates": TWO_EPOCHS}}
     (folder / "job.yaml").write_text(json.dumps(job | {"resources": resources | {"memory": BUDGET}}))
     command = [Path(sys.executable).with_name("offline-rl"), "train", folder / "job.yaml", "--out", folder / case]
     with (folder / "log").open("w") as log:
         process = psutil.Popen([*command, "--json"], stdout=subprocess.PIPE, stderr=log)
-    quarters, metrics, peak = [0.0] * 4, folder / case / "metrics.jsonl", 0.0
+    metrics = folder / case / "metrics.jsonl"
+    quarters = [0.0] * 4
+    peak = 0.0
     for reading in memory_readings(process, 0.5):
-        peak, rows = max(peak, reading), metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+        peak = max(peak, reading)
+        rows = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+        if not rows:
+            continue
+        quarter = 4 * json.loads(rows[-1])["update"] // TWO_EPOCHS
         # After the last update comes the report, which loads a plotting library.
-        if rows and (quarter := 4 * json.loads(rows[-1])["update"] // TWO_EPOCHS) < 4:
+        if quarter < 4:
             quarters[quarter] = max(quarters[quarter], reading)
     if process.returncode:
         sys.exit((folder / "log").read_text())
@@ -63,23 +71,29 @@ def measure(folder, case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Any of: {', '.join(CASES)}. By default all.")
-    cases, missed = parser.parse_args().cases or CASES, []
+    cases = parser.parse_args().cases or CASES
+    missed = []
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"OFFLINE_RL_HOME": folder, "OMP_NUM_THREADS": "1"}
         spaces = orl.AgentSpaces(Box(-np.inf, np.inf, (OBSERVATIONS,), np.float32), Discrete(4))
         size = orl.create_dataset(episodes(), name="large", spaces=spaces, engine="local").decoded_bytes
         print(f"{size / 1e9:.2f} GB of data, {size / BUDGET:.1f} times the budget", flush=True)
-        missed += [f"{LEAST_RATIO} times the budget"] * (size < LEAST_RATIO * BUDGET)
+        if size < MIN_RATIO * BUDGET:
+            missed.append(f"{MIN_RATIO} times the budget")
         for case in cases:
             result, quarters, peak = measure(Path(folder), case)
-            growth, wait = quarters[3] / quarters[1] - 1, result["data_wait_fraction"]
+            growth = quarters[3] / quarters[1] - 1
+            wait = result["data_wait_fraction"]
+            by_quarter = ", ".join(f"{gigabytes:.2f}" for gigabytes in quarters)
             print(
                 f"{case}: {result['updates_per_second']:.0f} updates/s, {wait:.1%} waiting for data; GB by quarter "
-                f"{', '.join(f'{own:.2f}' for own in quarters)} ({growth:+.1%} in the second epoch), peak {peak:.2f}",
+                f"{by_quarter} ({growth:+.1%} in the second epoch), peak {peak:.2f}",
                 flush=True,
             )
-            missed += [f"{case}: flat memory"] * (growth > MOST_GROWTH)
-            missed += [f"{case}: under {MOST_WAIT:.0%} waiting"] * (CASES[case][0] == "cql" and wait >= MOST_WAIT)
+            if growth > MAX_GROWTH:
+                missed.append(f"{case}: flat memory")
+            if CASES[case][0] == "cql" and wait >= MAX_WAIT:
+                missed.append(f"{case}: under {MAX_WAIT:.0%} waiting")
     sys.exit("MISSED " + "; ".join(missed) if missed else 0)
 
 

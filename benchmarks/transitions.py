@@ -5,23 +5,23 @@ from gymnasium.spaces import Box
 
 
 def save_transitions(dataset, path):
-    """A step without a known successor is left out."""
-    episodes = [own for own in dataset.episodes() if len(own.observations) > 1]
-    lengths = [len(own.observations) - 1 for own in episodes]
+    """Writes an npz file. A step without a next observation is left out."""
+    episodes = [episode for episode in dataset.episodes() if len(episode.observations) > 1]
+    lengths = [len(episode.observations) - 1 for episode in episodes]
     actions = dataset.spaces["agent"].action
     np.savez(
         path,
-        observations=np.concatenate([own.observations for own in episodes]).astype(np.float32),
-        actions=np.concatenate([own.actions[:steps] for own, steps in zip(episodes, lengths, strict=True)]),
-        rewards=np.concatenate([own.rewards[:steps] for own, steps in zip(episodes, lengths, strict=True)]),
+        observations=np.concatenate([episode.observations for episode in episodes]).astype(np.float32),
+        actions=np.concatenate([episode.actions[:steps] for episode, steps in zip(episodes, lengths, strict=True)]),
+        rewards=np.concatenate([episode.rewards[:steps] for episode, steps in zip(episodes, lengths, strict=True)]),
         lengths=lengths,
-        terminated=[own.end == "terminated" for own in episodes],
+        terminated=[episode.end == "terminated" for episode in episodes],
         bounds=[actions.low, actions.high] if isinstance(actions, Box) else [],
     )
 
 
 def load_episodes(path):
-    """Each as observations, actions, rewards and whether it terminated. It has one more observation than steps."""
+    """The episodes and the action bounds. An episode is (T + 1 observations, T actions, T rewards, terminated)."""
     with np.load(path) as file:
         stops = np.cumsum(file["lengths"])
         observations = np.split(file["observations"], (stops + np.arange(1, len(stops) + 1))[:-1])

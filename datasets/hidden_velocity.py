@@ -5,7 +5,9 @@ from recipe import record
 
 def teacher(observation, info, rng):
     position, speed, angle, spin = info["state"]
-    return int(rng.integers(2)) if rng.random() < 0.3 else int(angle + 0.5 * spin + 0.02 * position + 0.1 * speed > 0)
+    if rng.random() < 0.3:
+        return int(rng.integers(2))
+    return int(angle + 0.5 * spin + 0.02 * position + 0.1 * speed > 0)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,17 @@ from recipe import record
 
 
 def seek(reward, state, rng):
-    """Turns round after a step that did not pay, and one time in ten steps at random."""
-    way = state.get("way", 1) if reward is None or reward > 0 else 1 - state["way"]
-    state["way"] = int(rng.integers(2)) if rng.random() < 0.1 else way
-    return state["way"]
+    """Turns round after a step that did not pay, and picks a random direction one time in ten."""
+    direction = state.get("direction", 1) if reward is None or reward > 0 else 1 - state["direction"]
+    state["direction"] = int(rng.integers(2)) if rng.random() < 0.1 else direction
+    return state["direction"]
 
 
 def track(observation, state, rng):
-    """Expects the drone to repeat its last move, and aims with a shaky hand."""
+    """Expects the drone to repeat its last move, and aims there with Gaussian noise."""
     position, colour = observation["drone"]
-    aim, state["seen"] = 2 * position - state.get("seen", position), position
+    aim = 2 * position - state.get("previous_position", position)
+    state["previous_position"] = position
     return {"aim": np.clip(aim + rng.normal(0, 10, 2), -1000, 1000).astype(np.float32), "colour": colour}
 
 

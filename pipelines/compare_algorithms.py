@@ -10,7 +10,10 @@ import offline_rl as orl
 
 def compare(dataset, updates=2000):
     algorithms = [orl.BC(), orl.MARWIL(), orl.CQL()]
-    runs = [orl.train(orl.Job(dataset=dataset, algorithm=own, training={"updates": updates})) for own in algorithms]
+    runs = [
+        orl.train(orl.Job(dataset=dataset, algorithm=algorithm, training={"updates": updates}))
+        for algorithm in algorithms
+    ]
     return orl.report(*runs, out="comparison.html")
 
 

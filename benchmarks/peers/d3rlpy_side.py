@@ -18,21 +18,23 @@ from transitions import load_episodes
 BATCH, WARM_UP, EPISODES, FIRST_SEED = 256, 10, 20, 1_000_000
 
 
-def buffer_of(path):
+def load_buffer(path):
     episodes, bounds = load_episodes(path)
 
-    def converted(observations, actions, rewards, terminated):
+    def to_d3rlpy(observations, actions, rewards, terminated):
         # It keeps one observation per step, and takes an open episode's last step only as a successor.
-        extra = ((0, int(not terminated)), (0, 0))
-        actions, rewards = (np.pad(own.reshape(len(own), -1), extra) for own in (actions, rewards.astype(np.float32)))
+        padding = ((0, int(not terminated)), (0, 0))
+        actions, rewards = (
+            np.pad(array.reshape(len(array), -1), padding) for array in (actions, rewards.astype(np.float32))
+        )
         return d3rlpy.dataset.Episode(observations[: len(actions)], actions, rewards, bool(terminated))
 
     kind = d3rlpy.ActionSpace.CONTINUOUS if len(bounds) else d3rlpy.ActionSpace.DISCRETE
-    stored = [converted(*own) for own in episodes]
+    stored = [to_d3rlpy(*episode) for episode in episodes]
     return d3rlpy.dataset.ReplayBuffer(d3rlpy.dataset.InfiniteBuffer(), episodes=stored, action_space=kind), bounds
 
 
-def algorithm_of(name, bounds, settings):
+def build_algorithm(name, bounds, settings):
     common = {"batch_size": BATCH, "observation_scaler": preprocessing.StandardObservationScaler()} | settings
     device = "cuda:0" if settings.get("compile_graph") else "cpu:0"
     if not len(bounds):
@@ -58,13 +60,14 @@ def algorithm_of(name, bounds, settings):
     return configs[name]().create(device)
 
 
-def trained(path, name, updates, seed, **settings):
+def train(path, name, updates, seed, **settings):
     """The algorithm, and its updates per second after a warm-up."""
     d3rlpy.seed(seed)
     # Subnormal numbers gather in Adam, and would slow it on Intel's CPUs.
     torch.set_flush_denormal(True)
-    (buffer, bounds), times = buffer_of(path), []
-    algorithm = algorithm_of(name, bounds, settings)
+    buffer, bounds = load_buffer(path)
+    times = []
+    algorithm = build_algorithm(name, bounds, settings)
     algorithm.fit(
         buffer,
         n_steps=updates,
@@ -76,17 +79,17 @@ def trained(path, name, updates, seed, **settings):
     return algorithm, (len(times) - 1 - WARM_UP) / (times[-1] - times[WARM_UP])
 
 
-def rates(path, *wanted):
-    """Each is `NAME:UPDATES`."""
-    return {name: trained(path, name, int(updates), 0)[1] for name, updates in (own.split(":") for own in wanted)}
+def rates(path, *cases):
+    """Updates per second for each case, which is written `NAME:UPDATES`."""
+    return {name: train(path, name, int(updates), 0)[1] for name, updates in (case.split(":") for case in cases)}
 
 
 def gpu_rate(path, name, updates):
-    return trained(path, name, int(updates), 0, compile_graph=True)[1]
+    return train(path, name, int(updates), 0, compile_graph=True)[1]
 
 
 def sample(path, batches):
-    buffer = buffer_of(path)[0]
+    buffer = load_buffer(path)[0]
     started = time.perf_counter()
     for _ in range(int(batches)):
         buffer.sample_transition_batch(BATCH)
@@ -94,17 +97,19 @@ def sample(path, batches):
 
 
 def learn(path, name, updates, seed, env_id, settings):
-    algorithm, rate = trained(path, name, int(updates), int(seed), **json.loads(settings))
-    env, total = gym.make(env_id), 0.0
+    algorithm, rate = train(path, name, int(updates), int(seed), **json.loads(settings))
+    env = gym.make(env_id)
+    total_reward = 0.0
     for episode in range(EPISODES):
-        observation, over = env.reset(seed=FIRST_SEED + episode)[0], False
-        while not over:
+        observation = env.reset(seed=FIRST_SEED + episode)[0]
+        done = False
+        while not done:
             observation, reward, terminated, truncated, _ = env.step(algorithm.predict(observation[None])[0])
-            total, over = total + float(reward), terminated or truncated
-    return {"mean_return": total / EPISODES, "rate": rate}
+            total_reward += float(reward)
+            done = terminated or truncated
+    return {"mean_return": total_reward / EPISODES, "rate": rate}
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps({"rates": rates, "gpu_rate": gpu_rate, "sample": sample, "learn": learn}[sys.argv[1]](*sys.argv[2:]))
-    )
+    commands = {"rates": rates, "gpu_rate": gpu_rate, "sample": sample, "learn": learn}
+    print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

@@ -43,7 +43,8 @@ def rate(folder, name, updates):
     def steps():
         return int(next(iter(optimizer.state.values()))["step"])
 
-    before, started = steps(), time.perf_counter()
+    before = steps()
+    started = time.perf_counter()
     while steps() - before < updates:
         algorithm.train()
     measured = (steps() - before) / (time.perf_counter() - started)
@@ -54,5 +55,5 @@ def rate(folder, name, updates):
 if __name__ == "__main__":
     with private_start():
         ray.init(address="local", include_dashboard=False, log_to_driver=False)
-    wanted = [own.split(":") for own in sys.argv[2:]]
-    print(json.dumps({name: rate(sys.argv[1], name, int(updates)) for name, updates in wanted}))
+    cases = [case.split(":") for case in sys.argv[2:]]
+    print(json.dumps({name: rate(sys.argv[1], name, int(updates)) for name, updates in cases}))

@@ -10,8 +10,8 @@ class HiddenVelocity(gym.ObservationWrapper):
 
     def __init__(self):
         super().__init__(gym.make("CartPole-v1"))
-        whole = self.env.observation_space
-        self.observation_space = gym.spaces.Box(whole.low[::2], whole.high[::2])
+        full_space = self.env.observation_space
+        self.observation_space = gym.spaces.Box(full_space.low[::2], full_space.high[::2])
 
     def observation(self, observation):
         return observation[::2]

@@ -17,7 +17,9 @@ class Catch(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.row, self.column, self.paddle = 0, self.np_random.integers(CELLS), self.np_random.integers(2, CELLS - 2)
+        self.row = 0
+        self.column = self.np_random.integers(CELLS)
+        self.paddle = self.np_random.integers(2, CELLS - 2)
         self.drift = self.np_random.integers(-1, 2)
         return self._draw(), {}
 
@@ -25,11 +27,13 @@ class Catch(gym.Env):
         self.paddle = min(max(self.paddle + action, 0), CELLS - 1)
         if not 0 <= self.column + self.drift < CELLS:
             self.drift = -self.drift
-        self.row, self.column = self.row + 1, self.column + self.drift
+        self.row += 1
+        self.column += self.drift
         landed = self.row == CELLS - 1
         return self._draw(), float(landed and self.paddle == self.column), landed, False, {}
 
     def _draw(self):
         cells = np.zeros((CELLS, CELLS, 3), np.uint8)
-        cells[-1, self.paddle], cells[self.row, self.column] = PADDLE, BALL
+        cells[-1, self.paddle] = PADDLE
+        cells[self.row, self.column] = BALL
         return cells.repeat(PIXELS_PER_CELL, axis=0).repeat(PIXELS_PER_CELL, axis=1)

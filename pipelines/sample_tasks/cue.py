@@ -16,7 +16,8 @@ class Cue(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.steps, self.cue = 0, int(self.np_random.integers(4))
+        self.steps = 0
+        self.cue = int(self.np_random.integers(4))
         return {"phase": SHOW, "symbol": self.cue}, {}
 
     def step(self, action):

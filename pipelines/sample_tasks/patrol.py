@@ -20,21 +20,23 @@ class Patrol(ParallelEnv):
 
     def __init__(self):
         sky = Box(-SKY, SKY, (2,))
-        self._seeker = Dict(milestone=Box(0, 2 * FIRST_MILESTONE, (1,)), weather=Discrete(3)), Discrete(2)
-        self._tracker = Dict(drone=Tuple([sky, Discrete(3)])), Dict(aim=sky, colour=Discrete(3))
+        self._seeker_spaces = Dict(milestone=Box(0, 2 * FIRST_MILESTONE, (1,)), weather=Discrete(3)), Discrete(2)
+        self._tracker_spaces = Dict(drone=Tuple([sky, Discrete(3)])), Dict(aim=sky, colour=Discrete(3))
 
     def observation_space(self, agent):
-        return (self._seeker if agent in SEEKERS else self._tracker)[0]
+        return (self._seeker_spaces if agent in SEEKERS else self._tracker_spaces)[0]
 
     def action_space(self, agent):
-        return (self._seeker if agent in SEEKERS else self._tracker)[1]
+        return (self._seeker_spaces if agent in SEEKERS else self._tracker_spaces)[1]
 
     def reset(self, seed=None, options=None):
         self._rng = np.random.default_rng(seed)
-        self.agents, self._steps = list(self.possible_agents), 0
-        self._places = {agent: self._rng.integers(ROAD_LENGTH) for agent in SEEKERS}
-        self._beacons = {agent: self._elsewhere(place) for agent, place in self._places.items()}
-        self._drone, self._heading = self._rng.uniform(-SKY / 2, SKY / 2, 2), self._rng.uniform(0, 2 * np.pi)
+        self.agents = list(self.possible_agents)
+        self._steps = 0
+        self._positions = {agent: self._rng.integers(ROAD_LENGTH) for agent in SEEKERS}
+        self._beacons = {agent: self._new_beacon(position) for agent, position in self._positions.items()}
+        self._drone = self._rng.uniform(-SKY / 2, SKY / 2, 2)
+        self._heading = self._rng.uniform(0, 2 * np.pi)
         self._colour = int(self._rng.integers(3))
         return self._observe(), {agent: {} for agent in self.agents}
 
@@ -47,24 +49,29 @@ class Patrol(ParallelEnv):
         rewards["tracker"] = float(on_target and beam["colour"] == self._colour)
         self._colour = int(self._rng.integers(3))
         self._steps += 1
-        over = self._steps == STEPS
-        self.agents = [] if over else self.agents
-        flags = dict.fromkeys(rewards, False), dict.fromkeys(rewards, over)
-        return self._observe(), rewards, *flags, {agent: {} for agent in rewards}
+        truncated = self._steps == STEPS
+        if truncated:
+            self.agents = []
+        terminations = dict.fromkeys(rewards, False)
+        truncations = dict.fromkeys(rewards, truncated)
+        return self._observe(), rewards, terminations, truncations, {agent: {} for agent in rewards}
 
     def _walk(self, agent, direction):
-        closer = direction * (self._beacons[agent] - self._places[agent]) > 0
-        self._places[agent] += direction
-        if self._places[agent] == self._beacons[agent]:
-            self._beacons[agent] = self._elsewhere(self._places[agent])
+        closer = direction * (self._beacons[agent] - self._positions[agent]) > 0
+        self._positions[agent] += direction
+        if self._positions[agent] == self._beacons[agent]:
+            self._beacons[agent] = self._new_beacon(self._positions[agent])
         return 1.0 if closer else -1.0
 
-    def _elsewhere(self, place):
-        return place + self._rng.choice([-1, 1]) * self._rng.integers(5, 15)
+    def _new_beacon(self, position):
+        return position + self._rng.choice([-1, 1]) * self._rng.integers(5, 15)
 
     def _observe(self):
-        seen = {
-            agent: {"milestone": np.array([FIRST_MILESTONE + place], np.float32), "weather": int(self._rng.integers(3))}
-            for agent, place in self._places.items()
+        observations = {
+            agent: {
+                "milestone": np.array([FIRST_MILESTONE + position], np.float32),
+                "weather": int(self._rng.integers(3)),
+            }
+            for agent, position in self._positions.items()
         }
-        return seen | {"tracker": {"drone": (self._drone.astype(np.float32), self._colour)}}
+        return observations | {"tracker": {"drone": (self._drone.astype(np.float32), self._colour)}}

@@ -1,1 +1,1 @@
-"""Readers of foreign formats."""
+"""Readers and writers of external data formats."""

@@ -1,4 +1,4 @@
-"""Episodes that are handed over one by one."""
+"""Buffers episodes that are added one at a time, and packs them into blocks."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,22 +14,23 @@ from offline_rl.storage.source import PartContent
 
 
 @dataclass
-class _Bin:
+class _BlockGroup:
     """Trajectories that can share a file: the same spaces, and one type per column."""
 
     spaces: dict[str, Any]
     blocks: list[EpisodeBlock] = field(default_factory=list)
     kinds: dict[str, object] = field(default_factory=dict)
 
-    def takes(self, block: EpisodeBlock, spaces: dict[str, Any]) -> bool:
-        alike = all(self.kinds.get(name, column.kind) == column.kind for name, column in block.columns.items())
-        return alike and spaces == self.spaces
+    def accepts(self, block: EpisodeBlock, spaces: dict[str, Any]) -> bool:
+        same_kinds = all(self.kinds.get(name, column.kind) == column.kind for name, column in block.columns.items())
+        return same_kinds and spaces == self.spaces
 
 
 class EpisodeBuffer:
     def __init__(self, spaces: Mapping[str, AgentSpaces]) -> None:
-        self._spaces, self._encoded = spaces, {agent: pair.to_json() for agent, pair in spaces.items()}
-        self._bins: list[_Bin] = []
+        self._spaces = spaces
+        self._spaces_json = {agent: agent_spaces.to_json() for agent, agent_spaces in spaces.items()}
+        self._groups: list[_BlockGroup] = []
         self._ids: set[str] = set()
         self.nbytes = 0
 
@@ -38,7 +39,7 @@ class EpisodeBuffer:
         return len(self._ids)
 
     def add(self, episode: Episode | MultiAgentEpisode) -> None:
-        """Takes the whole episode or, with an error, none of it."""
+        """Adds the whole episode, or raises and adds none of it."""
         if not isinstance(episode, Episode | MultiAgentEpisode):
             raise InputError(f"Item {self.added} is a {type(episode).__name__}, not an Episode or a MultiAgentEpisode.")
         episode_id = str(self.added if episode.id is None else episode.id)
@@ -47,25 +48,28 @@ class EpisodeBuffer:
         if not trajectories_of(episode):
             raise InputError(f"Episode {episode_id} has no agents.")
         blocks = {}
-        for agent, own in trajectories_of(episode).items():
+        for agent, trajectory in trajectories_of(episode).items():
             if agent not in self._spaces:
                 hint = suggestion(agent, self._spaces)
                 raise InputError(f"Episode {episode_id}: agent {agent!r} has no spaces. {hint}")
-            blocks[agent] = to_block(own, self._spaces[agent], agent, episode, episode_id)
+            blocks[agent] = to_block(trajectory, self._spaces[agent], agent, episode, episode_id)
             validate(blocks[agent], by_episode(blocks[agent]))
         self._ids.add(episode_id)
         for agent, block in blocks.items():
-            home = next((each for each in self._bins if each.takes(block, self._encoded[agent])), None)
-            if home is None:
-                self._bins.append(home := _Bin(self._encoded[agent]))
-            home.blocks.append(block)
-            home.kinds |= {name: column.kind for name, column in block.columns.items()}
+            spaces_json = self._spaces_json[agent]
+            group = next((candidate for candidate in self._groups if candidate.accepts(block, spaces_json)), None)
+            if group is None:
+                group = _BlockGroup(spaces_json)
+                self._groups.append(group)
+            group.blocks.append(block)
+            group.kinds |= {name: column.kind for name, column in block.columns.items()}
             self.nbytes += block.nbytes
 
     def take(self) -> PartContent:
-        """Empties the buffer."""
-        blocks = [EpisodeBlock.concatenate(each.blocks) for each in self._bins]
-        self._bins, self.nbytes = [], 0
+        """Returns the buffered episodes as blocks, and empties the buffer."""
+        blocks = [EpisodeBlock.concatenate(group.blocks) for group in self._groups]
+        self._groups = []
+        self.nbytes = 0
         return PartContent([(block, by_episode(block)) for block in blocks])
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from offline_rl.errors import InputError
 from offline_rl.fs.remote import RemotePath
 
-_DOWNLOADS_AT_ONCE = 8
+_PARALLEL_DOWNLOADS = 8
 _MINARI_FILES = ("metadata.json", "main_data.hdf5")
 
 
@@ -20,7 +20,7 @@ class LocalCopy:
     folder: Path
     """The copy of `root`."""
     path: Path
-    """What stands for the source: the copy of its file, or the folder."""
+    """The local path to read: the copied file if the source is one file, otherwise `folder`."""
 
     def name_of(self, copy: Path) -> str:
         return str(self.root / copy.relative_to(self.folder).as_posix())
@@ -29,18 +29,19 @@ class LocalCopy:
 def copy_to_scratch(source: RemotePath, scratch: Path) -> LocalCopy:
     """`source` is a file, a folder or a glob."""
     is_file = source.is_file()
-    root, wanted = (source.parent, [source]) if is_file else _matching(source)
+    root, files = (source.parent, [source]) if is_file else _list_files(source)
     if is_file and source.name in _MINARI_FILES:
-        wanted = root.files()
+        files = root.files()
     folder = scratch / "source"
     copies = []
-    for file in wanted:
-        if ".." in (parts := _parts_below(root, file)):
+    for file in files:
+        parts = _parts_below(root, file)
+        if ".." in parts:
             raise InputError(f"{file} has '..' in its name, and cannot be copied safely. Rename it.")
         copies.append(folder.joinpath(*parts))
         copies[-1].parent.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
-        list(threads.map(RemotePath.download, wanted, copies))
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
+        list(threads.map(RemotePath.download, files, copies))
     return LocalCopy(root, folder, folder / source.name if is_file else folder)
 
 
@@ -48,15 +49,17 @@ def _parts_below(root: RemotePath, file: RemotePath) -> list[str]:
     return file.key.removeprefix(root.key).strip("/").split("/")
 
 
-def _matching(source: RemotePath) -> tuple[RemotePath, list[RemotePath]]:
+def _list_files(source: RemotePath) -> tuple[RemotePath, list[RemotePath]]:
+    """Returns the folder, or the part of the glob before its first wildcard, and the matching files below it."""
     if files := source.files():
         return source, files
     parts = source.key.split("/")
-    plain = list(takewhile(lambda part: glob.escape(part) == part, parts))
-    if plain == parts:
+    literal_parts = list(takewhile(lambda part: glob.escape(part) == part, parts))
+    if literal_parts == parts:
         raise InputError(f"{source} does not exist, or holds no files.")
-    root = RemotePath(source.store, "/".join(plain), source.query, source.options)
-    if not (files := [file for file in root.files() if _matches(_parts_below(root, file), parts[len(plain) :])]):
+    root = RemotePath(source.store, "/".join(literal_parts), source.query, source.options)
+    files = [file for file in root.files() if _matches(_parts_below(root, file), parts[len(literal_parts) :])]
+    if not files:
         raise InputError(f"Nothing matches {source}.")
     return root, files
 

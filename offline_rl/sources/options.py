@@ -16,7 +16,7 @@ ROLES = (
     *("episode", "step", "time", "group", "agent", "obs", "next_obs", "action", "reward", "cost"),
     *("terminated", "truncated", "done", "start", "action_prob", "action_logp", "action_mask", "info", "extra"),
 )
-_FOR_EVERY_FORMAT = frozenset({"format", "env", "action_space", "time_limit", "clip_actions", "max_expansion"})
+_COMMON_OPTIONS = frozenset({"format", "env", "action_space", "time_limit", "clip_actions", "max_expansion"})
 
 
 def _known_role(role: str) -> str:
@@ -30,17 +30,17 @@ def _allowed_environment(name: str) -> str:
     return name
 
 
-def _duration(text: str) -> str:
+def _valid_duration(text: str) -> str:
     duration_in_microseconds(text)
     return text
 
 
-def _zone(name: str) -> str:
+def _valid_zone(name: str) -> str:
     as_zone(name)
     return name
 
 
-def _encoding(name: str) -> str:
+def _valid_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
@@ -50,7 +50,7 @@ def _encoding(name: str) -> str:
 
 Patterns = Annotated[
     list[str],
-    BeforeValidator(lambda given: [given] if isinstance(given, str) else given, json_schema_input_type=str | list[str]),
+    BeforeValidator(lambda names: [names] if isinstance(names, str) else names, json_schema_input_type=str | list[str]),
 ]
 
 
@@ -58,7 +58,7 @@ class ImportOptions(Settings):
     """The options of `import_dataset`."""
 
     format: Format | None = None
-    """One of those under Sources. By default told from the content."""
+    """One of the formats under Sources. By default it is detected from the content."""
     env: Annotated[str, AfterValidator(_allowed_environment)] | None = None
     """The environment that the data came from. It supplies the spaces, and evaluates policies by default."""
     action_space: str | None = None
@@ -78,14 +78,14 @@ class ImportOptions(Settings):
     categorical: Patterns = Field(default=[])
     """Columns whose values are categories, though they look like numbers."""
     episode_every: (
-        Annotated[str, AfterValidator(lambda text: text if text in ("row", "file") else _duration(text))] | None
+        Annotated[str, AfterValidator(lambda text: text if text in ("row", "file") else _valid_duration(text))] | None
     ) = None
     """A period such as `1d` at which to cut a running log; `row` for one-step episodes; or `file`."""
     episode_length: Annotated[int, Field(gt=0, lt=2**31)] | None = None
     """An episode that has not ended after this many rows is truncated, and the next one starts."""
     reward_delay: int = Field(default=0, ge=0, lt=2**31)
     """How many rows after its action a reward is logged."""
-    max_gap: Annotated[str, AfterValidator(_duration)] | None = None
+    max_gap: Annotated[str, AfterValidator(_valid_duration)] | None = None
     """Cuts wherever two rows are further apart than a period such as `30min`."""
     missing: str = Field(default="error", pattern=r"^(error|cut|ffill:[1-9]\d*)$")
     """What a missing value does: `error`; `cut` the episode there; `ffill:N` for up to N rows, then cut."""
@@ -93,9 +93,9 @@ class ImportOptions(Settings):
     """What a stray value such as -9999 does: `error`; count as `missing`; or `keep`."""
     time_format: str | None = None
     """How times are written: like `%d/%m/%Y`; `unix` or `unix-ms`, `-us`, `-ns`; or `spreadsheet` days."""
-    timezone: Annotated[str, AfterValidator(_zone)] | None = None
+    timezone: Annotated[str, AfterValidator(_valid_zone)] | None = None
     """The zone of times that name none, and of `episode_every`'s days: like `Europe/Berlin` or `+08:00`."""
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    encoding: Annotated[str, AfterValidator(_valid_encoding)] | None = None
     """Text files. Needed unless it is UTF-8, UTF-16 or Windows-1252: like `cp1251` or `shift_jis`."""
     header: bool = True
     """CSV and Excel. Without one (`--no-header`), the columns are called 0, 1, 2 and so on."""
@@ -106,14 +106,16 @@ class ImportOptions(Settings):
 
     @property
     def period(self) -> int | None:
-        """In microseconds."""
+        """The period of `episode_every` in microseconds, if it names one."""
         every = self.episode_every
         return None if every is None or every in ("row", "file") else duration_in_microseconds(every)
 
     def given(self) -> dict[str, object]:
         return self.model_dump(exclude_defaults=True)
 
-    def refuse_all_but(self, own: Collection[str], what: str) -> None:
-        for name in self.given().keys() - _FOR_EVERY_FORMAT - set(own):
+    def refuse_all_but(self, supported: Collection[str], what: str) -> None:
+        """Refuses any option that is set but that this kind of source, described by `what`, would ignore."""
+        if unsupported := self.given().keys() - _COMMON_OPTIONS - set(supported):
+            name = min(unsupported)
             flag = {"columns": "column", "header": "no-header"}.get(name, name.replace("_", "-"))
             raise InputError(f"--{flag} does not apply to {what}. Leave it out.")

@@ -1,4 +1,4 @@
-"""Changes to what a source yields, whatever its format."""
+"""Checks and adjustments that apply to a source's episodes, whatever its format."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,16 +17,20 @@ from offline_rl.sources.options import ImportOptions
 from offline_rl.storage.source import PartContent, Source, SourcePart
 from offline_rl.storage.warning_counts import WarningCounts
 
-_ROUNDING = 1e-4
-_FAR_OUTSIDE, _OFTEN = 0.1, 0.05
+_LOGP_TOLERANCE = 1e-4
+_BOUNDS_SLACK = 0.1
+"""How far an observation may lie outside the environment's bounds, as a fraction of their width."""
+_MAX_OUT_OF_BOUNDS_FRACTION = 0.05
 
 
 def repaired(part: SourcePart, options: ImportOptions) -> PartContent:
-    content, blocks = part(), []
+    """Reads a part, checks it, and applies the options' time limit and action clipping."""
+    content = part()
+    blocks = []
     for block, locate in content.blocks:
         _refuse_impossible_probabilities(block, locate)
         if options.env is not None:
-            _refuse_foreign_observations(block, locate, options.env)
+            _refuse_out_of_bounds_observations(block, locate, options.env)
         if options.time_limit is not None:
             block = _with_time_limit(block, options.time_limit, content.notes)
         if options.clip_actions:
@@ -36,26 +40,29 @@ def repaired(part: SourcePart, options: ImportOptions) -> PartContent:
 
 
 def _refuse_impossible_probabilities(block: EpisodeBlock, locate: Locate) -> None:
-    """Only a density can be above 1."""
-    is_choice = not any(isinstance(leaf, Box) for leaf in leaves(block.spaces.action, "").values())
+    """A discrete action's probability cannot exceed 1, though a continuous action's density can."""
+    is_discrete = not any(isinstance(leaf, Box) for leaf in leaves(block.spaces.action, "").values())
     logp = block.columns.get("action_logp")
-    if is_choice and logp is not None and (row := first_row(logp.values > _ROUNDING)) is not None:
+    if is_discrete and logp is not None and (row := first_row(logp.values > _LOGP_TOLERANCE)) is not None:
         raise InputError(
             f"The action at {locate(row)} has the log-probability {logp.values[row]:g}, but a choice's cannot be "
             "above 0. If the column holds probabilities, pass it as action_prob; otherwise leave it out."
         )
 
 
-def _refuse_foreign_observations(block: EpisodeBlock, locate: Locate, env: str) -> None:
-    """Environments overstep their own bounds a little, or now and then."""
+def _refuse_out_of_bounds_observations(block: EpisodeBlock, locate: Locate, env: str) -> None:
+    """Real environments overstep their own bounds slightly or rarely, so only frequent, large violations count."""
     for name, leaf in leaves(block.spaces.observation, "obs").items():
         if not isinstance(leaf, Box) or leaf.low.dtype.kind != "f":
             continue
         low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
-        values, slack = block.columns[name].values.reshape(block.rows, -1), _FAR_OUTSIDE * (high - low)
+        values = block.columns[name].values.reshape(block.rows, -1)
+        slack = _BOUNDS_SLACK * (high - low)
         outside = ((values < low - slack) | (values > high + slack)) & block.observed[:, None]
-        if (counts := outside.sum(axis=0)).max() > _OFTEN * block.observed.sum():
-            row = int(outside[:, element := int(counts.argmax())].argmax())
+        counts = outside.sum(axis=0)
+        if counts.max() > _MAX_OUT_OF_BOUNDS_FRACTION * block.observed.sum():
+            element = int(counts.argmax())
+            row = int(outside[:, element].argmax())
             raise InputError(
                 f"{block.spaces.naming.element_name(name, element, len(low))} is {values[row, element]:g} at "
                 f"{locate(row)}, and often far outside {env}'s bounds of {low[element]:g} to {high[element]:g}. The "
@@ -63,49 +70,49 @@ def _refuse_foreign_observations(block: EpisodeBlock, locate: Locate, env: str) 
             )
 
 
-def _with_time_limit(block: EpisodeBlock, limit: int, notes: WarningCounts) -> EpisodeBlock:
+def _with_time_limit(block: EpisodeBlock, limit: int, warning_counts: WarningCounts) -> EpisodeBlock:
     timed_out = (block.ends == TERMINATED) & (block.lengths >= limit)
-    notes.add_rows(
+    warning_counts.add_rows(
         "Terminals at the time limit, stored as truncated: {}.",
         timed_out,
-        lambda number: f"episode {block.labels['episode_id'][number]}",
+        lambda trajectory: f"episode {block.labels['episode_id'][trajectory]}",
     )
     return replace(block, ends=np.where(timed_out, TRUNCATED, block.ends))
 
 
-def _with_clipped_actions(block: EpisodeBlock, locate: Locate, notes: WarningCounts) -> EpisodeBlock:
+def _with_clipped_actions(block: EpisodeBlock, locate: Locate, warning_counts: WarningCounts) -> EpisodeBlock:
     columns = dict(block.columns)
     for name, leaf in leaves(block.spaces.action, "action").items():
         if isinstance(leaf, Box):
             values, present = columns[name].values, columns[name].present
-            # What is not finite is left for the checks to refuse.
+            # Non-finite values are not clipped, so that validation refuses them.
             outside: Array = ((values < leaf.low) | (values > leaf.high)) & np.isfinite(values)
             outside[~present] = False
-            notes.add_rows(f"Steps whose {name} was clipped: {{}}.", any_in_row(outside), locate)
+            warning_counts.add_rows(f"Steps whose {name} was clipped: {{}}.", any_in_row(outside), locate)
             columns[name] = Column(np.where(outside, values.clip(leaf.low, leaf.high), values), present)
     return replace(block, columns=columns)
 
 
-def common_spaces(several: Iterable[Mapping[str, AgentSpaces]]) -> dict[str, AgentSpaces]:
-    """Agents that share their spaces in any of these still do in the result."""
+def common_spaces(agent_spaces: Iterable[Mapping[str, AgentSpaces]]) -> dict[str, AgentSpaces]:
+    """Widens each agent's spaces to cover all the mappings. Agents that share spaces in one still do in the result."""
     teams: list[tuple[set[str], AgentSpaces]] = []
-    for by_agent in several:
+    for by_agent in agent_spaces:
         for agent, spaces in by_agent.items():
-            alike = {other for other, own in by_agent.items() if own is spaces}
-            related = [team for team in teams if team[0] & alike]
-            teams = [team for team in teams if not team[0] & alike]
-            wider = reduce(widened, [*(own for _, own in related), spaces])
-            teams.append((alike.union([agent], *(agents for agents, _ in related)), wider))
+            sharing = {other for other, other_spaces in by_agent.items() if other_spaces is spaces}
+            related = [team for team in teams if team[0] & sharing]
+            teams = [team for team in teams if not team[0] & sharing]
+            wider = reduce(widened, [*(team_spaces for _, team_spaces in related), spaces])
+            teams.append((sharing.union([agent], *(agents for agents, _ in related)), wider))
     return {agent: spaces for agents, spaces in teams for agent in agents}
 
 
-def concatenated(sources: Sequence[Source]) -> Source:
+def concatenate_sources(sources: Sequence[Source]) -> Source:
     if len(sources) == 1:
         return sources[0]
     spaces = common_spaces(source.spaces for source in sources)
     return replace(
         sources[0],
-        parts=[partial(_in_spaces, part, spaces) for source in sources for part in source.parts],
+        parts=[partial(_read_in_spaces, part, spaces) for source in sources for part in source.parts],
         decoded_bytes=sum(source.decoded_bytes for source in sources),
         warnings=[warning for source in sources for warning in source.warnings],
         one_end_flag=all(source.one_end_flag for source in sources),
@@ -113,20 +120,21 @@ def concatenated(sources: Sequence[Source]) -> Source:
     )
 
 
-def _in_spaces(part: SourcePart, spaces: Mapping[str, AgentSpaces]) -> PartContent:
+def _read_in_spaces(part: SourcePart, spaces: Mapping[str, AgentSpaces]) -> PartContent:
     content = part()
-    return PartContent([(_moved(block, spaces), locate) for block, locate in content.blocks], content.notes)
+    return PartContent([(_block_in_spaces(block, spaces), locate) for block, locate in content.blocks], content.notes)
 
 
-def _moved(block: EpisodeBlock, spaces: Mapping[str, AgentSpaces]) -> EpisodeBlock:
+def _block_in_spaces(block: EpisodeBlock, spaces: Mapping[str, AgentSpaces]) -> EpisodeBlock:
     return moved_into(block, spaces[block.labels["agent"][0].as_py()])
 
 
 def joined(
     part: SourcePart, spaces: Mapping[str, AgentSpaces], taken: pa.Array, suffix: str, warn: bool
 ) -> PartContent:
-    """A part as it must be to join other episodes: in the spaces that they share, and with ids that are not taken."""
-    content, blocks = part(), []
+    """Reads a part so that it can join other episodes: in their shared spaces, and with ids that are not `taken`."""
+    content = part()
+    blocks = []
     for block, locate in content.blocks:
         renamed, clashes = with_unused_ids(block, taken, suffix)
         if warn and clashes:
@@ -135,5 +143,5 @@ def joined(
                 len(clashes),
                 clashes[0],
             )
-        blocks.append((_moved(renamed, spaces), locate))
+        blocks.append((_block_in_spaces(renamed, spaces), locate))
     return PartContent(blocks, content.notes)

@@ -3,18 +3,22 @@
 from offline_rl.episodes.spaces import MAX_DEPTH
 from offline_rl.errors import InputError
 
-CELL_BYTES = 16 * 2**20
-"""A cell of a table, and a line of a text one."""
-BATCH_BYTES = 512 * 2**20
-"""One of RLlib's lines or cells, which hold many steps each, once it is decompressed."""
-CATEGORIES = 10_000
+MAX_CELL_BYTES = 16 * 2**20
+"""The limit on a table's cell, and on a line of a text table."""
+MAX_RLLIB_BATCH_BYTES = 512 * 2**20
+"""The limit on one of RLlib's lines or cells, which hold many steps each, after decompression."""
+MAX_JSON_ARRAY_BYTES = 512 * 2**20
+"""The limit on a file that is one JSON array, which must be parsed whole."""
+MAX_CATEGORIES = 10_000
 _FREE_EXPANSION_BYTES = 64 * 2**20
 
 
-def check_expansion(name: object, stored: int, expanded: int, most: int) -> None:
-    if expanded > _FREE_EXPANSION_BYTES + most * stored:
+def check_expansion(name: object, stored_bytes: int, expanded_bytes: int, max_expansion: int) -> None:
+    """Refuses a decompression bomb."""
+    if expanded_bytes > _FREE_EXPANSION_BYTES + max_expansion * stored_bytes:
         raise InputError(
-            f"{name} expands from {stored:,} bytes to over {most} times that. If it should, raise --max-expansion."
+            f"{name} expands from {stored_bytes:,} bytes to over {max_expansion} times that. "
+            "If it should, raise --max-expansion."
         )
 
 

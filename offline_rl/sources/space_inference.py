@@ -1,4 +1,4 @@
-"""The spaces of imported data: as declared where they are, and else as the values suggest."""
+"""The spaces of imported data: the declared ones where there are any, otherwise inferred from the values."""
 
 from dataclasses import dataclass, replace
 
@@ -10,29 +10,29 @@ from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe, leaves, shape_of
 from offline_rl.errors import InputError
 from offline_rl.sources.options import ImportOptions
-from offline_rl.sources.size_limits import CATEGORIES
+from offline_rl.sources.size_limits import MAX_CATEGORIES
 
 
 @dataclass(frozen=True)
-class Declared:
-    """What a source says of its own spaces."""
+class DeclaredSpaces:
+    """The spaces that a source declares for itself."""
 
     observation: Space | None = None
     action: Space | None = None
-    choices: bool | None = None
-    """Whether the actions are discrete, where no more is known."""
+    discrete_actions: bool | None = None
+    """Whether the actions are discrete, for a source that declares no more than that."""
     tuples: bool = False
-    """Whether the keys 0, 1 and so on stand for the places in a tuple."""
+    """Whether the keys 0, 1 and so on stand for the positions in a tuple."""
 
-    def applied_to(self, found: AgentSpaces) -> tuple[AgentSpaces, bool]:
-        """The declared spaces where they fit the data, and whether the action's does."""
+    def applied_to(self, inferred: AgentSpaces) -> tuple[AgentSpaces, bool]:
+        """Overrides inferred spaces with the declared ones that fit the data. Also returns whether the action's did."""
         fitting = {
             role: space
             for role, space in (("observation", self.observation), ("action", self.action))
-            if space is not None and _layout(space) == _layout(getattr(found, role))
+            if space is not None and _leaf_shapes(space) == _leaf_shapes(getattr(inferred, role))
         }
         spaces = AgentSpaces(
-            fitting.get("observation", found.observation), fitting.get("action", found.action), found.naming
+            fitting.get("observation", inferred.observation), fitting.get("action", inferred.action), inferred.naming
         )
         return spaces, "action" in fitting
 
@@ -44,7 +44,7 @@ def observation_leaf(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Box
 
 
 def action_leaf(actions: Array, discrete: bool) -> Leaf:
-    """From rows of actions; their extremes will do. A value that is not finite is refused later, with its row."""
+    """Infers a space from rows of actions, or just their extremes. Non-finite values are refused later, by row."""
     if discrete:
         flat = np.nan_to_num(actions.reshape(len(actions), -1), posinf=0, neginf=0).clip(-(2**61), 2**61).astype(int)
         starts = np.minimum(flat.min(axis=0), 0)
@@ -57,22 +57,25 @@ def action_leaf(actions: Array, discrete: bool) -> Leaf:
     return Box(values.min(axis=0), values.max(axis=0), dtype=np.float32)
 
 
-def settle_spaces(
-    options: ImportOptions, found: AgentSpaces, *, declared: bool = False, agent: str = SINGLE_AGENT
+def resolve_spaces(
+    options: ImportOptions, inferred: AgentSpaces, *, declared: bool = False, agent: str = SINGLE_AGENT
 ) -> tuple[AgentSpaces, list[str]]:
-    """Lets the options override the spaces that were `found`, and warns of whatever remains a guess."""
-    spaces, warnings = found, []
+    """Lets the options override the `inferred` spaces. Returns the result, and warnings about what remains a guess."""
+    spaces = inferred
+    warnings = []
     if options.env is not None:
         try:
-            spaces, declared = _environment_spaces(options.env, found, agent), True
+            spaces = _environment_spaces(options.env, inferred, agent)
+            declared = True
         except EnvironmentUnavailable as error:
             warnings.append(f"{error} Its name is kept, but the spaces come from the data.")
     if options.action_space is not None:
-        spaces, declared = replace(spaces, action=_parse_action_space(options.action_space, found.action)), True
+        spaces = replace(spaces, action=_parse_action_space(options.action_space, inferred.action))
+        declared = True
     for name, leaf in spaces.columns().items():
-        if name in spaces.naming.vocabularies and leaf != found.columns()[name]:
-            raise InputError(f"{name} holds text with {found.columns()[name]} as its space, not {describe(leaf)}.")
-    if not declared and max(category_counts(spaces.action), default=0) > CATEGORIES:
+        if name in spaces.naming.vocabularies and leaf != inferred.columns()[name]:
+            raise InputError(f"{name} holds text with {inferred.columns()[name]} as its space, not {describe(leaf)}.")
+    if not declared and max(category_counts(spaces.action), default=0) > MAX_CATEGORIES:
         raise InputError(
             f"The actions are whole numbers in {spaces.action}, too many to guess that they are choices. Pass "
             "--action-space discrete:N or box:LOW:HIGH or, if they are ids in a table, --categorical COLUMN."
@@ -85,30 +88,32 @@ def settle_spaces(
     return spaces, warnings
 
 
-def _environment_spaces(name: str, found: AgentSpaces, agent: str) -> AgentSpaces:
+def _environment_spaces(name: str, inferred: AgentSpaces, agent: str) -> AgentSpaces:
     env = make_environment(name, {})
     by_agent = spaces_of(env)
     env.close()
-    if (own := by_agent.get(agent) or by_agent.get(SINGLE_AGENT)) is None:
+    env_spaces = by_agent.get(agent, by_agent.get(SINGLE_AGENT))
+    if env_spaces is None:
         raise InputError(f"The environment {name!r} has the agents {', '.join(by_agent)}, but the data has {agent!r}.")
     for role in ("observation", "action"):
-        ours, theirs = getattr(found, role), getattr(own, role)
-        if _layout(ours) != _layout(theirs):
+        data_space, env_space = getattr(inferred, role), getattr(env_spaces, role)
+        if _leaf_shapes(data_space) != _leaf_shapes(env_space):
             raise InputError(
-                f"The {role} space of {name!r} is {describe(theirs)}, but the data's is {describe(ours)}. "
+                f"The {role} space of {name!r} is {describe(env_space)}, but the data's is {describe(data_space)}. "
                 "Name the environment that the data came from, or none."
             )
-    return replace(own, naming=found.naming)
+    return replace(env_spaces, naming=inferred.naming)
 
 
-def _layout(space: Space) -> dict[str, list[int]]:
+def _leaf_shapes(space: Space) -> dict[str, list[int]]:
+    """Each leaf's shape without its axes of size 1. Spaces that agree in this can hold the same data."""
     return {name: [size for size in shape_of(leaf) if size > 1] for name, leaf in leaves(space, "").items()}
 
 
-def _parse_action_space(text: str, found: Space) -> Leaf:
-    if not isinstance(found, Leaf):
-        raise InputError(f"--action-space is for flat actions, but these are {describe(found)}.")
-    shape = shape_of(found) or (1,)
+def _parse_action_space(text: str, inferred: Space) -> Leaf:
+    if not isinstance(inferred, Leaf):
+        raise InputError(f"--action-space is for flat actions, but these are {describe(inferred)}.")
+    shape = shape_of(inferred) or (1,)
     try:
         match text.split(":"):
             case ["discrete", count] if int(count) > 0:

@@ -1,7 +1,7 @@
-"""Opens Parquet and Arrow files that anyone may have written.
+"""Opens untrusted Parquet and Arrow files.
 
 Arrow runs an extension type's deserialiser as it opens a file, and some of those unpickle. So the Arrow schema that a
-file embeds is hidden from Arrow, and judged with its extension marks made inert.
+file embeds is hidden from Arrow, and checked here with its extension markers renamed so that Arrow ignores them.
 """
 
 import base64
@@ -17,15 +17,17 @@ import pyarrow.parquet as pq
 
 from offline_rl.errors import InputError
 
-_EXTENSION, _INERT_EXTENSION = b"ARROW:extension:name", b"INERT:extension:name"
-_TENSORS = {"ray.data.arrow_tensor", "ray.data.arrow_tensor_v2", "arrow.fixed_shape_tensor"}
-HARMLESS_EXTENSIONS = _TENSORS | {"arrow.json", "arrow.uuid", "arrow.bool8"}
-"""Their plain storage is what we want, so no code of theirs is needed."""
+_EXTENSION = b"ARROW:extension:name"
+_INERT_EXTENSION = b"INERT:extension:name"
+_TENSOR_EXTENSIONS = {"ray.data.arrow_tensor", "ray.data.arrow_tensor_v2", "arrow.fixed_shape_tensor"}
+HARMLESS_EXTENSIONS = _TENSOR_EXTENSIONS | {"arrow.json", "arrow.uuid", "arrow.bool8"}
+"""Extension types that are read as their plain storage type, so none of their code runs."""
 
 
-def _footer(path: Path, name: object, magic: bytes) -> bytes:
+def _read_footer(path: Path, name: object, magic: bytes) -> bytes:
     with path.open("rb") as file:
-        size, tail_bytes = file.seek(0, os.SEEK_END), 4 + len(magic)
+        size = file.seek(0, os.SEEK_END)
+        tail_bytes = 4 + len(magic)
         file.seek(max(size - tail_bytes, 0))
         tail = file.read()
         length = int.from_bytes(tail[:4], "little")
@@ -45,8 +47,8 @@ def unknown_extension(name: object, column: str, extension: str) -> InputError:
 def _extensions(field: pa.Field) -> Iterator[str]:
     if _INERT_EXTENSION in (field.metadata or {}):
         yield field.metadata[_INERT_EXTENSION].decode(errors="replace")
-    for number in range(field.type.num_fields):
-        yield from _extensions(field.type.field(number))
+    for index in range(field.type.num_fields):
+        yield from _extensions(field.type.field(index))
 
 
 def _embedded_schema(metadata: pq.FileMetaData) -> pa.Schema:
@@ -55,30 +57,34 @@ def _embedded_schema(metadata: pq.FileMetaData) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(inert)) if inert else pa.schema([])
 
 
-def _judge(schema: pa.Schema, name: object, allowed: set[str]) -> dict[str, tuple[int, ...]]:
-    """Returns the shapes of the tensor columns."""
+def _check_schema(schema: pa.Schema, name: object, allowed: set[str]) -> dict[str, tuple[int, ...]]:
+    """Refuses extension types that are not `allowed`, and returns the shapes of the tensor columns."""
     shapes = {}
     for field in schema:
         for extension in _extensions(field):
             if extension not in allowed:
                 raise unknown_extension(name, field.name, extension)
-        if (field.metadata or {}).get(_INERT_EXTENSION, b"").decode() in _TENSORS:
+        if (field.metadata or {}).get(_INERT_EXTENSION, b"").decode() in _TENSOR_EXTENSIONS:
             # Older releases of Ray pickled the shape. Such a column is read flat.
             with suppress(ValueError, KeyError, TypeError):
-                described = json.loads(field.metadata[b"ARROW:extension:metadata"])
-                shapes[field.name] = tuple(map(int, described["shape"] if isinstance(described, dict) else described))
+                tensor_metadata = json.loads(field.metadata[b"ARROW:extension:metadata"])
+                shape = tensor_metadata["shape"] if isinstance(tensor_metadata, dict) else tensor_metadata
+                shapes[field.name] = tuple(map(int, shape))
     return shapes
 
 
 @contextmanager
-def open_foreign(
+def open_untrusted_parquet(
     path: Path, name: object, allowed: set[str] = HARMLESS_EXTENSIONS
 ) -> Iterator[tuple[pq.ParquetFile, dict[str, tuple[int, ...]]]]:
-    """The file, with plain types only, and the shapes of its tensor columns. Errors in the block name it too."""
+    """Yields the Parquet file, with plain types only, and the shapes of its tensor columns.
+
+    Read errors inside the `with` block also become an InputError that names the file.
+    """
     try:
-        footer = _footer(path, name, b"PAR1").replace(b"ARROW:schema", b"INERT:schema")
+        footer = _read_footer(path, name, b"PAR1").replace(b"ARROW:schema", b"INERT:schema")
         metadata = pq.ParquetFile(pa.BufferReader(b"PAR1" + footer), arrow_extensions_enabled=False).metadata
-        shapes = _judge(_embedded_schema(metadata), name, allowed)
+        shapes = _check_schema(_embedded_schema(metadata), name, allowed)
         with pq.ParquetFile(
             path, metadata=metadata, arrow_extensions_enabled=False, buffer_size=2**20, pre_buffer=False
         ) as parquet:
@@ -89,20 +95,20 @@ def open_foreign(
         raise InputError(f"{name} is damaged or unreadable ({error}). Copy it again.") from None
 
 
-def foreign_batches(path: Path, name: object) -> Iterator[tuple[pa.RecordBatch, dict[str, tuple[int, ...]]]]:
-    """Of an Arrow file or stream, with plain types only, each with the shapes of the tensor columns."""
+def untrusted_arrow_batches(path: Path, name: object) -> Iterator[tuple[pa.RecordBatch, dict[str, tuple[int, ...]]]]:
+    """Yields each batch of an Arrow file or stream, with plain types only, and the shapes of the tensor columns."""
     try:
         with path.open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        at = 0
-        while (at := content.find(_EXTENSION, at)) >= 0:
-            content[at : at + len(_EXTENSION)] = _INERT_EXTENSION
+        offset = 0
+        while (offset := content.find(_EXTENSION, offset)) >= 0:
+            content[offset : offset + len(_EXTENSION)] = _INERT_EXTENSION
         if content[:6] == b"ARROW1":
             reader = pa.ipc.open_file(pa.py_buffer(content))
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(pa.py_buffer(content))
-        shapes = _judge(reader.schema, name, HARMLESS_EXTENSIONS)
+        shapes = _check_schema(reader.schema, name, HARMLESS_EXTENSIONS)
         for batch in batches:
             batch.validate(full=True)
             yield batch, shapes
@@ -113,9 +119,9 @@ def foreign_batches(path: Path, name: object) -> Iterator[tuple[pa.RecordBatch, 
 
 
 def refuse_any_extension(path: Path, storage: str) -> None:
-    """For a Parquet or Arrow file that another library is about to open."""
+    """Checks a Parquet or Arrow file that another library is about to open."""
     if storage == "parquet":
-        with open_foreign(path, path, allowed=set()):
+        with open_untrusted_parquet(path, path, allowed=set()):
             return
-    if _EXTENSION in _footer(path, path, b"ARROW1"):
+    if _EXTENSION in _read_footer(path, path, b"ARROW1"):
         raise InputError(f"{path} has an Arrow extension type, and reading that could run code.")

@@ -15,7 +15,7 @@ from offline_rl.sources.tables.roles import role_of
 
 
 def load_npz(file: SourceFile, options: ImportOptions) -> tuple[dict[str, Array], list[str]]:
-    """With warnings."""
+    """Returns the arrays by name, and warnings."""
     arrays, pickled = {}, []
     try:
         with zipfile.ZipFile(file.path) as archive:
@@ -34,9 +34,10 @@ def load_npz(file: SourceFile, options: ImportOptions) -> tuple[dict[str, Array]
         raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
         raise InputError(f"{file.name} is cut off, damaged or no npz file ({error}). Copy it again.") from None
-    filled = {role_of(key, options.columns) for key in arrays} | {None}
-    if needed := [key for key in pickled if role_of(key, options.columns) not in filled]:
+    filled_roles = {role_of(key, options.columns) for key in arrays} | {None}
+    if needed := [key for key in pickled if role_of(key, options.columns) not in filled_roles]:
         raise InputError(
             f"{file.name}: {needed[0]!r} is a pickle, which could run code. Save it as an array of numbers."
         )
-    return arrays, [f"These arrays are pickles, and were left out unread: {listing(pickled)}."] if pickled else []
+    warnings = [f"These arrays are pickles, and were left out unread: {listing(pickled)}."] if pickled else []
+    return arrays, warnings

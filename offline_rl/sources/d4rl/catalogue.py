@@ -15,7 +15,8 @@ from offline_rl.sources.untrusted_hdf5 import open_hdf5
 from offline_rl.storage.manifest import EnvironmentSpec, ReferenceScores
 
 _SERVER = "https://rail.eecs.berkeley.edu/datasets/offline_rl"
-_TIMEOUT_SECONDS, _ATTEMPTS = 60, 3
+_TIMEOUT_SECONDS = 60
+_ATTEMPTS = 3
 
 # The returns of random play and of an expert, as D4RL publishes them.
 _LOCOMOTION = {
@@ -73,26 +74,24 @@ def _entries() -> Iterator[tuple[str, Entry]]:
                 )
             for version, file in files.items():
                 yield f"{task}-{quality}-v{version}", Entry(file, between(*scores), environment)
-    for task, own in _ADROIT.items():
+    for task, returns in _ADROIT.items():
         environment = EnvironmentSpec(
             id=f"gymnasium_robotics:AdroitHand{task.title()}-v1",
             args={"max_episode_steps": 100 if task == "pen" else 200},
         )
-        for quality, old in (
+        for quality, v0_suffix in (
             ("human", "v0_demos_clipped"),
             ("cloned", "demos-v0-bc-combined"),
             ("expert", "v0_expert_clipped"),
         ):
-            yield f"{task}-{quality}-v0", Entry(f"hand_dapg/{task}-{old}", between(*own), environment)
-            yield f"{task}-{quality}-v1", Entry(f"hand_dapg_v1/{task}-{quality}-v1", between(*own), environment)
+            yield f"{task}-{quality}-v0", Entry(f"hand_dapg/{task}-{v0_suffix}", between(*returns), environment)
+            yield f"{task}-{quality}-v1", Entry(f"hand_dapg_v1/{task}-{quality}-v1", between(*returns), environment)
     for size, rewards in _MAZES.items():
-        for kind, own in rewards.items():
-            yield (
-                f"maze2d-{size}{'-dense' * (kind == 'dense')}-v1",
-                Entry(f"maze2d/maze2d-{size}-{kind}-v1", between(*own)),
-            )
-    for task, (maze, starts, goals) in _ANT_MAZES.items():
-        stem = f"Ant_maze_{maze}-maze_noisy_multistart_{starts}_multigoal_{goals}_sparse"
+        for kind, returns in rewards.items():
+            suffix = "-dense" if kind == "dense" else ""
+            yield f"maze2d-{size}{suffix}-v1", Entry(f"maze2d/maze2d-{size}-{kind}-v1", between(*returns))
+    for task, (maze, multistart, multigoal) in _ANT_MAZES.items():
+        stem = f"Ant_maze_{maze}-maze_noisy_multistart_{multistart}_multigoal_{multigoal}_sparse"
         yield f"antmaze-{task}-v0", Entry(f"ant_maze_new/{stem}", between(0, 1))
         yield f"antmaze-{task}-v2", Entry(f"ant_maze_v2/{stem}_fixed", between(0, 1))
     for task, stem in _KITCHENS.items():
@@ -103,12 +102,15 @@ CATALOGUE = dict(_entries())
 
 
 def scores_fit_rollouts(random: float, expert: float) -> bool:
-    """Gymnasium-Robotics' Adroit tasks reward distance that D4RL's penalise, and go on after the pen has dropped."""
+    """Whether these reference scores apply to rollouts. Adroit's do not.
+
+    Gymnasium-Robotics' Adroit tasks reward distance that D4RL's penalise, and go on after the pen has dropped.
+    """
     return (random, expert) not in _ADROIT.values()
 
 
 def fetch(dataset_id: str) -> tuple[Path, Entry]:
-    """The file, from the cache that the d4rl package uses too. A download gets there only once it is whole."""
+    """Returns the file in the cache shared with the d4rl package. A download enters it only once it is complete."""
     if (entry := CATALOGUE.get(dataset_id)) is None:
         raise InputError(
             f"D4RL has no dataset {dataset_id!r} that can be imported. {suggestion(dataset_id, CATALOGUE)}"
@@ -130,12 +132,15 @@ def fetch(dataset_id: str) -> tuple[Path, Entry]:
 
 
 def _download_from(urls: list[str], path: Path, attempts: int = _ATTEMPTS) -> None:
-    """A mirror may keep its files in D4RL's folders, or all in one."""
+    """Tries each URL in turn, with retries. A mirror may keep its files in D4RL's folders, or all in one."""
     try:
         _download(urls[0], path)
     except (OSError, http.client.HTTPException) as error:
         is_absent = isinstance(error, urllib.error.HTTPError) and error.code < http.HTTPStatus.INTERNAL_SERVER_ERROR
-        urls, attempts = (urls[1:], attempts) if is_absent else (urls, attempts - 1)
+        if is_absent:
+            urls = urls[1:]
+        else:
+            attempts -= 1
         if not urls or not attempts:
             raise
         _download_from(urls, path, attempts)
@@ -144,7 +149,8 @@ def _download_from(urls: list[str], path: Path, attempts: int = _ATTEMPTS) -> No
 def _download(url: str, path: Path) -> None:
     with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
         shutil.copyfileobj(response, file)
-        if (expected := int(response.headers.get("Content-Length") or file.tell())) != file.tell():
+        expected = int(response.headers.get("Content-Length") or file.tell())
+        if expected != file.tell():
             raise OSError(f"the transfer was cut off after {file.tell():,} of {expected:,} bytes")
     try:
         with open_hdf5(path):

@@ -20,58 +20,62 @@ _KEYS = {"obs": "observations", "action": "actions", "reward": "rewards", "actio
 
 
 def write_d4rl(dataset: Dataset, path: Path) -> list[str]:
-    spaces, counts = dataset.spaces[SINGLE_AGENT], dataset.manifest.statistics
+    spaces, statistics = dataset.spaces[SINGLE_AGENT], dataset.manifest.statistics
     if list(spaces.columns()) != ["obs", "action"]:
         raise InputError(
             f"D4RL's layout is flat, but the spaces are {describe(spaces.observation)} and {describe(spaces.action)}. "
             "Export as minari."
         )
-    has_successors, start = counts.steps_without_successor == 0, 0
-    filled: dict[str, int] = {}
+    has_next_obs = statistics.steps_without_successor == 0
+    start = 0
+    rows_written: dict[str, int] = {}
     with staged_file(path) as staging, h5py.File(staging, "w") as file:
         # Actions of 0.0 and 1.0, or a few of many choices, would otherwise come back as another kind.
         file.attrs["discrete_action"] = not isinstance(spaces.action, Box)
         for units in dataset.units_by_file():
             block = read_together(units)
-            for key, values in _arrays(block, has_successors).items():
+            for key, values in _arrays(block, has_next_obs).items():
                 if key not in file:
-                    file.create_dataset(key, (counts.steps, *values.shape[1:]), values.dtype)
+                    file.create_dataset(key, (statistics.steps, *values.shape[1:]), values.dtype)
                 if (file[key].dtype, file[key].shape[1:]) == (values.dtype, values.shape[1:]):
                     file[key][start : start + len(values)] = values
-                    filled[key] = filled.get(key, 0) + len(values)
+                    rows_written[key] = rows_written.get(key, 0) + len(values)
             start += int(block.lengths.sum())
-        for key in (key for key, rows in filled.items() if rows < counts.steps):
-            del file[key]
-        stored = {name for own in dataset.manifest.files for name in own.columns} - {"env_step"}
-        left_out = sorted(name for name in stored if _key(name) not in file)
+        for key, rows in rows_written.items():
+            if rows < statistics.steps:
+                del file[key]
+        stored_columns = {name for data_file in dataset.manifest.files for name in data_file.columns} - {"env_step"}
+        left_out = sorted(name for name in stored_columns if _hdf5_key(name) not in file)
 
-    warnings = [f"These columns are not numbers at every step, and were left out: {listing(left_out)}."] * bool(
-        left_out
-    )
-    if not has_successors:
+    warnings = []
+    if left_out:
+        warnings.append(f"These columns are not numbers at every step, and were left out: {listing(left_out)}.")
+    if not has_next_obs:
         warnings.append("Some episodes' final observations are unknown, so there is no 'next_observations' array.")
-    if unfinished := counts.ends["unfinished"]:
+    if unfinished := statistics.ends["unfinished"]:
         warnings.append(f"{unfinished:,} unfinished episodes end in a timeout flag, as the layout has no other.")
     return warnings
 
 
-def _key(column: str) -> str:
+def _hdf5_key(column: str) -> str:
+    if column in _KEYS:
+        return _KEYS[column]
     kind, _, rest = column.partition(".")
-    return _KEYS.get(column) or "/".join(
-        ["infos", *map(unquote, rest.split("."))] if kind == "info" else ["infos", rest or kind]
-    )
+    if kind == "info":
+        return "/".join(["infos", *map(unquote, rest.split("."))])
+    return f"infos/{rest or kind}"
 
 
-def _arrays(block: EpisodeBlock, has_successors: bool) -> dict[str, Array]:
+def _arrays(block: EpisodeBlock, has_next_obs: bool) -> dict[str, Array]:
     steps = np.flatnonzero(block.columns["env_step"].present)
     arrays = {
-        _key(name): column.values[steps]
+        _hdf5_key(name): column.values[steps]
         for name, column in block.columns.items()
         if name != "env_step" and column.values.dtype != object and column.present[steps].all()
     }
-    if has_successors:
+    if has_next_obs:
         # After a terminal step the observation may be unknown. Nothing bootstraps from it.
         arrays["next_observations"] = block.columns["obs"].values[steps + block.observed[steps + 1]]
-    last = block.step[steps] == block.lengths[block.trajectory[steps]] - 1
+    is_last = block.step[steps] == block.lengths[block.trajectory[steps]] - 1
     terminated = (block.ends == TERMINATED)[block.trajectory[steps]]
-    return arrays | {"terminals": last & terminated, "timeouts": last & ~terminated}
+    return arrays | {"terminals": is_last & terminated, "timeouts": is_last & ~terminated}

@@ -15,37 +15,42 @@ _KEYS = {"obs": "observations", "action": "actions"}
 
 
 def with_categories(declared: AgentSpaces, episodes: Iterable[Mapping[str, Any]]) -> AgentSpaces:
-    """The episodes are only read if there is text."""
-    words: dict[str, set[str]] = {}
+    """Replaces each Text space with a Discrete one over its vocabulary. Reads `episodes` only if there is text."""
+    vocabularies: dict[str, set[str]] = {}
 
     def converted(space: Space, name: str) -> Space:
         if isinstance(space, Dict):
-            return Dict({key: converted(part, child_name(name, key)) for key, part in space.items()})
+            return Dict({key: converted(subspace, child_name(name, key)) for key, subspace in space.items()})
         if isinstance(space, Tuple):
-            return Tuple(converted(part, child_name(name, place)) for place, part in enumerate(space))
-        return Discrete(len(words.setdefault(name, set())) or 1) if isinstance(space, Text) else space
+            return Tuple(converted(subspace, child_name(name, position)) for position, subspace in enumerate(space))
+        return Discrete(len(vocabularies.setdefault(name, set())) or 1) if isinstance(space, Text) else space
 
     def spaces() -> AgentSpaces:
         observation, action = converted(declared.observation, "obs"), converted(declared.action, "action")
-        return AgentSpaces(observation, action, TableNaming(vocabularies={name: sorted(words[name]) for name in words}))
+        naming = TableNaming(vocabularies={name: sorted(vocabulary) for name, vocabulary in vocabularies.items()})
+        return AgentSpaces(observation, action, naming)
 
-    outline = spaces()
-    for episode in episodes if words else ():
-        values = _by_leaf(episode, outline)
-        for name, known in words.items():
-            known.update(map(_word, values[name]))
-            check_vocabulary(name, known)
+    # This first conversion finds the Text leaves.
+    structure = spaces()
+    if not vocabularies:
+        return structure
+    for episode in episodes:
+        values = _by_leaf(episode, structure)
+        for name, vocabulary in vocabularies.items():
+            vocabulary.update(map(_normalise, values[name]))
+            check_vocabulary(name, vocabulary)
     return spaces()
 
 
-def with_numbered_words(episode: Mapping[str, Any], spaces: AgentSpaces) -> Mapping[str, Any]:
+def with_category_indices(episode: Mapping[str, Any], spaces: AgentSpaces) -> Mapping[str, Any]:
+    """Replaces each text value with its index in the vocabulary."""
     if not spaces.naming.vocabularies:
         return episode
     values = _by_leaf(episode, spaces)
-    for name, words in spaces.naming.vocabularies.items():
-        values[name] = np.searchsorted(words, [*map(_word, values[name])])
-    parts = {"obs": spaces.observation, "action": spaces.action}
-    return {**episode, **{key: from_leaves(parts[role], values, role) for role, key in _KEYS.items()}}
+    for name, vocabulary in spaces.naming.vocabularies.items():
+        values[name] = np.searchsorted(vocabulary, [*map(_normalise, values[name])])
+    space_by_role = {"obs": spaces.observation, "action": spaces.action}
+    return {**episode, **{key: from_leaves(space_by_role[role], values, role) for role, key in _KEYS.items()}}
 
 
 def _by_leaf(episode: Mapping[str, Any], spaces: AgentSpaces) -> dict[str, Any]:
@@ -53,6 +58,6 @@ def _by_leaf(episode: Mapping[str, Any], spaces: AgentSpaces) -> dict[str, Any]:
     return observations | to_leaves(spaces.action, episode["actions"], "action")
 
 
-def _word(text: str) -> str:
-    """As a policy reads the words that it is given."""
+def _normalise(text: str) -> str:
+    """Normalises text in the same way as a policy does with its input."""
     return unicodedata.normalize("NFC", text.strip())

@@ -39,38 +39,41 @@ def write_minari(dataset: Dataset, folder: Path, minari_id: str) -> list[str]:
     spaces, manifest = dataset.spaces[SINGLE_AGENT], dataset.manifest
     if dataset.index["return"].null_count:
         raise InputError(f"Minari needs rewards, which {dataset.reference} lacks. Export as d4rl.")
-    if awkward := [
-        name for name in spaces.columns() if "/" in name or "%2E" in name.split(".") or "" in name.split(".")
-    ]:
-        raise InputError(f"Minari's storage cannot hold the key of {awkward[0]!r}.")
+    unstorable = [name for name in spaces.columns() if "/" in name or "%2E" in name.split(".") or "" in name.split(".")]
+    if unstorable:
+        raise InputError(f"Minari's storage cannot hold the key of {unstorable[0]!r}.")
     metadata = {"dataset_id": minari_id, "minari_version": minari.__version__} | _env_spec(dataset)
     if manifest.reference_scores is not None:
         metadata |= {
             "ref_min_score": manifest.reference_scores.random,
             "ref_max_score": manifest.reference_scores.expert,
         }
-    stored = {name for file in manifest.files for name in file.columns}
-    left_out = {name for name in stored if name.startswith(("extra.", "action_"))}
-    if not stored.isdisjoint({"info.action_mask", "obs.action_mask"}):
+    stored_columns = {name for file in manifest.files for name in file.columns}
+    left_out = {name for name in stored_columns if name.startswith(("extra.", "action_"))}
+    if not stored_columns.isdisjoint({"info.action_mask", "obs.action_mask"}):
         left_out.discard("action_mask")
 
     with staged_folder(folder) as staging:
         storage = MinariStorage.new(staging / "data", spaces.observation, spaces.action, jpeg_encoding=False)
-        episodes, written, invented = dataset.episodes(), 0, 0
-        while batch := [own for own in islice(episodes, _EPISODES_PER_WRITE) if isinstance(own, Episode)]:
-            unknown = [
-                len(next(iter(to_leaves(spaces.observation, own.observations, "").values()))) == len(own)
-                for own in batch
+        episodes = dataset.episodes()
+        written, invented = 0, 0
+        while batch := [episode for episode in islice(episodes, _EPISODES_PER_WRITE) if isinstance(episode, Episode)]:
+            lacks_final = [
+                len(next(iter(to_leaves(spaces.observation, episode.observations, "").values()))) == len(episode)
+                for episode in batch
             ]
-            storage.update_episodes([_buffer(own, flag, left_out) for own, flag in zip(batch, unknown, strict=True)])
-            marked = [written + at for at, flag in enumerate(unknown) if flag]
+            storage.update_episodes(
+                [_to_minari_buffer(episode, lacks, left_out) for episode, lacks in zip(batch, lacks_final, strict=True)]
+            )
+            marked = [written + index for index, lacks in enumerate(lacks_final) if lacks]
             storage.update_episode_metadata([{INVENTED_OBSERVATION: True}] * len(marked), marked)
-            written, invented = written + len(batch), invented + len(marked)
+            written += len(batch)
+            invented += len(marked)
         storage.update_metadata(metadata)
 
-    warnings = [f"Minari has no place for these columns, so they were left out: {listing(sorted(left_out))}."] * bool(
-        left_out
-    )
+    warnings = []
+    if left_out:
+        warnings.append(f"Minari has no place for these columns, so they were left out: {listing(sorted(left_out))}.")
     if invented:
         warnings.append(
             f"{invented:,} episodes have no final observation, which Minari needs. Their last one is repeated, "
@@ -87,13 +90,15 @@ def _env_spec(dataset: Dataset) -> dict[str, Any]:
         limit = arguments.pop("max_episode_steps", spec.max_episode_steps)
         if isinstance(spec.entry_point, str):
             return {"env_spec": replace(spec, kwargs=spec.kwargs | arguments, max_episode_steps=limit).to_json()}
-    return {"env_spec": kept} if (kept := dataset.manifest.origin.get("env_spec")) else {}
+    imported_spec = dataset.manifest.origin.get("env_spec")
+    return {"env_spec": imported_spec} if imported_spec else {}
 
 
-def _buffer(episode: Episode, lacks_final_observation: bool, left_out: set[str]) -> Any:
+def _to_minari_buffer(episode: Episode, lacks_final_observation: bool, left_out: set[str]) -> Any:
     from minari.data_collector import EpisodeBuffer
 
-    observations, last = episode.observations, np.arange(len(episode)) == len(episode) - 1
+    observations = episode.observations
+    is_last = np.arange(len(episode)) == len(episode) - 1
     if lacks_final_observation:
         observations = map_values(lambda leaf: np.concatenate([leaf, leaf[-1:]]), observations)
     seed = episode.tags.get("seed")
@@ -102,28 +107,28 @@ def _buffer(episode: Episode, lacks_final_observation: bool, left_out: set[str])
         observations=observations,
         actions=episode.actions,
         rewards=episode.rewards,
-        terminations=last & (episode.end == "terminated"),
-        truncations=last & (episode.end == "truncated"),
+        terminations=is_last & (episode.end == "terminated"),
+        truncations=is_last & (episode.end == "truncated"),
         infos=_infos(episode, left_out),
     )
 
 
 def _infos(episode: Episode, left_out: set[str]) -> dict[str, Any]:
-    """Minari holds the keys that are numbers of one shape at every step."""
+    """Stacks the info keys that hold numbers of one shape at every step, and adds the others to `left_out`."""
     rows = [dict(info_leaves(info)) for info in episode.infos or ()]
     nested: dict[str, Any] = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         values: list[Any] = [row.get(name) for row in rows]
         if (
             "/" in name
-            or not all(isinstance(own, np.ndarray | np.number | np.bool_) for own in values)
-            or len({np.shape(own) for own in values}) > 1
+            or not all(isinstance(value, np.ndarray | np.number | np.bool_) for value in values)
+            or len({np.shape(value) for value in values}) > 1
         ):
             left_out.add(name)
             continue
         *parents, key = map(unquote, name.split(".")[1:])
-        holder = nested
+        node = nested
         for parent in parents:
-            holder = holder.setdefault(parent, {})
-        holder[key] = np.array(values)
+            node = node.setdefault(parent, {})
+        node[key] = np.array(values)
     return nested

@@ -1,4 +1,7 @@
-"""Without `output_max_rows_per_file`, each write of RLlib's recorder repeats all the rows of those before it."""
+"""Drops the rows that RLlib's recorder wrote more than once.
+
+Without `output_max_rows_per_file`, each of its writes repeats all the rows of the earlier ones.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,80 +13,89 @@ from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
 from offline_rl.sources.imported_files import Record, new_files
 from offline_rl.sources.tables.streams import parquet_streams
-from offline_rl.sources.untrusted_parquet import open_foreign
+from offline_rl.sources.untrusted_parquet import open_untrusted_parquet
 
 
 class _Write:
     """The Parquet files of one write, in order."""
 
     def __init__(self, files: Sequence[SourceFile]) -> None:
-        self.files, self._sizes = files, []
+        self.files = files
+        self._row_counts: list[int] = []
         for file in files:
-            with open_foreign(file.path, file.name) as (parquet, _):
-                self._sizes.append(parquet.metadata.num_rows)
-        self.rows = sum(self._sizes)
+            with open_untrusted_parquet(file.path, file.name) as (parquet, _):
+                self._row_counts.append(parquet.metadata.num_rows)
+        self.rows = sum(self._row_counts)
 
-    def row(self, number: int) -> dict[str, Any]:
-        for file, size in zip(self.files, self._sizes, strict=True):
-            if number >= size:
-                number -= size
+    def row(self, index: int) -> dict[str, Any]:
+        for file, row_count in zip(self.files, self._row_counts, strict=True):
+            if index >= row_count:
+                index -= row_count
                 continue
-            for table in (table for sheet in parquet_streams(file) for table in sheet.read()):
-                if number < len(table):
-                    return dict(table.slice(number, 1).to_pylist()[0])
-                number -= len(table)
+            for table in (table for stream in parquet_streams(file) for table in stream.read()):
+                if index < len(table):
+                    return dict(table.slice(index, 1).to_pylist()[0])
+                index -= len(table)
         return {}
 
     @cached_property
-    def start(self) -> str:
+    def first_row_hash(self) -> str:
         return hashlib.sha256(repr(self.row(0)).encode()).hexdigest()[:16]
 
     @property
-    def goes_round(self) -> bool:
-        """An agent that goes round in a circle can fill two files with the same rows."""
+    def is_cycle(self) -> bool:
+        """Whether the rows end where they began. An agent in such a cycle can really fill two files with equal rows."""
         first, last = self.row(0), self.row(self.rows - 1)
         return "obs" in first and (last["eps_id"], last["new_obs"]) == (first["eps_id"], first["obs"])
 
     def is_repeated_in(self, other: "_Write", is_later: bool) -> bool:
-        """Given that the other starts with the same row, and is no shorter."""
-        if self.goes_round and not (is_later and self.rows < other.rows):
+        """Assumes that `other` starts with the same row, and is no shorter."""
+        if self.is_cycle and not (is_later and self.rows < other.rows):
             return False
         return repr(self.row(self.rows - 1)) == repr(other.row(self.rows - 1))
 
 
-def _writes(files: Sequence[SourceFile]) -> list[_Write]:
-    """RLlib gives each a folder. Users may have put them together, as a file each."""
+def _group_writes(files: Sequence[SourceFile]) -> list[_Write]:
+    """Groups files into writes. RLlib gives each write a folder, but users may have gathered them as one file each."""
     folders: dict[PurePosixPath, list[SourceFile]] = {}
     for file in files:
         folders.setdefault(PurePosixPath(file.name).parent, []).append(file)
     writes = []
     for folder, members in folders.items():
         is_flat = len(folders) == 1 and not folder.name.startswith("run-")
-        singles, first = (_Write([file]) for file in members), _Write(members[:1])
-        if is_flat or (first.rows and not first.goes_round and all(write.start == first.start for write in singles)):
+        first = _Write(members[:1])
+        if is_flat or (
+            first.rows
+            and not first.is_cycle
+            and all(_Write([file]).first_row_hash == first.first_row_hash for file in members)
+        ):
             writes += [_Write([file]) for file in members]
         else:
             writes.append(_Write(members))
     return [write for write in writes if write.rows]
 
 
-def new_writes(files: Sequence[SourceFile], known: Sequence[Record]) -> tuple[dict[SourceFile, Record], list[str]]:
-    """As `new_files`. RLlib writes few rows to a file, often one, so two equal files may well be two steps."""
-    writes, repeated = _writes(files), []
+def new_writes(files: Sequence[SourceFile], imported: Sequence[Record]) -> tuple[dict[SourceFile, Record], list[str]]:
+    """Like `new_files`, but keeps equal files: RLlib writes few rows to a file, often one, so they may be two steps."""
+    writes = _group_writes(files)
+    repeated = []
     longest: dict[str, int] = {}
-    for number, write in sorted(enumerate(writes), key=lambda pair: pair[1].rows):
-        if write.start in longest and (before := writes[longest[write.start]]).is_repeated_in(
-            write, number > longest[write.start]
-        ):
-            repeated.append(before)
-        longest[write.start] = number
+    for index, write in sorted(enumerate(writes), key=lambda pair: pair[1].rows):
+        shorter = longest.get(write.first_row_hash)
+        if shorter is not None and writes[shorter].is_repeated_in(write, is_later=index > shorter):
+            repeated.append(writes[shorter])
+        longest[write.first_row_hash] = index
     left_out = {file for write in repeated for file in write.files}
-    fresh = new_files([file for file in files if file not in left_out], known, keep_copies=True)[0]
-    places, starts = ({record.get(key) for record in known} for key in ("place", "start"))
-    for write in (write for write in writes if not fresh.keys().isdisjoint(write.files)):
-        if write.start in starts or not places.isdisjoint(file.place for file in left_out):
-            raise InputError(f"{write.files[0].name} repeats stored rows. Import everything again without --append.")
-        if write.files[0] in fresh:
-            fresh[write.files[0]] = {**fresh[write.files[0]], "start": write.start}
+    records, _ = new_files([file for file in files if file not in left_out], imported, keep_copies=True)
+    imported_places = {record.get("place") for record in imported}
+    imported_starts = {record.get("start") for record in imported}
+    for write in writes:
+        if records.keys().isdisjoint(write.files):
+            continue
+        first_file = write.files[0]
+        if write.first_row_hash in imported_starts or not imported_places.isdisjoint(file.place for file in left_out):
+            raise InputError(f"{first_file.name} repeats stored rows. Import everything again without --append.")
+        if first_file in records:
+            records[first_file] = {**records[first_file], "start": write.first_row_hash}
     warning = f"Rows that RLlib wrote again in later files, left out: {sum(write.rows for write in repeated):,}."
-    return fresh, [warning] if repeated else []
+    return records, [warning] if repeated else []

@@ -11,24 +11,24 @@ import numpy as np
 from offline_rl.episodes.spaces import Array
 
 
-class NotPlain(ValueError):
+class NotPlainArray(ValueError):
     """The data holds something other than an array of numbers."""
 
 
 def plain_dtype(code: Any) -> np.dtype[Any]:
     text = code.decode() if isinstance(code, bytes) else code
     if not isinstance(text, str) or not re.fullmatch(r"[<>|=]?(b1|[iu][1248]|f[248])", text):
-        raise NotPlain(f"an array of type {text!r}")
+        raise NotPlainArray(f"an array of type {text!r}")
     return np.dtype(text)
 
 
 def plain_array(data: Any, dtype: np.dtype[Any], shape: Any, order: Any = "C") -> Array:
     if not isinstance(data, bytes | bytearray):
-        raise NotPlain(f"an array made of a {type(data).__name__}")
+        raise NotPlainArray(f"an array made of a {type(data).__name__}")
     return np.frombuffer(data, dtype).reshape(shape, order=order).astype(dtype.newbyteorder("="))
 
 
-class _Type:
+class _DtypeStub:
     def __init__(self, code: Any, *flags: Any) -> None:
         self.dtype = plain_dtype(code)
 
@@ -36,39 +36,41 @@ class _Type:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class _ArrayRecord:
+class _ArrayStub:
     array: Array
 
     def __setstate__(self, state: Any) -> None:
-        shape, kind, in_columns, data = state[-4:]
-        self.array = plain_array(data, kind.dtype, shape, "F" if in_columns else "C")
+        shape, dtype_stub, is_fortran, data = state[-4:]
+        self.array = plain_array(data, dtype_stub.dtype, shape, "F" if is_fortran else "C")
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
-    "numpy:dtype": _Type,
+_SAFE_CALLABLES: dict[str, Callable[..., Any]] = {
+    "numpy:dtype": _DtypeStub,
     "numpy:ndarray": lambda *arguments: None,
-    "numpy.core.multiarray:_reconstruct": lambda *arguments: _ArrayRecord(),
-    "numpy.core.multiarray:scalar": lambda kind, data: plain_array(data, kind.dtype, ()),
-    "numpy.core.numeric:_frombuffer": lambda data, kind, shape, order: plain_array(data, kind.dtype, shape, order),
+    "numpy.core.multiarray:_reconstruct": lambda *arguments: _ArrayStub(),
+    "numpy.core.multiarray:scalar": lambda dtype_stub, data: plain_array(data, dtype_stub.dtype, ()),
+    "numpy.core.numeric:_frombuffer": lambda data, dtype_stub, shape, order: plain_array(
+        data, dtype_stub.dtype, shape, order
+    ),
 }
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (stand_in := _STAND_INS.get(f"{module.replace('._core', '.core')}:{name}")) is None:
-            raise NotPlain(f"a reference to {module}.{name}")
+        if (replacement := _SAFE_CALLABLES.get(f"{module.replace('._core', '.core')}:{name}")) is None:
+            raise NotPlainArray(f"a reference to {module}.{name}")
         # A new function each time, since a pickle can set the attributes of whatever it is given.
-        return lambda *arguments: stand_in(*arguments)
+        return lambda *arguments: replacement(*arguments)
 
 
 def load_array(data: bytes) -> Array:
     try:
         loaded = _Unpickler(io.BytesIO(data)).load()
-    except NotPlain:
+    except NotPlainArray:
         raise
     except Exception as error:
-        raise NotPlain(f"a damaged pickle ({error!r})") from None
-    array = getattr(loaded, "array", None) if isinstance(loaded, _ArrayRecord) else loaded
+        raise NotPlainArray(f"a damaged pickle ({error!r})") from None
+    array = getattr(loaded, "array", None) if isinstance(loaded, _ArrayStub) else loaded
     if not isinstance(array, np.ndarray):
-        raise NotPlain(f"a {type(loaded).__name__}")
+        raise NotPlainArray(f"a {type(loaded).__name__}")
     return array

@@ -32,24 +32,27 @@ class BlockBuilder:
     """Per file."""
 
     def count(self, slices: Sequence[Slice]) -> pa.Table:
-        """One row with the number of each file's episodes."""
+        """Returns a one-row table with the number of episodes in each file."""
         rows = SortedRows(slices, self.layout, self.spaces.naming.vocabularies, self.files)
         files = rows.values["file"][TrajectorySplitter(rows, self.layout, WarningCounts()).cut().firsts]
         return pa.table({"counts": [np.bincount(files, minlength=len(self.files)).tolist()]})
 
     def __call__(self, slices: Sequence[Slice], episodes_before: Array) -> PartContent:
         """`episodes_before` is per file, and only matters where episodes are numbered."""
-        rows, notes = SortedRows(slices, self.layout, self.spaces.naming.vocabularies, self.files), WarningCounts()
-        cuts = TrajectorySplitter(rows, self.layout, notes).cut()
-        if not len(cuts.firsts):
-            return PartContent([], notes)
-        offsets = np.concatenate([[0], np.cumsum(cuts.lasts - cuts.firsts + 2)])
-        closing, sizes = offsets[1:] - 1, np.diff(offsets)
+        rows = SortedRows(slices, self.layout, self.spaces.naming.vocabularies, self.files)
+        warning_counts = WarningCounts()
+        bounds = TrajectorySplitter(rows, self.layout, warning_counts).cut()
+        if not len(bounds.firsts):
+            return PartContent([], warning_counts)
+        offsets = np.concatenate([[0], np.cumsum(bounds.lasts - bounds.firsts + 2)])
+        closing = offsets[1:] - 1
+        sizes = np.diff(offsets)
         # The row of the table that fills each row of the block.
-        sources = np.arange(offsets[-1]) + np.repeat(cuts.firsts - offsets[:-1], sizes)
-        sources[closing] = cuts.lasts + cuts.has_following_row
-        acted, seen = np.ones((2, len(sources)), bool)
-        acted[closing], seen[closing] = False, cuts.has_following_row
+        sources = np.arange(offsets[-1]) + np.repeat(bounds.firsts - offsets[:-1], sizes)
+        sources[closing] = bounds.lasts + bounds.has_following_row
+        acted, observed = np.ones((2, len(sources)), bool)
+        acted[closing] = False
+        observed[closing] = bounds.has_following_row
 
         def locate(row: int) -> str:
             return rows.locate(int(sources[row]))
@@ -59,23 +62,25 @@ class BlockBuilder:
             if field.role == "next_obs":
                 continue
             values = rows.values[field.name].take(sources, axis=0)
-            present = (seen if field.role in ("obs", "info", "action_mask") else acted).copy()
-            if field.role == "obs" and cuts.has_next_obs.any():
-                values[closing[cuts.has_next_obs]] = rows.values[f"next_{field.name}"][cuts.lasts[cuts.has_next_obs]]
-                present[closing[cuts.has_next_obs]] = True
+            present = (observed if field.role in ("obs", "info", "action_mask") else acted).copy()
+            if field.role == "obs" and bounds.has_next_obs.any():
+                final_rows = closing[bounds.has_next_obs]
+                values[final_rows] = rows.values[f"next_{field.name}"][bounds.lasts[bounds.has_next_obs]]
+                present[final_rows] = True
             elif field.role not in ("obs", "action", "reward", "cost"):
                 present &= ~any_in_row(rows.missing(field))[sources]
             values[~present] = 0
-            columns |= self._stored(field, Column(values, present), columns, rows, locate)
-        labels = self._labels(rows, cuts, episodes_before)
-        steps = self._environment_steps(rows, sources, np.repeat(codes(labels["episode_id"]), sizes), acted)
-        own_steps = np.arange(len(sources)) - np.repeat(offsets[:-1], sizes)
-        columns["env_step"] = Column((own_steps if steps is None else steps) * acted, acted)
-        return PartContent([(EpisodeBlock(self.spaces, columns, offsets, cuts.ends, labels), locate)], notes)
+            columns |= self._block_columns(field, Column(values, present), columns, rows, locate)
+        labels = self._labels(rows, bounds, episodes_before)
+        env_steps = self._environment_steps(rows, sources, np.repeat(codes(labels["episode_id"]), sizes), acted)
+        trajectory_steps = np.arange(len(sources)) - np.repeat(offsets[:-1], sizes)
+        columns["env_step"] = Column((trajectory_steps if env_steps is None else env_steps) * acted, acted)
+        return PartContent([(EpisodeBlock(self.spaces, columns, offsets, bounds.ends, labels), locate)], warning_counts)
 
-    def _stored(
-        self, field: Field, column: Column, earlier: dict[str, Column], rows: SortedRows, locate: Locate
+    def _block_columns(
+        self, field: Field, column: Column, converted: dict[str, Column], rows: SortedRows, locate: Locate
     ) -> dict[str, Column]:
+        """Converts a field to the block's columns. `converted` holds those of the fields before it."""
         values, present = column.values, column.present
         if not present.any():
             return {}
@@ -90,30 +95,32 @@ class BlockBuilder:
             case "action_logp":
                 return {"action_logp": Column(values.ravel(), present)}
             case "action_prob":
-                return {"action_logp": self._log_probabilities(field, column, earlier, locate)}
+                return {"action_logp": self._log_probabilities(field, column, converted, locate)}
             case "action_mask":
                 if (row := first_row((values != 0) & (values != 1))) is not None:
                     raise InputError(f"The action mask is {values[row].tolist()} at {locate(row)}; it must be flags.")
                 # ReAgent, for one, writes a mask that allows nothing where it has none.
                 allowed = values.reshape(len(values), -1) == 1
                 return {"action_mask": Column(allowed, any_in_row(allowed))}
-        if field.dtype == "word":
-            texts = np.array([json.dumps(word) for word in rows.labels[field.name]], object)
+        if field.dtype == "category":
+            texts = np.array([json.dumps(label) for label in rows.labels[field.name]], object)
             values = np.where(present, texts[values], 0)
         return {field.name: Column(values, present)}
 
-    def _log_probabilities(self, field: Field, column: Column, earlier: dict[str, Column], locate: Locate) -> Column:
+    def _log_probabilities(self, field: Field, column: Column, converted: dict[str, Column], locate: Locate) -> Column:
         values = column.values.reshape(len(column.values), -1)
-        is_choice = not self.spaces.action.shape and "action" in earlier and earlier["action"].values.dtype.kind == "i"
+        is_discrete = (
+            not self.spaces.action.shape and "action" in converted and converted["action"].values.dtype.kind == "i"
+        )
         if values.shape[1] > 1:
-            counts, starts = categories(self.spaces.columns()["action"]) if is_choice else ([0], [0])
+            counts, starts = categories(self.spaces.columns()["action"]) if is_discrete else ([0], [0])
             if counts[0] != values.shape[1]:
                 raise InputError(
                     f"{field.source()!r} must hold the probability of the action taken, or one per choice."
                 )
-            chosen = np.clip(earlier["action"].values - starts[0], 0, counts[0] - 1)
+            chosen = np.clip(converted["action"].values - starts[0], 0, counts[0] - 1)
             values = np.take_along_axis(values, chosen[:, None], axis=1)
-        wrong = column.present & ((values[:, 0] <= 0) | (is_choice & (values[:, 0] > 1 + 1e-6)))
+        wrong = column.present & ((values[:, 0] <= 0) | (is_discrete & (values[:, 0] > 1 + 1e-6)))
         if (row := first_row(wrong)) is not None:
             raise InputError(
                 f"{field.source()!r} gives the action taken at {locate(row)} the probability {values[row, 0]:g}. "
@@ -121,89 +128,93 @@ class BlockBuilder:
             )
         return Column(np.log(np.where(column.present, values[:, 0], 1)), column.present)
 
-    def _labels(self, rows: SortedRows, cuts: TrajectoryBounds, episodes_before: Array) -> pa.Table:
+    def _labels(self, rows: SortedRows, bounds: TrajectoryBounds, episodes_before: Array) -> pa.Table:
         labels: dict[str, pa.Array] = {
-            name: pa.array(rows.labels[name]).take(rows.values[name][cuts.firsts])
+            name: pa.array(rows.labels[name]).take(rows.values[name][bounds.firsts])
             for name in ("episode", "group", "agent")
             if name in rows.labels
         }
         if not self.several_agents:
-            labels["agent"] = pa.repeat(SINGLE_AGENT, len(cuts.firsts))
+            labels["agent"] = pa.repeat(SINGLE_AGENT, len(bounds.firsts))
         if "time" in rows.values:
-            for name, at in (("start_time", cuts.firsts), ("end_time", cuts.lasts)):
-                times = rows.values["time"][at]
+            for name, boundary_rows in (("start_time", bounds.firsts), ("end_time", bounds.lasts)):
+                times = rows.values["time"][boundary_rows]
                 labels[name] = pa.array(times, pa.timestamp("us", "UTC"), mask=times == NO_TIME)
         if self.layout.numbers_episodes:
-            files = rows.values["file"][cuts.firsts]
-            numbers = episodes_before[files] + _places_in_runs(files[:, None])
-            return label_table(episode_id=self._prefixed(files, numbers), **labels)
-        return label_table(episode_id=self._ids(rows, cuts.firsts, cuts.lasts, labels), **labels)
+            files = rows.values["file"][bounds.firsts]
+            numbers = episodes_before[files] + _positions_in_runs(files[:, None])
+            return label_table(episode_id=self._with_file_prefix(files, numbers), **labels)
+        return label_table(episode_id=self._ids(rows, bounds.firsts, bounds.lasts, labels), **labels)
 
     def _ids(self, rows: SortedRows, firsts: Array, lasts: Array, labels: dict[str, pa.Array]) -> pa.Array:
-        """The episode column's, or else the group with the first time, or the file with the first row."""
-        values, grouping = rows.values, self.layout.grouping
-        owners = np.stack([values[name][firsts] for name in rows.owners], axis=1)
-        pieces = _places_in_runs(owners)
+        """Builds episode ids from the episode column, or else the group and first time, or the file and first row."""
+        values = rows.values
+        grouping = self.layout.grouping
+        keys = np.stack([values[name][firsts] for name in rows.trajectory_keys], axis=1)
+        pieces = _positions_in_runs(keys)
         if grouping == "episode":
             ids = labels["episode"]
             if "group" in labels:
-                pairs = np.unique(owners[:, :2], axis=0)
-                shared = np.bincount(pairs[:, 0])[owners[:, 0]] > 1
-                ids = pc.if_else(shared, _joined(labels["group"], ids, "/"), ids)
-            return _numbered(ids, pieces)
+                pairs = np.unique(keys[:, :2], axis=0)
+                shared = np.bincount(pairs[:, 0])[keys[:, 0]] > 1
+                ids = pc.if_else(shared, _join_strings(labels["group"], ids, "/"), ids)
+            return _with_piece_suffix(ids, pieces)
 
         # Agents that take part in one episode all get the id of the first of them.
         leaders = np.arange(len(firsts))
         if self.several_agents and grouping == "time":
-            leaders = _earliest_overlapping(owners[:, :-1], values["time"][firsts], values["time"][lasts])
+            leaders = _earliest_overlapping(keys[:, :-1], values["time"][firsts], values["time"][lasts])
         elif self.several_agents:
-            teams = np.column_stack([owners[:, :-1], pieces])
+            teams = np.column_stack([keys[:, :-1], pieces])
             _, first_of_team, team = np.unique(teams, axis=0, return_index=True, return_inverse=True)
             leaders = first_of_team[team]
         if grouping != "time":
-            return self._prefixed(values["file"][firsts[leaders]], values["row"][firsts[leaders]])
+            return self._with_file_prefix(values["file"][firsts[leaders]], values["row"][firsts[leaders]])
         starts = pc.strftime(labels["start_time"].take(leaders).cast(pa.timestamp("us")), "%Y-%m-%dT%H:%M:%S")
         starts = pc.replace_substring(starts, ".000000", "")
-        ids = _joined(labels["group"], starts, "/") if "group" in labels else starts
-        return _numbered(ids, _places_in_runs(np.column_stack([owners, leaders])))
+        ids = _join_strings(labels["group"], starts, "/") if "group" in labels else starts
+        return _with_piece_suffix(ids, _positions_in_runs(np.column_stack([keys, leaders])))
 
-    def _prefixed(self, files: Array, numbers: Array) -> pa.Array:
-        return _joined(pa.array(self.id_prefixes).take(files), pa.array(numbers), "")
+    def _with_file_prefix(self, files: Array, numbers: Array) -> pa.Array:
+        return _join_strings(pa.array(self.id_prefixes).take(files), pa.array(numbers), "")
 
     def _environment_steps(self, rows: SortedRows, sources: Array, episodes: Array, acted: Array) -> Array | None:
         """With several agents, the step column counts the environment's steps; so does each distinct time."""
-        role = next((own for own in ("step", "time") if own in rows.values), None)
+        role = next((role for role in ("step", "time") if role in rows.values), None)
         if not self.several_agents or role is None:
             return None
-        moments = np.where(acted, rows.values[role][sources], np.roll(rows.values[role][sources], 1)).astype(np.int64)
+        ticks = np.where(acted, rows.values[role][sources], np.roll(rows.values[role][sources], 1)).astype(np.int64)
         if role == "time":
-            moments = np.unique(np.column_stack([episodes, moments]), axis=0, return_inverse=True)[1]
+            ticks = np.unique(np.column_stack([episodes, ticks]), axis=0, return_inverse=True)[1]
         starts = np.full(episodes.max() + 1, NO_TIME)
-        np.minimum.at(starts, episodes, moments)
-        steps: Array = moments - starts[episodes]
+        np.minimum.at(starts, episodes, ticks)
+        steps: Array = ticks - starts[episodes]
         return steps
 
 
-def _places_in_runs(keys: Array) -> Array:
+def _positions_in_runs(keys: Array) -> Array:
     """Counts from 0 through each run of equal rows."""
-    numbers, starts = np.arange(len(keys)), np.append(True, any_in_row(keys[1:] != keys[:-1]))
-    places: Array = numbers - np.maximum.accumulate(np.where(starts, numbers, 0))
-    return places
+    indices, starts = np.arange(len(keys)), np.append(True, any_in_row(keys[1:] != keys[:-1]))
+    positions: Array = indices - np.maximum.accumulate(np.where(starts, indices, 0))
+    return positions
 
 
 def _earliest_overlapping(groups: Array, starts: Array, stops: Array) -> Array:
     """For each trajectory, the first of those in its group to which overlapping times link it."""
-    leaders, leader, until = np.arange(len(starts)), -1, 0
-    for number in np.lexsort([starts, *groups.T]).tolist():
-        if leader < 0 or starts[number] > until or (groups[number] != groups[leader]).any():
-            leader, until = number, stops[number]
-        leaders[number], until = leader, max(until, stops[number])
+    leaders = np.arange(len(starts))
+    leader, until = -1, 0
+    for index in np.lexsort([starts, *groups.T]).tolist():
+        if leader < 0 or starts[index] > until or (groups[index] != groups[leader]).any():
+            leader, until = index, stops[index]
+        leaders[index] = leader
+        until = max(until, stops[index])
     return leaders
 
 
-def _numbered(ids: pa.Array, pieces: Array) -> pa.Array:
-    return pc.if_else(pieces > 0, _joined(ids, pa.array(pieces + 1), "#"), ids)
+def _with_piece_suffix(ids: pa.Array, pieces: Array) -> pa.Array:
+    """Appends `#2`, `#3` and so on to the later pieces of an episode that was cut."""
+    return pc.if_else(pieces > 0, _join_strings(ids, pa.array(pieces + 1), "#"), ids)
 
 
-def _joined(left: pa.Array, right: pa.Array, separator: str) -> pa.Array:
+def _join_strings(left: pa.Array, right: pa.Array, separator: str) -> pa.Array:
     return pc.binary_join_element_wise(left, right.cast(pa.string()), separator)

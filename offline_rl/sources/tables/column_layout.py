@@ -1,4 +1,4 @@
-"""What a table's columns become, judged from its first rows."""
+"""Plans how a table's columns become stored fields, from a sample of its first rows."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,22 +20,23 @@ from offline_rl.episodes.validation import Locate
 from offline_rl.errors import InputError, suggestion
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ImportOptions
-from offline_rl.sources.size_limits import CELL_BYTES, too_large
+from offline_rl.sources.size_limits import MAX_CELL_BYTES, too_large
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.nested_cells import check_depth, is_list, is_text, looks_nested, parse_nested
-from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, paired_successors
+from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, pair_next_obs
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.timestamps import guess_format
 
-_SAMPLE_ROWS, _SAMPLE_SHEETS = 2000, 50
+_SAMPLE_ROWS = 2000
+_SAMPLE_STREAMS = 50
 _MOST_LONE_NUMBERS = 100
-"""Each leaf of a Dict costs about as much to store, load and normalise as a whole vector does."""
+"""More scalar observation columns than this are packed into one vector: a Dict leaf costs about as much as a vector."""
 # Also a number with a unit or a currency, which must be refused and not taken for a category.
 _LIKE_A_NUMBER = r"^[^\w\s]{0,2}\s*(\d[\d.,' ]*|\.\d+)(e[-+]?\d+)?(\s*[^\w\s]\D{0,3}|\s+\D{1,3})?$|^-?inf"
 
 Sample = Mapping[str, tuple[pa.Array, Locate]]
 Grouping = Literal["row", "episode", "time", "order"]
-"""Each row alone; by the episode column; by group and period; or as the rows follow each other."""
+"""How rows form episodes: one per row; by the episode column; by group and time; or by the order of the rows."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class Field:
     """The keys that lead to it within a cell."""
     shape: tuple[int, ...] = ()
     dtype: str = "float64"
-    """A NumPy type, or `word`."""
+    """A NumPy dtype, or `category` for strings."""
     numeric: bool = False
-    """Whether its words stand for numbers, so that 9.90 is 9.9."""
+    """Whether its categories stand for numbers, so that 9.90 is 9.9."""
     exact: bool = False
     """Whether its values keep their type, so that NaN cannot stand for a missing one."""
 
@@ -59,8 +60,8 @@ class Field:
     def role(self) -> str:
         return self.name.partition(".")[0]
 
-    def source(self, number: int = 0) -> str:
-        return ".".join([self.columns[number], *self.path])
+    def source(self, index: int = 0) -> str:
+        return ".".join([self.columns[index], *self.path])
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class ColumnLayout:
     grouping: Grouping
     time_format: str | None
     columns: list[str]
-    """Those that were known when it was planned."""
+    """The table's columns, as far as they were known when the layout was planned."""
     warnings: list[str]
     placeholders: Mapping[str, list[PlaceholderCount]]
     """The values to read as missing, by field."""
@@ -94,69 +95,72 @@ class ColumnLayout:
 
 
 def by_key(table: pa.Table, where: str) -> dict[str, tuple[str, pa.ChunkedArray]]:
-    """Each named column, with its name as written."""
-    found: dict[str, tuple[str, pa.ChunkedArray]] = {}
+    """Returns each named column by its normalised key, with its name as written."""
+    columns: dict[str, tuple[str, pa.ChunkedArray]] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if column_key(name) in found:
+        if column_key(name) in columns:
             raise InputError(f"{where} has two columns called {name.strip()!r}. Rename one.")
         check_depth(column.type, f"The column {name!r} of {where}")
         if column_key(name):
-            found[column_key(name)] = name.strip(), column
-    return found
+            columns[column_key(name)] = name.strip(), column
+    return columns
 
 
-def _sample(sheets: Sequence[TableStream]) -> dict[str, tuple[pa.Array, Locate]]:
-    """The first values of each column, with no blanks."""
-    parts: dict[str, tuple[str, list[pa.Array], list[tuple[TableStream, int]]]] = {}
+def _sample(streams: Sequence[TableStream]) -> dict[str, tuple[pa.Array, Locate]]:
+    """Returns the first non-blank values of each column, with a function that locates them."""
+    samples: dict[str, tuple[str, list[pa.Array], list[tuple[TableStream, int]]]] = {}
     rows = 0
-    for sheet in sheets[:_SAMPLE_SHEETS]:
-        with closing(sheet.read()) as tables:  # type: ignore[type-var]
+    for stream in streams[:_SAMPLE_STREAMS]:
+        with closing(stream.read()) as tables:  # type: ignore[type-var]
             table = next(tables, None)
-        for key, (name, column) in by_key(table, sheet.name).items() if table is not None else ():
-            _, arrays, places = parts.setdefault(key, (name, [], []))
-            values = cells.plain(column, name, sheet.locate)
+        if table is None:
+            continue
+        for key, (name, column) in by_key(table, stream.name).items():
+            _, arrays, origins = samples.setdefault(key, (name, [], []))
+            values = cells.plain(column, name, stream.locate)
             filled = (cells.without_blanks(values) if is_text(values.type) else values).is_valid()
-            kept = np.flatnonzero(filled.to_numpy(zero_copy_only=False))[:_SAMPLE_ROWS]
-            if len(kept) and (not arrays or arrays[0].type == values.type):
-                arrays.append(values.take(kept))
-                places += [(sheet, sheet.first_row + row) for row in kept.tolist()]
-        if (rows := rows + (0 if table is None else len(table))) >= _SAMPLE_ROWS:
+            filled_rows = np.flatnonzero(filled.to_numpy(zero_copy_only=False))[:_SAMPLE_ROWS]
+            if len(filled_rows) and (not arrays or arrays[0].type == values.type):
+                arrays.append(values.take(filled_rows))
+                origins += [(stream, stream.first_row + row) for row in filled_rows.tolist()]
+        rows += len(table)
+        if rows >= _SAMPLE_ROWS:
             break
     if not rows:
-        raise InputError(f"{listing([sheet.name for sheet in sheets], 3) or 'The table'} holds no rows.")
+        raise InputError(f"{listing([stream.name for stream in streams], 3) or 'The table'} holds no rows.")
     return {
-        name: (pa.concat_arrays(arrays) if arrays else pa.nulls(0), partial(_locate, places))
-        for name, arrays, places in parts.values()
+        name: (pa.concat_arrays(arrays) if arrays else pa.nulls(0), partial(_locate, origins))
+        for name, arrays, origins in samples.values()
     }
 
 
-def _locate(places: Sequence[tuple[TableStream, int]], number: int) -> str:
-    return TableStream.locate(*places[number])
+def _locate(origins: Sequence[tuple[TableStream, int]], index: int) -> str:
+    return TableStream.locate(*origins[index])
 
 
 def plan_layout(
-    sheets: Sequence[TableStream], options: ImportOptions, source: str, later_columns: Sequence[str] = ()
+    streams: Sequence[TableStream], options: ImportOptions, source: str, later_columns: Sequence[str] = ()
 ) -> ColumnLayout:
-    sample = _sample(sheets) | dict.fromkeys(later_columns, (pa.nulls(0), str))
+    sample = _sample(streams) | dict.fromkeys(later_columns, (pa.nulls(0), str))
     warnings: list[str] = []
-    roles = _usable(assign_roles(list(sample), options.columns, source), sample, options)
+    roles = _plausible_roles(assign_roles(list(sample), options.columns, source), sample, options)
     time_format = _time_format(roles, sample, options, warnings)
     categorical = _categorical(options.categorical, roles["obs"] + roles["action"])
 
     fields = []
     for role in ("obs", "action", "action_mask", "action_prob", "action_logp", "reward", "cost", "info", "extra"):
         fields += _role_fields(role, roles.get(role, []), sample, categorical)
-    successors = paired_successors(roles["obs"], roles.get("next_obs", []))
+    successors = pair_next_obs(roles["obs"], roles.get("next_obs", []))
     fields += [
-        replace(field, name=f"next_{field.name}", columns=tuple(successors[own] for own in field.columns))
+        replace(field, name=f"next_{field.name}", columns=tuple(successors[column] for column in field.columns))
         for field in fields
         if field.role == "obs" and successors
     ]
     layout = ColumnLayout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings, {})
-    if rows := [sheet.rows for sheet in sheets if isinstance(sheet, ArrayStream)]:
+    if rows := [stream.rows for stream in streams if isinstance(stream, ArrayStream)]:
         layout = _for_arrays(replace(layout, array_starts=[0, *accumulate(rows)]), sample)
-    kept = {field.columns[0] for field in layout.fields}
-    if left_out := [name for name in layout.unused if name not in kept]:
+    stored_columns = {field.columns[0] for field in layout.fields}
+    if left_out := [name for name in layout.unused if name not in stored_columns]:
         warnings.append(f"These columns have no role, and were left out: {listing(left_out)}.")
     return layout
 
@@ -167,13 +171,17 @@ def _for_arrays(layout: ColumnLayout, sample: Sample) -> ColumnLayout:
     by_default = [
         name for name in layout.unused if ("info" if _is_info(name) else "extra") not in layout.options.columns
     ]
-    fields = [field for field in layout.fields if field.role not in named or field.dtype == "word"]
-    for name in (name for name in sample if name in named["info"] + named["extra"] + by_default):
-        if cells.is_numeric(kind := cells.innermost(sample[name][0]).type):
+    fields = [field for field in layout.fields if field.role not in named or field.dtype == "category"]
+    selected = named["info"] + named["extra"] + by_default
+    for name, (values, _) in sample.items():
+        if name not in selected:
+            continue
+        data_type = cells.innermost(values).type
+        if cells.is_numeric(data_type):
             is_info = name in named["info"] or (_is_info(name) and name not in named["extra"])
             stored = reduce(child_name, name.removeprefix("infos/").split("/"), "info") if is_info else f"extra.{name}"
-            (field,) = _leaves(Field(stored, (name,)), sample[name][0], False)
-            fields.append(replace(field, dtype=np.dtype(kind.to_pandas_dtype()).name, exact=True))
+            (field,) = _leaf_fields(Field(stored, (name,)), values, False)
+            fields.append(replace(field, dtype=np.dtype(data_type.to_pandas_dtype()).name, exact=True))
     if extras := [field.columns[0] for field in fields if field.role == "extra" and field.columns[0] in by_default]:
         layout.warnings.append(f"These arrays have no role, and are kept as extra columns: {listing(extras)}.")
     return replace(layout, fields=fields)
@@ -183,20 +191,23 @@ def _is_info(name: str) -> bool:
     return name.startswith("infos/")
 
 
-def _categorical(patterns: list[str], choices: list[str]) -> set[str]:
-    found: set[str] = set()
-    for pattern in (column_key(part) for own in patterns for part in ([own] if own in choices else own.split(","))):
-        matches = {name for name in choices if pattern == column_key(name) or fnmatchcase(column_key(name), pattern)}
+def _categorical(patterns: list[str], columns: list[str]) -> set[str]:
+    single_patterns = []
+    for pattern in patterns:
+        single_patterns += [pattern] if pattern in columns else pattern.split(",")
+    categorical: set[str] = set()
+    for pattern in map(column_key, single_patterns):
+        matches = {name for name in columns if pattern == column_key(name) or fnmatchcase(column_key(name), pattern)}
         if not matches:
             raise InputError(
-                f"--categorical {pattern}: no such observation or action column. {suggestion(pattern, choices)}"
+                f"--categorical {pattern}: no such observation or action column. {suggestion(pattern, columns)}"
             )
-        found |= matches
-    return found
+        categorical |= matches
+    return categorical
 
 
-def _usable(roles: dict[str, list[str]], sample: Sample, options: ImportOptions) -> dict[str, list[str]]:
-    """Reconsiders the roles that were told by name alone, in the light of their values."""
+def _plausible_roles(roles: dict[str, list[str]], sample: Sample, options: ImportOptions) -> dict[str, list[str]]:
+    """Drops or changes roles that were guessed from a column's name, if its values contradict them."""
     guessed = roles.keys() - options.columns.keys()
     for role in guessed & {"agent", "group", "action_prob", "action_logp", "action_mask"}:
         if not len(sample[roles[role][0]][0]):
@@ -220,7 +231,7 @@ def _usable(roles: dict[str, list[str]], sample: Sample, options: ImportOptions)
 def _time_format(
     roles: dict[str, list[str]], sample: Sample, options: ImportOptions, warnings: list[str]
 ) -> str | None:
-    """Unclear times lose their role if nothing depends on them."""
+    """Returns the time format. If it is ambiguous and nothing needs the times, drops the time role instead."""
     if "time" not in roles or options.time_format is not None:
         return options.time_format
     values, locate = sample[roles["time"][0]]
@@ -266,42 +277,43 @@ def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Groupin
 
 
 def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[str]) -> list[Field]:
-    found = []
+    fields = []
     for name in names:
         values, locate = sample[name]
         if name not in categorical and len(values) and looks_nested(values):
             values = parse_nested(values, name, locate)
-        stem = (
-            role
-            if len(names) == 1 and role not in ("info", "extra")
-            else child_name(role, name if role in ("info", "extra") else column_key(name))
-        )
-        found += [
-            replace(own, name=reduce(child_name, own.path, stem))
-            for own in _leaves(Field(role, (name,)), values, name in categorical)
+        if role in ("info", "extra"):
+            stem = child_name(role, name)
+        elif len(names) > 1:
+            stem = child_name(role, column_key(name))
+        else:
+            stem = role
+        fields += [
+            replace(field, name=reduce(child_name, field.path, stem))
+            for field in _leaf_fields(Field(role, (name,)), values, name in categorical)
         ]
-    if len(names) > 1 and role not in ("info", "extra") and all(map(_is_number, found)):
-        return [Field(role, tuple(names), (), (len(names),), max(own.dtype for own in found))]
-    numbers = [field for field in found if _is_number(field)]
-    if role == "obs" and len(numbers) > _MOST_LONE_NUMBERS:
-        columns = tuple(sorted((field.columns[0] for field in numbers), key=column_key))
-        packed = Field(PACKED_LEAF, columns, (), (len(columns),), max(field.dtype for field in numbers))
-        return [packed, *(field for field in found if not _is_number(field))]
-    if found and role not in ("obs", "action", "info", "extra") and (len(found) > 1 or found[0].path):
+    if len(names) > 1 and role not in ("info", "extra") and all(map(_is_scalar, fields)):
+        return [Field(role, tuple(names), (), (len(names),), max(field.dtype for field in fields))]
+    scalars = [field for field in fields if _is_scalar(field)]
+    if role == "obs" and len(scalars) > _MOST_LONE_NUMBERS:
+        columns = tuple(sorted((field.columns[0] for field in scalars), key=column_key))
+        packed = Field(PACKED_LEAF, columns, (), (len(columns),), max(field.dtype for field in scalars))
+        return [packed, *(field for field in fields if not _is_scalar(field))]
+    if fields and role not in ("obs", "action", "info", "extra") and (len(fields) > 1 or fields[0].path):
         raise InputError(f"The {role} must be numbers, but {listing(names)} holds more than that.")
-    if found and role in ("reward", "cost", "action_logp") and math.prod(found[0].shape) > 1:
-        raise InputError(f"The {role} must be one number per row, but {names[0]!r} has the shape {found[0].shape}.")
-    return found
+    if fields and role in ("reward", "cost", "action_logp") and math.prod(fields[0].shape) > 1:
+        raise InputError(f"The {role} must be one number per row, but {names[0]!r} has the shape {fields[0].shape}.")
+    return fields
 
 
-def _is_number(field: Field) -> bool:
-    return not (field.path or field.shape or field.dtype == "word")
+def _is_scalar(field: Field) -> bool:
+    return not (field.path or field.shape or field.dtype == "category")
 
 
-def _leaves(field: Field, values: pa.Array, categorical: bool) -> Iterator[Field]:
+def _leaf_fields(field: Field, values: pa.Array, categorical: bool) -> Iterator[Field]:
     if pa.types.is_struct(values.type):
-        for own, part in zip(values.type, values.flatten(), strict=True):
-            yield from _leaves(replace(field, path=(*field.path, own.name)), part.drop_null(), False)
+        for struct_field, child in zip(values.type, values.flatten(), strict=True):
+            yield from _leaf_fields(replace(field, path=(*field.path, struct_field.name)), child.drop_null(), False)
         return
     shape: tuple[int, ...] = ()
     while is_list(values.type) and len(values):
@@ -309,21 +321,21 @@ def _leaves(field: Field, values: pa.Array, categorical: bool) -> Iterator[Field
         values = values.flatten().drop_null()
     if 0 in shape:
         raise InputError(f"{field.source()!r} holds empty lists.")
-    own_type = np.dtype(values.type.to_pandas_dtype() if cells.is_numeric(values.type) else object)
-    if math.prod(shape) * own_type.itemsize > CELL_BYTES:
-        raise too_large(f"Each cell of {field.source()!r}", CELL_BYTES)
-    if not shape and field.role in ("obs", "action", "info") and (categorical or _holds_words(values, field.role)):
-        yield replace(field, dtype="word")
-    elif field.role == "obs" and shape and own_type == np.uint8:
+    dtype = np.dtype(values.type.to_pandas_dtype() if cells.is_numeric(values.type) else object)
+    if math.prod(shape) * dtype.itemsize > MAX_CELL_BYTES:
+        raise too_large(f"Each cell of {field.source()!r}", MAX_CELL_BYTES)
+    if not shape and field.role in ("obs", "action", "info") and (categorical or _holds_categories(values, field.role)):
+        yield replace(field, dtype="category")
+    elif field.role == "obs" and shape and dtype == np.uint8:
         yield replace(field, shape=shape, dtype="uint8", exact=True)
     else:
-        narrow = field.role in ("obs", "info", "extra") and own_type.kind != "O" and np.can_cast(own_type, np.float32)
-        yield replace(field, shape=shape, dtype="float32" if narrow else "float64")
+        fits_float32 = field.role in ("obs", "info", "extra") and dtype.kind != "O" and np.can_cast(dtype, np.float32)
+        yield replace(field, shape=shape, dtype="float32" if fits_float32 else "float64")
 
 
-def _holds_words(values: pa.Array, role: str) -> bool:
+def _holds_categories(values: pa.Array, role: str) -> bool:
     if not is_text(values.type) or not len(values):
         return False
-    # An action of "yes" or "no" is a word that the policy should answer with.
+    # An action of "yes" or "no" is a category that the policy should answer with.
     text = cells.number_text(values, {"true": 1, "false": 0}) if role == "action" else cells.number_text(values)
     return bool((pc.mean(pc.match_substring_regex(text, _LIKE_A_NUMBER).cast(pa.int8())).as_py() or 0) < 0.5)

@@ -1,4 +1,4 @@
-"""Where rows of steps are cut into episodes."""
+"""Turns terminal and timeout flags into episode boundaries."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from offline_rl.episodes.validation import Locate
 from offline_rl.sources.options import BoundaryRule
 from offline_rl.storage.warning_counts import WarningCounts
 
-DIFFERENT_SUCCESSOR = (
+NEXT_OBS_MISMATCH = (
     "Rows with no end flag whose next observation differs from the following row's observation: {}. "
     "An episode ends at each, as unfinished."
 )
@@ -19,16 +19,25 @@ _RUN_OF_TERMINALS = (
 
 
 def flagged_ends(
-    terminals: Array, timeouts: Array, continues: Array, rule: BoundaryRule, notes: WarningCounts, locate: Locate
+    terminals: Array,
+    timeouts: Array,
+    continues: Array,
+    rule: BoundaryRule,
+    warning_counts: WarningCounts,
+    locate: Locate,
 ) -> Array:
     """Which rows end an episode. `continues` says whether the following row could belong to the same one."""
     run_goes_on = terminals & ~timeouts & continues & np.roll(terminals, -1)
     if rule == "any" and not terminals.all():
-        notes.add_rows(_RUN_OF_TERMINALS, np.roll(run_goes_on, 1), locate)
-    flagged: Array = timeouts | {"any": terminals, "last-terminal": terminals & ~run_goes_on, "timeouts": False}[rule]
+        warning_counts.add_rows(_RUN_OF_TERMINALS, np.roll(run_goes_on, 1), locate)
+    flagged = timeouts.copy()
+    if rule == "any":
+        flagged |= terminals
+    elif rule == "last-terminal":
+        flagged |= terminals & ~run_goes_on
     return flagged
 
 
 def end_kinds(terminals: Array, timeouts: Array) -> Array:
-    """From the flags of each episode's last step."""
+    """Returns each episode's end code, from the flags of its last step."""
     return np.where(terminals, TERMINATED, np.where(timeouts, TRUNCATED, UNFINISHED))

@@ -20,32 +20,34 @@ _SPACE_BETWEEN_ITEMS = re.compile(r"(?<=[\d.\]a-z])\s+(?=[-\d.\[a-z])", re.IGNOR
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+def is_list(data_type: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_list(data_type) or pa.types.is_large_list(data_type) or pa.types.is_fixed_size_list(data_type)
+    )
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+def is_text(data_type: pa.DataType) -> bool:
+    return bool(pa.types.is_string(data_type) or pa.types.is_large_string(data_type))
 
 
-def check_depth(kind: pa.DataType, where: str, depth: int = 0) -> None:
+def check_depth(data_type: pa.DataType, where: str, depth: int = 0) -> None:
     if depth > MAX_DEPTH:
         raise too_deep(where)
-    for number in range(kind.num_fields):
-        check_depth(kind.field(number).type, where, depth + 1)
+    for index in range(data_type.num_fields):
+        check_depth(data_type.field(index).type, where, depth + 1)
 
 
 def leaves_of(column: pa.Array, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
-    """What is not a dict within a column's cells, with the keys that lead to it."""
+    """Yields each leaf of a column of nested dicts, with its path of keys."""
     if not pa.types.is_struct(column.type):
         yield path, column
         return
-    for field, part in zip(column.type, column.flatten(), strict=True):
-        yield from leaves_of(part, (*path, field.name))
+    for field, child in zip(column.type, column.flatten(), strict=True):
+        yield from leaves_of(child, (*path, field.name))
 
 
 def with_shape(lists: pa.Array, shape: tuple[int, ...]) -> pa.Array:
-    """Flat lists as lists of lists. Those that do not have the shape's size stay as they are."""
+    """Reshapes flat lists into nested ones. If any list has another size, all stay as they are."""
     if len(shape) < 2 or pc.any(pc.not_equal(pc.list_value_length(lists), math.prod(shape))).as_py():
         return lists
     return _nested(lists.flatten(), shape, lists.is_valid().to_numpy(zero_copy_only=False))
@@ -59,28 +61,31 @@ def _nested(values: pa.Array, shape: tuple[int, ...], present: Array) -> pa.Arra
 
 
 def from_numpy(values: Array, present: Array | None = None) -> pa.Array:
-    """One cell per row. With `present`, the rows are those of the cells that are not null."""
+    """Returns one cell per row. With `present`, `values` holds only the rows of the non-null cells."""
     flat = pa.array(values.ravel())
-    return (
-        flat
-        if values.ndim == 1
-        else _nested(flat, values.shape[1:], np.ones(len(values), bool) if present is None else present)
-    )
+    if values.ndim == 1:
+        return flat
+    return _nested(flat, values.shape[1:], np.ones(len(values), bool) if present is None else present)
 
 
 def from_python(values: Sequence[Any], where: str, depth: int = 0) -> pa.Array:
     """Cells of mixed types become text, which is then read as a CSV's would be."""
     if depth > MAX_DEPTH:
         raise too_deep(where)
-    given = [value for value in values if value is not None]
+    non_null = [value for value in values if value is not None]
     present = np.array([value is not None for value in values], bool)
-    if given and all(isinstance(value, dict) and value for value in given):
-        keys = list(dict.fromkeys(key for value in given for key in value))
-        parts = [from_python([value and value.get(key) for value in values], where, depth + 1) for key in keys]
-        return pa.StructArray.from_arrays(parts, [str(key) for key in keys], mask=pa.array(~present))
-    if given and all(isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim for value in given):
-        if len({value.shape for value in given}) == 1 and given[0].size:
-            return from_numpy(np.stack(given), present)
+    if non_null and all(isinstance(value, dict) and value for value in non_null):
+        keys = list(dict.fromkeys(key for value in non_null for key in value))
+        children = [
+            from_python([None if value is None else value.get(key) for value in values], where, depth + 1)
+            for key in keys
+        ]
+        return pa.StructArray.from_arrays(children, [str(key) for key in keys], mask=pa.array(~present))
+    if non_null and all(
+        isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim for value in non_null
+    ):
+        if len({value.shape for value in non_null}) == 1 and non_null[0].size:
+            return from_numpy(np.stack(non_null), present)
         values = [None if value is None else value.tolist() for value in values]
     try:
         array = pa.array(values)
@@ -95,7 +100,7 @@ def looks_nested(column: pa.Array) -> bool:
 
 
 def parse_nested(column: pa.Array, name: str, locate: Locate) -> pa.Array:
-    """Text as JSON, Python or NumPy writes lists and dicts."""
+    """Parses lists and dicts from text, as JSON, Python or NumPy writes them."""
     if pc.all(pc.match_substring_regex(column, r"^\[[^\[\]{}()\"']*\]$")).as_py():
         # Flat lists are the usual case, and need no Python per cell.
         inner = pc.utf8_trim(column, "[] \t\r\n")
@@ -110,8 +115,8 @@ def _parse(text: str | None, name: str, locate: Locate, row: int) -> Any:
         try:
             return json.loads(text)
         except ValueError:
-            spelled = _NUMPY_SCALAR.sub(r"\1", text)
-            return ast.literal_eval(spelled if "," in text else _SPACE_BETWEEN_ITEMS.sub(",", spelled))
+            literal = _NUMPY_SCALAR.sub(r"\1", text)
+            return ast.literal_eval(literal if "," in text else _SPACE_BETWEEN_ITEMS.sub(",", literal))
     except (RecursionError, MemoryError):
         raise too_deep(f"{name!r} at {locate(row)}") from None
     except (ValueError, SyntaxError, TypeError):

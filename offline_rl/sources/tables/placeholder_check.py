@@ -1,7 +1,7 @@
-"""What an import does about the placeholders in its source."""
+"""Applies the `placeholders` option to the values, such as -9999, that the first pass counted."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from offline_rl.episodes.placeholders import PlaceholderCount, PlaceholderCounter
 from offline_rl.errors import InputError
@@ -9,46 +9,56 @@ from offline_rl.formatting import listing
 from offline_rl.sources.options import ImportOptions
 
 
-def screen(
-    tallies: Mapping[str, PlaceholderCounter], options: ImportOptions
+def check_placeholders(
+    counters: Mapping[str, PlaceholderCounter], options: ImportOptions
 ) -> tuple[dict[str, list[PlaceholderCount]], list[str]]:
     """Refuses placeholders or returns them, by stored column, to be treated as missing. Also returns warnings."""
-    found, warnings = {}, []
-    for name, tally in tallies.items():
-        placeholders = [sighting for sighting in tally.placeholders() if not _is_choice(name, sighting, options)]
-        if placeholders and options.placeholders == "error":
-            first = placeholders[0]
-            others = [str(sighting) for other in tallies.values() for sighting in other.placeholders()]
-            others.remove(str(first))
-            raise InputError(
-                f"{first.column} is {first.value:.7g} at {first.first}"
-                + (f", and in {first.count:,} rows in all" if first.count > 1 else "")
-                + ". That is likely a placeholder for a missing value: the column's other values lie between "
-                + f"{tally.low[first.element]:.6g} and {tally.high[first.element]:.6g}. "
-                + (f"The same goes for {listing(others)}. " if others else "")
-                + "Mend it, or pass --placeholders missing with --missing cut or --missing ffill:N. "
-                + "If it is a real value, pass --placeholders keep."
-            )
-        if placeholders:
-            found[name] = placeholders
-        warnings += [
-            f"Placeholders of {sighting}, treated as missing: {sighting.count:,} (first: {sighting.first})."
-            for sighting in placeholders
+    by_column = {}
+    warnings = []
+    for name, counter in counters.items():
+        placeholders = [
+            candidate for candidate in counter.placeholders() if not _is_declared_action(name, candidate, options)
         ]
-    # A sensor that was down throughout leaves no other values to judge by.
-    if alone := [
-        str(sighting)
-        for tally in tallies.values()
-        for sighting in tally.sightings.values()
-        if sighting.value < 0 and tally.low[sighting.element] > tally.high[sighting.element]
-    ]:
-        warnings.append(f"Possible placeholders, kept because their columns hold nothing else: {listing(alone)}.")
-    return found, warnings
+        if not placeholders:
+            continue
+        if options.placeholders == "error":
+            raise _placeholder_error(placeholders[0], counter, counters.values())
+        by_column[name] = placeholders
+        warnings += [
+            f"Placeholders of {placeholder}, treated as missing: {placeholder.count:,} (first: {placeholder.first})."
+            for placeholder in placeholders
+        ]
+    # A sensor that was down throughout leaves no other values to compare with.
+    suspects = [
+        str(candidate)
+        for counter in counters.values()
+        for candidate in counter.sightings.values()
+        if candidate.value < 0 and counter.low[candidate.element] > counter.high[candidate.element]
+    ]
+    if suspects:
+        warnings.append(f"Possible placeholders, kept because their columns hold nothing else: {listing(suspects)}.")
+    return by_column, warnings
 
 
-def _is_choice(name: str, sighting: PlaceholderCount, options: ImportOptions) -> bool:
+def _placeholder_error(
+    placeholder: PlaceholderCount, counter: PlaceholderCounter, all_counters: Iterable[PlaceholderCounter]
+) -> InputError:
+    others = [str(other) for other_counter in all_counters for other in other_counter.placeholders()]
+    others.remove(str(placeholder))
+    return InputError(
+        f"{placeholder.column} is {placeholder.value:.7g} at {placeholder.first}"
+        + (f", and in {placeholder.count:,} rows in all" if placeholder.count > 1 else "")
+        + ". That is likely a placeholder for a missing value: the column's other values lie between "
+        + f"{counter.low[placeholder.element]:.6g} and {counter.high[placeholder.element]:.6g}. "
+        + (f"The same goes for {listing(others)}. " if others else "")
+        + "Mend it, or pass --placeholders missing with --missing cut or --missing ffill:N. "
+        + "If it is a real value, pass --placeholders keep."
+    )
+
+
+def _is_declared_action(name: str, candidate: PlaceholderCount, options: ImportOptions) -> bool:
     kind, _, count = (options.action_space or "").partition(":")
-    return name == "action" and kind == "discrete" and count.isdecimal() and 0 <= sighting.value < int(count)
+    return name == "action" and kind == "discrete" and count.isdecimal() and 0 <= candidate.value < int(count)
 
 
 def element_name(column: str, shape: tuple[int, ...], element: int) -> str:

@@ -18,11 +18,11 @@ from offline_rl.episodes.table_naming import column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ROLES, ImportOptions
-from offline_rl.sources.space_inference import Declared, settle_spaces
+from offline_rl.sources.space_inference import DeclaredSpaces, resolve_spaces
 from offline_rl.sources.tables.block_building import BlockBuilder
 from offline_rl.sources.tables.column_layout import ColumnLayout, plan_layout
 from offline_rl.sources.tables.partitioning import PARTITIONS, Partitioner, Spill, TableStatistics
-from offline_rl.sources.tables.placeholder_check import screen
+from offline_rl.sources.tables.placeholder_check import check_placeholders
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES
 from offline_rl.sources.tables.sorted_rows import Slice
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
@@ -38,67 +38,80 @@ TABLE_OPTIONS = (
 
 @dataclass(frozen=True)
 class Workspace:
-    """What an import has to work with."""
+    """The resources and context of one import."""
 
     source: str
-    """What the user called the source."""
+    """The source's name, for messages."""
     scratch: Path
     runner: TaskRunner
-    earlier: Mapping[str, AgentSpaces] | None = None
+    parent_spaces: Mapping[str, AgentSpaces] | None = None
     """The spaces of the dataset that is being appended to."""
 
 
 def read_table(
-    sheets: Sequence[TableStream], options: ImportOptions, work: Workspace, declared: Declared | None = None
+    streams: Sequence[TableStream], options: ImportOptions, workspace: Workspace, declared: DeclaredSpaces | None = None
 ) -> Source:
-    declared = declared or Declared()
-    files = {sheet.name: sheet for sheet in sheets}
-    layout = plan_layout(sheets, options, work.source)
-    surveys = _scatter(sheets, layout, work)
-    seen = {key: name for survey in surveys for key, name in survey.columns.items()}
-    if later := [seen[key] for key in sorted(seen.keys() - map(column_key, layout.columns))]:
+    declared = declared or DeclaredSpaces()
+    files = {stream.name: stream for stream in streams}
+    layout = plan_layout(streams, options, workspace.source)
+    task_statistics = _partition_rows(streams, layout, workspace)
+    seen = {key: name for statistics in task_statistics for key, name in statistics.columns.items()}
+    if late_columns := [seen[key] for key in sorted(seen.keys() - map(column_key, layout.columns))]:
         # The first rows lacked these columns. If any of them has a role, the rows must be read again.
-        first, layout = layout, plan_layout(sheets, options, work.source, later)
-        if layout.roles != first.roles:
-            surveys = _scatter(sheets, layout, work)
-    if _terminal_is_step_limit(layout, surveys):
+        first_roles = layout.roles
+        layout = plan_layout(streams, options, workspace.source, late_columns)
+        if layout.roles != first_roles:
+            task_statistics = _partition_rows(streams, layout, workspace)
+    if _terminal_is_step_limit(layout, task_statistics):
         roles = {"truncated" if role == "terminated" else role: names for role, names in layout.roles.items()}
         warning = "'done' is never set and 'terminal' is at regular steps, so that is read as a step limit."
-        surveys = _scatter(sheets, layout := replace(layout, roles=roles, warnings=[*layout.warnings, warning]), work)
-    placeholders, doubts = screen(_tallies(surveys), options)
+        layout = replace(layout, roles=roles, warnings=[*layout.warnings, warning])
+        task_statistics = _partition_rows(streams, layout, workspace)
+    placeholders, placeholder_warnings = check_placeholders(_merge_placeholder_counters(task_statistics), options)
     if placeholders:
-        # Only the whole column tells a placeholder. Reading again keeps them out of the actions' bounds, too.
+        # Placeholders are only known once the whole column is read. A new pass keeps them out of the action bounds.
         layout = replace(layout, placeholders=placeholders)
-        surveys = _scatter(sheets, layout, work)
-    earlier = next(iter(work.earlier.values())) if work.earlier else None
-    if declared.action is None and declared.choices is None and has_few_levels(layout, surveys, earlier):
+        task_statistics = _partition_rows(streams, layout, workspace)
+    parent_spaces = next(iter(workspace.parent_spaces.values())) if workspace.parent_spaces else None
+    if (
+        declared.action is None
+        and declared.discrete_actions is None
+        and has_few_levels(layout, task_statistics, parent_spaces)
+    ):
         fields = [
-            replace(field, dtype="word", numeric=True) if field.name == "action" else field for field in layout.fields
+            replace(field, dtype="category", numeric=True) if field.name == "action" else field
+            for field in layout.fields
         ]
-        surveys = _scatter(sheets, layout := replace(layout, fields=fields), work)
-    spills = [spill for survey in surveys for spill in survey.spills]
+        layout = replace(layout, fields=fields)
+        task_statistics = _partition_rows(streams, layout, workspace)
+    spills = [spill for statistics in task_statistics for spill in statistics.spills]
     if not spills:
-        raise InputError(f"{work.source} holds no rows.")
+        raise InputError(f"{workspace.source} holds no rows.")
 
-    agents = sorted({agent for survey in surveys for agent in survey.agents})
-    several = len(agents) > 1 or bool(agents and work.earlier and SINGLE_AGENT not in work.earlier)
-    found, warnings = table_spaces(layout, surveys, earlier, declared)
-    found, is_declared = declared.applied_to(found)
-    spaces, guesses = settle_spaces(options, found, declared=is_declared, agent=agents[0] if several else SINGLE_AGENT)
+    agents = sorted({agent for statistics in task_statistics for agent in statistics.agents})
+    is_multi_agent = len(agents) > 1 or bool(
+        agents and workspace.parent_spaces and SINGLE_AGENT not in workspace.parent_spaces
+    )
+    inferred, space_warnings = table_spaces(layout, task_statistics, parent_spaces, declared)
+    inferred, is_declared = declared.applied_to(inferred)
+    agent = agents[0] if is_multi_agent else SINGLE_AGENT
+    spaces, guess_warnings = resolve_spaces(options, inferred, declared=is_declared, agent=agent)
     check_mask_width(layout, spaces)
-    warnings += doubts
+    row_warnings = WarningCounts.combine(statistics.warning_counts for statistics in task_statistics).warnings()
+    files_with_rows = {index for statistics in task_statistics for index in statistics.files_with_rows}
 
-    gather = BlockBuilder(
+    builder = BlockBuilder(
         layout,
         spaces,
-        several,
-        [sheet.locate for sheet in files.values()],
-        [sheet.id_prefix if isinstance(sheet, ArrayStream) else f"{sheet.short_name}:" for sheet in files.values()],
+        is_multi_agent,
+        [stream.locate for stream in files.values()],
+        [stream.id_prefix if isinstance(stream, ArrayStream) else f"{stream.short_name}:" for stream in files.values()],
     )
-    runs, decoded_bytes = _partition_runs(spills), sum(spill.nbytes for spill in spills)
+    runs = _partition_runs(spills)
+    decoded_bytes = sum(spill.nbytes for spill in spills)
     counts = np.zeros((len(runs), len(files)), np.int64)
     if layout.numbers_episodes and len(runs) > 1:
-        counted = work.runner.run([partial(gather.count, slices) for slices in runs[:-1]], decoded_bytes)
+        counted = workspace.runner.run([partial(builder.count, slices) for slices in runs[:-1]], decoded_bytes)
         counts[1:] = [row for table in counted for row in table["counts"].to_pylist()]
     resolved = {
         "time_format": layout.time_format,
@@ -111,32 +124,33 @@ def read_table(
         ],
     }
     return Source(
-        [partial(gather, slices, before) for slices, before in zip(runs, counts.cumsum(axis=0), strict=True)],
+        [partial(builder, slices, before) for slices, before in zip(runs, counts.cumsum(axis=0), strict=True)],
         decoded_bytes,
         {"resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {})},
-        warnings=_about(layout, spaces)
-        + WarningCounts.combine(own.notes for own in surveys).warnings()
-        + warnings
-        + guesses,
-        unused_files={
-            name for number, name in enumerate(files) if not any(number in own.files_with_rows for own in surveys)
-        },
+        warnings=_layout_warnings(layout, spaces)
+        + row_warnings
+        + space_warnings
+        + placeholder_warnings
+        + guess_warnings,
+        unused_files={name for index, name in enumerate(files) if index not in files_with_rows},
         own_ids=layout.grouping == "episode",
         one_end_flag=layout.roles.keys() & set(FLAG_ROLES) in ({"done"}, {"start"}, {"done", "start"}),
-        spaces=dict.fromkeys(agents if several else [SINGLE_AGENT], spaces),
+        spaces=dict.fromkeys(agents if is_multi_agent else [SINGLE_AGENT], spaces),
     )
 
 
-def _terminal_is_step_limit(layout: ColumnLayout, surveys: Sequence[TableStatistics]) -> bool:
-    """As SCOPE-RL uses the two words. Elsewhere, `done` is set wherever `terminal` is."""
+def _terminal_is_step_limit(layout: ColumnLayout, task_statistics: Sequence[TableStatistics]) -> bool:
+    """Detects SCOPE-RL's use of `terminal` for the step limit. Elsewhere, `done` is set wherever `terminal` is."""
     names = [column_key(layout.roles.get(role, [""])[0]).removesuffix("s") for role in END_ROLES]
     if names != ["terminal", "", "done"] or "terminated" in layout.options.columns:
         return False
-    terminals, dones = (sum(survey.flags.get(role, 0) for survey in surveys) for role in ("terminated", "done"))
+    terminals, dones = (
+        sum(statistics.flag_counts.get(role, 0) for statistics in task_statistics) for role in ("terminated", "done")
+    )
     if dones or not terminals:
         return False
-    spacing = math.gcd(*(survey.terminal_spacing for survey in surveys))
-    if sum(survey.rows for survey in surveys) // spacing != terminals:
+    spacing = math.gcd(*(statistics.terminal_spacing for statistics in task_statistics))
+    if sum(statistics.rows for statistics in task_statistics) // spacing != terminals:
         (name,) = layout.roles["terminated"]
         raise InputError(
             f"{name!r} is set where {layout.roles['done'][0]!r} is not. If it marks a step limit, pass --column "
@@ -145,52 +159,61 @@ def _terminal_is_step_limit(layout: ColumnLayout, surveys: Sequence[TableStatist
     return True
 
 
-def _scatter(sheets: Sequence[TableStream], layout: ColumnLayout, work: Workspace) -> list[TableStatistics]:
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(sheet.name for sheet in sheets))}
+def _partition_rows(
+    streams: Sequence[TableStream], layout: ColumnLayout, workspace: Workspace
+) -> list[TableStatistics]:
+    """Runs the first pass, and returns each task's statistics."""
+    file_indices = {name: index for index, name in enumerate(dict.fromkeys(stream.name for stream in streams))}
     # A second pass over the same files replaces the first one's rows, but other files' are left alone.
-    stem = f"rows-{hashlib.sha256(sheets[0].name.encode(errors='replace')).hexdigest()[:16]}"
-    tasks = [
-        partial(Partitioner(layout, work.scratch / f"{stem}-{at}").run, [(numbers[sheet.name], sheet) for sheet in own])
-        for at, own in enumerate(_shares(sheets, layout))
-    ]
-    tables = work.runner.run(tasks, sum(sheet.nbytes for sheet in sheets))
-    return [TableStatistics.model_validate_json(text) for table in tables for text in table["survey"].to_pylist()]
+    stem = f"rows-{hashlib.sha256(streams[0].name.encode(errors='replace')).hexdigest()[:16]}"
+    tasks = []
+    for index, task_streams in enumerate(_streams_by_task(streams, layout)):
+        partitioner = Partitioner(layout, workspace.scratch / f"{stem}-{index}")
+        tasks.append(partial(partitioner.run, [(file_indices[stream.name], stream) for stream in task_streams]))
+    tables = workspace.runner.run(tasks, sum(stream.nbytes for stream in streams))
+    return [TableStatistics.model_validate_json(text) for table in tables for text in table["statistics"].to_pylist()]
 
 
-def _tallies(surveys: Sequence[TableStatistics]) -> dict[str, PlaceholderCounter]:
+def _merge_placeholder_counters(task_statistics: Sequence[TableStatistics]) -> dict[str, PlaceholderCounter]:
     totals: dict[str, PlaceholderCounter] = {}
-    for survey in surveys:
-        for name, tally in survey.tallies.items():
-            totals.setdefault(name, PlaceholderCounter()).extend(tally.low, tally.high, tally.sightings.values())
+    for statistics in task_statistics:
+        for name, counter in statistics.placeholder_counters.items():
+            totals.setdefault(name, PlaceholderCounter()).extend(counter.low, counter.high, counter.sightings.values())
     return totals
 
 
-def _shares(sheets: Sequence[TableStream], layout: ColumnLayout) -> list[list[TableStream]]:
-    """Small files are read by one task, and so is a whole file whose rows' order makes the episodes."""
-    shares: list[list[TableStream]] = [[]]
+def _streams_by_task(streams: Sequence[TableStream], layout: ColumnLayout) -> list[list[TableStream]]:
+    """Groups the streams by task. Small files share one, and a file whose row order makes the episodes stays whole."""
+    groups: list[list[TableStream]] = [[]]
     size = 0
-    for sheet in sheets:
-        if size >= FILE_BYTES and not (sheet.first_row and layout.grouping == "order"):
-            shares.append([])
+    for stream in streams:
+        if size >= FILE_BYTES and not (stream.first_row and layout.grouping == "order"):
+            groups.append([])
             size = 0
-        shares[-1].append(sheet)
-        size += sheet.nbytes
-    return shares
+        groups[-1].append(stream)
+        size += stream.nbytes
+    return groups
 
 
 def _partition_runs(spills: Sequence[Spill]) -> list[list[Slice]]:
-    """For each run of partitions that makes about one file, where its rows lie."""
+    """Groups the partitions into runs of about one output file each, and returns where each run's rows are."""
     sizes = sum(np.diff(spill.offsets) * (spill.nbytes / spill.offsets[-1]) for spill in spills)
     _, starts = np.unique((np.cumsum(sizes) - sizes) // FILE_BYTES, return_index=True)
-    runs = [
-        [(own.path, own.offsets[start], own.offsets[stop]) for own in spills if own.offsets[stop] > own.offsets[start]]
-        for start, stop in pairwise([*starts, PARTITIONS])
-    ]
-    return [run for run in runs if run]
+    runs = []
+    for start, stop in pairwise([*starts, PARTITIONS]):
+        slices = [
+            (spill.path, spill.offsets[start], spill.offsets[stop])
+            for spill in spills
+            if spill.offsets[stop] > spill.offsets[start]
+        ]
+        if slices:
+            runs.append(slices)
+    return runs
 
 
-def _about(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
-    warnings, options = [], layout.options
+def _layout_warnings(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
+    warnings = []
+    options = layout.options
     if layout.grouping == "row" and options.episode_every is None:
         warnings.append(
             "No column says where episodes end, so each row is an episode of one step. "
@@ -200,12 +223,12 @@ def _about(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
         warnings.append(
             "No column holds the reward, so the data can only be cloned. If one does, pass --column reward=COLUMN."
         )
-    if words := [
+    if categorical := [
         f"{field.source()} ({len(spaces.naming.vocabularies[field.name])} values)"
         for field in layout.fields
         if field.name in spaces.naming.vocabularies and not field.numeric
     ]:
-        warnings.append(f"These columns are read as categories: {listing(words)}.")
+        warnings.append(f"These columns are read as categories: {listing(categorical)}.")
     if spaces.naming.numeric:
         warnings.append(
             f"The actions take few values, so they are choices: {listing(spaces.naming.vocabularies['action'])}. "

@@ -14,120 +14,153 @@ from offline_rl.episodes.table_naming import PACKED_LEAF, TableNaming, column_ke
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
-from offline_rl.sources.space_inference import Declared, action_leaf, observation_leaf
+from offline_rl.sources.space_inference import DeclaredSpaces, action_leaf, observation_leaf
 from offline_rl.sources.tables.column_layout import ColumnLayout
 from offline_rl.sources.tables.partitioning import ActionStatistics, TableStatistics, check_vocabulary
 
-_MOST_WHOLE_LEVELS, _SPARSE = 100, 10
-_MOST_LEVELS, _ROWS_PER_LEVEL = 12, 10
-_WHOLE_FLOATS = (
+_MAX_INTEGER_LEVELS = 100
+_MIN_SPAN_PER_LEVEL = 10
+"""Integer actions this sparse are values such as prices, not indices."""
+_MAX_FLOAT_LEVELS = 12
+_MIN_ROWS_PER_LEVEL = 10
+_WHOLE_FLOATS_WARNING = (
     "The actions are whole numbers, so they are choices. If any number would do, pass --action-space box:LOW:HIGH."
 )
 
 
 def table_spaces(
-    layout: ColumnLayout, surveys: Sequence[TableStatistics], earlier: AgentSpaces | None, declared: Declared
+    layout: ColumnLayout,
+    task_statistics: Sequence[TableStatistics],
+    parent_spaces: AgentSpaces | None,
+    declared: DeclaredSpaces,
 ) -> tuple[AgentSpaces, list[str]]:
-    """When appending, the `earlier` spaces settle whether an action is a choice."""
-    found: dict[str, Leaf] = {}
-    vocabularies, warnings = {}, []
+    """Returns the spaces, and warnings. When appending, `parent_spaces` decide whether an action is discrete."""
+    leaf_spaces: dict[str, Leaf] = {}
+    vocabularies = {}
+    warnings = []
     for field in layout.of("obs") + layout.of("action"):
-        if field.dtype == "word":
-            words = {word for survey in surveys for word in survey.words.get(field.name, ())}
-            check_vocabulary(field.source(), words)
-            if not words:
+        if field.dtype == "category":
+            categories = {
+                category for statistics in task_statistics for category in statistics.vocabularies.get(field.name, ())
+            }
+            check_vocabulary(field.source(), categories)
+            if not categories:
                 raise InputError(f"{field.source()!r} is empty.")
             vocabularies[field.name] = sorted(
-                words, key=float if field.numeric else lambda word: (natural_order(word), word)
+                categories, key=float if field.numeric else lambda category: (natural_order(category), category)
             )
-            found[field.name] = Discrete(len(words))
-            warnings += _about_alike(field.source(), words, "categories") + _about_blanks(field.source(), words)
+            leaf_spaces[field.name] = Discrete(len(categories))
+            warnings += _near_duplicate_warnings(field.source(), categories, "categories")
+            warnings += _blank_category_warnings(field.source(), categories)
         elif field.role == "obs":
-            found[field.name] = observation_leaf(np.dtype(field.dtype), field.shape)
+            leaf_spaces[field.name] = observation_leaf(np.dtype(field.dtype), field.shape)
         else:
-            own = [survey.actions[field.name] for survey in surveys if field.name in survey.actions]
-            known = None if earlier is None else earlier.columns().get(field.name)
-            has_choices = declared.choices if known is None else not isinstance(known, Box)
-            if has_choices is None:
-                has_choices = _are_choices(own, layout, sum(survey.rows for survey in surveys))
-                if has_choices and layout.array_starts is not None and not all(survey.integers for survey in own):
-                    warnings.append(_WHOLE_FLOATS)
-            extremes = np.array([row for survey in own for row in survey.extremes] or [[0] * math.prod(field.shape)])
-            found[field.name] = action_leaf(extremes.reshape(-1, *field.shape), has_choices)
+            actions = [
+                statistics.actions[field.name] for statistics in task_statistics if field.name in statistics.actions
+            ]
+            parent_leaf = None if parent_spaces is None else parent_spaces.columns().get(field.name)
+            is_discrete = declared.discrete_actions if parent_leaf is None else not isinstance(parent_leaf, Box)
+            if is_discrete is None:
+                is_discrete = _are_discrete(actions, layout, sum(statistics.rows for statistics in task_statistics))
+                if (
+                    is_discrete
+                    and layout.array_starts is not None
+                    and not all(statistics.integers for statistics in actions)
+                ):
+                    warnings.append(_WHOLE_FLOATS_WARNING)
+            extremes = [row for statistics in actions for row in statistics.extremes] or [[0] * math.prod(field.shape)]
+            leaf_spaces[field.name] = action_leaf(np.array(extremes).reshape(-1, *field.shape), is_discrete)
 
     if "group" in layout.roles:
-        groups = {group for survey in surveys for group in survey.groups}
-        warnings += _about_alike(layout.roles["group"][0], groups, "groups")
-    _widen_to_masks(layout, found, vocabularies)
-    # What one array is called says nothing about its elements, so a policy has no name to match.
+        groups = {group for statistics in task_statistics for group in statistics.groups}
+        warnings += _near_duplicate_warnings(layout.roles["group"][0], groups, "groups")
+    _widen_to_masks(layout, leaf_spaces, vocabularies)
+    # A single array's name says nothing about its elements, so a policy has no column names to match.
     named = [role for role in ("obs", "action") if layout.array_starts is None or len(layout.roles[role]) > 1]
     numeric = [field.name for field in layout.fields if field.numeric]
     packed = [column_key(name) for field in layout.fields if field.name == PACKED_LEAF for name in field.columns]
     naming = TableNaming({role: layout.roles[role] for role in named}, vocabularies, numeric, packed)
-    return AgentSpaces(_nest(found, "obs", declared.tuples), _nest(found, "action", declared.tuples), naming), warnings
+    observation, action = _nest(leaf_spaces, "obs", declared.tuples), _nest(leaf_spaces, "action", declared.tuples)
+    return AgentSpaces(observation, action, naming), warnings
 
 
-def has_few_levels(layout: ColumnLayout, surveys: Sequence[TableStatistics], earlier: AgentSpaces | None) -> bool:
+def has_few_levels(
+    layout: ColumnLayout, task_statistics: Sequence[TableStatistics], parent_spaces: AgentSpaces | None
+) -> bool:
     """Whether the action is one of a few numbers that do not count from 0, as prices are."""
-    if earlier is not None:
-        return "action" in earlier.naming.numeric
-    options, found = layout.options, [survey.actions["action"] for survey in surveys if "action" in survey.actions]
+    if parent_spaces is not None:
+        return "action" in parent_spaces.naming.numeric
+    options = layout.options
+    actions = [statistics.actions["action"] for statistics in task_statistics if "action" in statistics.actions]
     by_position = "action_mask" in layout.roles or any(field.shape for field in layout.of("action_prob"))
-    if not found or layout.of("action")[0].shape or options.env or options.action_space or by_position:
+    if not actions or layout.of("action")[0].shape or options.env or options.action_space or by_position:
         return False
-    levels, rows = _distinct(found), sum(survey.rows for survey in surveys)
-    if all(survey.integers for survey in found):
-        return 1 < len(levels) <= _MOST_WHOLE_LEVELS and levels.max() - min(levels.min(), 0) >= _SPARSE * len(levels)
-    return 1 < len(levels) <= min(_MOST_LEVELS, rows / _ROWS_PER_LEVEL) and not _count_from_zero(levels)
+    levels = _distinct(actions)
+    rows = sum(statistics.rows for statistics in task_statistics)
+    if all(statistics.integers for statistics in actions):
+        if not 1 < len(levels) <= _MAX_INTEGER_LEVELS:
+            return False
+        return bool(levels.max() - min(levels.min(), 0) >= _MIN_SPAN_PER_LEVEL * len(levels))
+    return 1 < len(levels) <= min(_MAX_FLOAT_LEVELS, rows / _MIN_ROWS_PER_LEVEL) and not _look_like_indices(levels)
 
 
-def _distinct(surveys: Sequence[ActionStatistics]) -> Array:
-    return np.array(list({value for survey in surveys for value in survey.distinct}))
+def _distinct(actions: Sequence[ActionStatistics]) -> Array:
+    return np.array(list({value for statistics in actions for value in statistics.distinct}))
 
 
-def _count_from_zero(values: Array) -> bool:
-    """Or from below it with no gap: -1 and 1 alone are more likely a control at its limits."""
+def _look_like_indices(values: Array) -> bool:
+    """Whether the values look like indices: small whole numbers, with no gap if any is negative.
+
+    -1 and 1 alone are more likely a continuous control at its limits.
+    """
     if not len(values) or (values % 1 != 0).any():
         return False
     return bool(np.abs(values).max() < 2 * len(values) and (values.min() >= 0 or np.ptp(values) == len(values) - 1))
 
 
-def _are_choices(surveys: Sequence[ActionStatistics], layout: ColumnLayout, rows: int) -> bool:
-    if "action_mask" in layout.roles or all(survey.integers for survey in surveys):
+def _are_discrete(actions: Sequence[ActionStatistics], layout: ColumnLayout, rows: int) -> bool:
+    if "action_mask" in layout.roles or all(statistics.integers for statistics in actions):
         return True
     # pandas and NumPy often save integers as floats.
-    values = _distinct(surveys)
+    values = _distinct(actions)
     repeated = 1 < len(values) < rows and layout.options.env is None
-    return _count_from_zero(values) and (repeated or any(survey.blanks for survey in surveys))
+    return _look_like_indices(values) and (repeated or any(statistics.has_missing for statistics in actions))
 
 
-def _spellings(words: set[str]) -> dict[str, list[str]]:
-    spellings: dict[str, list[str]] = {}
-    for word in sorted(words):
-        spellings.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip(".,;"), []).append(word)
-    return spellings
+def _spelling_variants(categories: set[str]) -> dict[str, list[str]]:
+    """Groups the categories that differ only in case, Unicode form or trailing punctuation."""
+    variants: dict[str, list[str]] = {}
+    for category in sorted(categories):
+        variants.setdefault(unicodedata.normalize("NFKC", category).casefold().rstrip(".,;"), []).append(category)
+    return variants
 
 
-def _about_alike(column: str, words: set[str], kind: str) -> list[str]:
-    alike = [" and ".join(map(repr, written)) for written in _spellings(words).values() if len(written) > 1]
+def _near_duplicate_warnings(column: str, categories: set[str], kind: str) -> list[str]:
+    alike = [
+        " and ".join(map(repr, written)) for written in _spelling_variants(categories).values() if len(written) > 1
+    ]
     return [f"In {column!r}, these count as different {kind}: {listing(alike, 3)}."] if alike else []
 
 
-def _about_blanks(column: str, words: set[str]) -> list[str]:
-    blanks = [repr(written[0]) for word, written in _spellings(words).items() if word in ("na", "none", "-")]
+def _blank_category_warnings(column: str, categories: set[str]) -> list[str]:
+    blanks = [
+        repr(written[0])
+        for category, written in _spelling_variants(categories).items()
+        if category in ("na", "none", "-")
+    ]
     return [f"In {column!r}, {listing(blanks)} is a category. Blank the cells if it means missing."] if blanks else []
 
 
-def _widen_to_masks(layout: ColumnLayout, found: dict[str, Leaf], vocabularies: Mapping[str, list[str]]) -> None:
+def _widen_to_masks(layout: ColumnLayout, leaf_spaces: dict[str, Leaf], vocabularies: Mapping[str, list[str]]) -> None:
     """A mask or a list of probabilities has an entry for every choice, also those that were never made."""
-    leaf = found.get("action")
+    leaf = leaf_spaces.get("action")
     for field in layout.of("action_mask") + layout.of("action_prob"):
         if (field.shape or field.role == "action_mask") and any(name.startswith("action") for name in vocabularies):
             raise InputError(
                 f"The actions are text, so nothing says which entry of {field.source()!r} is which action's."
             )
         if isinstance(leaf, Discrete) and field.shape:
-            found["action"] = leaf = Discrete(max(int(leaf.n), math.prod(field.shape)), start=int(leaf.start))
+            leaf_spaces["action"] = leaf = Discrete(max(int(leaf.n), math.prod(field.shape)), start=int(leaf.start))
 
 
 def check_mask_width(layout: ColumnLayout, spaces: AgentSpaces) -> None:
@@ -136,12 +169,17 @@ def check_mask_width(layout: ColumnLayout, spaces: AgentSpaces) -> None:
             raise InputError(f"The action mask has {flags} flags, which does not fit {describe(spaces.action)}.")
 
 
-def _nest(found: Mapping[str, Leaf], role: str, tuples: bool) -> Space:
-    if role in found:
-        return found[role]
+def _nest(leaf_spaces: Mapping[str, Leaf], role: str, tuples: bool) -> Space:
+    """Builds the nested space of `role` from leaves with dotted names."""
+    if role in leaf_spaces:
+        return leaf_spaces[role]
     keys = dict.fromkeys(
-        name.removeprefix(f"{role}.").partition(".")[0] for name in found if name.startswith(f"{role}.")
+        name.removeprefix(f"{role}.").partition(".")[0] for name in leaf_spaces if name.startswith(f"{role}.")
     )
-    parts: dict[str, Any] = {unquote(key): _nest(found, f"{role}.{key}", tuples) for key in keys}
-    places = [str(place) for place in range(len(parts))]
-    return Tuple([parts[place] for place in places]) if tuples and parts.keys() == set(places) else Dict(parts)
+    subspaces: dict[str, Any] = {unquote(key): _nest(leaf_spaces, f"{role}.{key}", tuples) for key in keys}
+    positions = [str(position) for position in range(len(subspaces))]
+    return (
+        Tuple([subspaces[position] for position in positions])
+        if tuples and subspaces.keys() == set(positions)
+        else Dict(subspaces)
+    )

@@ -1,5 +1,6 @@
 """A column of times as microseconds since 1970 in UTC."""
 
+from contextlib import suppress
 from typing import cast
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate
 from offline_rl.errors import InputError
-from offline_rl.sources.tables.cells import as_numbers, as_words, holds_numbers, refuse, without_blanks
+from offline_rl.sources.tables.cells import as_numbers, as_strings, holds_numbers, refuse, without_blanks
 
 NO_TIME = np.iinfo(np.int64).max
 """Sorts last."""
@@ -22,13 +23,14 @@ _HINT = "Say how times are written, as in --time-format '%d/%m/%Y %H:%M'."
 
 
 def guess_format(sample: pa.Array, name: str, locate: Locate) -> str | None:
-    """What must be one for the whole column: a number's unit, or the order of day and month. Refuses the unclear."""
+    """Infers what the whole column must share: a number's unit, or the day and month order. Refuses ambiguity."""
     if not holds_numbers(sample):
         time_format = _day_and_month_format(sample) if sample.type == pa.string() else None
         as_times(sample, name, locate, time_format)
         return time_format
-    numbers, everywhere = as_numbers(sample, name, locate), sample.is_valid()
-    if pc.all(pc.match_substring_regex(as_words(sample, name, locate), _DATE_AS_NUMBER)).as_py():
+    numbers = as_numbers(sample, name, locate)
+    everywhere = sample.is_valid()
+    if pc.all(pc.match_substring_regex(as_strings(sample, name, locate), _DATE_AS_NUMBER)).as_py():
         refuse(sample, everywhere, name, locate, "which could be a date or a count. Pass --time-format %Y%m%d or unix.")
     if numbers.min() >= _SPREADSHEET_1970 and numbers.max() <= _SPREADSHEET_2100:
         problem = "which could be seconds or a spreadsheet's days. Pass --time-format unix or spreadsheet."
@@ -37,15 +39,16 @@ def guess_format(sample: pa.Array, name: str, locate: Locate) -> str | None:
 
 
 def _day_and_month_format(sample: pa.Array) -> str | None:
-    """A number above 12 is the day."""
+    """Guesses the format from a date with a number above 12, which can only be the day."""
     for day_first, pattern in (
         (True, rf"^{_ABOVE_12}[/-]\d\d?[/-]\d{{4}}"),
         (False, rf"^\d\d?[/-]{_ABOVE_12}[/-]\d{{4}}"),
     ):
-        if len(telling := sample.filter(pc.match_substring_regex(sample, pattern))):
+        unambiguous = sample.filter(pc.match_substring_regex(sample, pattern))
+        if len(unambiguous):
             from pandas.tseries.api import guess_datetime_format
 
-            return cast(str | None, guess_datetime_format(telling[0].as_py().strip(), day_first))
+            return cast(str | None, guess_datetime_format(unambiguous[0].as_py().strip(), day_first))
     return None
 
 
@@ -53,29 +56,30 @@ def as_times(column: pa.Array, name: str, locate: Locate, time_format: str | Non
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return _microseconds(column)
     if time_format not in _MICROSECONDS_PER_UNIT:
-        text = column if column.type == pa.string() else as_words(column, name, locate)
+        text = column if column.type == pa.string() else as_strings(column, name, locate)
         return _parse(without_blanks(text), name, locate, time_format)
     numbers = as_numbers(column, name, locate).astype(np.float64)
     if time_format == "spreadsheet":
-        counts = np.round((numbers - _SPREADSHEET_1970) * _MICROSECONDS_PER_UNIT[time_format], -3)
+        microseconds = np.round((numbers - _SPREADSHEET_1970) * _MICROSECONDS_PER_UNIT[time_format], -3)
     else:
-        counts = np.round(numbers * _MICROSECONDS_PER_UNIT[time_format])
-    refuse(column, np.abs(counts) > 6e16, name, locate, f"which is not a time in the unit {time_format}.")
-    return np.where(np.isnan(counts), NO_TIME, np.nan_to_num(counts).astype(np.int64))
+        microseconds = np.round(numbers * _MICROSECONDS_PER_UNIT[time_format])
+    refuse(column, np.abs(microseconds) > 6e16, name, locate, f"which is not a time in the unit {time_format}.")
+    return np.where(np.isnan(microseconds), NO_TIME, np.nan_to_num(microseconds).astype(np.int64))
 
 
 def _microseconds(times: pa.Array) -> Array:
     zone = getattr(times.type, "tz", None)
-    counts: Array = times.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).fill_null(NO_TIME).to_numpy()
-    return counts
+    microseconds: Array = (
+        times.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64()).fill_null(NO_TIME).to_numpy()
+    )
+    return microseconds
 
 
 def _parse(text: pa.Array, name: str, locate: Locate, time_format: str | None) -> Array:
-    for zone in (None, "UTC") if time_format is None else ():
-        try:
-            return _microseconds(text.cast(pa.timestamp("us", zone)))
-        except pa.ArrowInvalid:
-            pass
+    if time_format is None:
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                return _microseconds(text.cast(pa.timestamp("us", zone)))
     import pandas as pd
 
     written = text

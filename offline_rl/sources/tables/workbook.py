@@ -17,7 +17,7 @@ from offline_rl.sources.size_limits import check_expansion
 
 
 def worksheets(file: SourceFile, options: ImportOptions, scratch: Path) -> list[SourceFile]:
-    """The one that the options name, or else those that are visible and hold a table."""
+    """Returns, as CSV files, the worksheet that the options name, or else the visible ones that hold a table."""
     import openpyxl
 
     try:
@@ -26,12 +26,12 @@ def worksheets(file: SourceFile, options: ImportOptions, scratch: Path) -> list[
         check_expansion(file.name, file.path.stat().st_size, size, options.max_expansion)
         with file.path.open("rb") as stream, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-            sheets = {sheet.title: sheet for sheet in book.worksheets}
-            if options.sheet is not None and options.sheet not in sheets:
-                raise InputError(f"{file.name} has no sheet {options.sheet!r}. {suggestion(options.sheet, sheets)}")
-            visible = [title for title, sheet in sheets.items() if sheet.sheet_state == "visible"]
+            by_title = {worksheet.title: worksheet for worksheet in book.worksheets}
+            if options.sheet is not None and options.sheet not in by_title:
+                raise InputError(f"{file.name} has no sheet {options.sheet!r}. {suggestion(options.sheet, by_title)}")
+            visible = [title for title, worksheet in by_title.items() if worksheet.sheet_state == "visible"]
             paths = {
-                title: _as_csv(sheets[title], scratch) for title in ([options.sheet] if options.sheet else visible)
+                title: _as_csv(by_title[title], scratch) for title in ([options.sheet] if options.sheet else visible)
             }
     except InputError:
         raise
@@ -51,11 +51,11 @@ def worksheets(file: SourceFile, options: ImportOptions, scratch: Path) -> list[
     ]
 
 
-def _as_csv(sheet: Any, scratch: Path) -> Path | None:
-    """Line numbers are the sheet's row numbers."""
+def _as_csv(worksheet: Any, scratch: Path) -> Path | None:
+    """Returns None if the sheet holds no table. The CSV's line numbers equal the sheet's row numbers."""
     # The size that a file claims is often wrong.
-    sheet.reset_dimensions()
-    rows = [list(map(_text, row)) for row in sheet.iter_rows(min_row=1, min_col=1, values_only=True)]
+    worksheet.reset_dimensions()
+    rows = [list(map(_text, row)) for row in worksheet.iter_rows(min_row=1, min_col=1, values_only=True)]
     if sum(sum(map(bool, row)) > 1 for row in rows) < 2:
         return None
     width = max(map(len, rows))

@@ -18,7 +18,7 @@ def imported(**arrays):
     return orl.import_dataset("data.npz", name="data")
 
 
-def test_d4rls_keys_and_their_usual_spellings():
+def test_d4rls_keys_and_their_aliases():
     ends = np.array([0, 1, 0, 0, 0])
     d4rl = imported(observations=NUMBERS, actions=ACTIONS, rewards=np.ones(5), terminals=ends)
     assert outline(d4rl) == {"0": ([0, 1], "terminated"), "1": ([2, 3, 4], "unfinished")}
@@ -34,13 +34,15 @@ def test_stable_baselines_marks_starts():
     assert (dataset.spaces["agent"].action, dataset.summary()["warnings"]) == (Discrete(2), [])
 
 
-class Touches:
+class TouchesFileWhenUnpickled:
+    """Creates a file if it is unpickled."""
+
     def __reduce__(self):
         return Path.touch, (Path("touched").resolve(),)
 
 
 def test_imitation_has_split_points_and_its_pickled_infos_are_not_read():
-    pickled = np.array([Touches()] * 3)
+    pickled = np.array([TouchesFileWhenUnpickled()] * 3)
     dataset = imported(obs=NUMBERS, acts=ACTIONS[:3], indices=[2], terminal=[True, False], infos=pickled)
     assert outline(dataset) == {"0": ([0, 1, 2], "terminated"), "1": ([3, 4], "truncated")}
     assert warned(dataset, "pickles, and were left out unread: infos")
@@ -84,4 +86,6 @@ def test_an_option_that_a_format_would_ignore_is_refused():
 def test_every_kind_of_end_flag_counts_in_npz_and_hdf5_alike(flags, ends):
     arrays = {"obs": NUMBERS, "action": ACTIONS, "reward": np.ones(5), **flags}
     for dataset in (imported(**arrays), orl.import_dataset(write_hdf5("data.h5", **arrays), name="other")):
-        assert [(own.total_reward, own.end) for own in dataset.episodes()] == list(zip([2, 3], ends, strict=True))
+        assert [(episode.total_reward, episode.end) for episode in dataset.episodes()] == list(
+            zip([2, 3], ends, strict=True)
+        )

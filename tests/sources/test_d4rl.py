@@ -46,13 +46,13 @@ def server(tmp_path, monkeypatch):
         def log_message(self, *arguments):
             pass
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as serving:
-        threading.Thread(target=serving.serve_forever, args=[0.01]).start()
-        monkeypatch.setenv("OFFLINE_RL_D4RL_URL", f"http://127.0.0.1:{serving.server_port}")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as http_server:
+        threading.Thread(target=http_server.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("OFFLINE_RL_D4RL_URL", f"http://127.0.0.1:{http_server.server_port}")
         monkeypatch.setenv("D4RL_DATASET_DIR", str(state.cache))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield state
-        serving.shutdown()
+        http_server.shutdown()
 
 
 def test_an_id_is_downloaded_once_and_brings_its_scores_environment_and_bounds(server):
@@ -95,14 +95,14 @@ def test_an_unknown_id_suggests_the_nearest(server):
 def test_any_object_with_get_dataset_is_a_source():
     env = SimpleNamespace(get_dataset=hopper_arrays, action_space=Box(-2, 2, (3,)), ref_min_score=0, ref_max_score=5)
     dataset = orl.import_dataset(env, name="data")
-    assert [len(own) for own in dataset.episodes()] == [3, 3, 3, 3]
+    assert [len(episode) for episode in dataset.episodes()] == [3, 3, 3, 3]
     assert (dataset.spaces["agent"].action, dataset.manifest.reference_scores.expert) == (env.action_space, 5)
 
 
-def test_an_export_comes_back_the_same_and_names_what_it_changes():
+def test_an_export_round_trips_and_warns_about_what_it_changes():
     spaces = orl.AgentSpaces(Box(-np.inf, np.inf, (1,)), Box(0, 1, (1,)))
-    more = {"action_logps": [-1.0, -2.0]}
-    episodes = [episode([0, 1, 2], [[0.0], [1.0]], end=end, **more) for end in ("terminated", "truncated")]
+    logps = {"action_logps": [-1.0, -2.0]}
+    episodes = [episode([0, 1, 2], [[0.0], [1.0]], end=end, **logps) for end in ("terminated", "truncated")]
     dataset = dataset_of(*episodes, spaces=spaces)
     assert orl.import_dataset(orl.export_dataset(dataset, "out.hdf5"), name="back").fingerprint == dataset.fingerprint
     with pytest.warns(orl.OfflineRLWarning, match="no 'next_observations' array|1 unfinished episodes") as warnings:
@@ -112,14 +112,14 @@ def test_an_export_comes_back_the_same_and_names_what_it_changes():
 
 @pytest.mark.skipif(not D4RL_PYTHON.exists(), reason="d4rl is not installed: make .venv-d4rl")
 class TestAgainstTheRealPackage:
-    def ask(self, program):
+    def run_in_d4rl(self, program):
         environment = os.environ | {"D4RL_DATASET_DIR": "cache", "D4RL_SUPPRESS_IMPORT_ERROR": "1"}
         command = [D4RL_PYTHON, "-c", f"import d4rl, d4rl.infos, d4rl.offline_env, json\n{program}"]
         return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
 
     def test_files_and_scores(self):
-        urls, lows, highs = self.ask(
-            "i = d4rl.infos; print(json.dumps([i.DATASET_URLS, i.REF_MIN_SCORE, i.REF_MAX_SCORE]))"
+        urls, lows, highs = self.run_in_d4rl(
+            "infos = d4rl.infos; print(json.dumps([infos.DATASET_URLS, infos.REF_MIN_SCORE, infos.REF_MAX_SCORE]))"
         )
         assert len(catalogue.CATALOGUE) > 100
         for name, entry in catalogue.CATALOGUE.items():
@@ -133,9 +133,9 @@ class TestAgainstTheRealPackage:
         batch = in_order(orl.OfflineData(dataset))
         rows, successors = (column(batch[key][:, 0]) for key in ("obs", "next_obs"))
         ours = {
-            row: (batch["reward"][at].item(), batch["discount"][at].item() == 0, successors[at])
-            for at, row in enumerate(rows)
-            if batch["has_target"][at]
+            row: (batch["reward"][index].item(), batch["discount"][index].item() == 0, successors[index])
+            for index, row in enumerate(rows)
+            if batch["has_target"][index]
         }
         theirs = self.transitions("hopper.hdf5")
         # Row 8 has both flags: we keep it as terminal, and d4rl drops it as a timeout.
@@ -147,11 +147,13 @@ class TestAgainstTheRealPackage:
         assert self.transitions("exported.hdf5").keys() == ours.keys()
 
     def transitions(self, path):
-        found = self.ask(
+        arrays = self.run_in_d4rl(
             "env = d4rl.offline_env.OfflineEnv()\n"
             "env.observation_space, env.action_space = (type('Box', (), {'shape': (size,)}) for size in (11, 3))\n"
-            f"found = d4rl.qlearning_dataset(env, h5path={path!r})\n"
-            "print(json.dumps({key: own.tolist() for key, own in found.items()}))"
+            f"arrays = d4rl.qlearning_dataset(env, h5path={path!r})\n"
+            "print(json.dumps({key: array.tolist() for key, array in arrays.items()}))"
         )
-        columns = (found[key] for key in ("observations", "rewards", "terminals", "next_observations"))
-        return {now[0]: (reward, terminal, then[0]) for now, reward, terminal, then in zip(*columns, strict=True)}
+        columns = (arrays[key] for key in ("observations", "rewards", "terminals", "next_observations"))
+        return {
+            obs[0]: (reward, terminal, next_obs[0]) for obs, reward, terminal, next_obs in zip(*columns, strict=True)
+        }

@@ -7,35 +7,35 @@ import offline_rl as orl
 from support.data import column, flat_file, in_order, outline, warned
 
 
-def flags(rows, *at):
-    return np.isin(np.arange(rows), at)
+def flags(rows, *set_rows):
+    return np.isin(np.arange(rows), set_rows)
 
 
 def imported(path="flat.h5", options=None, **arrays):
     return orl.import_dataset(flat_file(path, **arrays), name="data", **options or {})
 
 
-def shapes(dataset):
-    return [(len(own), own.end) for own in dataset.episodes()]
+def lengths_and_ends(dataset):
+    return [(len(episode), episode.end) for episode in dataset.episodes()]
 
 
 def test_a_terminal_a_timeout_and_an_unflagged_tail_make_three_episodes():
     dataset = imported(terminals=flags(7, 2), timeouts=flags(7, 4))
-    assert shapes(dataset) == [(3, "terminated"), (2, "truncated"), (2, "unfinished")]
+    assert lengths_and_ends(dataset) == [(3, "terminated"), (2, "truncated"), (2, "unfinished")]
     assert column(in_order(orl.OfflineData(dataset))["obs"]) == list(range(7))
 
 
 def test_a_step_with_both_flags_terminated_and_its_target_is_its_reward():
     dataset = imported(rows=1, terminals=[True], timeouts=[True])
     batch = in_order(orl.OfflineData(dataset))
-    assert shapes(dataset) == [(1, "terminated")]
+    assert lengths_and_ends(dataset) == [(1, "terminated")]
     assert [column(batch[key]) for key in ("reward", "discount", "has_target")] == [[1], [0], [True]]
 
 
-class TestSuccessors:
-    def imported(self, **more):
+class TestNextObservations:
+    def imported(self, **arrays):
         observations = np.array([0.0, 1, 10, 11])
-        return imported(rows=4, observations=observations, terminals=flags(4, 1), timeouts=flags(4, 3), **more)
+        return imported(rows=4, observations=observations, terminals=flags(4, 1), timeouts=flags(4, 3), **arrays)
 
     def test_never_come_from_the_next_episode(self):
         batch = in_order(orl.OfflineData(self.imported(next_observations=np.array([1.0, 2, 11, 12]))))
@@ -51,14 +51,14 @@ class TestSuccessors:
 
     def test_one_that_differs_from_the_following_row_ends_the_episode(self):
         dataset = imported(rows=4, next_observations=np.array([[1], [9], [3], [4]], np.float32))
-        assert [own.observations.ravel().tolist() for own in dataset.episodes()] == [[0, 1, 9], [2, 3, 4]]
-        assert shapes(dataset)[0] == (2, "unfinished")
+        assert [episode.observations.ravel().tolist() for episode in dataset.episodes()] == [[0, 1, 9], [2, 3, 4]]
+        assert lengths_and_ends(dataset)[0] == (2, "unfinished")
         assert "first: row 1" in dataset.summary()["warnings"][0]
 
 
 def test_in_d3rlpy_files_only_episode_terminals_ends_an_episode():
     dataset = imported(terminals=flags(7, 2, 3), episode_terminals=flags(7, 3, 6), discrete_action=True)
-    assert shapes(dataset) == [(4, "terminated"), (3, "truncated")]
+    assert lengths_and_ends(dataset) == [(4, "terminated"), (3, "truncated")]
 
 
 def test_continuous_actions_that_happen_to_be_whole_stay_continuous():
@@ -73,9 +73,9 @@ def test_declared_actions_that_never_occur_are_kept_and_reported():
 
 
 def test_infos_and_log_probabilities_are_kept():
-    (read,) = imported(rows=2, infos__goal=np.eye(2), infos__action_log_probs=[-1.0, -2.0]).episodes()
-    assert read.infos[1]["goal"].tolist() == [0, 1]
-    assert read.action_logps.tolist() == [-1, -2]
+    (episode,) = imported(rows=2, infos__goal=np.eye(2), infos__action_log_probs=[-1.0, -2.0]).episodes()
+    assert episode.infos[1]["goal"].tolist() == [0, 1]
+    assert episode.action_logps.tolist() == [-1, -2]
 
 
 def test_a_file_split_into_parts_has_the_same_content(monkeypatch):

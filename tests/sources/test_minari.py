@@ -27,17 +27,18 @@ def minari_root(tmp_path, monkeypatch):
 
 
 def made_by_minari(storage="hdf5"):
-    rng, buffers = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    buffers = []
     for steps, terminated in ((3, True), (2, False)):
-        last = np.arange(steps) == steps - 1
+        is_last = np.arange(steps) == steps - 1
         buffers.append(
             EpisodeBuffer(
                 seed=2**63 + steps,
                 observations=rng.uniform(-0.1, 0.1, (steps + 1, 4)).astype(np.float32),
                 actions=rng.integers(2, size=steps),
                 rewards=rng.normal(size=steps),
-                terminations=last & terminated,
-                truncations=last & (not terminated),
+                terminations=is_last & terminated,
+                truncations=is_last & (not terminated),
                 infos={"wind": rng.normal(size=(steps + 1, 2))},
             )
         )
@@ -51,13 +52,14 @@ def test_each_storage_imports_by_id_path_or_object_with_its_environment_and_scor
     theirs = made_by_minari(storage)
     sources = ["minari://tests/pole-v0", minari_root / "tests/pole-v0", minari_root / "tests/pole-v0/data", theirs]
     ours, *others = (orl.import_dataset(source, name="data") for source in sources)
-    assert {own.version for own in others} == {1}
-    for read, stored, end in zip(ours.episodes(), theirs, ["terminated", "truncated"], strict=True):
+    assert {dataset.version for dataset in others} == {1}
+    for imported, stored, end in zip(ours.episodes(), theirs, ["terminated", "truncated"], strict=True):
         assert_same(
-            (read.observations, read.actions, read.rewards), (stored.observations, stored.actions, stored.rewards)
+            (imported.observations, imported.actions, imported.rewards),
+            (stored.observations, stored.actions, stored.rewards),
         )
-        assert_same(np.stack([info["wind"] for info in read.infos]), stored.infos["wind"])
-        assert (read.end, read.tags) == (end, {"seed": 2**63 + len(read)})
+        assert_same(np.stack([info["wind"] for info in imported.infos]), stored.infos["wind"])
+        assert (imported.end, imported.tags) == (end, {"seed": 2**63 + len(imported)})
     assert ours.summary()["environment"] == {"id": "CartPole-v1", "args": {"max_episode_steps": 7}}
     assert ours.summary()["reference_scores"] == {"random": 1, "expert": 9}
 
@@ -100,7 +102,7 @@ def test_the_entry_point_that_a_dataset_names_is_never_imported(minari_root, tmp
     (tmp_path / "planted.py").write_text("open('imported', 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
     path = minari_root / "tests/pole-v0/data/metadata.json"
-    metadata = {key: own for key, own in json.loads(path.read_text()).items() if not key.endswith("_space")}
+    metadata = {key: value for key, value in json.loads(path.read_text()).items() if not key.endswith("_space")}
     for env_id in ("CartPole-v1", "planted:Pole-v0"):
         spec = json.dumps(json.loads(metadata["env_spec"]) | {"id": env_id, "entry_point": "planted:Pole"})
         path.write_text(json.dumps(metadata | {"env_spec": spec, "eval_env_spec": spec}))
@@ -168,7 +170,7 @@ def test_a_zipped_dataset_imports_as_its_folder_does():
     )
 
 
-def test_a_stored_version_is_not_taken_for_a_source():
+def test_a_stored_version_is_refused_as_a_source():
     with pytest.raises(orl.InputError, match="needs no import"):
         orl.import_dataset(dataset_of(episode([0, 1])).path, name="again")
 
@@ -187,7 +189,7 @@ def edit_spec(root, **fields):
 
 @pytest.mark.parametrize("storage", ["hdf5", "arrow"])
 @pytest.mark.parametrize("claimed", [1, 3])
-def test_the_episodes_that_are_there_count_and_not_the_metadatas_number(storage, claimed, minari_root):
+def test_a_wrong_episode_count_in_the_metadata_is_ignored_with_a_warning(storage, claimed, minari_root):
     made_by_minari(storage)
     edit_metadata(minari_root, lambda old: old | {"total_episodes": claimed})
     dataset = orl.import_dataset("minari://tests/pole-v0", name="data")
@@ -237,7 +239,8 @@ def test_an_argument_that_the_environment_no_longer_takes_only_costs_the_rollout
 
 @pytest.mark.parametrize("storage", ["hdf5", "arrow"])
 def test_text_is_a_category(storage):
-    missions, words = ["go to the red key", "open the door"], gym.spaces.Text(20, charset=" abcdefghijklmnopqrstuvwxyz")
+    missions = ["go to the red key", "open the door"]
+    text_space = gym.spaces.Text(20, charset=" abcdefghijklmnopqrstuvwxyz")
     buffers = [
         EpisodeBuffer(
             observations={"mission": [mission] * 9, "direction": np.arange(9) % 4},
@@ -248,7 +251,7 @@ def test_text_is_a_category(storage):
         )
         for action, mission in enumerate(missions)
     ]
-    spaces = {"observation_space": Dict(mission=words, direction=Discrete(4)), "action_space": Discrete(2)}
+    spaces = {"observation_space": Dict(mission=text_space, direction=Discrete(4)), "action_space": Discrete(2)}
     theirs = minari.create_dataset_from_buffers("tests/grid-v0", buffers, data_format=storage, **spaces)
     dataset = orl.import_dataset(theirs, name="data")
     assert dataset.spaces["agent"].naming.vocabularies == {"obs.mission": missions}

@@ -12,24 +12,24 @@ ROWS = 1000
 
 def log(rows=ROWS, **columns):
     rng = np.random.default_rng(0)
-    usual = {
+    defaults = {
         "episode": np.arange(rows) // 100,
         "obs_inside": rng.normal(20, 1, rows),
         "obs_outside": rng.normal(0, 5, rows),
         "action": rng.uniform(20, 22, rows),
         "reward": rng.normal(0, 1, rows),
     }
-    return pd.DataFrame(usual | columns)
+    return pd.DataFrame(defaults | columns)
 
 
-def log_with(column, value, at=123, **columns):
+def log_with(column, value, row=123, **columns):
     frame = log(**columns)
-    frame.loc[at, column] = value
+    frame.loc[row, column] = value
     return frame
 
 
 def test_one_setpoint_of_9999_is_refused_with_its_column_its_row_and_what_to_do():
-    log_with("action", 9999, at=12_345, rows=20_000).to_csv("log.csv", index=False)
+    log_with("action", 9999, row=12_345, rows=20_000).to_csv("log.csv", index=False)
     expected = r"'action' is 9999 at line 12347 of log.csv. That is likely a placeholder.* between 20.* and 2[12].*"
     with pytest.raises(orl.InputError, match=expected + "--placeholders missing.*--placeholders keep"):
         orl.import_dataset("log.csv", name="data")
@@ -45,7 +45,7 @@ def test_well_known_values_are_found_in_either_precision(value, dtype):
 
 @pytest.mark.parametrize("count", [1, 50, 300, 900])
 def test_placeholders_are_found_however_many_there_are_and_do_not_hide_each_other(count):
-    frame = log_with("obs_inside", -9999, at=range(count))
+    frame = log_with("obs_inside", -9999, row=range(count))
     frame.loc[950, "obs_inside"] = -999
     with pytest.raises(orl.InputError, match=r"is -9999 at row 0 .* same goes for -999 in 'obs_inside'"):
         orl.import_dataset(frame, name="data")
@@ -77,7 +77,7 @@ def test_every_role_that_is_learned_from_is_examined(frame, expected):
         (log_with("reward", 1000, reward=0.0), {}),
         (log_with("reward", -999), {}),
         (log(reward=np.resize([0, 0, 19.99, 0, 999], ROWS)), {}),
-        (log_with("episode", 9999, at=ROWS - 1), {}),
+        (log_with("episode", 9999, row=ROWS - 1), {}),
         (log(obs_inside=np.resize([1, 2, 9999], ROWS)), {"categorical": "obs_inside"}),
         (log(action=np.resize([1, 2, 999], ROWS)), {"action_space": "discrete:1000"}),
         (log_with("note", -9999, note=1), {"columns": {"extra": "note"}}),
@@ -92,7 +92,8 @@ def test_real_values_that_resemble_placeholders_are_imported(frame, options):
 def test_treated_as_missing_they_give_the_dataset_that_blanks_would():
     for missing in ("cut", "ffill:2"):
         marked, blank = (log_with("action", value) for value in (9999, np.nan))
-        marked.loc[500:504, "obs_inside"], blank.loc[500:504, "obs_inside"] = -9999, np.nan
+        marked.loc[500:504, "obs_inside"] = -9999
+        blank.loc[500:504, "obs_inside"] = np.nan
         dataset = orl.import_dataset(marked, name="marked", placeholders="missing", missing=missing)
         assert dataset.fingerprint == orl.import_dataset(blank, name="blank", missing=missing).fingerprint
         assert dataset.spaces["agent"].action.high <= 22
@@ -107,30 +108,31 @@ def test_a_row_whose_action_and_reward_are_placeholders_closes_its_episode():
     assert list(outline(dataset).values()) == [([1, 2, 3], "terminated"), ([4, 5], "terminated")]
 
 
-def test_the_whole_column_is_judged_when_it_is_read_in_parts(monkeypatch, tmp_path):
+def test_detection_uses_the_whole_column_when_it_is_read_in_parts(monkeypatch, tmp_path):
     monkeypatch.setattr("offline_rl.sources.tables.reader.FILE_BYTES", 100)
     frame = log(obs_inside=np.append(np.arange(900) + 90.0, [1] * 99 + [999]))
     frame.loc[800:899, "obs_outside"] = -9999
-    (folder := tmp_path / "logs").mkdir()
-    for number, part in frame.groupby("episode"):
-        part.to_json(folder / f"{number}.jsonl", orient="records", lines=True)
+    folder = tmp_path / "logs"
+    folder.mkdir()
+    for episode_id, episode_rows in frame.groupby("episode"):
+        episode_rows.to_json(folder / f"{episode_id}.jsonl", orient="records", lines=True)
     with pytest.raises(orl.InputError, match=r"'obs_outside' is -9999 at line 1 of \S*8.jsonl, and in 100 rows"):
         orl.import_dataset(folder, name="data")
     assert orl.import_dataset(folder, name="data", placeholders="missing", missing="cut").summary()["steps"] == 900
 
 
 def test_kept_placeholders_are_not_blamed_on_a_missed_reset_and_do_not_hide_one(cli):
-    frame = log_with("obs_inside", -9999, at=[123, 456])
+    frame = log_with("obs_inside", -9999, row=[123, 456])
     frame.to_csv("log.csv", index=False)
     assert cli("datasets", "import", "log.csv", "--name=kept", "--placeholders=keep").status == 0
-    kept = orl.open_dataset("kept")
-    assert min(each.observations.min() for each in kept.episodes()) == -9999
-    assert not warned(kept, "missed reset")
+    dataset = orl.open_dataset("kept")
+    assert min(episode.observations.min() for episode in dataset.episodes()) == -9999
+    assert not warned(dataset, "missed reset")
     frame.loc[750:799, "obs_inside"] += 200
     assert warned(orl.import_dataset(frame, name="reset", placeholders="keep"), "missed reset", ": 1 (first: row 750 ")
 
 
-def test_an_append_may_settle_its_placeholders_in_its_own_way():
+def test_an_append_may_use_another_placeholders_option():
     orl.import_dataset(log(), name="data")
     night = log_with("action", 9999)
     with pytest.raises(orl.InputError, match="likely a placeholder"):

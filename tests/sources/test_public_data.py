@@ -42,7 +42,8 @@ def test_imports_with_its_known_counts_and_can_be_cloned(file, episodes, steps, 
 
 
 def test_a_bench_heaters_runs_are_one_episode_each():
-    if not (folder := FOLDER / "tables/tclab").exists():
+    folder = FOLDER / "tables/tclab"
+    if not folder.exists():
         pytest.skip("tclab is not in OFFLINE_RL_TEST_DATA")
     columns = {"obs": "T1,T2", "action": "Q1"}
     summary = orl.import_dataset(folder, name="heater", columns=columns, episode_every="file").summary()
@@ -50,7 +51,8 @@ def test_a_bench_heaters_runs_are_one_episode_each():
 
 
 def test_a_bandit_log_goes_from_import_to_a_report_with_estimates(cli, tmp_path):
-    if not (file := FOLDER / "tables/obd_bts_men.csv").exists():
+    file = FOLDER / "tables/obd_bts_men.csv"
+    if not file.exists():
         pytest.skip(f"{file.name} is not in OFFLINE_RL_TEST_DATA")
     roles = ["obs=user*", "action=item_id", "reward=click", "action_prob=propensity_score"]
     assert cli("datasets", "import", file, "--name=obd", *(f"--column={role}" for role in roles)).status == 0

@@ -1,4 +1,4 @@
-"""On recordings that the real RLlib made: see fixtures/make_rllib.py."""
+"""Imports of recordings made by the real RLlib: see fixtures/make_rllib.py."""
 
 import base64
 import json
@@ -29,7 +29,7 @@ def recordings(tmp_path_factory):
     return folder, json.loads((folder / "expected.json").read_text())
 
 
-def plain(episode):
+def as_lists(episode):
     return {"observations": episode.observations.tolist(), "actions": episode.actions.tolist(), "end": episode.end}
 
 
@@ -37,28 +37,28 @@ def plain(episode):
 def test_episodes_that_are_split_over_rows_and_files_come_back_whole(recordings, kind):
     folder, expected = recordings
     episodes = list(orl.import_dataset(folder / kind, name="data").episodes())
-    assert {own.id: plain(own) for own in episodes} == expected[kind]
-    assert all(own.action_logps is not None and "action_dist_inputs" in own.extras for own in episodes)
+    assert {episode.id: as_lists(episode) for episode in episodes} == expected[kind]
+    assert all(episode.action_logps is not None and "action_dist_inputs" in episode.extras for episode in episodes)
 
 
 @pytest.mark.parametrize("kind", ["tabular", "tabular_plain"])
-def test_tabular_files_keep_their_order_and_the_rows_that_rllib_lost_bridge_nothing(recordings, kind):
+def test_tabular_files_keep_their_order_and_no_transition_spans_rows_that_rllib_lost(recordings, kind):
     folder, expected = recordings
     dataset = orl.import_dataset(folder / kind, name="data")
     assert dataset.summary()["steps"] == len(list((folder / kind).rglob("*.parquet"))) == 36
     assert warned(dataset, "next observation differs")
-    for own in dataset.episodes():
-        whole = expected[kind][own.id.partition("#")[0]]
-        start = whole["observations"].index(own.observations[0].tolist())
-        assert own.observations.tolist() == whole["observations"][start : start + len(own) + 1]
-        assert own.actions.tolist() == whole["actions"][start : start + len(own)]
+    for episode in dataset.episodes():
+        whole = expected[kind][episode.id.partition("#")[0]]
+        start = whole["observations"].index(episode.observations[0].tolist())
+        assert episode.observations.tolist() == whole["observations"][start : start + len(episode) + 1]
+        assert episode.actions.tolist() == whole["actions"][start : start + len(episode)]
 
 
 def test_multi_agent_batches_give_an_agent_per_policy(recordings):
     folder, expected = recordings
     for episode in orl.import_dataset(folder / "json_multi_agent", name="data").episodes():
-        found = {agent: plain(own) for agent, own in episode.agents.items()}
-        assert found == dict.fromkeys(["a_0", "b_0"], expected["json"][episode.id])
+        by_agent = {agent: as_lists(trajectory) for agent, trajectory in episode.agents.items()}
+        assert by_agent == dict.fromkeys(["a_0", "b_0"], expected["json"][episode.id])
 
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])
@@ -67,12 +67,15 @@ def test_plain_arrays_are_read(array, protocol):
     assert_same(load_array(pickle.dumps(array, protocol)), array.astype(array.dtype.newbyteorder("=")))
 
 
-class Touches:
+class TouchesFileWhenUnpickled:
     def __reduce__(self):
         return Path.touch, (Path("touched").resolve(),)
 
 
-@pytest.mark.parametrize("content", [Touches(), np.array([Touches()]), np.array(["text"]), [1.0], {"a": np.ones(1)}])
+@pytest.mark.parametrize(
+    "content",
+    [TouchesFileWhenUnpickled(), np.array([TouchesFileWhenUnpickled()]), np.array(["text"]), [1.0], {"a": np.ones(1)}],
+)
 def test_any_other_pickle_is_refused_by_column_and_nothing_is_run(content):
     packed = base64.b64encode(lz4.frame.compress(pickle.dumps(content))).decode()
     step = {"eps_id": ["a"], "actions": [0], "rewards": [1.0], "obs": [[0.0]]}
@@ -87,7 +90,12 @@ def test_any_other_pickle_is_refused_by_column_and_nothing_is_run(content):
 def test_an_array_of_objects_in_an_episode_is_refused_and_nothing_is_run(recordings):
     item = pq.read_table(next((recordings[0] / "episodes").rglob("*.parquet")))["item"][0].as_py()
     state = msgpack.unpackb(item)
-    state["actions"]["data"][0] = {b"nd": True, b"type": "|O", b"kind": b"O", b"data": pickle.dumps(Touches())}
+    state["actions"]["data"][0] = {
+        b"nd": True,
+        b"type": "|O",
+        b"kind": b"O",
+        b"data": pickle.dumps(TouchesFileWhenUnpickled()),
+    }
     pq.write_table(pa.table({"item": [msgpack.packb(state)]}), "episodes.parquet")
     with pytest.raises(orl.InputError, match=r"column 'item' of episodes\.parquet holds an array of objects"):
         orl.import_dataset("episodes.parquet", name="data")
@@ -114,7 +122,8 @@ def test_normalised_actions_are_stored_as_the_environment_got_them(cli):
         ("--no-actions-normalised", [0.053, -1.7], [-1, -2]),
     ):
         assert cli(*command, "--env=Pendulum-v1", flag).status == 0
-        (episode,) = (dataset := orl.open_dataset("data")).episodes()
+        dataset = orl.open_dataset("data")
+        (episode,) = dataset.episodes()
         assert [*episode.actions.ravel(), *episode.action_logps] == pytest.approx(actions + logps, abs=1e-6)
         assert dataset.spaces["agent"].action == space
 
@@ -131,8 +140,8 @@ def test_a_recording_with_default_settings_has_each_step_once_as_the_environment
 
 def write_steps(folder, *transitions):
     Path(folder).mkdir(parents=True)
-    for number, (before, after) in enumerate(transitions):
-        step = {"eps_id": ["a"], "obs": [before], "actions": [0], "rewards": [0.0], "new_obs": [after]}
+    for number, (obs, next_obs) in enumerate(transitions):
+        step = {"eps_id": ["a"], "obs": [obs], "actions": [0], "rewards": [0.0], "new_obs": [next_obs]}
         pq.write_table(pa.table(step), f"{folder}/{number}.parquet")
 
 
@@ -173,7 +182,8 @@ def test_a_write_that_repeats_stored_rows_is_not_appended():
 
 
 def test_tuple_actions_are_saved_as_a_list_of_columns(recordings):
-    (episode,) = (dataset := orl.import_dataset(recordings[0] / "json_tuple", name="data")).episodes()
+    dataset = orl.import_dataset(recordings[0] / "json_tuple", name="data")
+    (episode,) = dataset.episodes()
     assert dataset.spaces["agent"].action == gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Discrete(2)])
     assert [part.tolist() for part in episode.actions] == [[0, 1, 2, 1, 0], [1, 1, 0, 0, 1]]
 
@@ -193,11 +203,11 @@ def test_lines_of_one_step_are_converted_together_and_give_the_same_dataset():
     assert len(list(batch_columns(file))) == 1
 
 
-def test_filtered_observations_do_not_pass_for_the_environments():
+def test_observations_far_outside_the_environments_bounds_are_refused():
     with pytest.raises(orl.InputError, match=r"obs\[1\] is 1\.8 .* Pendulum-v1's bounds of -1 to 1"):
         orl.import_dataset(pendulum(obs=[[1, 1.8, 0]] * 2), name="data", env="Pendulum-v1", actions_normalised=True)
 
 
-def test_a_choice_cannot_have_a_positive_log_probability():
+def test_a_discrete_action_cannot_have_a_positive_log_probability():
     with pytest.raises(orl.InputError, match=r"log-probability 0\.5"):
         orl.import_dataset(pendulum(actions=[0, 1], action_logp=[-1, 0.5]), name="data")

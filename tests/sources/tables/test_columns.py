@@ -10,7 +10,7 @@ import offline_rl as orl
 from support.data import small_job, table, warned
 
 
-def first(dataset):
+def first_episode(dataset):
     return next(dataset.episodes())
 
 
@@ -20,12 +20,12 @@ def action_space(dataset):
 
 def test_numbered_columns_go_by_number_a_glob_by_the_file_and_a_list_as_given():
     text = "episode,obs_10,obs_2,s_temp,s_flow,action\n0,10,2,3,4,0"
-    chosen = [None, "s_*", "S_FLOW, s_temp", ["obs_2", "s_t*"]]
-    found = [first(table(text, columns=own and {"obs": own})).observations.ravel().tolist() for own in chosen]
-    assert found == [[2, 10], [3, 4], [4, 3], [2, 3]]
+    choices = [None, {"obs": "s_*"}, {"obs": "S_FLOW, s_temp"}, {"obs": ["obs_2", "s_t*"]}]
+    observations = [first_episode(table(text, columns=columns)).observations.ravel().tolist() for columns in choices]
+    assert observations == [[2, 10], [3, 4], [4, 3], [2, 3]]
 
 
-def test_a_role_that_cannot_be_told_lists_the_columns_and_shows_the_command():
+def test_an_undetected_role_lists_the_columns_and_shows_the_command():
     with pytest.raises(orl.InputError) as refusal:
         table("day,temp,valve\n1,2,3", path="my log.csv", columns={"episode": "day"})
     assert "The columns are: day, temp, valve" in str(refusal.value)
@@ -38,8 +38,8 @@ def test_a_role_that_cannot_be_told_lists_the_columns_and_shows_the_command():
 def test_not_inverts_a_flag_and_unused_columns_are_named_unless_kept():
     text = "episode,obs,action,alive,note,wind,q\n0,1,0,yes,a,3,4\n0,2,1,no,,5,6"
     dataset = table(text, columns={"terminated": "not:alive"})
-    assert (first(dataset).end, warned(dataset, "were left out: note, wind, q.")) == ("terminated", True)
-    kept = first(table(text, columns={"info": "note,wind", "extra": "q"}))
+    assert (first_episode(dataset).end, warned(dataset, "were left out: note, wind, q.")) == ("terminated", True)
+    kept = first_episode(table(text, columns={"info": "note,wind", "extra": "q"}))
     assert (kept.infos, kept.extras["q"].tolist()) == ([{"note": "a", "wind": 3}, {"wind": 5}, {}], [4, 6])
 
 
@@ -54,7 +54,7 @@ def test_not_inverts_a_flag_and_unused_columns_are_named_unless_kept():
         (["TRUE", "false"], Discrete(2)),
     ],
 )
-def test_whether_actions_are_choices(actions, space):
+def test_whether_actions_are_discrete(actions, space):
     rows = "".join(f"0,{row},{action}\n" for row, action in enumerate(actions))
     assert action_space(table(f"episode,obs,action\n{rows}")) == space
     assert action_space(orl.import_dataset(pd.read_csv("log.csv"), name="frame")) == space
@@ -62,12 +62,12 @@ def test_whether_actions_are_choices(actions, space):
 
 def test_several_action_columns_are_one_action():
     assert action_space(table("episode,obs,action_0,action_1\n0,0,1,4")) == MultiDiscrete([2, 5])
-    assert first(table("episode,obs,action_0,action_1\n0,0,1,0.5")).actions.tolist() == [[1, 0.5]]
+    assert first_episode(table("episode,obs,action_0,action_1\n0,0,1,0.5")).actions.tolist() == [[1, 0.5]]
 
 
 @pytest.mark.parametrize("cell", ["[1.5, 2]", "[1.5 2. ]", "(1.5, 2)", "[np.float32(1.5), np.float32(2.0)]"])
 def test_a_list_in_a_cell(cell):
-    assert first(table(f'episode,obs,action\n0,"{cell}",0')).observations.tolist() == [[1.5, 2]]
+    assert first_episode(table(f'episode,obs,action\n0,"{cell}",0')).observations.tolist() == [[1.5, 2]]
 
 
 @pytest.mark.parametrize("file", ["log.csv", "log.jsonl", "log.parquet", None])
@@ -80,19 +80,19 @@ def test_dicts_and_nested_lists_in_cells_keep_their_structure(file):
     dataset = orl.import_dataset(file or frame, name="data")
     grid = Box(-np.inf, np.inf, (2, 2), np.float64)
     assert dataset.spaces["agent"].observation == Dict(door=Dict(state=Discrete(2)), grid=grid)
-    observations = first(dataset).observations
+    observations = first_episode(dataset).observations
     assert (observations["grid"][1].tolist(), observations["door"]["state"].tolist()) == ([[1, 2], [3, 4]], [1, 0])
 
 
 def test_images_in_a_data_frame_stay_bytes():
     images = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
     frame = pd.DataFrame({"episode": 0, "obs": list(images), "action": [0, 1, None]})
-    assert first(orl.import_dataset(frame, name="data")).observations.tobytes() == images.tobytes()
+    assert first_episode(orl.import_dataset(frame, name="data")).observations.tobytes() == images.tobytes()
 
 
-def test_a_mask_gives_the_number_of_choices_and_a_list_of_probabilities_that_of_the_action():
+def test_a_mask_gives_the_number_of_actions_and_a_probability_list_gives_the_propensity():
     dataset = table('episode,obs,action,action_mask,action_prob\n0,0,1,"[1,1,0]","[0.75,0.25,0]"')
-    episode = first(dataset)
+    episode = first_episode(dataset)
     assert (action_space(dataset), episode.action_masks.tolist()) == (Discrete(3), [[True, True, False]])
     assert np.exp(episode.action_logps) == pytest.approx([0.25])
 
@@ -101,22 +101,20 @@ def test_a_data_frame_an_arrow_table_and_a_ray_dataset_are_the_same(embedded_ray
     import ray.data
 
     grids = np.arange(16.0).reshape(4, 2, 2)
-    frame = pd.DataFrame({"obs": [own.tolist() for own in grids], "action": [0, 1, 1, 0], "done": [0, 1, 0, 1]})
+    frame = pd.DataFrame({"obs": [grid.tolist() for grid in grids], "action": [0, 1, 1, 0], "done": [0, 1, 0, 1]})
     blocks = ray.data.from_items(
         [row | {"obs": grid} for row, grid in zip(frame.to_dict("records"), grids, strict=True)]
     )
-    found = [orl.import_dataset(source, name="data") for source in (frame, pa.table(frame), blocks)]
-    assert {(own.version, own.summary()["episodes"]) for own in found} == {(1, 2)}
+    datasets = [orl.import_dataset(source, name="data") for source in (frame, pa.table(frame), blocks)]
+    assert {(dataset.version, dataset.summary()["episodes"]) for dataset in datasets} == {(1, 2)}
 
 
-class TestPoliciesSpeakTheTablesLanguage:
-    def trained(self, rows, **columns):
-        dataset = orl.import_dataset(pd.DataFrame(rows * 8), name="data", columns=columns, categorical=self.categorical)
+class TestPoliciesUseTheTablesColumnsAndCategories:
+    def trained(self, rows, categorical=(), **columns):
+        dataset = orl.import_dataset(pd.DataFrame(rows * 8), name="data", columns=columns, categorical=categorical)
         return dataset, orl.load_policy(orl.train(small_job(dataset, orl.BC(learning_rate=0.05), 60)).path)
 
-    categorical = ()
-
-    def test_words_in_and_out(self):
+    def test_text_observations_and_actions(self):
         rows = [{"Sky": "rain", "Temp": 5.0, "do": "stay in"}, {"Sky": "sun", "Temp": 5.5, "do": "walk"}]
         dataset, policy = self.trained(rows, obs="sky,temp", action="do")
         assert dataset.summary()["agents"]["agent"]["vocabularies"] == {
@@ -132,12 +130,11 @@ class TestPoliciesSpeakTheTablesLanguage:
 
     def test_numbers_by_column_or_in_order(self):
         _, policy = self.trained([{"b": 1.0, "a": 0.0, "action": 0}, {"b": 0.0, "a": 1.0, "action": 1}], obs="b,a")
-        assert [policy.act(own)[0] for own in ({"a": 1, "b": 0}, [0, 1], {"a": 0, "b": 1})] == [1, 1, 0]
+        assert [policy.act(observation)[0] for observation in ({"a": 1, "b": 0}, [0, 1], {"a": 0, "b": 1})] == [1, 1, 0]
 
     def test_ids_that_look_like_numbers_and_an_action_of_mixed_columns(self):
-        self.categorical = ["Item"]
         rows = [{"obs": 0.0, "Item": 90210, "Price": 1.5}, {"obs": 1.0, "Item": 7, "Price": 4.5}]
-        _, policy = self.trained(rows, action="item,price")
+        _, policy = self.trained(rows, categorical=["Item"], action="item,price")
         action, _ = policy.act({"obs": 0})
         assert (action["Item"], action["Price"].item()) == ("90210", pytest.approx(1.5, abs=0.5))
 
@@ -175,13 +172,13 @@ def test_a_bad_table_is_refused_and_leaves_nothing(text, options, message, home)
 
 
 def test_next_observations_are_paired_by_name():
-    assert first(table("obs_a,obs_b,next_obs_b,next_obs_a,action\n0,10,11,1,0")).observations.tolist() == [
+    assert first_episode(table("obs_a,obs_b,next_obs_b,next_obs_a,action\n0,10,11,1,0")).observations.tolist() == [
         [0, 10],
         [1, 11],
     ]
 
 
-def test_null_in_a_text_column_is_missing_and_none_is_a_word():
+def test_null_in_a_text_column_is_missing_and_none_is_a_category():
     dataset = table("episode,obs,action\n0,1,none\n0,2,NULL\n0,3,heat", missing="ffill:1")
     assert dataset.to_pandas().action.dropna().tolist() == ["none", "none", "heat"]
     assert warned(dataset, "'none' is a category")

@@ -40,7 +40,7 @@ VARIANTS = {
     "letter case and padding": (HEADER.upper() + "".join(ROWS)).replace(",", " , ").encode(),
     "flag words": CLEAN.replace(",0\n", ",FALSE\n").replace(",1\n", ",yes\n").encode(),
     "trailing commas": CLEAN.replace("\n", ",\n").encode(),
-    "index column": (f",{HEADER}" + "".join(f"{at},{row}" for at, row in enumerate(ROWS))).encode(),
+    "index column": (f",{HEADER}" + "".join(f"{index},{row}" for index, row in enumerate(ROWS))).encode(),
     "split accents": unicodedata.normalize("NFD", CLEAN).encode(),
     "spaces in names": CLEAN.replace("obs_", "Obs ").encode(),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -56,7 +56,7 @@ def imported(content, path="export.dat", **options):
 
 
 @pytest.mark.parametrize("content", VARIANTS.values(), ids=VARIANTS)
-def test_the_fingerprint_is_the_clean_files(content):
+def test_each_variant_has_the_clean_files_fingerprint(content):
     assert imported(content).fingerprint == table(CLEAN).fingerprint
 
 
@@ -64,7 +64,7 @@ def test_skipped_rows_are_counted():
     assert warned(imported(VARIANTS["repeated header"]), "which were skipped: 1 (first: line 3")
 
 
-def test_a_comma_that_could_mean_either_must_be_explained():
+def test_an_ambiguous_comma_needs_the_decimal_option():
     text = "episode;obs;action\n0;1,234;0"
     with pytest.raises(orl.InputError, match="'1,234' could mark decimals or thousands"):
         table(text)
@@ -79,7 +79,7 @@ def test_times_that_can_be_read_in_only_one_way(time):
     assert str(episode.start_time) == "2024-02-01 03:00:00+00:00"
 
 
-def test_a_date_that_could_mean_either_must_be_explained():
+def test_an_ambiguous_date_needs_a_time_format():
     text = "episode,time,obs,action\n0,01/02/2024,1,0"
     with pytest.raises(orl.InputError, match=r"'01/02/2024' at line 2.*--time-format"):
         table(text)
@@ -104,15 +104,17 @@ def test_categories_that_look_like_misspellings_of_each_other_are_named():
     assert warned(table("obs,action\neco,0\nECO.,1"), "different categories: 'ECO.' and 'eco'")
 
 
-def test_a_folder_a_glob_and_a_zip_skip_litter_and_read_hive_folders(tmp_path):
-    files = {f"logs/episode={row[0]}/part-{at}.csv": HEADER[8:] + row[2:] for at, row in enumerate(ROWS)}
+def test_a_folder_a_glob_and_a_zip_skip_junk_files_and_read_hive_folders(tmp_path):
+    files = {f"logs/episode={row[0]}/part-{index}.csv": HEADER[8:] + row[2:] for index, row in enumerate(ROWS)}
     files |= {"logs/_SUCCESS": "", "logs/.part.crc": "\0", "logs/README.md": "# Logs", "logs/__MACOSX/part.csv": "\0"}
     with zipfile.ZipFile("logs.zip", "w") as archive:
         for name, text in files.items():
             archive.writestr(name, text)
         archive.extractall()
-    found = {orl.import_dataset(source, name="x").fingerprint for source in ("logs", "logs/**/part-*.csv", "logs.zip")}
-    assert found == {table(CLEAN).fingerprint}
+    fingerprints = {
+        orl.import_dataset(source, name="x").fingerprint for source in ("logs", "logs/**/part-*.csv", "logs.zip")
+    }
+    assert fingerprints == {table(CLEAN).fingerprint}
 
 
 def test_a_zip_member_cannot_be_written_outside(tmp_path):
@@ -161,7 +163,7 @@ class TestLimits:
 
     def test_categories(self):
         with pytest.raises(orl.InputError, match="more than 10,000 different values"):
-            orl.import_dataset(pd.DataFrame({"obs": [f"id{at}" for at in range(10_001)], "action": 0}), name="x")
+            orl.import_dataset(pd.DataFrame({"obs": [f"id{index}" for index in range(10_001)], "action": 0}), name="x")
 
     def test_expansion(self, home):
         zeros = bytes(100 * 2**20)
@@ -179,7 +181,7 @@ class TestLimits:
             orl.import_dataset("bomb.npz", name="x", max_expansion=2000)
 
 
-def test_dates_that_are_numbers_must_be_explained_and_then_cut_at_gaps():
+def test_dates_that_are_numbers_need_a_time_format_and_then_cut_at_gaps():
     frame = pd.DataFrame({"time": [20240130, 20240131, 20240210], "obs": 1.0, "action": 0})
     with pytest.raises(orl.InputError, match="could be a date or a count"):
         orl.import_dataset(frame, name="data", max_gap="2d")

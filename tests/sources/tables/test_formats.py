@@ -1,4 +1,4 @@
-"""The same table in other formats and encodings, and where its faults are said to be."""
+"""The same table in other formats and encodings, and the locations that error messages give."""
 
 import io
 import json
@@ -52,16 +52,16 @@ WRITERS = {
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_another_format_gives_the_csvs_fingerprint_and_times(write):
     write("log.xlsx")
-    ours, expected = orl.import_dataset("log.xlsx", name="other"), table(CSV)
-    assert (ours.fingerprint, ours.index["end_time"]) == (expected.fingerprint, expected.index["end_time"])
+    dataset, expected = orl.import_dataset("log.xlsx", name="other"), table(CSV)
+    assert (dataset.fingerprint, dataset.index["end_time"]) == (expected.fingerprint, expected.index["end_time"])
 
 
-def test_a_workbooks_sheets_are_files_and_a_fault_has_the_sheets_row():
+def test_each_worksheet_is_read_as_a_file_and_an_error_names_its_row():
     book = openpyxl.Workbook()
     for title, rows in (("Monday", [[1, 0], [2, 1]]), ("Tuesday", [[3, 1], [], ["#DIV/0!", 0], [4, 0]])):
-        sheet = book.create_sheet(title)
+        worksheet = book.create_sheet(title)
         for row in [["obs", "action"], *rows]:
-            sheet.append(row)
+            worksheet.append(row)
     book.save("log.xlsx")
     with pytest.raises(orl.InputError, match=r"'#DIV/0!' at row 4 of the sheet 'Tuesday' of log\.xlsx"):
         orl.import_dataset("log.xlsx", name="data")
@@ -87,7 +87,8 @@ def test_an_arrow_files_extension_type_is_refused_and_never_run(watched):
 
 
 NUMBERS = np.array([[0.5, 7, 2, 1], [1.5, 8, 2, 1], [0, 1, 2, 1]])
-BY_NUMBER, BY_NAME = {"obs": "0,1", "action": "2", "reward": "3"}, {"obs": "x,y"}
+BY_NUMBER = {"obs": "0,1", "action": "2", "reward": "3"}
+BY_NAME = {"obs": "x,y"}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_windows_1252_needs_no_flag_and_shows_the_words_that_depend_on_it(word, 
     assert warned(dataset, "Windows-1252", repr(word))
 
 
-def test_a_fault_is_placed_by_the_line_that_an_editor_shows():
+def test_an_error_names_the_line_that_an_editor_shows():
     lines = ["Pump log", "", "obs,action,note", '1,0,"two', 'lines"', "", *["2,1,"] * 138, "oops,1,", "3,0,"]
     with pytest.raises(orl.InputError, match=r"'oops' at line 145 of log\.csv"):
         table("\n".join(lines))

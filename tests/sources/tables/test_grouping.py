@@ -15,16 +15,16 @@ from support.data import outline, table, warned
 
 def steps_frame(lengths):
     rows = [
-        {"episode": number, "step": step, "obs": 1000.0 * number + step, "action": step % 2, "reward": step / 2}
-        | {"terminated": step == length - 1 and number % 2 == 0}
-        for number, length in enumerate(lengths)
+        {"episode": index, "step": step, "obs": 1000.0 * index + step, "action": step % 2, "reward": step / 2}
+        | {"terminated": step == length - 1 and index % 2 == 0}
+        for index, length in enumerate(lengths)
         for step in range(length)
     ]
     return pd.DataFrame(rows)
 
 
 def small_parts(monkeypatch):
-    for module in ("scatter", "reader"):
+    for module in ("partitioning", "reader"):
         monkeypatch.setattr(f"offline_rl.sources.tables.{module}.FILE_BYTES", 2000)
     monkeypatch.setattr("offline_rl.sources.tables.streams.BATCH_BYTES", 500)
 
@@ -32,19 +32,21 @@ def small_parts(monkeypatch):
 @settings(max_examples=15)
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 4), st.integers(0, 99))
 def test_rows_in_any_order_over_any_number_of_files_give_the_same_episodes(tmp_path_factory, lengths, files, seed):
-    frame, folder = steps_frame(lengths), tmp_path_factory.mktemp("rows")
+    frame = steps_frame(lengths)
+    folder = tmp_path_factory.mktemp("rows")
     shuffled = frame.sample(frac=1, random_state=seed)
-    for number in range(files):
-        part = shuffled.iloc[number::files]
-        part.to_parquet(folder / f"{number}.parquet") if number % 2 else part.to_csv(
-            folder / f"{number}.csv", index=False
-        )
+    for index in range(files):
+        part = shuffled.iloc[index::files]
+        if index % 2:
+            part.to_parquet(folder / f"{index}.parquet")
+        else:
+            part.to_csv(folder / f"{index}.csv", index=False)
     with pytest.MonkeyPatch.context() as patch:
         small_parts(patch)
         dataset = orl.import_dataset(folder, name="shuffled")
     assert outline(dataset) == {
-        str(number): ([1000 * number + step for step in range(length)], "unfinished" if number % 2 else "terminated")
-        for number, length in enumerate(lengths)
+        str(index): ([1000 * index + step for step in range(length)], "unfinished" if index % 2 else "terminated")
+        for index, length in enumerate(lengths)
     }
     assert dataset.fingerprint == orl.import_dataset(frame, name="ordered").fingerprint
 
@@ -119,7 +121,7 @@ def test_next_observations_supply_the_final_one_and_reveal_a_break():
 
 def test_the_same_id_in_two_groups_is_two_episodes():
     dataset = table("group,episode,step,obs,action\nx,1,0,1,0\ny,1,0,2,0\ny,2,0,3,0")
-    assert [(own.id, own.group) for own in dataset.episodes()] == [("x/1", "x"), ("y/1", "y"), ("2", "y")]
+    assert [(episode.id, episode.group) for episode in dataset.episodes()] == [("x/1", "x"), ("y/1", "y"), ("2", "y")]
 
 
 def test_a_timestamp_orders_the_steps_and_labels_the_episode():
@@ -130,18 +132,23 @@ def test_a_timestamp_orders_the_steps_and_labels_the_episode():
 
 def test_each_row_of_a_bandit_log_is_an_episode_with_its_propensity():
     dataset = table("timestamp,obs,action,cost,propensity\n2024-01-02,1,0,3,0.25\n2024-01-01,2,1,0,0.5")
-    found = [(len(own), own.end, own.total_reward, own.action_logps.item()) for own in dataset.episodes()]
-    assert found == [(1, "terminated", -3, math.log(0.25)), (1, "terminated", 0, math.log(0.5))]
+    summaries = [
+        (len(episode), episode.end, episode.total_reward, episode.action_logps.item()) for episode in dataset.episodes()
+    ]
+    assert summaries == [(1, "terminated", -3, math.log(0.25)), (1, "terminated", 0, math.log(0.5))]
     assert warned(dataset, "each row is an episode of one step")
 
 
 @pytest.mark.parametrize("order", ["step", "time"])
 def test_an_agent_column_makes_a_trajectory_per_agent(order):
     rows = [("a", 5), ("b", 6), ("b", 5), ("a", 6), ("b", 8), ("b", 7), ("late", 8)]
-    text = f"episode,agent,{order},obs,action,reward\n" + "\n".join(f"0,{agent},{at},{at},0,1" for agent, at in rows)
+    lines = [f"0,{agent},{step},{step},0,1" for agent, step in rows]
+    text = "\n".join([f"episode,agent,{order},obs,action,reward", *lines])
     (episode,) = table(text).episodes()
-    found = {agent: (own.env_steps.tolist(), own.total_reward) for agent, own in episode.agents.items()}
-    assert (len(episode), found) == (4, {"a": ([0, 1], 2), "b": ([0, 1, 2, 3], 4), "late": ([3], 1)})
+    by_agent = {
+        agent: (trajectory.env_steps.tolist(), trajectory.total_reward) for agent, trajectory in episode.agents.items()
+    }
+    assert (len(episode), by_agent) == (4, {"a": ([0, 1], 2), "b": ([0, 1, 2, 3], 4), "late": ([3], 1)})
 
 
 class TestRunningLogs:
@@ -201,9 +208,13 @@ class TestRunningLogs:
     def test_agents_share_an_episode_when_their_times_overlap(self):
         rows = [("a", "00:00"), ("a", "00:10"), ("a", "05:00"), ("a", "05:10"), ("b", "05:10"), ("b", "05:20")]
         dataset = table(
-            "agent,time,obs,action\n" + "".join(f"{who},2024-03-01 {at},1,0\n" for who, at in rows), max_gap="1h"
+            "agent,time,obs,action\n" + "".join(f"{agent},2024-03-01 {time},1,0\n" for agent, time in rows),
+            max_gap="1h",
         )
-        assert {own.id[11:16]: list(own.agents) for own in dataset.episodes()} == {"00:00": ["a"], "05:00": ["a", "b"]}
+        assert {episode.id[11:16]: list(episode.agents) for episode in dataset.episodes()} == {
+            "00:00": ["a"],
+            "05:00": ["a", "b"],
+        }
 
 
 def test_a_step_that_every_agent_lacks_is_missing():
@@ -212,19 +223,19 @@ def test_a_step_that_every_agent_lacks_is_missing():
         table(f"episode,agent,step,obs,action\n{rows}")
 
 
-def test_an_id_that_only_the_order_of_files_continues_is_reported():
+def test_an_episode_joined_across_files_by_their_order_is_reported():
     for run in "12":
         table(f"episode,obs,action\n0,1,0\n0,2.{run},1", path=f"logs/{run}.csv")
     assert warned(orl.import_dataset("logs", name="both"), "go on in another file")
 
 
-def test_columns_and_keys_that_the_first_rows_lack_are_not_lost_in_silence():
+def test_columns_and_keys_that_the_first_rows_lack_are_used_or_reported():
     early = [{"episode": 0, "obs": {"x": step}, "action": 0} for step in range(2100)]
     late = [{"episode": 1, "obs": {"x": 0, "y": 1}, "action": 0, "terminated": True, "note": "hi"}]
     Path("logs").mkdir()
     for name, rows in (("a", early), ("b", late)):
         pd.DataFrame(rows).to_json(f"logs/{name}.jsonl", orient="records", lines=True)
     dataset = orl.import_dataset("logs", name="data")
-    assert [own.end for own in dataset.episodes()] == ["unfinished", "terminated"]
+    assert [episode.end for episode in dataset.episodes()] == ["unfinished", "terminated"]
     assert warned(dataset, "were left out: note")
     assert warned(dataset, "'obs.y', a key that the first rows lack")

@@ -21,8 +21,8 @@ def imported(frame, path="log.csv", name="data", **options):
     return orl.import_dataset(path, name=name, **options)
 
 
-def counting(times, **more):
-    return pd.DataFrame({"time": times, "obs": np.arange(len(times)), "action": 0, **more})
+def counting_log(times, **columns):
+    return pd.DataFrame({"time": times, "obs": np.arange(len(times)), "action": 0, **columns})
 
 
 class TestTimeZones:
@@ -33,25 +33,27 @@ class TestTimeZones:
     @pytest.mark.parametrize("newest_first", [False, True])
     @pytest.mark.parametrize("every", ["25min", "20min", "1h"])
     def test_local_times_over_the_autumn_change_need_their_zone(self, every, newest_first):
-        frame = counting(self.autumn(every).tz_localize(None))[:: -1 if newest_first else 1]
+        frame = counting_log(self.autumn(every).tz_localize(None))
+        if newest_first:
+            frame = frame[::-1]
         with pytest.raises(orl.InputError, match="--timezone"):
             imported(frame, episode_every="1d")
         (episode,) = imported(frame, episode_every="1d", timezone="Europe/Berlin").episodes()
         assert (episode.observations.ravel().tolist(), episode.end_time) == (list(range(9)), self.autumn(every)[-1])
 
-    def test_each_unit_has_that_hour_twice(self):
+    def test_each_group_has_the_repeated_hour_twice(self):
         times = self.autumn("25min").tz_localize(None)
-        frame = pd.concat([counting(times, group=unit) for unit in "ab"]).sort_values("obs")
+        frame = pd.concat([counting_log(times, group=unit) for unit in "ab"]).sort_values("obs")
         dataset = imported(frame, episode_every="1d", timezone="Europe/Berlin")
         assert [observations for observations, _ in outline(dataset).values()] == [list(range(9))] * 2
 
     def test_a_time_that_the_zone_skipped_is_refused(self):
         with pytest.raises(orl.InputError, match=r"line 3.*clocks skipped"):
-            imported(counting(["2024-03-31 01:30", "2024-03-31 02:30"]), max_gap="2h", timezone="Europe/Berlin")
+            imported(counting_log(["2024-03-31 01:30", "2024-03-31 02:30"]), max_gap="2h", timezone="Europe/Berlin")
 
     @pytest.mark.parametrize(("timezone", "episodes"), [(None, 29), ("Asia/Shanghai", 29), ("+08:00", 29), ("UTC", 30)])
     def test_days_are_those_of_the_zone_or_of_the_offset_in_the_file(self, timezone, episodes):
-        frame = counting(pd.date_range("2024-02-01", periods=29 * 24, freq="1h", tz="Asia/Shanghai"))
+        frame = counting_log(pd.date_range("2024-02-01", periods=29 * 24, freq="1h", tz="Asia/Shanghai"))
         for dataset in (
             imported(frame, episode_every="1d", timezone=timezone),
             orl.import_dataset(frame, name="typed", episode_every="1d", timezone=timezone),
@@ -62,7 +64,7 @@ class TestTimeZones:
 class TestFiles:
     def test_a_file_per_run(self):
         for run in (1, 2):
-            imported(counting([0.0, 1.0, 2.0], reward=run), f"runs/{run}.csv", "one", episode_every="file")
+            imported(counting_log([0.0, 1.0, 2.0], reward=run), f"runs/{run}.csv", "one", episode_every="file")
         with pytest.raises(orl.InputError, match="--episode-every file"):
             orl.import_dataset("runs", name="data")
         dataset = orl.import_dataset("runs", name="data", episode_every="file")
@@ -72,7 +74,7 @@ class TestFiles:
     def test_files_that_cover_the_same_time_are_not_interleaved(self):
         for unit in (0, 1):
             times = pd.date_range(f"2024-01-01 00:0{unit}", periods=40, freq="5min")
-            imported(counting(times), f"logs/{unit}.csv", "one", episode_every="1d")
+            imported(counting_log(times), f"logs/{unit}.csv", "one", episode_every="1d")
         with pytest.raises(orl.InputError, match="Two files cover the same time"):
             orl.import_dataset("logs", name="data", episode_every="1d")
 
@@ -119,19 +121,20 @@ class TestActions:
         run = orl.train(small_job(dataset, {"name": "bc", "learning_rate": 0.1}, 100))
         assert [orl.load_policy(run.path).act([state])[0] for state in range(4)] == prices
         session = onnxruntime.InferenceSession(str(orl.export_policy(run, "policy.onnx").path))
-        *answers, none = session.run(["action"], {"obs": np.array([[0], [1], [2], [3], [np.nan]])})[0].tolist()
-        assert (answers, none > 0) == (prices, False)
+        *answers, nan_answer = session.run(["action"], {"obs": np.array([[0], [1], [2], [3], [np.nan]])})[0].tolist()
+        assert (answers, nan_answer > 0) == (prices, False)
         grown = imported(self.log([prices[1], 5], 2), "more.csv", append=True)
         assert set(grown.to_pandas()["action"].dropna()) == {*prices, 5}
 
     @pytest.mark.parametrize(("space", "prices"), [("box:0:20", [9.5, 14.25]), ("discrete:100", [40, 90])])
-    def test_they_are_numbers_again_beside_a_dataset_that_has_numbers(self, space, prices):
-        plain, few = imported(self.log(prices), action_space=space), imported(self.log(prices), name="few")
-        assert few.spaces["agent"].action == Discrete(2)
-        merged = orl.merge_datasets(plain, few, name="both")
+    def test_price_categories_become_numbers_when_merged_with_numeric_actions(self, space, prices):
+        numeric = imported(self.log(prices), action_space=space)
+        categorical = imported(self.log(prices), name="few")
+        assert categorical.spaces["agent"].action == Discrete(2)
+        merged = orl.merge_datasets(numeric, categorical, name="both")
         assert [episode.actions.item() for episode in merged.episodes()] == prices * 80
 
-    def test_a_log_too_short_to_show_them_is_read_as_the_policys_choices(self):
+    def test_a_log_too_short_to_reveal_price_levels_is_evaluated_with_the_policys_levels(self):
         run = orl.train(small_job(imported(self.log([9.9, 14.99])), {"name": "bc", "learning_rate": 0.1}, 50))
         short = imported(self.log([9.9, 14.99], 4), name="short")
         assert isinstance(short.spaces["agent"].action, Box)
@@ -157,17 +160,16 @@ class TestEpisodes:
         frame = self.STEPS.assign(request_id=range(60), user_id=RANDOM.integers(9, size=60), day=np.arange(60) // 30)
         assert len(imported(frame).index) == 60
 
-    @pytest.mark.parametrize("order", ["time", "pump"])
+    @pytest.mark.parametrize("order", [["time"], ["pump", "time"]], ids=["time", "pump"])
     def test_two_pumps_whose_group_was_forgotten(self, order):
-        pump, times = np.arange(60) % 2, pd.date_range("2024-01-01", periods=60, freq="7min")
+        pump = np.arange(60) % 2
+        times = pd.date_range("2024-01-01", periods=60, freq="7min")
         frame = self.STEPS.assign(time=times, pump=pump, weather=RANDOM.integers(3, size=60))
-        frame = frame.assign(obs=frame["obs"].cumsum() + 30 * pump).sort_values([order, "time"][order == "time" :])
+        frame = frame.assign(obs=frame["obs"].cumsum() + 30 * pump).sort_values(order)
         with pytest.raises(orl.InputError, match="--column group=pump"):
             imported(frame, episode_every="1d")
-        assert [len(imported(frame, episode_every="1d", columns={"group": said}).index) for said in ("pump", "")] == [
-            2,
-            1,
-        ]
+        counts = [len(imported(frame, episode_every="1d", columns={"group": group}).index) for group in ("pump", "")]
+        assert counts == [2, 1]
         assert len(imported(frame[frame["pump"] == 0], episode_every="1d").index) == 1
 
     def test_groups_that_look_like_misspellings_of_each_other_are_named(self):
@@ -193,9 +195,10 @@ class TestEpisodes:
             grown = imported(self.with_done([20, 5]), name, append=True)
         assert grown.summary()["ends"] == {"terminated": 5, "truncated": 8, "unfinished": 0}
 
-    def test_but_not_where_the_outcome_is_paid_there_or_the_flag_says_terminated(self):
-        outcome, said = self.with_done([20] * 6, last_reward=50), self.with_done([20] * 6)
-        for dataset in (imported(outcome), imported(said, columns={"terminated": "done"})):
+    def test_done_stays_terminal_if_the_last_reward_is_an_outcome_or_the_user_says_so(self):
+        outcome = self.with_done([20] * 6, last_reward=50)
+        flagged = self.with_done([20] * 6)
+        for dataset in (imported(outcome), imported(flagged, columns={"terminated": "done"})):
             assert dataset.summary()["ends"]["terminated"] == 6
 
 

@@ -33,19 +33,28 @@ EVALUATION_SEED = 1_000_000
 """Far from the seeds with which datasets are recorded, so that policies are not tested on their training starts."""
 
 
-def _as_location(given: Any) -> Any:
-    if isinstance(given, Dataset):
-        return given.reference
-    given = getattr(given, "path", given)
-    return str(given.resolve()) if isinstance(given, AnyPath) else str(given) if type(given) is int else given
+def _as_location(value: Any) -> Any:
+    if isinstance(value, Dataset):
+        return value.reference
+    value = getattr(value, "path", value)
+    if isinstance(value, AnyPath):
+        return str(value.resolve())
+    # YAML reads a name such as 2024 as a number.
+    return str(value) if type(value) is int else value
 
 
-def _as_holdout(given: Any) -> Holdout:
-    return as_holdout(given if isinstance(given, int) else _as_location(given))
+def _as_holdout(value: Any) -> Holdout:
+    return as_holdout(value if isinstance(value, int) else _as_location(value))
 
 
-def _as_list(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_pieces(value: Any) -> Any:
+    if value is None:
+        return None
+    return as_function(value) or describe(value)
 
 
 def _callback_spec(callback: Callback) -> Spec:
@@ -59,7 +68,7 @@ def _callback_spec(callback: Callback) -> Spec:
 Location = Annotated[str, BeforeValidator(_as_location)]
 Pieces = Annotated[
     Any,
-    AfterValidator(lambda given: None if given is None else as_function(given) or describe(given)),
+    AfterValidator(_as_pieces),
     PlainSerializer(lambda pieces: reference_to(pieces) if callable(pieces) else pieces),
 ]
 

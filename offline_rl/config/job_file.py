@@ -45,14 +45,14 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tabs = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
-        raise InputError(f"{source}{line}: {error.problem}.{tabs}") from None
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{source}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source} is not YAML in UTF-8: {error}") from None
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts, with each value read as YAML."""
+    """Parses `KEY=VALUE` arguments, reading each value as YAML."""
     values = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from offline_rl.config.job import Job
 
 _ROUND_NUMBERS = [digit * 10**zeros for zeros in range(2, 12) for digit in (1, 2, 5)]
-_FEWEST_ROWS, _ROWS_PER_CHECKPOINT = 100, 10
+_MIN_ROWS = 100
+_ROWS_PER_CHECKPOINT = 10
 
 
 class Periods(NamedTuple):
-    """In updates."""
+    """Updates between rows of metrics, between checkpoints, and between evaluations."""
 
     log: int
     checkpoint: int
@@ -17,8 +18,10 @@ class Periods(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Periods":
-        """Automatic ones grow with the run, or a GPU would spend its time between updates."""
-        log = max((number for number in _ROUND_NUMBERS if number * _FEWEST_ROWS <= job.training.updates), default=100)
-        given = job.training.log_every, job.training.checkpoint_every, job.evaluation.every
+        """Resolves `auto`. Those periods grow with the run's length, or a GPU would mostly wait between updates."""
+        log = max((number for number in _ROUND_NUMBERS if number * _MIN_ROWS <= job.training.updates), default=100)
+        configured = job.training.log_every, job.training.checkpoint_every, job.evaluation.every
         automatic = log, _ROWS_PER_CHECKPOINT * log, _ROWS_PER_CHECKPOINT * log
-        return cls(*(usual if value == "auto" else value for value, usual in zip(given, automatic, strict=True)))
+        return cls(
+            *(default if value == "auto" else value for value, default in zip(configured, automatic, strict=True))
+        )

@@ -17,7 +17,7 @@ from offline_rl.errors import InputError
 from offline_rl.learning.settings import Seed
 from offline_rl.settings import Settings
 
-_LONGEST_NAME = 120
+_MAX_NAME_LENGTH = 120
 
 JobT = TypeVar("JobT", bound=Settings)
 
@@ -48,39 +48,42 @@ class SweepSettings(Settings):
 
 
 def expand_trials(job: JobT, sweep: SweepSettings) -> dict[str, JobT]:
-    """By the name of each one's folder, which depends on its own values alone."""
+    """The trials' jobs, by folder name. A name depends only on that trial's values, so it survives a larger grid."""
     grid = sweep.grid | ({"training.seed": sweep.seeds} if sweep.seeds else {})
-    found = {}
+    trials = {}
     for values in itertools.product(*grid.values()):
-        chosen, document = dict(zip(grid, values, strict=True)), _as_given(job)
+        overrides = dict(zip(grid, values, strict=True))
+        document = _explicit_settings(job)
         del document["sweep"]
         # A section is set before the keys within it.
-        for key, value in sorted(chosen.items(), key=lambda pair: pair[0].count(".")):
+        for key, value in sorted(overrides.items(), key=lambda pair: pair[0].count(".")):
             assign(document, key, copy.deepcopy(value))
         try:
-            found[_folder_name(chosen)] = type(job)(**document)
+            trials[_folder_name(overrides)] = type(job)(**document)
         except InputError as error:
-            raise type(error)(f"The sweep's trial with {_described(chosen)}: {error}") from None
-    return found
+            raise type(error)(f"The sweep's trial with {_describe_overrides(overrides)}: {error}") from None
+    return trials
 
 
-def _as_given(value: Any) -> Any:
-    """Without defaults, which one algorithm's would be unknown keys to another."""
+def _explicit_settings(value: Any) -> Any:
+    """The settings as a document without defaults, since one algorithm's defaults are unknown keys to another."""
     if isinstance(value, Settings):
         keys = value.model_fields_set | ({"type"} & type(value).model_fields.keys())
         named = {"name": name_of(value)} if isinstance(value, Algorithm) else {}
-        return named | {key: _as_given(getattr(value, key)) for key in keys}
+        return named | {key: _explicit_settings(getattr(value, key)) for key in keys}
     if isinstance(value, dict):
-        return {key: _as_given(own) for key, own in value.items()}
-    return [_as_given(own) for own in value] if isinstance(value, list) else value
+        return {key: _explicit_settings(child) for key, child in value.items()}
+    return [_explicit_settings(child) for child in value] if isinstance(value, list) else value
 
 
-def _described(chosen: Mapping[str, Any]) -> str:
-    texts = {key: own if isinstance(own, str) else json.dumps(own, default=repr) for key, own in chosen.items()}
+def _describe_overrides(overrides: Mapping[str, Any]) -> str:
+    texts = {
+        key: value if isinstance(value, str) else json.dumps(value, default=repr) for key, value in overrides.items()
+    }
     return ",".join(f"{key.removeprefix('training.')}={text}" for key, text in sorted(texts.items()))
 
 
-def _folder_name(chosen: Mapping[str, Any]) -> str:
-    text = _described(chosen)
-    name = re.sub(r"[^a-z0-9_.,=+-]+", "_", text.lower())[:_LONGEST_NAME]
+def _folder_name(overrides: Mapping[str, Any]) -> str:
+    text = _describe_overrides(overrides)
+    name = re.sub(r"[^a-z0-9_.,=+-]+", "_", text.lower())[:_MAX_NAME_LENGTH]
     return name if name == text else f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

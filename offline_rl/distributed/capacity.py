@@ -9,7 +9,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from offline_rl.distributed.ray_session import cluster_address
 from offline_rl.errors import InputError, warn
 
-_SECONDS_TO_BECOME_FREE = 30
+_DEFAULT_WAIT_SECONDS = 30
 _RUNNERS_PER_CPU = 2
 
 
@@ -21,49 +21,56 @@ def learner_resources(on_gpu: bool) -> dict[str, float]:
     return {"CPU": 1, "GPU": 1} if on_gpu else {"CPU": 1}
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'s' * (number != 1)}"
+def _format_count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}" if number == 1 else f"{number:g} {noun}s"
 
 
-def _amounts(resources: Mapping[str, float]) -> str:
-    return " and ".join(_count(resources.get(kind, 0), kind) for kind in ("CPU", "GPU"))
+def _format_resources(resources: Mapping[str, float]) -> str:
+    return " and ".join(_format_count(resources.get(kind, 0), kind) for kind in ("CPU", "GPU"))
 
 
-def _where() -> str:
+def _cluster_name() -> str:
     return f"the cluster at {address}" if (address := cluster_address()) else "Ray on this machine"
 
 
 def require_learners(learners: int, on_gpu: bool, wait: float) -> None:
-    """Waits with a request that an autoscaler can see. Without `wait`, only for resources that exist but are busy."""
-    each = learner_resources(on_gpu)
-    asked = f"The job asks for {_count(learners, 'learner')} with 1 CPU{' and 1 GPU' * on_gpu} each"
+    """Raises unless the learners can be placed, after waiting with a request that an autoscaler can see.
+
+    With `wait` at 0, it waits only for resources that exist but are busy.
+    """
+    per_learner = learner_resources(on_gpu)
+    hardware = "1 CPU and 1 GPU" if on_gpu else "1 CPU"
+    demand = f"The job asks for {_format_count(learners, 'learner')} with {hardware} each"
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    fitting = sum(min(int(node.get(kind, 0)) for kind in each) for node in nodes)
-    if fitting < learners and not wait:
+    capacity = sum(min(int(node.get(kind, 0)) for kind in per_learner) for node in nodes)
+    if capacity < learners and not wait:
         raise InputError(
-            f"{asked}, but {_where()} has {_amounts(ray.cluster_resources())} on {_count(len(nodes), 'node')}, which "
-            f"is room for {fitting}. Change resources.learners or resources.device, or set resources.wait to the "
-            "seconds that an autoscaler may take."
+            f"{demand}, but {_cluster_name()} has {_format_resources(ray.cluster_resources())} on "
+            f"{_format_count(len(nodes), 'node')}, which is room for {capacity}. Change resources.learners or "
+            "resources.device, or set resources.wait to the seconds that an autoscaler may take."
         )
-    if fitting < learners:
-        warn(f"{asked}, and {_where()} has room for {fitting}. Waiting up to {wait:g} seconds for more.")
-    request, seconds = placement_group([each] * learners), wait or _SECONDS_TO_BECOME_FREE
+    if capacity < learners:
+        warn(f"{demand}, and {_cluster_name()} has room for {capacity}. Waiting up to {wait:g} seconds for more.")
+    reservation = placement_group([per_learner] * learners)
+    seconds = wait or _DEFAULT_WAIT_SECONDS
     try:
-        # In short waits, between which Ctrl-C is heard.
-        granted = any(request.wait(seconds / math.ceil(seconds)) for _ in range(math.ceil(seconds)))
+        # Several short waits, since Ctrl-C is only handled between them.
+        granted = any(reservation.wait(seconds / math.ceil(seconds)) for _ in range(math.ceil(seconds)))
     finally:
-        remove_placement_group(request)
+        remove_placement_group(reservation)
     if not granted:
         raise InputError(
-            f"{asked}, but after {seconds:g} seconds {_where()} has {_amounts(ray.available_resources())} free, of "
-            f"{_amounts(ray.cluster_resources())}. Ask for less, or raise resources.wait."
+            f"{demand}, but after {seconds:g} seconds {_cluster_name()} has "
+            f"{_format_resources(ray.available_resources())} free, of {_format_resources(ray.cluster_resources())}. "
+            "Ask for less, or raise resources.wait."
         )
 
 
 def require_runners(runners: int) -> None:
-    """Runners reserve nothing, so that they fit beside the learners."""
-    if runners > (most := int(_RUNNERS_PER_CPU * ray.cluster_resources().get("CPU", 0))):
+    """Raises if there are too many for the cluster's CPUs. They reserve none, so that they fit beside the learners."""
+    capacity = int(_RUNNERS_PER_CPU * ray.cluster_resources().get("CPU", 0))
+    if runners > capacity:
         raise InputError(
-            f"The job asks for {_count(runners, 'runner')}, but {_where()} has {_amounts(ray.cluster_resources())}, "
-            f"which is room for {most}. Lower evaluation.runners."
+            f"The job asks for {_format_count(runners, 'runner')}, but {_cluster_name()} has "
+            f"{_format_resources(ray.cluster_resources())}, which is room for {capacity}. Lower evaluation.runners."
         )

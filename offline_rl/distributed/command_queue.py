@@ -1,4 +1,4 @@
-"""The actor through which the job's process gives orders to the workers, and hears back."""
+"""The Ray actor through which the job's process sends commands to the workers and collects their results."""
 
 import asyncio
 
@@ -6,27 +6,28 @@ from offline_rl.distributed.serialization import RemoteResult
 
 
 class CommandQueue:
-    def __init__(self, workers: int) -> None:
-        self._orders: list[asyncio.Queue[bytes | None]] = [asyncio.Queue() for _ in range(workers)]
-        self._answers: asyncio.Queue[tuple[int, RemoteResult]] = asyncio.Queue()
+    def __init__(self, world_size: int) -> None:
+        self._commands: list[asyncio.Queue[bytes | None]] = [asyncio.Queue() for _ in range(world_size)]
+        self._results: asyncio.Queue[tuple[int, RemoteResult]] = asyncio.Queue()
 
-    async def ask(self, order: bytes) -> list[RemoteResult]:
-        """Every worker's answer, by rank, or else the first failure: the others may be waiting for that worker."""
-        for orders in self._orders:
-            orders.put_nowait(order)
-        answers: dict[int, RemoteResult] = {}
-        while len(answers) < len(self._orders):
-            rank, answer = await self._answers.get()
-            answers[rank] = answer
-            if answer.failed:
-                return [answer]
-        return [answers[rank] for rank in sorted(answers)]
+    async def broadcast(self, command: bytes) -> list[RemoteResult]:
+        """Returns every worker's result, by rank, or only the first failure, since the others may then hang."""
+        for commands in self._commands:
+            commands.put_nowait(command)
+        results: dict[int, RemoteResult] = {}
+        while len(results) < len(self._commands):
+            rank, result = await self._results.get()
+            results[rank] = result
+            if result.failed:
+                return [result]
+        return [results[rank] for rank in sorted(results)]
 
-    async def dismiss(self) -> None:
-        for orders in self._orders:
-            orders.put_nowait(None)
+    async def stop_workers(self) -> None:
+        for commands in self._commands:
+            commands.put_nowait(None)
 
-    async def next_order(self, rank: int, answer: RemoteResult | None) -> bytes | None:
-        if answer is not None:
-            self._answers.put_nowait((rank, answer))
-        return await self._orders[rank].get()
+    async def next_command(self, rank: int, result: RemoteResult | None) -> bytes | None:
+        """Takes the result of a worker's previous command, and waits for its next one. None tells it to stop."""
+        if result is not None:
+            self._results.put_nowait((rank, result))
+        return await self._commands[rank].get()

@@ -37,11 +37,11 @@ class TaskRunner:
         if not tasks:
             return []
         engine = choose_engine(self._engine, decoded_bytes)
-        return list(run_tasks(engine, tasks, placement(engine, self.paths)))
+        return list(run_tasks(engine, tasks, find_placement(engine, self.paths)))
 
 
-def placement(engine: str, paths: Sequence[AnyPath]) -> Placement:
-    """Where tasks that use these paths can run. Only the process that was given the paths can tell."""
+def find_placement(engine: str, paths: Sequence[AnyPath]) -> Placement:
+    """The nodes that can run tasks on these paths. Call it in the process that was given the paths."""
     if engine == "local":
         return Placement()
     from offline_rl.distributed.ray_engine import placement_for
@@ -49,11 +49,11 @@ def placement(engine: str, paths: Sequence[AnyPath]) -> Placement:
     return placement_for(paths)
 
 
-def run_tasks(engine: Literal["local", "ray"], tasks: Sequence[Task], where: Placement) -> Generator[pa.Table]:
-    """The rows that the tasks return, in the tasks' order. Where one table ends and the next starts may differ."""
+def run_tasks(engine: Literal["local", "ray"], tasks: Sequence[Task], placement: Placement) -> Generator[pa.Table]:
+    """Yields the rows that the tasks return, in task order. The engines may split them into tables differently."""
     if engine == "local":
         yield from (task() for task in tasks)
     else:
         from offline_rl.distributed.ray_engine import run_on_ray
 
-        yield from run_on_ray(tasks, where)
+        yield from run_on_ray(tasks, placement)

@@ -1,4 +1,4 @@
-"""Tasks as an ordered Ray Data read."""
+"""The Ray engine: runs tasks as an order-preserving Ray Data read."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from offline_rl.fs.paths import AnyPath
 _PROBE_SECONDS = 30
 
 
-class _Tasks(ray.data.Datasource):
+class _TaskDatasource(ray.data.Datasource):
     def __init__(self, tasks: Sequence[Task]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         # A task may carry recorded episodes, and Ray Data wants its read functions small.
@@ -28,13 +28,13 @@ class _Tasks(ray.data.Datasource):
         return None
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ray.data.ReadTask]:
-        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        return [ray.data.ReadTask(_reader(task), unknown) for task in self._tasks]
+        no_metadata = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(_read_function(task), no_metadata) for task in self._tasks]
 
 
-def _reader(stored: "ray.ObjectRef[Task]") -> Callable[[], list[pa.Table]]:
+def _read_function(task_ref: "ray.ObjectRef[Task]") -> Callable[[], list[pa.Table]]:
     def read() -> list[pa.Table]:
-        return [ray.get(stored)()]
+        return [ray.get(task_ref)()]
 
     return read
 
@@ -44,42 +44,55 @@ def _all_exist(paths: Sequence[Path]) -> bool:
 
 
 def placement_for(paths: Sequence[AnyPath]) -> Placement:
-    """Files on this machine's own disk are read by its own node, and their rows travel through Ray."""
+    """The nodes that see all of the local paths. If only this one does, it reads them and Ray carries the rows."""
     ensure_ray()
     cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
-    if not (local := [path.absolute() for path in paths if isinstance(path, Path)]):
+    local_paths = [path.absolute() for path in paths if isinstance(path, Path)]
+    if not local_paths:
         return Placement(cpus=int(sum(cpus.values())))
-    here, probe = ray.get_runtime_context().get_node_id(), ray.remote(num_cpus=0)(_all_exist)
-    asked = {probe.options(label_selector={NODE_LABEL: node}).remote(local): node for node in cpus if node != here}
-    seeing = [here]
-    for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_PROBE_SECONDS)[0] if asked else ():
-        with suppress(RayError):
-            seeing += [asked[answer]] * ray.get(answer)
-    usable = int(sum(cpus.get(node, 0) for node in seeing))
-    return Placement(tuple(seeing), usable, unreserved=0 if usable else 2)
+    this_node = ray.get_runtime_context().get_node_id()
+    probe = ray.remote(num_cpus=0)(_all_exist)
+    node_by_probe = {
+        probe.options(label_selector={NODE_LABEL: node}).remote(local_paths): node for node in cpus if node != this_node
+    }
+    nodes = [this_node]
+    if node_by_probe:
+        finished, _ = ray.wait(list(node_by_probe), num_returns=len(node_by_probe), timeout=_PROBE_SECONDS)
+        for probe_ref in finished:
+            with suppress(RayError):
+                if ray.get(probe_ref):
+                    nodes.append(node_by_probe[probe_ref])
+    usable_cpus = int(sum(cpus.get(node, 0) for node in nodes))
+    return Placement(tuple(nodes), usable_cpus, unreserved_tasks=0 if usable_cpus else 2)
 
 
-def _ray_dataset(tasks: Sequence[Task], where: Placement) -> ray.data.Dataset:
+def _ray_dataset(tasks: Sequence[Task], placement: Placement) -> ray.data.Dataset:
     options: dict[str, Any] = {}
-    if where.nodes:
-        options["label_selector"] = {NODE_LABEL: f"in({','.join(where.nodes)})"}
-    if where.unreserved:
-        options |= {"num_cpus": 0, "compute": ray.data.TaskPoolStrategy(size=min(where.unreserved, len(tasks)))}
-    rows: ray.data.Dataset = ray.data.read_datasource(_Tasks(tasks), override_num_blocks=len(tasks), **options)
-    rows.context.execution_options.preserve_order = True
-    rows.context.enable_progress_bars = False
-    rows.context.print_on_execution_start = False
-    return rows
+    if placement.nodes:
+        options["label_selector"] = {NODE_LABEL: f"in({','.join(placement.nodes)})"}
+    if placement.unreserved_tasks:
+        options |= {
+            "num_cpus": 0,
+            "compute": ray.data.TaskPoolStrategy(size=min(placement.unreserved_tasks, len(tasks))),
+        }
+    dataset: ray.data.Dataset = ray.data.read_datasource(
+        _TaskDatasource(tasks), override_num_blocks=len(tasks), **options
+    )
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_progress_bars = False
+    dataset.context.print_on_execution_start = False
+    return dataset
 
 
 def lasting_ray_dataset(tasks: Sequence[Task], paths: Sequence[AnyPath]) -> ray.data.Dataset:
+    """A lazy dataset for the user's own program, so Ray stays up after the call."""
     keep_ray_running()
     return _ray_dataset(tasks, placement_for(paths))
 
 
-def run_on_ray(tasks: Sequence[Task], where: Placement) -> Generator[pa.Table]:
+def run_on_ray(tasks: Sequence[Task], placement: Placement) -> Generator[pa.Table]:
     try:
-        yield from _ray_dataset(tasks, where).iter_batches(batch_size=None, batch_format="pyarrow")
+        yield from _ray_dataset(tasks, placement).iter_batches(batch_size=None, batch_format="pyarrow")
     except RayTaskError as error:
         if isinstance(error.cause, OfflineRLError):
             # Ray adds advice on retrying, which cannot help with bad input.

@@ -16,12 +16,12 @@ from offline_rl.private_apis import ray_private
 NODE_LABEL = "ray.io/node-id"
 """The label by which a task or an actor chooses its node."""
 
-_SECONDS_TO_ANSWER = 15
+_CONNECT_TIMEOUT_SECONDS = 15
 _OBJECT_STORE_BYTES = 512 * 2**20
 _EMBEDDED_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Or the processes that read would be started again for every window.
+    # Otherwise Ray would start new reader processes for every window of streamed data.
     "RAY_idle_worker_killing_time_threshold_ms": "600000",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
@@ -58,7 +58,7 @@ def ensure_ray() -> None:
 
 
 def release_ray() -> None:
-    """Says that the caller's session is done with Ray, which stops if it was started here and has no other session."""
+    """Stops Ray if it was started here and no session other than the caller's is open."""
     global _started_here
     with _lock:
         if _started_here and _open_sessions <= 1:
@@ -82,16 +82,16 @@ def cluster_address() -> str | None:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Also undoes what Ray sets in the block."""
-    before = dict(os.environ)
+def _temporary_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Sets the variables for the block. Afterwards it also undoes any that Ray has set."""
+    original_environment = dict(os.environ)
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name in os.environ.keys() - before.keys():
+        for name in os.environ.keys() - original_environment.keys():
             del os.environ[name]
-        os.environ.update(before)
+        os.environ.update(original_environment)
 
 
 @contextmanager
@@ -99,8 +99,8 @@ def _without_native_logs() -> Iterator[None]:
     """Ray's C++ side writes to the standard error's descriptor before any log level applies. Failures still raise."""
     original = os.dup(2)
     try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+        with Path(os.devnull).open("wb") as devnull:
+            os.dup2(devnull.fileno(), 2)
         yield
     finally:
         os.dup2(original, 2)
@@ -109,14 +109,14 @@ def _without_native_logs() -> Iterator[None]:
 
 @contextmanager
 def private_start() -> Iterator[None]:
-    """A Ray node that starts in this block listens on loopback and contacts nobody."""
-    with _environment(_EMBEDDED_ENVIRONMENT), ray_private.isolated_node(), _without_native_logs():
+    """A Ray node that starts in this block listens on loopback only, and makes no outside connections."""
+    with _temporary_environment(_EMBEDDED_ENVIRONMENT), ray_private.isolated_node(), _without_native_logs():
         yield
 
 
 @contextmanager
 def _keeping_signal_handler() -> Iterator[None]:
-    """Ray's own answer to SIGTERM ends Ray first, under those who still need it to clean up."""
+    """Restores our SIGTERM handler. Ray's would shut Ray down while cleanup code still needs it."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -126,7 +126,7 @@ def _keeping_signal_handler() -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself keeps trying an address at which nothing listens for many minutes."""
+    """Fails fast, where Ray itself would retry a dead address for many minutes."""
     if "://" in address:
         raise InputError(
             f"RAY_ADDRESS={address} is for Ray's client or job server, through which Ray Data does not work. "
@@ -134,7 +134,9 @@ def _check_reachable(address: str) -> None:
         )
     host, _, port = address.rpartition(":")
     if host and port.isdecimal() and int(port) < 2**16:
-        socket.create_connection((ray_private.resolve_host(host.strip("[]")), int(port)), _SECONDS_TO_ANSWER).close()
+        socket.create_connection(
+            (ray_private.resolve_host(host.strip("[]")), int(port)), _CONNECT_TIMEOUT_SECONDS
+        ).close()
     elif address != "auto":
         raise InputError(f"RAY_ADDRESS={address} is neither HOST:PORT nor auto.")
 

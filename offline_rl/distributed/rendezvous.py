@@ -1,4 +1,4 @@
-"""Keeps the learners' meeting point off the network when they are all on one machine."""
+"""Keeps torch.distributed's rendezvous store on loopback when all learners are on one machine."""
 
 import socket
 import sys
@@ -9,7 +9,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 _LOOPBACK = "127.0.0.1"
 
 
-def _store(*, host_name: str, port: int, is_master: bool, **options: Any) -> TCPStore:
+def _loopback_store(*, host_name: str, port: int, is_master: bool, **options: Any) -> TCPStore:
     """torch listens on every interface, whatever the host's name is, unless it is given a socket."""
     if is_master and host_name == _LOOPBACK:
         options["master_listen_fd"] = socket.create_server((host_name, port)).detach()
@@ -18,4 +18,4 @@ def _store(*, host_name: str, port: int, is_master: bool, **options: Any) -> TCP
 
 def use_loopback_store() -> None:
     """Call it on every worker, before the process group is made."""
-    sys.modules["torch.distributed.rendezvous"].TCPStore = _store  # type: ignore[attr-defined]
+    sys.modules["torch.distributed.rendezvous"].TCPStore = _loopback_store  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What a script or a notebook has defined, and no other process can import."""
+"""Classes, functions and environments defined in a script or notebook, which other processes cannot import."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,18 +11,20 @@ from offline_rl.references import named_in, remember
 
 @dataclass(frozen=True)
 class ScriptDefinitions:
-    named: dict[str, Any]
+    by_reference: dict[str, Any]
     environments: list[EnvSpec]
 
     @classmethod
     def used_by(cls, document: Any, env: str | None) -> "ScriptDefinitions":
-        """`document` is a JSON value with references in it. An id without a version takes all of them along."""
-        wanted = (env or "").rpartition(":")[2]
-        specs = [spec for id, spec in gym.registry.items() if wanted in (id, id.removesuffix(f"-v{spec.version}"))]
-        makers = [named_in(spec.entry_point).get(str(spec.entry_point), spec.entry_point) for spec in specs]
-        environments = [replace(spec, entry_point=maker) for spec, maker in zip(specs, makers, strict=True)]
+        """Those that the JSON value `document` refers to, and `env`. An id without a version brings every version."""
+        env_id = (env or "").rpartition(":")[2]
+        environments = []
+        for registered_id, spec in gym.registry.items():
+            if env_id in (registered_id, registered_id.removesuffix(f"-v{spec.version}")):
+                entry_point = named_in(spec.entry_point).get(str(spec.entry_point), spec.entry_point)
+                environments.append(replace(spec, entry_point=entry_point))
         return cls(named_in([document, env]), environments)
 
     def install(self) -> None:
-        remember(self.named)
+        remember(self.by_reference)
         gym.registry.update({spec.id: spec for spec in self.environments})

@@ -1,4 +1,4 @@
-"""What passes between a job's own processes: values, and how a piece of work turned out."""
+"""Pickles values, results and exceptions that pass between a job's own processes."""
 
 import pickle
 import traceback
@@ -12,13 +12,13 @@ from ray import cloudpickle
 from offline_rl.errors import InputError, OfflineRLError, OfflineRLWarning, warn
 
 
-def serialize(value: Any, what: str) -> bytes:
-    """Bytes, so that the receiver decides when the user's modules are imported."""
+def serialize(value: Any, description: str) -> bytes:
+    """Pickles explicitly, so that the receiver decides when the user's modules are imported."""
     try:
         return bytes(cloudpickle.dumps(value))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(
-            f"{what} cannot be sent to another process: {error}. Leave that out in its __getstate__."
+            f"{description} cannot be sent to another process: {error}. Leave that out in its __getstate__."
         ) from None
 
 
@@ -28,22 +28,25 @@ def deserialize(message: bytes) -> Any:
 
 @dataclass(frozen=True)
 class RemoteResult:
+    """The return value or exception of a call in another process, with the warnings that it issued."""
+
     content: bytes
     failed: bool = False
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, work: Callable[[], Any], worker: str, passes: tuple[type[Exception], ...] = ()) -> "RemoteResult":
-        """Exceptions of the kinds in `passes` are not the work's own, and are raised here."""
+    def of(cls, function: Callable[[], Any], worker: str, reraise: tuple[type[Exception], ...] = ()) -> "RemoteResult":
+        """Calls the function and captures its outcome. Exceptions of the types in `reraise` propagate instead."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", OfflineRLWarning)
             try:
-                content, failed = serialize(work(), "A result"), False
-            except passes:
+                content, failed = serialize(function(), "A result"), False
+            except reraise:
                 raise
             except Exception as error:
-                content, failed = _packed_error(error, worker), True
-        return cls(content, failed, list({str(own.message) for own in caught if own.category is OfflineRLWarning}))
+                content, failed = _serialize_error(error, worker), True
+        messages = {str(warning.message) for warning in caught if warning.category is OfflineRLWarning}
+        return cls(content, failed, list(messages))
 
     def result(self) -> Any:
         for message in self.warnings:
@@ -53,12 +56,14 @@ class RemoteResult:
         return deserialize(self.content)
 
 
-def _packed_error(error: Exception, worker: str) -> bytes:
+def _serialize_error(error: Exception, worker: str) -> bytes:
     trace = f"Raised in {worker}:\n{''.join(traceback.format_exception(error)).rstrip()}"
     if not isinstance(error, OfflineRLError):
         error.add_note(trace)
     try:
-        deserialize(packed := serialize(error, "An error"))
+        packed = serialize(error, "An error")
+        # Some exceptions can be pickled but not unpickled.
+        deserialize(packed)
     except Exception:
         return serialize(RuntimeError(trace), "An error")
     return packed

@@ -13,6 +13,6 @@ class Placement:
     nodes: tuple[str, ...] = ()
     """The ids of the Ray nodes that may run the tasks. Without any, all may."""
     cpus: int = 1
-    """How many those nodes have."""
-    unreserved: int = 0
+    """The total on those nodes."""
+    unreserved_tasks: int = 0
     """If set, this many tasks run at a time and reserve no CPU, so that they also run where none is free."""

@@ -30,19 +30,21 @@ RECORDING: dict[str, Any] = {
 UPDATES = {"bc": 1000, "marwil": 2000, "cql": 4000}
 
 _SKILLED_SHARE = 0.03
-_NOISE = 0.5
+_EPSILON = 0.5
 
 
 def mixed_cartpole(observation: Array, rng: np.random.Generator, state: dict[str, Any]) -> Decision:
-    """A few episodes are played by someone who watches the pole's speed, the rest by someone who sees only its angle.
+    """The demo's behaviour policy. In a few episodes it uses the whole state, and in the rest only the pole's angle.
 
-    Half of the actions of both are coin flips.
+    Either way, half of its actions are random.
     """
     skilled = state.setdefault("skilled", rng.random() < _SKILLED_SHARE)
     position, speed, angle, spin = observation
-    intended = int(angle + skilled * (0.5 * spin + 0.02 * position + 0.1 * speed) > 0)
-    action = int(rng.integers(2)) if rng.random() < _NOISE else intended
-    return Decision(action, log_prob=math.log(_NOISE / 2 + (1 - _NOISE) * (action == intended)))
+    correction = 0.5 * spin + 0.02 * position + 0.1 * speed if skilled else 0
+    intended = int(angle + correction > 0)
+    action = int(rng.integers(2)) if rng.random() < _EPSILON else intended
+    probability = _EPSILON / 2 + (1 - _EPSILON) if action == intended else _EPSILON / 2
+    return Decision(action, log_prob=math.log(probability))
 
 
 def demo_job(algorithm: str, dataset: Dataset | str = RECORDING["name"]) -> Job:
@@ -56,7 +58,7 @@ def demo_job(algorithm: str, dataset: Dataset | str = RECORDING["name"]) -> Job:
 
 
 def demo(out: Path, force: bool = False) -> tuple[Dataset, list[Run], AnyPath]:
-    """The dataset, the runs and their joint report."""
+    """Records the dataset and trains on it. Returns the dataset, the runs and the path of their joint report."""
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:

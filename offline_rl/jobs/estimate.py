@@ -44,21 +44,22 @@ def estimate(
     """
     run = open_run(run)
     job = run.record.job
-    stored = EvaluationSettings(**job["evaluation"])
-    given = {"discount": discount, "behaviour": behaviour, "fqe_updates": fqe_updates, "max_seconds": max_seconds}
-    settings = EstimateSettings(**stored.estimates.model_dump() | {k: v for k, v in given.items() if v is not None})
+    run_settings = EvaluationSettings(**job["evaluation"])
+    arguments = {"discount": discount, "behaviour": behaviour, "fqe_updates": fqe_updates, "max_seconds": max_seconds}
+    overrides = {key: value for key, value in arguments.items() if value is not None}
+    settings = EstimateSettings(**run_settings.estimates.model_dump() | overrides)
     policy = load_policy(run.policy_folder(best), allow=allow)
-    memory, record = memory_bytes(job["resources"]["memory"]), run.record
-    trained = record.updates / record.updates_per_second if record.updates_per_second else 0
-    with stages("judging", progress) as tell:
-        evidence = without_trained(_evidence(run, stored.holdout, dataset), policy, training_sets(record), memory)
-        evidence = replace(evidence, running=record.terms.measure == "reward_per_step")
-        assessor = OffPolicyEvaluator(
-            policy, evidence, settings, discount_for(settings, job["algorithm"].get("discount")), memory
-        )
-        assessment = assessor.assess(
-            policy, watch=ProgressMonitor(tell, settings.max_seconds or FREE_SECONDS + trained)
-        )
+    memory = memory_bytes(job["resources"]["memory"])
+    record = run.record
+    training_seconds = record.updates / record.updates_per_second if record.updates_per_second else 0
+    with stages("judging", progress) as on_progress:
+        holdout_set = _holdout_set(run, run_settings.holdout, dataset)
+        holdout_set = without_trained(holdout_set, policy, training_sets(record), memory)
+        holdout_set = replace(holdout_set, running=record.terms.measure == "reward_per_step")
+        discount = discount_for(settings, job["algorithm"].get("discount"))
+        evaluator = OffPolicyEvaluator(policy, holdout_set, settings, discount, memory)
+        monitor = ProgressMonitor(on_progress, settings.max_seconds or FREE_SECONDS + training_seconds)
+        assessment = evaluator.assess(policy, watch=monitor)
     with adding_to(run):
         RunWriter(run.path).add_assessment(assessment)
     return assessment
@@ -72,12 +73,12 @@ def _training_data(run: Run) -> Dataset:
     return dataset
 
 
-def _evidence(run: Run, holdout: Holdout, named: Reference | None) -> HoldoutSet:
-    if named is None:
+def _holdout_set(run: Run, holdout: Holdout, reference: Reference | None) -> HoldoutSet:
+    if reference is None:
         if holdout is None:
             raise InputError(f"{run.path} has no holdout. Name the episodes to judge it by with --dataset.")
-        evidence = split_holdout(_training_data(run), holdout)[1]
-        assert evidence is not None
-        return evidence
-    dataset = open_dataset(named)
+        holdout_set = split_holdout(_training_data(run), holdout)[1]
+        assert holdout_set is not None
+        return holdout_set
+    dataset = open_dataset(reference)
     return HoldoutSet(dataset, np.ones(len(dataset.index), bool))

@@ -39,24 +39,27 @@ def evaluate(
     What is not given comes from the run's `evaluation` settings. The job's callbacks are not called again.
     """
     run = open_run(run)
-    stored = EvaluationSettings(**run.record.job["evaluation"])
-    known: dict[str, Any] | None = (
-        {"id": stored.env, "args": stored.env_args} if stored.env else run.record.dataset["environment"]
+    run_settings = EvaluationSettings(**run.record.job["evaluation"])
+    run_env: dict[str, Any] | None = (
+        {"id": run_settings.env, "args": run_settings.env_args}
+        if run_settings.env
+        else run.record.dataset["environment"]
     )
     if env is None:
-        if known is None:
+        if run_env is None:
             raise InputError(f"Neither {run.path} nor its dataset names an environment. Pass --env ID or --dataset.")
-        env = str(known["id"])
+        env = str(run_env["id"])
         require_permission(env, allow, f"The run {run.path}")
-    arguments = (known["args"] if known and known["id"] == env else {}) | dict(env_args or {})
+    merged_env_args = (run_env["args"] if run_env and run_env["id"] == env else {}) | dict(env_args or {})
     policy = load_policy(run.policy_folder(best), allow=allow)
     if episodes is not None and episodes < 1:
         raise InputError("episodes must be at least 1.")
-    given = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "runners": runners}
-    asked = EvaluationSettings(**stored.model_dump() | {key: own for key, own in given.items() if own is not None})
-    count = asked.episodes or EvaluationSettings().episodes
-    rollouts = RolloutSpec(env, arguments, asked.envs, asked.max_steps, count, asked.seed)
-    with ray_session(), open_evaluator(rollouts, asked.runners, callbacks) as evaluator:
+    arguments = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "runners": runners}
+    overrides = {key: value for key, value in arguments.items() if value is not None}
+    settings = EvaluationSettings(**run_settings.model_dump() | overrides)
+    count = settings.episodes or EvaluationSettings().episodes
+    rollouts = RolloutSpec(env, merged_env_args, settings.envs, settings.max_steps, count, settings.seed)
+    with ray_session(), open_evaluator(rollouts, settings.runners, callbacks) as evaluator:
         evaluator.hooks.last_evaluation = run.evaluation
         evaluator.submit(Snapshot.take(policy.modules, policy.mapping, policy.updates))
         (evaluation,) = evaluator.collect(wait=True)
@@ -70,7 +73,10 @@ def evaluate(
 
 @contextmanager
 def adding_to(run: Run) -> Iterator[None]:
-    """Rewrites the report afterwards. A result is still worth returning if the folder cannot be written."""
+    """For a block that adds a result to the run, after which the report is rewritten.
+
+    A failure to write only warns, since the result is still worth returning.
+    """
     try:
         yield
         refresh_report(run)

@@ -41,7 +41,7 @@ def record(
     `policy` is "random", a trained policy or its run, or a function of the observation, itself or as `module:function`.
     `sample` makes a trained policy draw its actions.
     """
-    actor, played_by = _actor(policy, allow)
+    actor, policy_name = _actor(policy, allow)
     if sample is not None and not isinstance(actor, Policy):
         raise InputError("Only a trained policy can be told whether to sample.")
     with (
@@ -49,16 +49,17 @@ def record(
         progress_bar("record", episodes, "episodes", progress) as advance,
     ):
         writer = DatasetWriter(name, spaces=runner.spaces, env=env, env_args=env_args, engine=engine)
-        recorder, origin = Recorder(runner.spaces, writer.source.warnings), writer.source.origin
-        origin |= {"format": "recording", "policy": played_by, "seed": seed}
+        recorder = Recorder(runner.spaces, writer.source.warnings)
+        origin = writer.source.origin
+        origin |= {"format": "recording", "policy": policy_name, "seed": seed}
 
-        def played() -> Iterator[MultiAgentEpisode]:
+        def recorded_episodes() -> Iterator[MultiAgentEpisode]:
             for episode in runner.run(actor, episodes, seed, sample):
                 advance(episode.index + 1, "")
                 yield recorder.convert(episode)
             origin.update(metrics=runner.hooks.take_logged())
 
-        return writer.add_all(played())
+        return writer.add_all(recorded_episodes())
 
 
 def _actor(policy: Any, allow: Collection[str]) -> tuple[Actor, str]:
@@ -68,7 +69,8 @@ def _actor(policy: Any, allow: Collection[str]) -> tuple[Actor, str]:
     if policy == "random":
         return RandomActor(), "random"
     if isinstance(policy, str) and ":" in policy and "://" not in policy and not locate(policy).exists():
-        if not callable(function := resolve(policy)):
+        function = resolve(policy)
+        if not callable(function):
             raise InputError(f"{policy!r} is not a function.")
         return FunctionActor(function), policy
     if isinstance(policy, Run | AnyPath | str):

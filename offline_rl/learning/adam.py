@@ -1,6 +1,6 @@
-"""Adam, straight on torch's fused kernel.
+"""Adam, calling torch's fused kernel directly.
 
-`torch.optim.Adam` calls the same kernel, but imports the compiler, and spends longer around it than in it.
+`torch.optim.Adam` calls the same kernel, but imports the compiler, and its Python overhead exceeds the kernel's time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,38 +10,44 @@ from torch import Tensor, nn
 
 from offline_rl.private_apis import torch_private
 
-_KEPT = ("step", "exp_avg", "exp_avg_sq")
-BETAS, EPSILON, NEGLIGIBLE = (0.9, 0.999), 1e-8, 1e-25
-_CONSTANTS = dict(beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON, weight_decay=0.0, amsgrad=False, maximize=False)  # noqa: C408
-FORGET_EVERY = 100
-"""In so many steps a moment shrinks by 3e-5 at most, so one that is not negligible stays a normal number."""
+_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
+BETAS = (0.9, 0.999)
+EPSILON = 1e-8
+NEGLIGIBLE = 1e-25
+"""Moments below this are flushed to zero."""
+_KERNEL_OPTIONS = dict(beta1=BETAS[0], beta2=BETAS[1], eps=EPSILON, weight_decay=0.0, amsgrad=False, maximize=False)  # noqa: C408
+FLUSH_EVERY = 100
+"""In this many steps a moment decays by a factor of 3e-5 at most, so one above NEGLIGIBLE cannot become subnormal."""
 
 
 class Adam:
     def __init__(self, parameters: Sequence[nn.Parameter], rates: Sequence[float]) -> None:
         self._parameters = parameters
         self.moments = [
-            (own.new_zeros((), dtype=torch.float32), torch.zeros_like(own), torch.zeros_like(own)) for own in parameters
+            (parameter.new_zeros((), dtype=torch.float32), torch.zeros_like(parameter), torch.zeros_like(parameter))
+            for parameter in parameters
         ]
+        """For each parameter: its step count, first moment and second moment."""
         self._groups: dict[tuple[float, torch.dtype], list[tuple[Tensor, ...]]] = {}
-        for parameter, rate, kept in zip(parameters, rates, self.moments, strict=True):
-            self._groups.setdefault((rate, parameter.dtype), []).append((parameter, *kept))
+        for parameter, rate, state_tensors in zip(parameters, rates, self.moments, strict=True):
+            self._groups.setdefault((rate, parameter.dtype), []).append((parameter, *state_tensors))
 
     def clear_gradients(self) -> None:
-        for own in self._parameters:
-            own.grad = None
+        for parameter in self._parameters:
+            parameter.grad = None
 
-    def step(self, factor: float) -> None:
-        """`factor` scales every rate. A parameter without a gradient is left as it is. Call it without autograd."""
+    def step(self, lr_scale: float) -> None:
+        """`lr_scale` multiplies every rate. Parameters without a gradient are skipped. Call it under `no_grad`."""
         for (rate, _), group in self._groups.items():
-            if moving := [(gradient, *own) for own in group if (gradient := own[0].grad) is not None]:
-                gradients, parameters, steps, means, squares = zip(*moving, strict=True)
+            with_gradients = [(gradient, *tensors) for tensors in group if (gradient := tensors[0].grad) is not None]
+            if with_gradients:
+                gradients, parameters, steps, means, squares = zip(*with_gradients, strict=True)
                 torch_private.foreach_add_(steps, 1)
                 torch_private.fused_adam_(
-                    parameters, gradients, means, squares, (), steps, lr=rate * factor, **_CONSTANTS
+                    parameters, gradients, means, squares, (), steps, lr=rate * lr_scale, **_KERNEL_OPTIONS
                 )
 
-    def forget_negligible(self) -> None:
+    def flush_negligible_moments(self) -> None:
         """A dead unit's moments would decay to subnormal numbers and stay there, which Intel's CPUs are slow at."""
         for _, *moments in self.moments:
             for moment in moments:
@@ -49,11 +55,11 @@ class Adam:
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{at}/{name}": tensor
-            for at, kept in enumerate(self.moments)
-            for name, tensor in zip(_KEPT, kept, strict=True)
+            f"{index}/{name}": tensor
+            for index, state_tensors in enumerate(self.moments)
+            for name, tensor in zip(_STATE_KEYS, state_tensors, strict=True)
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        for name, own in self.state().items():
-            own.copy_(state[name])
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])

@@ -1,4 +1,4 @@
-"""All that training needs in order to go on, as `training.json` and `training.safetensors` beside a saved policy."""
+"""The state needed to resume training, stored as `training.json` and `training.safetensors` beside a saved policy."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +13,15 @@ from offline_rl.policy.saving import under
 from offline_rl.policy.tensor_files import encode_tensors, read_tensors
 
 FORMAT_VERSION = 2
-_PROGRESS, _TENSORS = "training.json", "training.safetensors"
+_PROGRESS_FILE = "training.json"
+_TENSORS_FILE = "training.safetensors"
 
 
 class ModuleProgress(BaseModel):
     algorithm: str
     target_pieces: list[dict[str, Any]]
     positions: list[ReadPosition]
-    """Of each learner's next batch."""
+    """The read position of each rank's next batch."""
 
 
 class TrainingProgress(BaseModel):
@@ -28,6 +29,7 @@ class TrainingProgress(BaseModel):
     updates: int
     seconds: float
     waited: float
+    """The part of `seconds` that was spent waiting for data."""
     modules: dict[str, ModuleProgress]
 
 
@@ -37,25 +39,25 @@ class TrainingState:
     tensors: dict[str, Tensor]
     """By `MODULE/PART/KEY`, and torch's own random state under `random.RANK`."""
 
-    def part(self, *path: str) -> dict[str, Tensor]:
-        return under(self.tensors, "".join(f"{part}/" for part in path))
+    def tensors_under(self, *path: str) -> dict[str, Tensor]:
+        return under(self.tensors, "".join(f"{name}/" for name in path))
 
     def files(self) -> dict[str, bytes]:
         return {
-            _TENSORS: encode_tensors(self.tensors),
-            _PROGRESS: self.progress.model_dump_json(indent=1).encode(),
+            _TENSORS_FILE: encode_tensors(self.tensors),
+            _PROGRESS_FILE: self.progress.model_dump_json(indent=1).encode(),
         }
 
     @staticmethod
     def is_in(folder: AnyPath) -> bool:
-        return (folder / _PROGRESS).is_file()
+        return (folder / _PROGRESS_FILE).is_file()
 
     @classmethod
     def load(cls, folder: AnyPath) -> "TrainingState":
-        with versioned_json(folder / _PROGRESS, FORMAT_VERSION) as document:
+        with versioned_json(folder / _PROGRESS_FILE, FORMAT_VERSION) as document:
             progress = TrainingProgress.model_validate(document)
-        return cls(progress, read_tensors(folder / _TENSORS, "Remove that checkpoint."))
+        return cls(progress, read_tensors(folder / _TENSORS_FILE, "Remove that checkpoint."))
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}/{key}": own for key, own in tensors.items()}
+    return {f"{prefix}/{key}": tensor for key, tensor in tensors.items()}

@@ -1,4 +1,4 @@
-"""The learners of one job, as each of them sees the others."""
+"""Collective operations between the learners of one job, for data-parallel training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,34 +14,35 @@ from offline_rl.private_apis import torch_private
 
 @dataclass(frozen=True)
 class Collectives:
-    """Every learner must make the same calls in the same order. A lone one has nobody to wait for."""
+    """Every rank must make the same calls in the same order. With one rank nothing is exchanged."""
 
-    seat: RankInfo = field(default_factory=RankInfo)
+    rank_info: RankInfo = field(default_factory=RankInfo)
     first_row: int = 0
-    """Where this learner's rows start among those of the whole batch."""
-    rows: int | None = None
-    """Of the whole batch; by default this learner has them all."""
+    """The offset of this rank's rows in the global batch."""
+    global_rows: int | None = None
+    """The size of the global batch. If None, this rank has all of it."""
 
-    def add_up(self, values: Tensor) -> Tensor:
-        """In place."""
-        if self.seat.learners > 1:
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """Sums the tensor over all ranks, in place."""
+        if self.rank_info.world_size > 1:
             try:
                 torch.distributed.all_reduce(values)
             except RuntimeError as error:
-                # A GPU reports its own earlier faults at whichever call comes next.
+                # CUDA errors are asynchronous, so these are this rank's own and no sign of a lost peer.
                 if type(error).__name__ in ("AcceleratorError", "OutOfMemoryError"):
                     raise
                 raise LearnerLost(f"Another learner stopped answering: {error}") from error
         return values
 
-    def combine(self, added: Sequence[Tensor], copied: Sequence[Tensor]) -> None:
-        """Sums some tensors and gives others the first learner's values, in place, with one exchange per type."""
-        tensors = [*added, *copied]
-        for tensor in copied if self.seat.rank else ():
-            tensor.zero_()
+    def synchronise(self, summed: Sequence[Tensor], broadcast: Sequence[Tensor]) -> None:
+        """Sums `summed` over ranks and gives `broadcast` rank 0's values, in place, with one all-reduce per dtype."""
+        tensors = [*summed, *broadcast]
+        if self.rank_info.rank != 0:
+            for tensor in broadcast:
+                tensor.zero_()
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            sums = self.add_up(torch.cat([tensor.flatten() for tensor in alike])).split([own.numel() for own in alike])
-            torch_private.foreach_copy_(
-                alike, [own.view(tensor.shape) for own, tensor in zip(sums, alike, strict=True)]
-            )
+            bucket = [tensor for tensor in tensors if tensor.dtype == dtype]
+            flat = self.all_reduce(torch.cat([tensor.flatten() for tensor in bucket]))
+            sums = flat.split([tensor.numel() for tensor in bucket])
+            reshaped = [total.view(tensor.shape) for total, tensor in zip(sums, bucket, strict=True)]
+            torch_private.foreach_copy_(bucket, reshaped)

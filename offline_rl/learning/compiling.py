@@ -1,4 +1,4 @@
-"""Compiles a traced graph into few kernels. At these sizes a GPU's time goes by their number, not by the arithmetic."""
+"""Compiles a traced graph into few kernels. Small networks on a GPU are bound by kernel launches, not arithmetic."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -11,35 +11,35 @@ from offline_rl.learning.tracing import trace
 from offline_rl.private_apis import torch_private
 
 aten = torch.ops.aten
-_THIN = 8
-_MOST_BATCHED_NUMBERS = 2**18
-_OPTIONS = {"deterministic": True, "shape_padding": False}
-"""No kernel that rounds differently is chosen by timing, so that a run repeats."""
+_MIN_MATMUL_SIZE = 8
+_MAX_BATCHED_ELEMENTS = 2**18
+_INDUCTOR_OPTIONS = {"deterministic": True, "shape_padding": False}
+"""Autotuning must not choose between kernels that round differently, or runs would not be reproducible."""
 
 
 def compiled(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    """For inputs with these shapes and strides."""
-    rewritten = {aten.addmm.default: _addmm, aten.mm.default: _mm, aten.bmm.default: _mm}
-    graph = trace(torch.func.functionalize(function), inputs, decomposition_table=rewritten)
-    return torch_private.inductor_compile(batch_products(graph), inputs, _OPTIONS)
+    """Compiles the function with Inductor, for inputs of these shapes and strides."""
+    decompositions = {aten.addmm.default: _addmm, aten.mm.default: _mm, aten.bmm.default: _mm}
+    graph = trace(torch.func.functionalize(function), inputs, decomposition_table=decompositions)
+    return torch_private.inductor_compile(batch_products(graph), inputs, _INDUCTOR_OPTIONS)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
-    """Apart from the product, the bias fuses with the activation."""
+    """Splits the bias from the matmul, so that it can fuse with the activation."""
     return left.mm(right) + bias if beta == alpha == 1 else NotImplemented
 
 
 def _mm(left: Tensor, right: Tensor) -> Any:
-    """A thin product, as a sum, fuses with its neighbours."""
-    if min(*left.shape[-2:], right.shape[-1]) >= _THIN or left.dtype != torch.float32:
+    """Writes a matmul with a small dimension as multiply and sum, which can fuse with neighbouring operations."""
+    if min(*left.shape[-2:], right.shape[-1]) >= _MIN_MATMUL_SIZE or left.dtype != torch.float32:
         return NotImplemented
     return (left[..., None] * right[..., None, :, :]).sum(dim=-2)
 
 
 def batch_products(module: fx.GraphModule) -> fx.GraphModule:
-    """Makes one batched product of those that have the same shape and are equally deep, as in critics and targets.
+    """Merges matmuls of the same shape and depth in the graph, as in twin critics and their targets, into one bmm.
 
-    The graph may change tensors in place only by copying to its inputs at the end.
+    The graph's only in-place operations must be copies to its inputs at the end.
     """
     depths: dict[fx.Node, int] = {}
     groups: defaultdict[Hashable, list[fx.Node]] = defaultdict(list)
@@ -48,13 +48,12 @@ def batch_products(module: fx.GraphModule) -> fx.GraphModule:
         depths[node] = max((depths[source] for source in node.all_input_nodes), default=0) + is_product
         if is_product:
             operands = [operand.meta["val"] for operand in node.args]
-            if max(tensor.numel() for tensor in (*operands, node.meta["val"])) <= _MOST_BATCHED_NUMBERS:
-                groups[depths[node], *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in operands)].append(
-                    node
-                )
-    batches = {node: group for group in groups.values() if len(group) > 1 for node in group}
+            if max(tensor.numel() for tensor in (*operands, node.meta["val"])) <= _MAX_BATCHED_ELEMENTS:
+                layouts = ((tensor.shape, tensor.stride(), tensor.dtype) for tensor in operands)
+                groups[depths[node], *layouts].append(node)
+    group_of = {node: group for group in groups.values() if len(group) > 1 for node in group}
 
-    def position(node: fx.Node) -> tuple[int, ...]:
+    def sort_key(node: fx.Node) -> tuple[int, ...]:
         comes_last = node.op == "output", node.target is aten.copy_.default
         return node.op != "placeholder", *comes_last, depths[node], node.target is not aten.mm.default
 
@@ -63,18 +62,18 @@ def batch_products(module: fx.GraphModule) -> fx.GraphModule:
 
     def stacked(operands: Sequence[Any]) -> fx.Node:
         transposed = operands[0].meta["val"].stride(1) != 1
-        parts = [
+        matrices = [
             graph.call_function(aten.t.default, (copies[node],)) if transposed else copies[node] for node in operands
         ]
-        stack = graph.call_function(aten.stack.default, (parts,))
+        stack = graph.call_function(aten.stack.default, (matrices,))
         return graph.call_function(aten.transpose.int, (stack, 1, 2)) if transposed else stack
 
-    for node in sorted(module.graph.nodes, key=position):
-        if node not in batches:
+    for node in sorted(module.graph.nodes, key=sort_key):
+        if node not in group_of:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         elif node not in copies:
-            sides = zip(*(member.args for member in batches[node]), strict=True)
+            sides = zip(*(member.args for member in group_of[node]), strict=True)
             product = graph.call_function(aten.bmm.default, tuple(map(stacked, sides)))
-            for number, member in enumerate(batches[node]):
-                copies[member] = graph.call_function(aten.select.int, (product, 0, number))
+            for index, member in enumerate(group_of[node]):
+                copies[member] = graph.call_function(aten.select.int, (product, 0, index))
     return fx.GraphModule(module, graph)

@@ -1,4 +1,4 @@
-"""The state of one or more learners in a few long tensors, so that one kernel can update all of it."""
+"""The state of one or more learners in a few flat tensors, so that one kernel can update all of it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,11 @@ from torch import Tensor
 from offline_rl.learning.learner import Learner
 
 BLOCK = 64
-"""Every tensor starts at a multiple of this many numbers, since matrix products are faster on aligned memory."""
+"""Every tensor starts at a multiple of this many elements, since matmuls are faster on aligned memory."""
 
 
 class Untraceable(Exception):
-    """Why an objective must be trained one operation at a time."""
+    """The objective must be trained eagerly. The message says why."""
 
 
 class TensorLayout:
@@ -29,7 +29,7 @@ class TensorLayout:
             self.size = self.blocks[name].stop
 
     def views(self, blocks: Tensor) -> dict[str, Tensor]:
-        """Of [blocks, BLOCK]."""
+        """Each named tensor as a view of `blocks`, which is [blocks, BLOCK]."""
         vector = blocks.view(-1)
         return {
             name: vector.narrow(0, self.blocks[name].start * BLOCK, shape.numel()).view(shape)
@@ -37,21 +37,23 @@ class TensorLayout:
         }
 
     def per_block(self, values: Mapping[str, float], like: Tensor, dtype: torch.dtype) -> Tensor:
-        """[blocks] from a value for each tensor."""
+        """Spreads one value per tensor over its blocks, as [blocks] on the device of `like`."""
         return like.new_tensor([values[name] for name, blocks in self.blocks.items() for _ in blocks], dtype=dtype)
 
 
 class OptimizedState(NamedTuple):
-    """Each is [learners, blocks, BLOCK], but `steps` is [learners, parameters]."""
+    """Weights, Adam's state and targets. Each is [learners, blocks, BLOCK], but `steps` is [learners, parameters]."""
 
     weights: Tensor
-    means: Tensor
-    squares: Tensor
+    first_moments: Tensor
+    second_moments: Tensor
     steps: Tensor
     targets: Tensor
 
 
 class TargetLink(NamedTuple):
+    """A target network's parameter is Polyak-averaged towards `source` at `rate`, once in `every` updates."""
+
     source: str
     rate: float
     every: int
@@ -67,45 +69,48 @@ class FlatState:
         first = learners[0]
         parameters = dict(first.objective.named_parameters())
         names = {tensor: name for name, tensor in _tensors_of(first).items()}
-        self.trained = [names[parameter] for parameter in first.trained]
-        self.links = {
-            names[follower]: TargetLink(names[followed], rate, every)
+        self.trained_names = [names[parameter] for parameter in first.trained_parameters]
+        self.target_links = {
+            names[target_parameter]: TargetLink(names[source_parameter], rate, every)
             for target, source, rate, every in first.objective.target_pairs
-            for follower, followed in zip(target.parameters(), source.parameters(), strict=True)
+            for target_parameter, source_parameter in zip(target.parameters(), source.parameters(), strict=True)
         }
-        self.followed_buffers = {names[target]: names[source] for target, source in first.followed_buffers}
-        sources = [link.source for link in self.links.values()]
-        if self.links.keys() & {*sources, *self.trained}:
+        self.buffer_sources = {names[target]: names[source] for target, source in first.target_buffer_pairs}
+        sources = [link.source for link in self.target_links.values()]
+        if self.target_links.keys() & {*sources, *self.trained_names}:
             raise Untraceable("one of its target networks is trained or has a target of its own")
-        self.weights = TensorLayout({name: parameters[name] for name in (*self.trained, *sources)})
-        self.targets = TensorLayout({name: parameters[name] for name in self.links})
+        self.weights = TensorLayout({name: parameters[name] for name in (*self.trained_names, *sources)})
+        self.targets = TensorLayout({name: parameters[name] for name in self.target_links})
         laid_out = self.weights.shapes | self.targets.shapes
         if any(parameters[name].dtype != torch.float32 for name in laid_out):
             raise Untraceable("not all of its parameters are float32")
 
         def zeros(*shape: int) -> Tensor:
-            return first.trained[0].new_zeros(len(learners), *shape)
+            return first.trained_parameters[0].new_zeros(len(learners), *shape)
 
-        weights, means, squares = (zeros(self.weights.size, BLOCK) for _ in range(3))
+        weights, first_moments, second_moments = (zeros(self.weights.size, BLOCK) for _ in range(3))
         steps, targets = zeros(len(self.weights.shapes)), zeros(self.targets.size, BLOCK)
-        self.optimized = OptimizedState(weights, means, squares, steps, targets)
+        self.optimized = OptimizedState(weights, first_moments, second_moments, steps, targets)
         self.buffers = {
             name: tensor.new_zeros(len(learners), *tensor.shape)
             for tensor, name in names.items()
             if name not in laid_out
         }
-        """And the parameters that never change."""
+        """The buffers, and the parameters that are neither trained nor targets."""
         for row, learner in enumerate(learners):
-            self._adopt(learner, row)
+            self._move_into_views(learner, row)
 
-    def _adopt(self, learner: Learner, row: int) -> None:
-        state = OptimizedState(*(part[row] for part in self.optimized))
+    def _move_into_views(self, learner: Learner, row: int) -> None:
+        state = OptimizedState(*(stacked[row] for stacked in self.optimized))
         views = self.weights.views(state.weights) | self.targets.views(state.targets)
         views |= {name: buffer[row] for name, buffer in self.buffers.items()}
         pairs = [(tensor, views[name]) for name, tensor in _tensors_of(learner).items()]
-        means, squares = self.weights.views(state.means), self.weights.views(state.squares)
-        for number, (name, moments) in enumerate(zip(self.trained, learner.optimizer.moments, strict=True)):
-            pairs += zip(moments, (state.steps[number], means[name], squares[name]), strict=True)
+        first_moments, second_moments = (
+            self.weights.views(state.first_moments),
+            self.weights.views(state.second_moments),
+        )
+        for index, (name, moments) in enumerate(zip(self.trained_names, learner.optimizer.moments, strict=True)):
+            pairs += zip(moments, (state.steps[index], first_moments[name], second_moments[name]), strict=True)
         for tensor, view in pairs:
             tensor.data = view.copy_(tensor.data)
 

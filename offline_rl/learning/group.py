@@ -13,16 +13,16 @@ from offline_rl.loading.read_plan import RankInfo
 
 
 class LearnerGroup(Protocol):
-    def update(self, most: int) -> int:
-        """Makes at least one update, returns soon, and says how many it made."""
+    def update(self, max_updates: int) -> int:
+        """Makes between one and `max_updates` updates, few enough to return promptly, and returns how many."""
 
     def reports(self, checkpoint: bool) -> list[WorkerReport]:
-        """By rank."""
+        """Each rank's report, in rank order."""
 
 
 @contextmanager
 def started_group(
-    hardware: Hardware, work: LearnerSpec, loaders: Mapping[str, DataLoader], resumed: TrainingState | None
+    hardware: Hardware, spec: LearnerSpec, loaders: Mapping[str, DataLoader], resumed: TrainingState | None
 ) -> Iterator[LearnerGroup]:
     """`loaders` are for a learner in this process. Remote ones make their own."""
     if hardware.remote:
@@ -30,10 +30,9 @@ def started_group(
         from offline_rl.distributed.worker_group import WorkerGroup
         from offline_rl.learning.remote_group import RemoteLearnerGroup
 
-        with WorkerGroup(
-            hardware.resources.learners, hardware.device.type == "cuda", hardware.resources.wait
-        ) as workers:
-            yield RemoteLearnerGroup(workers, work, resumed)
+        resources = hardware.resources
+        with WorkerGroup(resources.learners, hardware.device.type == "cuda", resources.wait) as workers:
+            yield RemoteLearnerGroup(workers, spec, resumed)
     else:
-        with LearnerWorker(work, loaders, RankInfo(), hardware.device, resumed) as worker:
+        with LearnerWorker(spec, loaders, RankInfo(), hardware.device, resumed) as worker:
             yield LocalLearnerGroup([worker])

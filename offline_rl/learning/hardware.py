@@ -15,7 +15,7 @@ def is_remote(resources: ResourceSettings) -> bool:
 
 @dataclass(frozen=True)
 class Hardware:
-    """Where the learners will run. Finding that starts Ray, if they need it."""
+    """Where the learners will run. `find` starts Ray if they need it."""
 
     resources: ResourceSettings
     remote: bool

@@ -1,4 +1,4 @@
-"""Turns an objective's per-row losses into updates, one operation at a time."""
+"""The eager learner, which turns an objective's per-row losses into gradient steps."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Algorithm, Objective
 from offline_rl.connectors.batch import Batch
-from offline_rl.learning.adam import FORGET_EVERY, Adam
+from offline_rl.learning.adam import FLUSH_EVERY, Adam
 from offline_rl.learning.checkpoint import prefixed
 from offline_rl.learning.collectives import Collectives
 from offline_rl.learning.metrics import Failure, MetricTotals
@@ -28,47 +28,53 @@ class Learner:
         planned_updates: int,
         seed: int,
         precision: Precision = "float32",
-        peers: Collectives | None = None,
+        collectives: Collectives | None = None,
     ) -> None:
-        self.objective, self.algorithm = objective, algorithm
-        self.planned_updates, self.precision = planned_updates, precision
-        self._peers = peers or Collectives()
+        self.objective = objective
+        self.algorithm = algorithm
+        self.planned_updates = planned_updates
+        self.precision = precision
+        self._collectives = collectives or Collectives()
         self._saved_names = set(objective.state_dict())
-        self.trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-        self.rates = [objective.learning_rates.get(parameter, algorithm.learning_rate) for parameter in self.trained]
-        self.optimizer = Adam(self.trained, self.rates)
-        self._followers: list[tuple[list[Tensor], list[Tensor], float, int]] = [
+        self.trained_parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+        self.parameter_rates = [
+            objective.learning_rates.get(parameter, algorithm.learning_rate) for parameter in self.trained_parameters
+        ]
+        self.optimizer = Adam(self.trained_parameters, self.parameter_rates)
+        self._target_pairs: list[tuple[list[Tensor], list[Tensor], float, int]] = [
             (list(target.parameters()), list(source.parameters()), rate, every)
             for target, source, rate, every in objective.target_pairs
         ]
-        self.followed_buffers = [
+        self.target_buffer_pairs = [
             pair
             for target, source, *_ in objective.target_pairs
             for pair in zip(target.buffers(), source.buffers(), strict=True)
         ]
-        self.noise = noise_for(seed, self.trained[0].device)
+        self.noise = noise_for(seed, self.trained_parameters[0].device)
         self._history: list[tuple[int, Metrics]] = []
-        self.totals = MetricTotals()
+        self.metric_totals = MetricTotals()
         self.updates = 0
 
     def update(self, batch: Batch) -> None:
-        step = UpdateStep(self.updates, batch["mask"], self.noise.draw, self._peers)
+        step = UpdateStep(self.updates, batch["mask"], self.noise.draw, self._collectives)
         terms, metrics = step.run(self.objective, batch, self.precision)
         self.optimizer.clear_gradients()
         torch.autograd.backward(terms)
-        if self._peers.seat.learners > 1:
+        if self._collectives.rank_info.world_size > 1:
             self._synchronise()
         if self.algorithm.max_gradient_norm is not None:
-            nn.utils.clip_grad_norm_(self.trained, self.algorithm.max_gradient_norm)
-        cosine = self.algorithm.schedule == "cosine"
+            nn.utils.clip_grad_norm_(self.trained_parameters, self.algorithm.max_gradient_norm)
+        lr_scale = 1.0
+        if self.algorithm.schedule == "cosine":
+            lr_scale = (1 + math.cos(math.pi * self.updates / self.planned_updates)) / 2
         with torch.no_grad():
-            self.optimizer.step((1 + math.cos(math.pi * self.updates / self.planned_updates)) / 2 if cosine else 1)
-            if self.updates % FORGET_EVERY == FORGET_EVERY - 1:
-                self.optimizer.forget_negligible()
-            for targets, sources, rate, every in self._followers:
+            self.optimizer.step(lr_scale)
+            if self.updates % FLUSH_EVERY == FLUSH_EVERY - 1:
+                self.optimizer.flush_negligible_moments()
+            for targets, sources, rate, every in self._target_pairs:
                 if self.updates % every == 0:
                     torch_private.foreach_lerp_(targets, sources, rate)
-            for target, source in self.followed_buffers:
+            for target, source in self.target_buffer_pairs:
                 target.copy_(source)
 
         self._history.append((self.updates, metrics))
@@ -76,16 +82,20 @@ class Learner:
 
     @torch.no_grad()
     def _synchronise(self) -> None:
-        """Statistics from `step.mean` agree already. Those that a network keeps itself follow the first learner's."""
+        """All-reduces the gradients, and broadcasts rank 0's buffers, such as batch-norm statistics.
+
+        Statistics that come from `step.mean` already agree.
+        """
         statistics = [
             buffer
             for name, buffer in self.objective.named_buffers()
             if name in self._saved_names and buffer.dtype != torch.bool
         ]
-        self._peers.combine([parameter.grad for parameter in self.trained if parameter.grad is not None], statistics)
+        gradients = [parameter.grad for parameter in self.trained_parameters if parameter.grad is not None]
+        self._collectives.synchronise(gradients, statistics)
 
     def state(self) -> dict[str, Tensor]:
-        """The networks with their targets and statistics, the optimiser's moments, and the noise's place."""
+        """The networks with their targets and buffers, the optimiser's state, and the noise generator's."""
         tensors = prefixed("objective", self.objective.state_dict()) | prefixed("optimizer", self.optimizer.state())
         return tensors | self.noise.state()
 
@@ -96,9 +106,9 @@ class Learner:
         self.updates = updates
 
     def drain(self) -> tuple[dict[str, float], Failure | None]:
-        """The metrics' means since the last call."""
-        history, totals = self._history, self.totals
-        self._history, self.totals = [], MetricTotals()
+        """The metrics' means since the last call, and the first loss in that time that was not finite."""
+        history, totals = self._history, self.metric_totals
+        self._history, self.metric_totals = [], MetricTotals()
         numbers = iter(torch.cat([means for _, (_, means) in history]).tolist() if history else ())
         for update, (names, _) in history:
             values = [next(numbers) for _ in names]

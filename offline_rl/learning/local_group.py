@@ -1,4 +1,4 @@
-"""Makes the updates of one run, or of several that differ only in their seed, in the way that their job asks for."""
+"""Runs updates in this process, eagerly or traced, for one run or for several that differ only in their seed."""
 
 import time
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from offline_rl.errors import InputError
 from offline_rl.learning.settings import TrainingSettings
 from offline_rl.learning.worker import LearnerWorker, WorkerReport
 
-UPDATES_THAT_REPAY_COMPILING = 100_000
+_MIN_UPDATES_TO_COMPILE = 100_000
 
 
 class UpdateMode(NamedTuple):
@@ -28,45 +28,49 @@ class UpdateMode(NamedTuple):
         if training.compile is True and learners > 1:
             raise InputError(f"training.compile needs one learner, but this job has {learners}. Leave it out.")
         cuda_graphs = alone_on_gpu if training.cuda_graphs == "auto" else training.cuda_graphs
-        repays = cuda_graphs and training.updates >= UPDATES_THAT_REPAY_COMPILING
-        return cls(cuda_graphs, repays if training.compile == "auto" else training.compile)
+        worth_compiling = cuda_graphs and training.updates >= _MIN_UPDATES_TO_COMPILE
+        return cls(cuda_graphs, worth_compiling if training.compile == "auto" else training.compile)
 
 
 class LocalLearnerGroup:
-    """The ranks are each of another run, and have made equally many updates."""
+    """Steps workers in lockstep. Each belongs to a different run, and all have made the same number of updates."""
 
-    def __init__(self, ranks: Sequence[LearnerWorker]) -> None:
-        self.ranks, first = ranks, ranks[0]
-        mode = UpdateMode.choose(first.training, first.device, first.seat.learners)
+    def __init__(self, workers: Sequence[LearnerWorker]) -> None:
+        self.workers = workers
+        first = workers[0]
+        mode = UpdateMode.choose(first.training, first.device, first.rank_info.world_size)
         self._traced = {}
-        if any(mode) or len(ranks) > 1:
+        if mode.cuda_graphs or mode.compile or len(workers) > 1:
             # It imports torch's compiler, which takes seconds.
             from offline_rl.learning.traced_learner import TracedLearner
 
             self._traced = {
-                name: TracedLearner([rank.learners[name] for rank in ranks], **mode._asdict())
+                name: TracedLearner(
+                    [worker.learners[name] for worker in workers], compile=mode.compile, cuda_graphs=mode.cuda_graphs
+                )
                 for name in first.learners
             }
 
-    def update(self, most: int) -> int:
-        """Makes at least one update, returns soon, and says how many it made."""
-        asked = time.perf_counter()
-        count = min(most, *(feed.ready() for rank in self.ranks for feed in rank.feeds.values()))
-        waited = time.perf_counter() - asked
-        if not self._traced or any(traced.gave_up or not traced.has_started for traced in self._traced.values()):
+    def update(self, max_updates: int) -> int:
+        """Makes between one and `max_updates` updates, few enough to return promptly, and returns how many."""
+        started = time.perf_counter()
+        count = min(max_updates, *(feed.ready() for worker in self.workers for feed in worker.feeds.values()))
+        wait_seconds = time.perf_counter() - started
+        # Eager updates and the first trace are slow, so they go one at a time.
+        if not self._traced or any(traced.eager_reason or not traced.has_started for traced in self._traced.values()):
             count = 1
-        for name in self.ranks[0].learners:
+        for name in self.workers[0].learners:
             if self._traced:
-                self._traced[name].update([rank.feeds[name].take(count) for rank in self.ranks])
+                self._traced[name].update([worker.feeds[name].take(count) for worker in self.workers])
             else:
-                self.ranks[0].learners[name].update(self.ranks[0].feeds[name].take_one())
-        for rank in self.ranks:
-            rank.waited += waited
+                self.workers[0].learners[name].update(self.workers[0].feeds[name].take_one())
+        for worker in self.workers:
+            worker.wait_seconds += wait_seconds
         return count
 
     def reports(self, checkpoint: bool) -> list[WorkerReport]:
         self.flush_metrics()
-        return [rank.report(checkpoint) for rank in self.ranks]
+        return [worker.report(checkpoint) for worker in self.workers]
 
     def flush_metrics(self) -> None:
         for traced in self._traced.values():

@@ -1,4 +1,4 @@
-"""Metrics between two rows of a run's log."""
+"""Accumulates training metrics between two rows of a run's log."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ class MetricTotals:
         self._failures: list[Failure] = []
 
     def add(self, names: Sequence[str], sums: Sequence[float], count: int, not_finite_at: Sequence[float]) -> None:
-        """Sums over `count` updates. `not_finite_at` is an update's number from 0, or infinite if there was none."""
+        """Adds sums over `count` updates. `not_finite_at` has each metric's first bad update, from 0, or infinity."""
         for name, total, update in zip(names, sums, not_finite_at, strict=True):
             self._sums[name] += total
             self._counts[name] += count

@@ -1,4 +1,4 @@
-"""The random numbers that an objective asks for."""
+"""Reproducible random numbers for objectives, the same whether updates run eagerly or traced."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOST_UPDATES_PER_BLOCK, _MOST_NUMBERS_PER_BLOCK = 64, 2**22
-_DRAW = {"normal": torch.randn, "uniform": torch.rand}
+_MAX_UPDATES_PER_BLOCK = 64
+_MAX_ELEMENTS_PER_BLOCK = 2**22
+_SAMPLERS = {"normal": torch.randn, "uniform": torch.rand}
 
 
 class NoiseRequest(NamedTuple):
@@ -23,8 +24,10 @@ class Noise(Protocol):
     def draw(self, request: NoiseRequest, update: int) -> Tensor:
         """Standard normal, or uniform in [0, 1)."""
 
-    def fill(self, buffers: Mapping[NoiseRequest, Tensor], first: int, made: Sequence[Sequence[NoiseRequest]]) -> None:
-        """Puts in row i of the buffers what `draw` would give update `first + i`, whose requests are `made[i]`."""
+    def fill(
+        self, buffers: Mapping[NoiseRequest, Tensor], first: int, schedule: Sequence[Sequence[NoiseRequest]]
+    ) -> None:
+        """Puts in row i of the buffers what `draw` gives for update `first + i`, whose requests are `schedule[i]`."""
 
     def state(self) -> dict[str, Tensor]: ...
 
@@ -38,10 +41,12 @@ class SequentialNoise:
         self._generator = torch.Generator().manual_seed(seed)
 
     def draw(self, request: NoiseRequest, update: int) -> Tensor:
-        return _DRAW[request.kind](request.shape, generator=self._generator)
+        return _SAMPLERS[request.kind](request.shape, generator=self._generator)
 
-    def fill(self, buffers: Mapping[NoiseRequest, Tensor], first: int, made: Sequence[Sequence[NoiseRequest]]) -> None:
-        for row, requests in enumerate(made):
+    def fill(
+        self, buffers: Mapping[NoiseRequest, Tensor], first: int, schedule: Sequence[Sequence[NoiseRequest]]
+    ) -> None:
+        for row, requests in enumerate(schedule):
             for request in requests:
                 buffers[request][row] = self.draw(request, first + row)
 
@@ -53,39 +58,42 @@ class SequentialNoise:
 
 
 class BlockNoise:
-    """A function of the seed and the update's number. One kernel draws it for a block of updates."""
+    """Noise that depends only on the seed and the update's number. One kernel draws it for a block of updates."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._seed, self._generator = seed, torch.Generator(device)
+        self._seed = seed
+        self._generator = torch.Generator(device)
         self._blocks: dict[int, tuple[tuple[NoiseRequest, int], Tensor]] = {}
 
-    def _from(self, request: NoiseRequest, update: int) -> Tensor:
-        """[updates, *shape]: for this update and the rest of its block."""
-        length = min(max(_MOST_NUMBERS_PER_BLOCK // max(math.prod(request.shape), 1), 1), _MOST_UPDATES_PER_BLOCK)
+    def _rest_of_block(self, request: NoiseRequest, update: int) -> Tensor:
+        """The noise for this update and the later ones of its block, as [updates, *shape]."""
+        length = min(max(_MAX_ELEMENTS_PER_BLOCK // max(math.prod(request.shape), 1), 1), _MAX_UPDATES_PER_BLOCK)
         block, offset = divmod(update, length)
         if request.number not in self._blocks or self._blocks[request.number][0] != (request, block):
             seed = np.random.SeedSequence([self._seed, request.number, block]).generate_state(1, np.uint64)[0]
             generator = self._generator.manual_seed(int(seed))
-            numbers = _DRAW[request.kind]((length, *request.shape), generator=generator, device=generator.device)
-            self._blocks[request.number] = (request, block), numbers
+            noise = _SAMPLERS[request.kind]((length, *request.shape), generator=generator, device=generator.device)
+            self._blocks[request.number] = (request, block), noise
         return self._blocks[request.number][1][offset:]
 
     def draw(self, request: NoiseRequest, update: int) -> Tensor:
-        return self._from(request, update)[0].clone()
+        return self._rest_of_block(request, update)[0].clone()
 
-    def fill(self, buffers: Mapping[NoiseRequest, Tensor], first: int, made: Sequence[Sequence[NoiseRequest]]) -> None:
-        for request in {request for requests in made for request in requests}:
+    def fill(
+        self, buffers: Mapping[NoiseRequest, Tensor], first: int, schedule: Sequence[Sequence[NoiseRequest]]
+    ) -> None:
+        for request in {request for requests in schedule for request in requests}:
             row = 0
-            while row < len(made):
-                numbers = self._from(request, first + row)[: len(made) - row]
-                buffers[request][row : row + len(numbers)] = numbers
-                row += len(numbers)
+            while row < len(schedule):
+                noise = self._rest_of_block(request, first + row)[: len(schedule) - row]
+                buffers[request][row : row + len(noise)] = noise
+                row += len(noise)
 
     def state(self) -> dict[str, Tensor]:
         return {}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """It has no position."""
+        """There is no state to restore."""
 
 
 def noise_for(seed: int, device: torch.device) -> Noise:

@@ -16,38 +16,41 @@ from offline_rl.learning.tracing import trace, trace_gradients
 
 
 class _Constants(NamedTuple):
-    moving: Tensor
-    """bool [parameters]: which have a gradient."""
-    owners: Tensor
-    """[blocks]: the parameter that each belongs to."""
+    has_gradient: Tensor
+    """bool [parameters]"""
+    parameter_indices: Tensor
+    """[blocks]: the parameter that each block belongs to."""
     rates: Tensor
-    """[blocks]"""
-    sources: Tensor
-    """[target blocks]: the block that each follows."""
+    """[blocks]: learning rates."""
+    source_blocks: Tensor
+    """[target blocks]: the block of weights that each target block tracks."""
     target_rates: Tensor
     target_periods: Tensor
 
 
 class PureUpdate:
-    """For one phase of the objective. All tensors have a first axis with one entry for each learner."""
+    """The update for one phase of the objective. Every tensor's first axis is over the learners."""
 
     def __init__(self, learner: Learner, state: FlatState, batch: Batch, update: int) -> None:
-        self._state, self._algorithm, self._planned_updates = state, learner.algorithm, learner.planned_updates
+        self._state = state
+        self._algorithm = learner.algorithm
+        self._planned_updates = learner.planned_updates
         self._traced = trace_gradients(learner, state, batch, update)
         self.requests = self._traced.requests
         weights = state.optimized.weights
-        self._constants = _constants(learner, state, self._traced.moving)
-        self._padding = self._padding_after_gradients()
+        self._constants = _constants(learner, state, self._traced.gradient_names)
+        self._padding = self._gradient_padding()
         self._sums = weights.new_zeros(len(weights), len(self._traced.metrics), dtype=torch.float64)
         self._not_finite_at = torch.full_like(self._sums, math.inf)
         self.count = 0
-        """How many updates are in the sums. Whoever runs them adds to it, since a replay runs no Python."""
-        self._gradients: Callable[..., Any] = self._gradients_of_all
+        """How many updates are in the metric sums. The caller increments it, since a graph replay runs no Python."""
+        self._gradients: Callable[..., Any] = self._batched_gradients
         self._optimize: Callable[..., Any] = self._optimize_in_place
 
     def prepare(self, update: Tensor, inputs: Sequence[Tensor], compile: bool) -> None:
-        """For arguments like these."""
-        metrics, gradient = self._sums.float(), torch.zeros_like(self._state.optimized.weights)
+        """Traces over all learners, and compiles if asked, for arguments shaped like these."""
+        metrics = self._sums.float()
+        gradient = torch.zeros_like(self._state.optimized.weights)
         if len(metrics) > 1:
             self._gradients = trace(self._gradients, self._gradient_inputs(inputs))
         if compile:
@@ -58,9 +61,9 @@ class PureUpdate:
 
     @torch.no_grad()
     def __call__(self, update: Tensor, inputs: Sequence[Tensor]) -> None:
-        """`update` is its number, and `inputs` are the batch's tensors and then the noise of each request."""
+        """Runs update number `update`. `inputs` are the batch's tensors, followed by the noise for each request."""
         metrics, *gradients = self._gradients(*self._gradient_inputs(inputs))
-        # Between the two compiled parts, since the compiler would spend a kernel on each piece.
+        # Concatenated outside the compiled functions, since the compiler would launch a kernel for each piece.
         pieces = [piece for pair in zip(self._padding, gradients, strict=False) for piece in pair] + self._padding[-1:]
         gradient = torch.cat([piece for piece in pieces if piece.numel()], dim=1).view_as(self._state.optimized.weights)
         self._optimize(*self._optimizer_inputs(update, metrics.contiguous(), gradient))
@@ -71,58 +74,66 @@ class PureUpdate:
     def _optimizer_inputs(self, update: Tensor, metrics: Tensor, gradient: Tensor) -> list[Tensor]:
         return [update, metrics, gradient, self._sums, self._not_finite_at, *self._state.optimized, *self._constants]
 
-    def _gradients_of_all(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def _batched_gradients(self, *inputs: Tensor) -> Sequence[Tensor]:
         graph = self._traced.graph
         if len(self._sums) > 1:
             outputs: Sequence[Tensor] = torch.vmap(torch.func.functionalize(graph))(*inputs)
             return outputs
         return [output[None] for output in graph(*(tensor[0] for tensor in inputs))]
 
-    def _padding_after_gradients(self) -> list[Tensor]:
+    def _gradient_padding(self) -> list[Tensor]:
         """The zeros before, between and after the gradients that make them one vector in the weights' layout."""
-        layout, weights = self._state.weights, self._state.optimized.weights
-        starts = [layout.blocks[name].start * BLOCK for name in self._traced.moving]
-        stops = [start + layout.shapes[name].numel() for start, name in zip(starts, self._traced.moving, strict=True)]
+        layout = self._state.weights
+        weights = self._state.optimized.weights
+        starts = [layout.blocks[name].start * BLOCK for name in self._traced.gradient_names]
+        stops = [
+            start + layout.shapes[name].numel() for start, name in zip(starts, self._traced.gradient_names, strict=True)
+        ]
         gaps = zip([0, *stops], [*starts, layout.size * BLOCK], strict=True)
         return [weights.new_zeros(len(weights), stop - start) for start, stop in gaps]
 
     def _optimize_in_place(
         self, update: Tensor, metrics: Tensor, gradient: Tensor, sums: Tensor, not_finite_at: Tensor, *tensors: Tensor
     ) -> tuple[()]:
-        """As `Learner.update` goes on from the gradients."""
+        """Clipping, Adam, the target update and the metric sums: what `Learner.update` does after the backward pass."""
         fields = len(OptimizedState._fields)
-        state, constants = OptimizedState(*tensors[:fields]), _Constants(*tensors[fields:])
-        if (most := self._algorithm.max_gradient_norm) is not None:
-            gradient = gradient * (most / (gradient.square().sum((1, 2), keepdim=True).sqrt() + 1e-6)).clamp(max=1)
+        state = OptimizedState(*tensors[:fields])
+        constants = _Constants(*tensors[fields:])
+        max_norm = self._algorithm.max_gradient_norm
+        if max_norm is not None:
+            gradient = gradient * (max_norm / (gradient.square().sum((1, 2), keepdim=True).sqrt() + 1e-6)).clamp(max=1)
         rates = constants.rates
         if self._algorithm.schedule == "cosine":
-            # cos², which unlike (1 + cos) / 2 stays exact towards the end in float32.
-            rates = (
-                rates * ((self._planned_updates - update).float() * (math.pi / 2 / self._planned_updates)).sin() ** 2
-            )
-        state.steps.add_(constants.moving)
-        steps = state.steps.index_select(1, constants.owners)[..., None]
-        means, squares = state.means.lerp(gradient, 1 - BETAS[0]), state.squares.lerp(gradient.square(), 1 - BETAS[1])
+            # (1 + cos) / 2, written as a squared sine, which stays accurate towards the end in float32.
+            angle = (self._planned_updates - update).float() * (math.pi / 2 / self._planned_updates)
+            rates = rates * angle.sin() ** 2
+        state.steps.add_(constants.has_gradient)
+        steps = state.steps.index_select(1, constants.parameter_indices)[..., None]
+        means = state.first_moments.lerp(gradient, 1 - BETAS[0])
+        squares = state.second_moments.lerp(gradient.square(), 1 - BETAS[1])
         if gradient.is_cpu:
             means, squares = (torch.where(moment.abs() < NEGLIGIBLE, 0, moment) for moment in (means, squares))
-        first, second = (-(steps * math.log(beta)).expm1() for beta in BETAS)
-        weights = state.weights - rates[:, None] / first * means / ((squares / second).sqrt() + EPSILON)
-        all_move = len(self._traced.moving) == len(self._state.weights.shapes)
-        moving = constants.moving[constants.owners][:, None]
-        for tensor, value in ((state.weights, weights), (state.means, means), (state.squares, squares)):
-            tensor.copy_(value if all_move else torch.where(moving, value, tensor))
-        if self._state.links:
-            shares = constants.target_rates * (update % constants.target_periods == 0)
-            state.targets.lerp_(state.weights.index_select(1, constants.sources), shares[:, None])
+        bias_correction1, bias_correction2 = (-(steps * math.log(beta)).expm1() for beta in BETAS)
+        step_sizes = rates[:, None] / bias_correction1
+        weights = state.weights - step_sizes * means / ((squares / bias_correction2).sqrt() + EPSILON)
+        all_have_gradients = len(self._traced.gradient_names) == len(self._state.weights.shapes)
+        has_gradient = constants.has_gradient[constants.parameter_indices][:, None]
+        for tensor, value in ((state.weights, weights), (state.first_moments, means), (state.second_moments, squares)):
+            tensor.copy_(value if all_have_gradients else torch.where(has_gradient, value, tensor))
+        if self._state.target_links:
+            polyak_rates = constants.target_rates * (update % constants.target_periods == 0)
+            state.targets.lerp_(state.weights.index_select(1, constants.source_blocks), polyak_rates[:, None])
         sums.add_(metrics)
         not_finite_at.copy_(not_finite_at.minimum(torch.where(metrics.isfinite(), math.inf, update.double())))
         return ()
 
     def move_metrics(self, totals: Sequence[MetricTotals]) -> None:
-        """To each learner's totals."""
+        """Adds the metric sums to each learner's totals, and clears them."""
         if self.count:
-            for learner, sums, updates in zip(totals, self._sums.tolist(), self._not_finite_at.tolist(), strict=True):
-                learner.add(self._traced.metrics, sums, self.count, updates)
+            for learner_totals, sums, not_finite_at in zip(
+                totals, self._sums.tolist(), self._not_finite_at.tolist(), strict=True
+            ):
+                learner_totals.add(self._traced.metrics, sums, self.count, not_finite_at)
         self.clear_metrics()
 
     def clear_metrics(self) -> None:
@@ -131,15 +142,17 @@ class PureUpdate:
         self.count = 0
 
 
-def _constants(learner: Learner, state: FlatState, moving: Sequence[str]) -> _Constants:
-    like, weights, targets = state.optimized.weights, state.weights, state.targets
-    rates = dict.fromkeys(weights.shapes, 0.0) | dict(zip(state.trained, learner.rates, strict=True))
-    sources = [block for link in state.links.values() for block in weights.blocks[link.source]]
+def _constants(learner: Learner, state: FlatState, gradient_names: Sequence[str]) -> _Constants:
+    like = state.optimized.weights
+    weights, targets, links = state.weights, state.targets, state.target_links
+    indices = {name: index for index, name in enumerate(weights.shapes)}
+    rates = dict.fromkeys(weights.shapes, 0.0) | dict(zip(state.trained_names, learner.parameter_rates, strict=True))
+    source_blocks = [block for link in links.values() for block in weights.blocks[link.source]]
     return _Constants(
-        moving=like.new_tensor([name in moving for name in weights.shapes], dtype=torch.bool),
-        owners=weights.per_block({name: number for number, name in enumerate(weights.shapes)}, like, torch.long),
+        has_gradient=like.new_tensor([name in gradient_names for name in weights.shapes], dtype=torch.bool),
+        parameter_indices=weights.per_block(indices, like, torch.long),
         rates=weights.per_block(rates, like, torch.float32),
-        sources=like.new_tensor(sources, dtype=torch.long),
-        target_rates=targets.per_block({name: link.rate for name, link in state.links.items()}, like, torch.float32),
-        target_periods=targets.per_block({name: link.every for name, link in state.links.items()}, like, torch.long),
+        source_blocks=like.new_tensor(source_blocks, dtype=torch.long),
+        target_rates=targets.per_block({name: link.rate for name, link in links.items()}, like, torch.float32),
+        target_periods=targets.per_block({name: link.every for name, link in links.items()}, like, torch.long),
     )

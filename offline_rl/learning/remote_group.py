@@ -14,17 +14,19 @@ _SECONDS_PER_COMMAND = 0.5
 
 
 class RemoteLearnerGroup:
-    def __init__(self, workers: WorkerGroup, work: LearnerSpec, resumed: TrainingState | None) -> None:
-        self._workers, self._updates_per_command = workers, 1
-        trainees = {
-            name: replace(module, data=module.data.for_remote_learners(workers.count))
-            for name, module in work.trainees.items()
+    def __init__(self, workers: WorkerGroup, spec: LearnerSpec, resumed: TrainingState | None) -> None:
+        self._workers = workers
+        self._updates_per_command = 1
+        trainable_modules = {
+            name: replace(module, data=module.data.for_remote_learners(workers.world_size))
+            for name, module in spec.trainable_modules.items()
         }
-        workers.call(_start, replace(work, trainees=trainees), resumed)
+        workers.call(_start, replace(spec, trainable_modules=trainable_modules), resumed)
 
-    def update(self, most: int) -> int:
-        """Every command costs a round trip, but progress and signals are handled only between two."""
-        count, started = min(most, self._updates_per_command), time.perf_counter()
+    def update(self, max_updates: int) -> int:
+        """Sizes each command to amortise its round trip, yet return often enough to handle progress and signals."""
+        count = min(max_updates, self._updates_per_command)
+        started = time.perf_counter()
         self._workers.call(_update, count)
         affordable = int(count * _SECONDS_PER_COMMAND / (time.perf_counter() - started))
         self._updates_per_command = max(1, min(4 * self._updates_per_command, affordable))
@@ -34,22 +36,22 @@ class RemoteLearnerGroup:
         return self._workers.call(_report, checkpoint)
 
 
-def _start(state: WorkerState, work: LearnerSpec, resumed: TrainingState | None) -> None:
+def _start(state: WorkerState, spec: LearnerSpec, resumed: TrainingState | None) -> None:
     state.close()
-    rank = RankInfo(state.rank, state.workers)
+    rank_info = RankInfo(state.rank, state.world_size)
     loaders = {
-        name: DataLoader(module.data, state.device, rank, work.training.batch_size)
-        for name, module in work.trainees.items()
+        name: DataLoader(module.data, state.device, rank_info, spec.training.batch_size)
+        for name, module in spec.trainable_modules.items()
     }
-    worker = state.enter_context(LearnerWorker(work, loaders, rank, state.device, resumed))
-    state.kept = LocalLearnerGroup([worker])
+    worker = state.enter_context(LearnerWorker(spec, loaders, rank_info, state.device, resumed))
+    state.learner_group = LocalLearnerGroup([worker])
 
 
 def _update(state: WorkerState, count: int) -> None:
     while count:
-        count -= state.kept.update(count)
+        count -= state.learner_group.update(count)
 
 
 def _report(state: WorkerState, checkpoint: bool) -> WorkerReport:
-    report: WorkerReport = state.kept.reports(checkpoint)[0]
+    report: WorkerReport = state.learner_group.reports(checkpoint)[0]
     return report

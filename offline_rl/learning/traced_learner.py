@@ -1,4 +1,4 @@
-"""Makes the updates of one or more learners in chunks, each as one CUDA graph where there is a GPU."""
+"""Runs the updates of one or more learners from a trace, in chunks. On a GPU each chunk is one CUDA graph."""
 
 import math
 import warnings
@@ -16,105 +16,121 @@ from offline_rl.learning.learner import Learner
 from offline_rl.learning.noise import NoiseRequest
 from offline_rl.learning.pure_update import PureUpdate
 
-_MOST_UPDATES_PER_GRAPH, _MOST_INPUT_BYTES = 32, 64 * 2**20
-_MOST_PHASES, _MOST_GRAPHS = 8, 48
+_MAX_UPDATES_PER_GRAPH = 32
+_MAX_INPUT_BYTES = 64 * 2**20
+_MAX_PHASES = 8
+_MAX_GRAPHS = 48
 _CHECKED_UPDATES = 4
 _TOLERANCES = {"float32": 0.05, "bfloat16": 0.4}
-"""Of the distance that the state moves. Adam makes much of the rounding in gradients that are nearly zero."""
+"""Allowed error relative to how far the state moved. Loose, since Adam amplifies rounding in near-zero gradients."""
 
 
 class TracedLearner:
-    """Drives eager learners that differ only in their state and their noise, and that have made equally many updates.
+    """Runs updates for eager learners that differ only in state and noise, and are at the same update.
 
-    It checks its first updates against theirs. After a mismatch or a failure it leaves the updates to them.
+    The first traced updates are checked against eager ones. After a mismatch or a failure, it falls back to eager.
     """
 
     def __init__(self, learners: Sequence[Learner], *, compile: bool, cuda_graphs: bool) -> None:
-        self._learners, self._compile, self._cuda_graphs = learners, compile, cuda_graphs
-        self._runner: _ChunkExecutor | None = None
-        self._unchecked = _CHECKED_UPDATES
-        self.gave_up: str | None = None
+        self._learners = learners
+        self._compile = compile
+        self._cuda_graphs = cuda_graphs
+        self._executor: _ChunkExecutor | None = None
+        self._updates_to_check = _CHECKED_UPDATES
+        self.eager_reason: str | None = None
+        """Why it fell back to eager updates, if it has."""
 
     @property
     def has_started(self) -> bool:
-        return self._runner is not None
+        return self._executor is not None
 
     def update(self, chunks: Sequence[Batch]) -> None:
-        """A chunk for each learner. Its tensors have a first axis with one entry for each update."""
-        done, count = 0, len(chunks[0]["mask"])
+        """Takes one chunk for each learner: its batches, stacked along a first axis."""
+        count = len(chunks[0]["mask"])
+        done = 0
         while done < count:
             rest = [map_tensors(lambda tensor, done=done: tensor[done:], chunk) for chunk in chunks]  # type: ignore[misc]
             # The first update sets running statistics, which would take a trace of its own.
-            if self.gave_up is not None or self._learners[0].updates == 0:
+            if self.eager_reason is not None or self._learners[0].updates == 0:
                 done += self._update_eagerly(rest, 1)
-            elif (runner := self._runner) is not None and self._unchecked <= 0 and (length := runner.ready_for(rest)):
-                runner.run(rest, length)
-                done += length
-            else:
-                done += self._update_and_check(rest)
+                continue
+            if self._executor is not None and self._updates_to_check <= 0:
+                length = self._executor.runnable_updates(rest)
+                if length:
+                    self._executor.run(rest, length)
+                    done += length
+                    continue
+            done += self._update_and_check(rest)
 
     def flush_metrics(self) -> None:
-        """Lets the learners' `drain` see them."""
-        if self._runner is not None:
-            for update in self._runner.updates.values():
-                update.move_metrics([learner.totals for learner in self._learners])
+        """Moves the traced updates' metrics from the device into the learners' totals."""
+        if self._executor is not None:
+            for update in self._executor.updates.values():
+                update.move_metrics([learner.metric_totals for learner in self._learners])
 
     def _update_eagerly(self, chunks: Sequence[Batch], count: int) -> int:
         for learner, chunk in zip(self._learners, chunks, strict=True):
-            for number in range(count):
-                learner.update(_batch(chunk, number))
+            for index in range(count):
+                learner.update(_batch_at(chunk, index))
         return count
 
     def _update_and_check(self, chunks: Sequence[Batch]) -> int:
         self.flush_metrics()
         try:
-            runner = self._runner = self._runner or _ChunkExecutor(self._learners, chunks[0], self._cuda_graphs)
-            before = runner.state.copy()
-            if runner.learn_phase(chunks, self._compile):
-                self._unchecked = _CHECKED_UPDATES
-            length = min(runner.ready_for(chunks), 2)
-            traced = runner.try_out(chunks, length)
+            if self._executor is None:
+                self._executor = _ChunkExecutor(self._learners, chunks[0], self._cuda_graphs)
+            executor = self._executor
+            before = executor.state.copy()
+            if executor.trace_next_phase(chunks, self._compile):
+                self._updates_to_check = _CHECKED_UPDATES
+            length = min(executor.runnable_updates(chunks), 2)
+            traced = executor.dry_run(chunks, length)
         # Tracing and compiling fail in many ways, and a real fault will show again in the eager update.
         except Exception as error:
-            self._compile &= not isinstance(error, Untraceable)
-            self._give_up(str(error) if isinstance(error, Untraceable) else _first_line(error))
+            if isinstance(error, Untraceable):
+                self._compile = False
+                self._fall_back(str(error))
+            else:
+                self._fall_back(_first_line(error))
             return 0
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
             self._update_eagerly(chunks, length)
-        if _agree(before, traced, runner.state.tensors(), _TOLERANCES[self._learners[0].precision]):
-            # So that the weights do not depend on where a run was resumed.
-            runner.state.restore(traced)
-            self._unchecked -= length
+        if _states_agree(before, traced, executor.state.tensors(), _TOLERANCES[self._learners[0].precision]):
+            # Keep the traced result, so that the weights do not depend on where a run was resumed.
+            executor.state.restore(traced)
+            self._updates_to_check -= length
         else:
-            self._give_up("its first traced updates differ from the plain ones")
+            self._fall_back("its first traced updates differ from the plain ones")
         return length
 
-    def _give_up(self, reason: str) -> None:
-        """On compiling first, if that leaves anything to gain."""
-        self._runner, name = None, type(self._learners[0].objective).__name__
+    def _fall_back(self, reason: str) -> None:
+        """Turns off compiling if the trace is still useful without it, and otherwise switches to eager updates."""
+        self._executor = None
+        name = type(self._learners[0].objective).__name__
         if self._compile and (self._cuda_graphs or len(self._learners) > 1):
             self._compile = False
             warn(f"{name} is trained without compiling, which is slower: {reason}.")
             return
-        self.gave_up = reason
+        self.eager_reason = reason
         for learner in self._learners:
-            # This puts an LSTM's weights back where cuDNN wants them.
-            learner.objective.to(learner.trained[0].device)
+            # This makes an LSTM's weights contiguous again, as cuDNN wants them.
+            learner.objective.to(learner.trained_parameters[0].device)
         warn(f"{name} is trained one operation at a time, which is slower on a GPU: {reason}.")
 
 
 class _ChunkExecutor:
-    """Holds the memory that the updates read, an update for each phase, and a graph for each sequence of phases."""
+    """Holds the static input buffers, a traced update for each phase, and a CUDA graph for each sequence of phases."""
 
     def __init__(self, learners: Sequence[Learner], chunk: Batch, cuda_graphs: bool) -> None:
-        self._learners, self.state = learners, FlatState(learners)
-        columns = tensors_in(_batch(chunk, 0))
-        fitting = _MOST_INPUT_BYTES // (len(learners) * sum(column.nbytes for column in columns))
-        self._capacity = min(max(fitting, 1), _MOST_UPDATES_PER_GRAPH)
+        self._learners = learners
+        self.state = FlatState(learners)
+        columns = tensors_in(_batch_at(chunk, 0))
+        updates_in_budget = _MAX_INPUT_BYTES // (len(learners) * sum(column.nbytes for column in columns))
+        self._capacity = min(max(updates_in_budget, 1), _MAX_UPDATES_PER_GRAPH)
         self._like = self.state.optimized.weights
         self._columns = [self._buffer(column.shape, column.dtype) for column in columns]
-        self._numbers = self._like.new_zeros(self._capacity, BLOCK, dtype=torch.long)[:, 0]
+        self._update_numbers = self._like.new_zeros(self._capacity, BLOCK, dtype=torch.long)[:, 0]
         self._offsets = torch.arange(self._capacity, device=self._like.device)
         self._noise: dict[NoiseRequest, Tensor] = {}
         self._capturer = GraphCapturer(self._like.device) if cuda_graphs else None
@@ -122,7 +138,7 @@ class _ChunkExecutor:
         self._graphs: dict[tuple[PureUpdate, ...], Callable[[], None]] = {}
 
     def _buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """[updates, learners, *shape], with every update aligned alike, since alignment decides how sums round."""
+        """Zeros shaped [updates, learners, *shape]. Every update is aligned alike, since alignment affects rounding."""
         size = len(self._learners) * math.prod(shape)
         rows = self._like.new_zeros(self._capacity, math.ceil(size / BLOCK) * BLOCK, dtype=dtype)
         return rows[:, :size].view(self._capacity, len(self._learners), *shape)
@@ -131,39 +147,40 @@ class _ChunkExecutor:
         first = self._learners[0]
         return [first.objective.phase(update) for update in range(first.updates, first.updates + count)]
 
-    def _fits(self, chunks: Sequence[Batch]) -> bool:
+    def _shapes_match(self, chunks: Sequence[Batch]) -> bool:
         return [column.shape[1:] for column in tensors_in(chunks[0])] == [column.shape[2:] for column in self._columns]
 
-    def ready_for(self, chunks: Sequence[Batch]) -> int:
+    def runnable_updates(self, chunks: Sequence[Batch]) -> int:
         """How many of the next updates to run at once: a power of two, so that few graphs are needed, or 0."""
         phases = self._phases(min(len(chunks[0]["mask"]), self._capacity))
-        known = next((number for number, phase in enumerate(phases) if phase not in self.updates), len(phases))
-        if not known or not self._fits(chunks):
+        traced = next((index for index, phase in enumerate(phases) if phase not in self.updates), len(phases))
+        if not traced or not self._shapes_match(chunks):
             return 0
-        length = 1 << known.bit_length() - 1
-        is_new = tuple(self.updates[phase] for phase in phases[:length]) not in self._graphs
-        return 1 if is_new and len(self._graphs) >= _MOST_GRAPHS else length
+        length = 1 << (traced.bit_length() - 1)
+        needs_new_graph = tuple(self.updates[phase] for phase in phases[:length]) not in self._graphs
+        return 1 if needs_new_graph and len(self._graphs) >= _MAX_GRAPHS else length
 
-    def learn_phase(self, chunks: Sequence[Batch], compile: bool) -> bool:
+    def trace_next_phase(self, chunks: Sequence[Batch], compile: bool) -> bool:
         """Traces the next update, if its phase is new, and says whether it was."""
-        first, (phase,) = self._learners[0], self._phases(1)
-        if not self._fits(chunks):
+        first = self._learners[0]
+        (phase,) = self._phases(1)
+        if not self._shapes_match(chunks):
             raise Untraceable("its batches change their shape")
         if phase in self.updates:
             return False
-        if len(self.updates) == _MOST_PHASES:
-            raise Untraceable(f"it has more than {_MOST_PHASES} phases")
-        update = PureUpdate(first, self.state, _batch(chunks[0], 0), first.updates)
+        if len(self.updates) == _MAX_PHASES:
+            raise Untraceable(f"it has more than {_MAX_PHASES} phases")
+        update = PureUpdate(first, self.state, _batch_at(chunks[0], 0), first.updates)
         for request in set(update.requests) - self._noise.keys():
             self._noise[request] = self._buffer(request.shape, torch.float32)
-        update.prepare(self._numbers[0], self._inputs(update, 0), compile)
+        update.prepare(self._update_numbers[0], self._inputs(update, 0), compile)
         self.updates[phase] = update
         return True
 
-    def try_out(self, chunks: Sequence[Batch], length: int) -> list[Tensor]:
-        """The state that the next updates would lead to. Nothing has changed afterwards."""
+    def dry_run(self, chunks: Sequence[Batch], length: int) -> list[Tensor]:
+        """Returns the state that the next updates would lead to, and leaves everything as it was."""
         before = self.state.copy()
-        positions = [learner.noise.state() for learner in self._learners]
+        noise_states = [learner.noise.state() for learner in self._learners]
         try:
             updates = self._load(chunks, length)
             if self._capturer is not None:
@@ -173,27 +190,30 @@ class _ChunkExecutor:
             return self.state.copy()
         finally:
             self.state.restore(before)
-            for learner, position in zip(self._learners, positions, strict=True):
-                learner.noise.restore(position)
+            for learner, noise_state in zip(self._learners, noise_states, strict=True):
+                learner.noise.restore(noise_state)
             for update in self.updates.values():
                 update.clear_metrics()
 
     def run(self, chunks: Sequence[Batch], length: int) -> None:
-        self._launch(updates := self._load(chunks, length))
+        updates = self._load(chunks, length)
+        self._launch(updates)
         for update in updates:
             update.count += 1
         for learner in self._learners:
             learner.updates += length
 
     def _load(self, chunks: Sequence[Batch], length: int) -> tuple[PureUpdate, ...]:
-        updates, first = tuple(self.updates[phase] for phase in self._phases(length)), self._learners[0].updates
+        """Fills the input buffers for the next `length` updates, and returns those updates."""
+        updates = tuple(self.updates[phase] for phase in self._phases(length))
+        first = self._learners[0].updates
         for buffer, columns in zip(self._columns, zip(*map(tensors_in, chunks), strict=True), strict=True):
-            parts = [column[:length] for column in columns]
-            buffer[:length] = parts[0][:, None] if len(parts) == 1 else torch.stack(parts, dim=1)
+            per_learner = [column[:length] for column in columns]
+            buffer[:length] = per_learner[0][:, None] if len(per_learner) == 1 else torch.stack(per_learner, dim=1)
         requests = [update.requests for update in updates]
         for row, learner in enumerate(self._learners):
             learner.noise.fill({request: buffer[:, row] for request, buffer in self._noise.items()}, first, requests)
-        torch.add(self._offsets, first, out=self._numbers)
+        torch.add(self._offsets, first, out=self._update_numbers)
         return updates
 
     def _launch(self, updates: tuple[PureUpdate, ...]) -> None:
@@ -205,25 +225,28 @@ class _ChunkExecutor:
 
     def _call(self, updates: Sequence[PureUpdate]) -> None:
         for row, update in enumerate(updates):
-            update(self._numbers[row], self._inputs(update, row))
+            update(self._update_numbers[row], self._inputs(update, row))
 
     def _inputs(self, update: PureUpdate, row: int) -> list[Tensor]:
         return [buffer[row] for buffer in (*self._columns, *(self._noise[request] for request in update.requests))]
 
 
-def _batch(chunk: Batch, number: int) -> Batch:
-    return map_tensors(lambda tensor: tensor[number], chunk)
+def _batch_at(chunk: Batch, index: int) -> Batch:
+    return map_tensors(lambda tensor: tensor[index], chunk)
 
 
-def _agree(before: Sequence[Tensor], traced: Sequence[Tensor], eager: Sequence[Tensor], tolerance: float) -> bool:
-    """Where the eager update diverged, there is nothing to compare with."""
-    for parts in zip(before, traced, eager, strict=True):
-        start, ours, expected = (part.double() for part in parts)
+def _states_agree(
+    before: Sequence[Tensor], traced: Sequence[Tensor], eager: Sequence[Tensor], tolerance: float
+) -> bool:
+    """Whether the traced and eager states are close. Tensors in which the eager update diverged are skipped."""
+    for tensors in zip(before, traced, eager, strict=True):
+        start, actual, expected = (tensor.double() for tensor in tensors)
         allowed = tolerance * (expected - start).norm() + 1e-6 * expected.norm()
-        if allowed.isfinite() and not (ours - expected).norm() <= allowed:
+        if allowed.isfinite() and not (actual - expected).norm() <= allowed:
             return False
     return True
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}".rstrip(".")
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:200]}".rstrip(".")

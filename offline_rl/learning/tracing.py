@@ -25,20 +25,20 @@ class TracedGradients:
     """(weights, targets, *buffers, *batch, *noise) to (metrics, *gradients). It changes buffers in place."""
     requests: tuple[NoiseRequest, ...]
     metrics: tuple[str, ...]
-    moving: tuple[str, ...]
+    gradient_names: tuple[str, ...]
     """The parameters that get a gradient."""
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor], **options: Any) -> fx.GraphModule:
-    """On fake tensors, so that nothing is computed, and a branch on a tensor's value is an error."""
-    graph = torch_private.trace_on_fake_tensors(lambda *given: function(*given), inputs, **options)
+    """Traces on fake tensors, so that nothing is computed, and a branch on a tensor's value is an error."""
+    graph = torch_private.trace_on_fake_tensors(lambda *arguments: function(*arguments), inputs, **options)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
 
 
 class _Losses(nn.Module):
-    """`functional_call` can only call `forward`."""
+    """Wraps an objective's losses as `forward`, the only method that `functional_call` can call."""
 
     def __init__(self, objective: Objective, precision: Precision) -> None:
         super().__init__()
@@ -49,30 +49,34 @@ class _Losses(nn.Module):
 
 
 def trace_gradients(learner: Learner, state: FlatState, batch: Batch, update: int) -> TracedGradients:
-    """For one learner, and for every update that has the same `phase` as this one."""
+    """Traces one learner's forward and backward pass. The graph serves every update with the same `phase`."""
     losses = _Losses(copy.deepcopy(learner.objective), learner.precision)
     noise = _requested_noise(losses, batch, update)
     metrics: list[str] = []
-    moving: list[str] = []
+    gradient_names: list[str] = []
 
     def gradients(weights: Tensor, targets: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = iter(inputs)
-        buffers = {name: next(given) for name in state.buffers}
-        columns = map_tensors(lambda _: next(given), batch)
-        drawn = dict(zip(noise, given, strict=True))
+        remaining_inputs = iter(inputs)
+        buffers = {name: next(remaining_inputs) for name in state.buffers}
+        columns = map_tensors(lambda _: next(remaining_inputs), batch)
+        noise_inputs = dict(zip(noise, remaining_inputs, strict=True))
         tensors = state.weights.views(weights) | state.targets.views(targets) | buffers
-        trained = {name: tensors[name].detach().requires_grad_() for name in state.trained}
+        trained = {name: tensors[name].detach().requires_grad_() for name in state.trained_names}
         named = {f"objective.{name}": tensor for name, tensor in (tensors | trained).items()}
-        step = UpdateStep(update, columns["mask"], lambda request, _: drawn[request], Collectives())
-        terms, (metrics[:], means) = torch.func.functional_call(losses, named, (columns, step))
-        found = torch.autograd.grad(terms, [*trained.values()], allow_unused=True) if terms else [None] * len(trained)
+        step = UpdateStep(update, columns["mask"], lambda request, _: noise_inputs[request], Collectives())
+        terms, (metric_names, means) = torch.func.functional_call(losses, named, (columns, step))
+        metrics[:] = metric_names
+        parameters = list(trained.values())
+        all_gradients = torch.autograd.grad(terms, parameters, allow_unused=True) if terms else [None] * len(trained)
         with torch.no_grad():
             for name, buffer in buffers.items():
-                latest = named[f"objective.{state.followed_buffers.get(name, name)}"]
+                latest = named[f"objective.{state.buffer_sources.get(name, name)}"]
                 if latest is not buffer:
                     buffer.copy_(latest)
-        by_name = {name: gradient for name, gradient in zip(trained, found, strict=True) if gradient is not None}
-        moving[:] = by_name
+        by_name = {
+            name: gradient for name, gradient in zip(trained, all_gradients, strict=True) if gradient is not None
+        }
+        gradient_names[:] = by_name
         return means, *(gradient.reshape(-1) for gradient in by_name.values())
 
     stacked = (state.optimized.weights, state.optimized.targets, *state.buffers.values())
@@ -81,23 +85,28 @@ def trace_gradients(learner: Learner, state: FlatState, batch: Batch, update: in
         graph = trace(gradients, [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs])
     if any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes):
         raise Untraceable("a network draws random numbers that do not come from `step`, as nn.Dropout does")
-    return TracedGradients(graph, tuple(noise), tuple(metrics), tuple(moving))
+    return TracedGradients(graph, tuple(noise), tuple(metrics), tuple(gradient_names))
 
 
 def _requested_noise(losses: _Losses, batch: Batch, update: int) -> dict[NoiseRequest, Tensor]:
-    """Zeros for each request. It refuses an objective that would change in ways that a trace cannot see."""
+    """Runs the losses to find their noise requests, and returns zeros for each.
+
+    Raises `Untraceable` if the objective has Python state that a trace would miss.
+    """
     noise: dict[NoiseRequest, Tensor] = {}
-    device, attributes = batch["mask"].device, []
+    device = batch["mask"].device
+    attributes = []
 
     def draw(request: NoiseRequest, _: int) -> Tensor:
         return noise.setdefault(request, torch.zeros(request.shape, device=device))
 
     # Twice, since the first call may fill a cache.
     for _ in range(2):
+        step = UpdateStep(update, batch["mask"], draw, Collectives())
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            losses(batch, step := UpdateStep(update, batch["mask"], draw, Collectives()))
+            losses(batch, step)
         attributes.append(_python_state(losses.objective))
-    if step.told_update and losses.objective.phase(update) is None:
+    if step.update_was_read and losses.objective.phase(update) is None:
         raise Untraceable("it reads step.update and has no phase(update)")
     for name, value in attributes[1].items():
         if attributes[0].get(name) != value:
@@ -108,7 +117,7 @@ def _requested_noise(losses: _Losses, batch: Batch, update: int) -> dict[NoiseRe
 def _python_state(objective: Objective) -> dict[str, Any]:
     def summary(value: Any) -> Any:
         if isinstance(value, list | dict):
-            return [summary(item) for item in (value.values() if isinstance(value, dict) else value)]
+            return [summary(element) for element in (value.values() if isinstance(value, dict) else value)]
         if isinstance(value, Tensor):
             return id(value), torch_private.in_place_changes(value)
         return value if isinstance(value, int | float | str) else id(value)
@@ -122,17 +131,21 @@ def _python_state(objective: Objective) -> dict[str, Any]:
 
 @contextmanager
 def _without_fused_rnns(module: nn.Module) -> Iterator[None]:
-    """Those of cuDNN and oneDNN read their weights' addresses. Convolutions must keep cuDNN's memory layout."""
-    usual = torch.backends.cudnn.enabled, torch_private.onednn_enabled()
+    """Turns off cuDNN and oneDNN inside RNNs, whose fused kernels read weight addresses that fake tensors lack.
+
+    They stay on elsewhere, since convolutions must keep cuDNN's memory layout.
+    """
+    original = torch.backends.cudnn.enabled, torch_private.onednn_enabled()
 
     def enable(cudnn: bool, mkldnn: bool) -> None:
         torch_private.set_cudnn_enabled(cudnn)
         torch_private.set_onednn_enabled(mkldnn)
 
-    for rnn in (part for part in module.modules() if isinstance(part, nn.RNNBase)):
-        rnn.register_forward_pre_hook(lambda *_: enable(False, False))
-        rnn.register_forward_hook(lambda *_: enable(*usual))
+    for submodule in module.modules():
+        if isinstance(submodule, nn.RNNBase):
+            submodule.register_forward_pre_hook(lambda *_: enable(False, False))
+            submodule.register_forward_hook(lambda *_: enable(*original))
     try:
         yield
     finally:
-        enable(*usual)
+        enable(*original)

@@ -26,7 +26,7 @@ from offline_rl.references import remember
 
 @dataclass(frozen=True)
 class TrainableModule:
-    """A module that is being trained."""
+    """A module that is not frozen, with what trains it."""
 
     data: DataSpec
     objective: Objective
@@ -35,27 +35,28 @@ class TrainableModule:
 
 @dataclass(frozen=True)
 class LearnerSpec:
-    """All that a learner is given. The pieces are fitted, and the networks have their first weights."""
+    """Everything that a learner needs to start. The pieces are fitted, and the networks are initialised."""
 
-    trainees: dict[str, TrainableModule]
+    trainable_modules: dict[str, TrainableModule]
     modules: dict[str, ModulePolicy]
     mapping: AgentToModule
     training: TrainingSettings
-    named: dict[str, Any]
-    """The classes that the policy names, which must keep those names in another process."""
+    named_classes: dict[str, Any]
+    """The classes that the saved policy refers to, by reference, so that another process names them the same."""
 
 
 @dataclass(frozen=True)
 class WorkerReport:
-    """Since the last one. What all learners have in common comes from the first alone."""
+    """What happened on one rank since its last report. State that all ranks share is sent by rank 0 alone."""
 
-    waited: float
+    wait_seconds: float
+    """Time spent waiting for data."""
     metrics: dict[str, float]
     failures: list[tuple[int, str]]
     """The first update at which a loss was not finite, and its name."""
     positions: dict[str, ReadPosition]
     tensors: dict[str, Tensor]
-    """For a checkpoint, if one was asked for."""
+    """This rank's part of a checkpoint, if one was asked for."""
     snapshot: Snapshot | None
 
 
@@ -68,61 +69,71 @@ class LearnerWorker(ExitStack):
 
     def __init__(
         self,
-        work: LearnerSpec,
+        spec: LearnerSpec,
         loaders: Mapping[str, DataLoader],
-        seat: RankInfo,
+        rank_info: RankInfo,
         device: torch.device,
         resumed: TrainingState | None,
     ) -> None:
         super().__init__()
-        self._work, self.seat, self.device, self.waited = work, seat, device, 0.0
+        self._spec = spec
+        self.rank_info = rank_info
+        self.device = device
+        self.wait_seconds = 0.0
         self.learners: dict[str, Learner] = {}
         self.feeds: dict[str, BatchFeed] = {}
-        self.training = training = work.training
-        remember(work.named)
-        for number, (name, trainee) in enumerate(work.trainees.items()):
-            samples, length = trainee.data.samples_in(training.batch_size), trainee.data.maker.length
+        self.training = training = spec.training
+        remember(spec.named_classes)
+        for index, (name, module) in enumerate(spec.trainable_modules.items()):
+            samples = module.data.samples_in(training.batch_size)
+            length = module.data.batch_maker.length
             loaders[name].preload()
             self.learners[name] = Learner(
-                trainee.objective.to(device),
-                trainee.algorithm,
+                module.objective.to(device),
+                module.algorithm,
                 planned_updates=training.updates,
-                seed=_seed(training.seed, number),
+                seed=_seed(training.seed, index),
                 precision="bfloat16" if training.precision == "bfloat16" else "float32",
-                peers=Collectives(seat, first_row=seat.share_of(samples).start * length, rows=samples * length),
+                collectives=Collectives(
+                    rank_info, first_row=rank_info.share_of(samples).start * length, global_rows=samples * length
+                ),
             )
             position = ReadPosition()
             if resumed is not None:
-                self.learners[name].restore(resumed.part(name), resumed.progress.updates)
-                position = resumed.progress.modules[name].positions[seat.rank]
+                self.learners[name].restore(resumed.tensors_under(name), resumed.progress.updates)
+                position = resumed.progress.modules[name].positions[rank_info.rank]
             chunks = self.enter_context(closing(loaders[name].chunks(training.batch_size, training.seed, position)))
             self.feeds[name] = BatchFeed(chunks, position)
         # For users' networks that draw their own numbers, as dropout does.
         self._generator = torch.default_generator
         if device.type == "cuda":
-            index = torch.cuda.current_device() if device.index is None else device.index
-            self._generator = torch.cuda.default_generators[index]
-        self._generator.manual_seed(_seed(training.seed, seat.rank, 1))
+            gpu = torch.cuda.current_device() if device.index is None else device.index
+            self._generator = torch.cuda.default_generators[gpu]
+        self._generator.manual_seed(_seed(training.seed, rank_info.rank, 1))
         if resumed is not None:
-            self._generator.set_state(resumed.tensors[f"random.{seat.rank}"])
+            self._generator.set_state(resumed.tensors[f"random.{rank_info.rank}"])
 
     def report(self, checkpoint: bool) -> WorkerReport:
-        work, leads = self._work, self.seat.rank == 0
+        spec = self._spec
+        is_chief = self.rank_info.rank == 0
         metrics: dict[str, float] = {}
         failures = []
-        tensors = {f"random.{self.seat.rank}": self._generator.get_state()} if checkpoint else {}
+        tensors = {f"random.{self.rank_info.rank}": self._generator.get_state()} if checkpoint else {}
         for name, learner in self.learners.items():
-            prefix = f"{name}/" if len(work.modules) > 1 else ""
+            prefix = f"{name}/" if len(spec.modules) > 1 else ""
             means, failure = learner.drain()
             metrics |= {prefix + key: value for key, value in means.items()}
-            failures += [] if failure is None else [(failure[0], prefix + failure[1])]
-            if checkpoint and leads:
-                targets = work.trainees[name].data.connectors.learner.state_dict()
+            if failure is not None:
+                update, loss_name = failure
+                failures.append((update, prefix + loss_name))
+            if checkpoint and is_chief:
+                targets = spec.trainable_modules[name].data.connectors.learner.state_dict()
                 state = prefixed(name, learner.state() | prefixed("targets", targets))
                 # Copies, since tied weights share their memory, which safetensors refuses.
-                tensors |= {key: own.detach().to("cpu", copy=True).contiguous() for key, own in state.items()}
-        waited, self.waited = self.waited, 0.0
+                tensors |= {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in state.items()}
+        wait_seconds = self.wait_seconds
+        self.wait_seconds = 0.0
         updates = next(iter(self.learners.values())).updates
-        snapshot = Snapshot.take(work.modules, work.mapping, updates) if leads else None
+        snapshot = Snapshot.take(spec.modules, spec.mapping, updates) if is_chief else None
         positions = {name: feed.position for name, feed in self.feeds.items()}
-        return WorkerReport(waited, metrics, failures, positions, tensors, snapshot)
+        return WorkerReport(wait_seconds, metrics, failures, positions, tensors, snapshot)

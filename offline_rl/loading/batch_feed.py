@@ -9,32 +9,39 @@ from offline_rl.loading.read_plan import ReadPosition
 
 class Chunk(NamedTuple):
     batches: Batch
-    """Its tensors have a first axis with one entry for each batch."""
+    """Several batches, stacked along a new first axis."""
     positions: list[ReadPosition]
-    """The one that follows each batch."""
+    """The read position after each batch."""
 
 
 class BatchFeed:
     def __init__(self, chunks: Iterator[Chunk], position: ReadPosition) -> None:
-        self._chunks, self._chunk, self._used = chunks, Chunk({}, []), 0
-        self._single: list[Batch] = []
+        self._chunks = chunks
+        self._chunk = Chunk({}, [])
+        self._used = 0
+        self._unstacked: list[Batch] = []
         self.position = position
-        """Of the next batch."""
+        """The read position of the next batch."""
 
     def ready(self) -> int:
         """Waits for batches, and says how many can be taken at once."""
         if self._used == len(self._chunk.positions):
-            self._chunk, self._used, self._single = next(self._chunks), 0, []
+            self._chunk = next(self._chunks)
+            self._used = 0
+            self._unstacked = []
         return len(self._chunk.positions) - self._used
 
     def take(self, count: int) -> Batch:
-        """Stacked. It must not be more than are `ready`."""
-        taken = slice(self._used, self._used + count)
-        self._used, self.position = taken.stop, self._chunk.positions[taken.stop - 1]
-        return map_tensors(lambda tensor: tensor[taken], self._chunk.batches)
+        """The next `count` batches, stacked. `count` must not exceed `ready()`."""
+        span = slice(self._used, self._used + count)
+        self.position = self._chunk.positions[span.stop - 1]
+        self._used = span.stop
+        return map_tensors(lambda tensor: tensor[span], self._chunk.batches)
 
     def take_one(self) -> Batch:
         self.ready()
-        self._single = self._single or unstack_batch(self._chunk.batches)
-        self._used, self.position = self._used + 1, self._chunk.positions[self._used]
-        return self._single[self._used - 1]
+        if not self._unstacked:
+            self._unstacked = unstack_batch(self._chunk.batches)
+        self.position = self._chunk.positions[self._used]
+        self._used += 1
+        return self._unstacked[self._used - 1]

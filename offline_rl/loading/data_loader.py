@@ -21,18 +21,20 @@ from offline_rl.loading.read_plan import RankInfo, ReadPlan, ReadPosition, Shard
 
 _MAX_BATCHES_PER_CHUNK = 64
 _MAX_ROWS_IN_ORDER = 4096
-_ONLY_LEARNER = RankInfo()
+_SINGLE_LEARNER = RankInfo()
 
 
 class DataLoader:
-    """It moves the pieces to its device. They must be fitted before batches are asked for: see `fit_pieces`."""
+    """Reads, shuffles and batches. It moves the connector pieces to its device; `fit_pieces` must have fitted them."""
 
     def __init__(
-        self, spec: DataSpec, device: torch.device, rank: RankInfo = _ONLY_LEARNER, batch_size: int = 1
+        self, spec: DataSpec, device: torch.device, rank_info: RankInfo = _SINGLE_LEARNER, batch_size: int = 1
     ) -> None:
         """Each learner gets the same share of the data as it has of a batch of `batch_size` rows."""
-        self.spec, self.device, self._maker = spec, device, spec.maker
-        self._plan = spec.reader.plan(rank, spec.samples_in(batch_size))
+        self.spec = spec
+        self.device = device
+        self._batch_maker = spec.batch_maker
+        self._plan = spec.reader.plan(rank_info, spec.samples_in(batch_size))
         self._resident_pool: EpisodePool | None = None
         self._stages_in_pool = 0
         spec.connectors.to(device)
@@ -47,9 +49,9 @@ class DataLoader:
         return self.spec.engine == "ray" and not self.resident
 
     def preload(self) -> None:
-        """Reads resident data now, and not with the first batch."""
+        """Reads resident data now, rather than with the first batch."""
         if self.resident:
-            self._read(self._plan.windows(0)[0], len(self._maker.stages))
+            self._read(self._plan.windows(0)[0], len(self._batch_maker.stages))
 
     def _read(self, slices: Sequence[ShardSlice], stages: int) -> EpisodePool:
         """A pool with the columns that the first `stages` stages add."""
@@ -64,73 +66,83 @@ class DataLoader:
         return self._resident_pool
 
     def every_step(self, stages: int | None = None) -> Iterator[Window]:
-        """Each step as the first `stages` stages leave it: by default all, and with 0 as it was recorded."""
-        applied = self._maker.stages[:stages]
-        next_stage = self._maker.stages[len(applied)] if len(applied) < len(self._maker.stages) else None
+        """Every step after the first `stages` pipeline stages: by default all of them, and with 0 as recorded."""
+        applied = self._batch_maker.stages[:stages]
+        next_stage = self._batch_maker.stages[len(applied)] if len(applied) < len(self._batch_maker.stages) else None
         for slices in self._plan.windows(0):
             pool = self._read(slices, len(applied))
-            yield from self._maker.steps(pool, torch.nonzero(pool.own).squeeze(1), applied, next_stage)
+            yield from self._batch_maker.steps(pool, torch.nonzero(pool.is_owned).squeeze(1), applied, next_stage)
             del pool
 
     def in_order(self) -> Iterator[Batch]:
         """Every step exactly once, in batches of no particular size."""
-        samples = max(1, min(CHUNK_BYTES // self._maker.sample_bytes, _MAX_ROWS_IN_ORDER // self._maker.length))
+        samples = max(
+            1, min(CHUNK_BYTES // self._batch_maker.sample_bytes, _MAX_ROWS_IN_ORDER // self._batch_maker.length)
+        )
         for slices in self._plan.windows(0):
-            pool = self._read(slices, len(self._maker.stages))
-            for rows in pool.starts(self._maker.length).split(samples):
+            pool = self._read(slices, len(self._batch_maker.stages))
+            for rows in pool.starts(self._batch_maker.length).split(samples):
                 if len(rows):
-                    yield self._maker.gather(pool, rows)
+                    yield self._batch_maker.gather(pool, rows)
 
     def chunks(self, batch_size: int, seed: int, start: ReadPosition, epochs: int | None = None) -> Generator[Chunk]:
         """The batches from `start` on, several at a time."""
-        # Ray must be started by this thread and not by a prefetching one, with which it would die.
+        # Start Ray here, since an embedded Ray would die with a prefetch thread that started it.
         if self.streams_through_ray:
             ensure_ray()
         self.preload()
         plan = replace(self._plan, seed=seed)
-        samples = len(plan.seat.share_of(self.spec.samples_in(batch_size)))
+        samples = len(plan.rank_info.share_of(self.spec.samples_in(batch_size)))
         yield from prefetched(self._chunks(plan, samples, start, epochs), ahead=2, device=self.device)
 
     def _pools(
         self, plan: ReadPlan, start: ReadPosition, epochs: int | None
     ) -> Generator[tuple[int, int, EpisodePool]]:
-        """Each pool with its epoch and its window's number."""
+        """Yields (epoch, window index, pool), from `start` on."""
         resident_windows = plan.windows(0) if self.resident else None
         for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
             for window, slices in enumerate(resident_windows or plan.windows(epoch)):
                 if (epoch, window) >= (start.epoch, start.window):
-                    yield epoch, window, self._read(slices, len(self._maker.stages))
+                    yield epoch, window, self._read(slices, len(self._batch_maker.stages))
 
     def _chunks(self, plan: ReadPlan, samples: int, start: ReadPosition, epochs: int | None) -> Generator[Chunk]:
-        pools, starts = self._pools(plan, start, epochs), None
+        pools = self._pools(plan, start, epochs)
+        starts = None
         with closing(pools if self.resident else prefetched(pools, ahead=1, device=self.device)) as ready_pools:
             for epoch, window, pool in ready_pools:
-                # Finding the starts makes a GPU finish all its work, so a resident pool's are kept.
+                # Finding the starts synchronises the GPU, so for a resident pool it is done once.
                 if starts is None or not self.resident:
-                    starts = pool.starts(self._maker.length)
+                    starts = pool.starts(self._batch_maker.length)
                 # A rank without data runs fully masked batches, so that the all-reduce does not hang.
                 if not samples:
-                    yield from itertools.repeat(Chunk(stack_batches(self._maker.padding(pool, 1), 1), [start]))
+                    yield from itertools.repeat(Chunk(stack_batches(self._batch_maker.padding(pool, 1), 1), [start]))
                 position = start if (epoch, window) == (start.epoch, start.window) else ReadPosition(epoch, window)
                 if len(starts):
                     yield from self._chunks_of_pool(pool, starts, plan, samples, position)
-                elif plan.seat.learners > 1 and position.batch == 0:
-                    yield Chunk(stack_batches(self._maker.padding(pool, samples), 1), [position._replace(batch=1)])
+                elif plan.rank_info.world_size > 1 and position.batch == 0:
+                    yield Chunk(
+                        stack_batches(self._batch_maker.padding(pool, samples), 1), [position._replace(batch=1)]
+                    )
                 del pool
 
     def _chunks_of_pool(
         self, pool: EpisodePool, starts: torch.Tensor, plan: ReadPlan, samples: int, position: ReadPosition
     ) -> Iterator[Chunk]:
-        """A chunk's batches are gathered, and go through the pieces, all at once."""
+        """All batches of a chunk are gathered, and go through the pieces, in one call."""
         epoch, window, served = position
-        per_chunk = min(max(1, CHUNK_BYTES // (samples * self._maker.sample_bytes)), _MAX_BATCHES_PER_CHUNK)
+        per_chunk = min(max(1, CHUNK_BYTES // (samples * self._batch_maker.sample_bytes)), _MAX_BATCHES_PER_CHUNK)
         order = upload({"order": plan.batches(epoch, window, len(starts), samples)}, self.device)["order"]
         # A resumed run gets the same chunks, since a batch's place in memory can change how sums round.
         for first in range(served - served % per_chunk, len(order), per_chunk):
-            chosen, skipped = order[first : first + per_chunk], max(served - first, 0)
-            if skipped >= len(chosen):
+            sample_indices = order[first : first + per_chunk]
+            skipped = max(served - first, 0)
+            if skipped >= len(sample_indices):
                 continue
-            with CAPTURE_LOCK if chosen.is_cuda else nullcontext():
-                batches = stack_batches(self._maker.gather(pool, starts.take(chosen.flatten())), len(chosen))
-            positions = [ReadPosition(epoch, window, first + number + 1) for number in range(skipped, len(chosen))]
+            with CAPTURE_LOCK if sample_indices.is_cuda else nullcontext():
+                batches = stack_batches(
+                    self._batch_maker.gather(pool, starts.take(sample_indices.flatten())), len(sample_indices)
+                )
+            positions = [
+                ReadPosition(epoch, window, first + offset + 1) for offset in range(skipped, len(sample_indices))
+            ]
             yield Chunk(map_tensors(itemgetter(slice(skipped, None)), batches), positions)

@@ -28,12 +28,12 @@ from offline_rl.storage.dataset import Dataset
 
 @dataclass(frozen=True)
 class DataSpec:
-    """It holds no rows, so it can be sent to other processes. Fitting sets the pieces' own state, and nothing else."""
+    """Holds no rows, so it can be sent to other processes. Fitting changes only the state inside the pieces."""
 
     agents: list[str]
     spaces: AgentSpaces
     connectors: Connectors
-    maker: BatchMaker
+    batch_maker: BatchMaker
     reader: ShardReader
     sums: TrajectorySums
 
@@ -51,10 +51,10 @@ class DataSpec:
 
     def samples_in(self, batch_size: int) -> int:
         """How many steps, or whole sequences, make a batch of at least this many rows."""
-        return math.ceil(batch_size / self.maker.length)
+        return math.ceil(batch_size / self.batch_maker.length)
 
-    def for_remote_learners(self, learners: int) -> Self:
-        return replace(self, reader=self.reader.for_remote_learners(learners))
+    def for_remote_learners(self, world_size: int) -> Self:
+        return replace(self, reader=self.reader.for_remote_learners(world_size))
 
 
 def describe_data(
@@ -78,34 +78,34 @@ def describe_data(
     pipelines = (
         Connectors(defaults=["learner"]) if connectors is None else make_connectors(connectors, spaces, DEFAULTS)
     )
-    rows = row_format(dataset, agents, pipelines.reads, selection)
-    if "reward" not in rows.columns:
+    pool_format = row_format(dataset, agents, pipelines.reads, selection)
+    if "reward" not in pool_format.columns:
         pipelines.keep_only_what_serves(())
-    shapes = {name: rows.columns[name][1] for name in pipelines.reads}
+    shapes = {name: pool_format.columns[name][1] for name in pipelines.reads}
     pipelines.build(Setup(spaces.observation, spaces.action, agents, discount, shapes, one_hot_up_to), look_back)
     pipelines.requires_grad_(False)
 
-    index = dataset.index.filter(selection.chosen)
+    index = dataset.index.filter(selection.mask)
     ends = index.filter(pc.is_in(index["agent"], pa.array(agents)))["end"]
     if len(ends) == 0:
         raise InputError(f"None of the chosen episodes has the agent {agents[0]!r}.")
-    open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
-    maker = BatchMaker(pipelines, sequences, rows.row_bytes, open_ends, next_actions)
-    reader = ShardReader.of(selection.of(dataset), rows, maker.context, memory, engine)
-    # Planning refuses a budget that is too small, which should be said before anything is read.
+    has_open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
+    batch_maker = BatchMaker(pipelines, sequences, pool_format.row_bytes, has_open_ends, next_actions)
+    reader = ShardReader.of(selection.apply_to(dataset), pool_format, batch_maker.context, memory, engine)
+    # Raises now, before anything is read, if the memory budget is too small.
     reader.plan(RankInfo())
-    return DataSpec(agents, spaces, pipelines, maker, reader, TrajectorySums(maker, reader.shards))
+    return DataSpec(agents, spaces, pipelines, batch_maker, reader, TrajectorySums(batch_maker, reader.shards))
 
 
 def _matching_agents(dataset: Dataset, patterns: str | Sequence[str]) -> list[str]:
-    known = dataset.manifest.agents
-    chosen = [agent for agent in known if matches(agent, [patterns] if isinstance(patterns, str) else patterns)]
-    if not chosen:
-        raise InputError(f"No agent of the dataset matches {patterns!r}. Its agents are: {', '.join(known)}.")
-    for agent in chosen:
-        if known[agent] != known[chosen[0]]:
+    space_ids = dataset.manifest.agents
+    matched = [agent for agent in space_ids if matches(agent, [patterns] if isinstance(patterns, str) else patterns)]
+    if not matched:
+        raise InputError(f"No agent of the dataset matches {patterns!r}. Its agents are: {', '.join(space_ids)}.")
+    for agent in matched:
+        if space_ids[agent] != space_ids[matched[0]]:
             raise InputError(
-                f"The agents {chosen[0]!r} and {agent!r} have different spaces, so they cannot share batches or a "
+                f"The agents {matched[0]!r} and {agent!r} have different spaces, so they cannot share batches or a "
                 "module. Choose agents that are alike."
             )
-    return chosen
+    return matched

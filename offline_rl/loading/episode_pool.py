@@ -1,4 +1,4 @@
-"""Trajectories in flat tensors, from which windows are gathered."""
+"""The replay buffer: trajectories in flat tensors, from which windows of steps are gathered."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
@@ -18,7 +18,7 @@ from offline_rl.loading.shards import Shard
 from offline_rl.storage.columns import from_binary
 
 ROW_OVERHEAD_BYTES = 32
-"""What a row needs beside its stored columns: its returns, and its place in the shuffled order."""
+"""Memory per row beyond its stored columns: its returns, and its index in the shuffled order."""
 
 
 class EpisodePool:
@@ -27,95 +27,102 @@ class EpisodePool:
     def __init__(
         self,
         tables: Iterable[pa.Table],
-        portions: Sequence[ShardSlice],
-        parts: Sequence[Shard],
-        format: RowFormat,
+        slices: Sequence[ShardSlice],
+        shards: Sequence[Shard],
+        row_format: RowFormat,
         device: torch.device,
     ) -> None:
-        self._spaces, self._agents, self.device = format.spaces, format.agents, device
-        self._offsets = list(accumulate((parts[portion.part].rows for portion in portions), initial=1))
+        """`tables` hold the decoded rows of `slices`, in order. The slices index into `shards`."""
+        self._spaces = row_format.spaces
+        self._agents = row_format.agents
+        self.device = device
+        self._offsets = list(accumulate((shards[shard_slice.shard_index].rows for shard_slice in slices), initial=1))
         self.rows = self._offsets[-1]
-        self._layout = PackedRows(format.columns)
+        self._layout = PackedRows(row_format.columns)
         records = np.zeros((self.rows, self._layout.size), np.uint8)
         wide = {
             name: np.zeros((self.rows, *shape), dtype)
-            for name, (dtype, shape) in format.columns.items()
+            for name, (dtype, shape) in row_format.columns.items()
             if name not in self._layout
         }
-        arrays = wide | {name: own.numpy() for name, own in self._layout.columns(torch.from_numpy(records)).items()}
+        arrays = wide | {name: view.numpy() for name, view in self._layout.columns(torch.from_numpy(records)).items()}
         filled = 1
         for table in tables:
             for batch in table.to_batches():
-                for name, (dtype, shape) in format.columns.items():
+                for name, (dtype, shape) in row_format.columns.items():
                     arrays[name][filled : filled + len(batch)] = from_binary(batch[name], dtype, shape)
                 filled += len(batch)
         if filled != self.rows:
             raise RuntimeError(f"The read gave {filled - 1} rows where the index has {self.rows - 1}.")
 
-        self.segments: dict[int, int] = {}
-        """By part: what to add to a step of its trajectory to get that step's row."""
-        self._others: list[slice] = []
-        """The samples that other learners serve."""
-        own, to_end, samples = np.zeros(self.rows, bool), arrays["remaining"], 0
-        for portion, offset in zip(portions, self._offsets, strict=False):
-            part = parts[portion.part]
-            first = offset - part.loaded.start + part.own.start
-            own[first : first + len(part.own)] = True
-            self._others += [
-                slice(samples, samples + portion.start),
-                slice(samples + portion.stop, samples + part.samples),
+        self.segment_offsets: dict[int, int] = {}
+        """For each shard that is a segment: what to add to a step of its trajectory to get that step's row."""
+        self._other_ranks_samples: list[slice] = []
+        is_owned = np.zeros(self.rows, bool)
+        row_arrays: dict[str, np.ndarray] = {"records": records, "is_owned": is_owned}
+        samples = 0
+        for shard_slice, offset in zip(slices, self._offsets, strict=False):
+            shard = shards[shard_slice.shard_index]
+            first_owned = offset - shard.loaded.start + shard.owned.start
+            is_owned[first_owned : first_owned + len(shard.owned)] = True
+            self._other_ranks_samples += [
+                slice(samples, samples + shard_slice.start),
+                slice(samples + shard_slice.stop, samples + shard.samples),
             ]
-            samples += part.samples
-            if part.is_segment:
-                self.segments[portion.part] = offset - part.loaded.start
-            if part.cut is not None:
-                to_end = to_end.copy() if to_end is arrays["remaining"] else to_end
-                to_end[offset : offset + part.rows] = np.arange(part.rows)[::-1]
-        marks = {"records": records, "own": own} | ({} if to_end is arrays["remaining"] else {"to_end": to_end})
-        sent = upload(marks, device)
-        self._records = sent["records"]
+            samples += shard.samples
+            if shard.is_segment:
+                self.segment_offsets[shard_slice.shard_index] = offset - shard.loaded.start
+            if shard.cut is not None:
+                # The trajectory's tail directly follows the segment, so its end is nearer than `remaining` says.
+                if "rows_to_end" not in row_arrays:
+                    row_arrays["rows_to_end"] = arrays["remaining"].copy()
+                row_arrays["rows_to_end"][offset : offset + shard.rows] = np.arange(shard.rows)[::-1]
+        uploaded = upload(row_arrays, device)
+        self._records = uploaded["records"]
         self.columns = upload(wide, device) | self._layout.columns(self._records)
-        self.own = sent["own"]
-        """All rows but those that are only around a segment."""
-        self._remaining = self.columns.pop("remaining")
-        self._to_end = sent.get("to_end", self._remaining)
+        self.is_owned = uploaded["is_owned"]
+        """bool [rows]: false for row 0, and for rows that are loaded only as a segment's context."""
+        remaining = self.columns.pop("remaining")
+        self._rows_to_end = uploaded.get("rows_to_end", remaining)
 
-    def runs(self, rows: int) -> Iterator[slice]:
-        """Runs of whole parts, each of about this many rows."""
+    def row_ranges(self, rows: int) -> Iterator[slice]:
+        """Splits the pool at shard boundaries into ranges of about this many rows."""
         for start, stop in cut_by_size(np.array(self._offsets), rows):
             yield slice(self._offsets[start], self._offsets[stop])
 
     def starts(self, length: int) -> Tensor:
         """The first row of each of the sequences of `length` steps into which the trajectories are cut."""
-        starts = torch.nonzero(self.own & self.columns["acted"] & (self.columns["step"] % length == 0)).squeeze(1)
-        if not (others := [samples for samples in self._others if samples.start < samples.stop]):
+        starts = torch.nonzero(self.is_owned & self.columns["acted"] & (self.columns["step"] % length == 0)).squeeze(1)
+        excluded = [samples for samples in self._other_ranks_samples if samples.start < samples.stop]
+        if not excluded:
             return starts
         served = torch.ones_like(starts, dtype=torch.bool)
-        for samples in others:
+        for samples in excluded:
             served[samples] = False
         return starts[served]
 
     def last_observed(self, rows: Tensor) -> Tensor:
-        """For each row, the row of its trajectory's last known observation, unless that terminated."""
-        closing = rows + self._to_end[rows]
-        return closing - (~self.columns["mask"][closing]).long()
+        """For each row, the row of its trajectory's last known observation. Arbitrary if the trajectory terminated."""
+        last_rows = rows + self._rows_to_end[rows]
+        return last_rows - (~self.columns["mask"][last_rows]).long()
 
     def window(self, rows: Tensor, back: int, ahead: int) -> Window:
         """The steps from `back` before each row to `ahead` after it."""
         index = rows[:, None]
         if back or ahead:
             shifts = torch.arange(-back, ahead + 1, device=self.device)
-            present = self._layout.columns(self._records.index_select(0, rows)[:, None])
-            index = (index + shifts) * ((shifts >= -present["step"]) & (shifts <= present["remaining"]))
-            if self.segments:
+            centre = self._layout.columns(self._records.index_select(0, rows)[:, None])
+            index = (index + shifts) * ((shifts >= -centre["step"]) & (shifts <= centre["remaining"]))
+            if self.segment_offsets:
                 # The outermost rows of a segment lack their neighbours. Nothing that is served depends on them.
                 index = index.clamp(0, self.rows - 1)
 
-        def gathered(column: Tensor) -> Tensor:
+        def gather(column: Tensor) -> Tensor:
             return column.index_select(0, index.flatten()).view(index.shape + column.shape[1:])
 
-        narrow = self._layout.columns(gathered(self._records))
+        narrow = self._layout.columns(gather(self._records))
         columns = {
-            name: narrow[name].contiguous() if name in narrow else gathered(own) for name, own in self.columns.items()
+            name: narrow[name].contiguous() if name in narrow else gather(column)
+            for name, column in self.columns.items()
         }
         return nested_window(columns, self._spaces, self._agents)

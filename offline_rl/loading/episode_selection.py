@@ -1,4 +1,4 @@
-"""A part of a dataset's trajectories, as the loader sees it."""
+"""The subset of a dataset's trajectories that the loader reads, such as the training split."""
 
 import copy
 from dataclasses import dataclass
@@ -9,22 +9,21 @@ import pyarrow as pa
 from offline_rl.episodes.spaces import AgentSpaces, Array
 from offline_rl.storage.dataset import Dataset
 
-NUMBER = "number"
-"""A column that the loader adds to the index: a trajectory's place among the chosen ones, or -1."""
+TRAJECTORY_NUMBER = "number"
+"""A column that the loader adds to the index: a trajectory's position among the selected ones, or -1."""
 
 
 @dataclass(frozen=True)
 class EpisodeSelection:
-    chosen: Array
-    """A flag per row of the index."""
+    mask: Array
+    """For each row of the dataset's index, whether that trajectory is selected."""
     spaces: AgentSpaces | None = None
-    """Into which the stored values are moved. They must cover the dataset's choices and words."""
+    """The spaces to which stored values are converted. They must cover the dataset's choices and vocabularies."""
     numbered: bool = False
-    """Whether batches say, as `trajectory`, which of the chosen ones each row is from."""
+    """Whether batches get a `trajectory` column, with each row's position among the selected trajectories."""
 
-    def of(self, dataset: Dataset) -> Dataset:
+    def apply_to(self, dataset: Dataset) -> Dataset:
         view = copy.copy(dataset)
-        view.index = dataset.index.append_column(
-            NUMBER, pa.array(np.where(self.chosen, np.cumsum(self.chosen) - 1, -1))
-        )
+        numbers = np.where(self.mask, np.cumsum(self.mask) - 1, -1)
+        view.index = dataset.index.append_column(TRAJECTORY_NUMBER, pa.array(numbers))
         return view

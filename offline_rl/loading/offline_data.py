@@ -1,4 +1,4 @@
-"""`OfflineData`: the public face of the loader, for training loops of one's own."""
+"""`OfflineData`: the loader's public interface, for custom training loops."""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing

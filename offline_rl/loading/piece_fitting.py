@@ -22,17 +22,18 @@ def fit_pieces(
 
     If given, `fitted` supplies the state of the input and action pieces, and `target_state` that of the others.
     """
-    loader, connectors = DataLoader(spec, device), spec.connectors
+    loader = DataLoader(spec, device)
+    connectors = spec.connectors
     if fitted is not None:
         connectors.env_to_module.load_state_dict(fitted.env_to_module.state_dict())
         connectors.module_to_env.load_state_dict(fitted.module_to_env.state_dict())
     if target_state is not None:
         connectors.learner.load_state_dict(target_state)
-    for number, stage in enumerate(spec.maker.stages):
-        given_state = target_state if stage.piece.pipeline == "learner" else fitted
-        if given_state is None:
-            stage.piece.fit(partial(loader.every_step, number))
+    for index, stage in enumerate(spec.batch_maker.stages):
+        existing_state = target_state if stage.piece.pipeline == "learner" else fitted
+        if existing_state is None:
+            stage.piece.fit(partial(loader.every_step, index))
         if isinstance(stage.piece, EpisodePiece) and spec.reader.has_segments:
-            spec = replace(spec, sums=spec.sums.with_cuts_of(number, spec.reader.segment_pools(device)))
+            spec = replace(spec, sums=spec.sums.with_cuts_of(index, spec.reader.segment_pools(device)))
             loader = DataLoader(spec, device)
     return loader

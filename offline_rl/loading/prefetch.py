@@ -1,4 +1,4 @@
-"""Makes an iterator's items in a thread, ahead of need."""
+"""Runs an iterator ahead of its consumer, in a background thread."""
 
 import ctypes
 import queue
@@ -12,13 +12,13 @@ import torch
 Item = TypeVar("Item")
 
 
-def _compute_alone() -> None:
+def _disable_openmp_in_this_thread() -> None:
     """Keeps this thread from starting OpenMP threads of its own.
 
     With more of those than cores, OpenMP puts them all to sleep between operations, which halves the learner's speed.
     `torch.set_num_threads` would also bind every thread that is started later.
     """
-    # torch sets a thread's number when that first asks for it.
+    # torch initialises a thread's count on first use, which would overwrite ours.
     torch.get_num_threads()
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).omp_set_num_threads(1)
@@ -27,7 +27,8 @@ def _compute_alone() -> None:
 def prefetched(items: Generator[Item], ahead: int, device: torch.device | None = None) -> Generator[Item]:
     """At most `ahead` items exist beside the one last yielded. Closing this generator ends the thread."""
     ready: queue.SimpleQueue[tuple[Item] | BaseException | None] = queue.SimpleQueue()
-    room, stopped = threading.Semaphore(ahead), threading.Event()
+    free_slots = threading.Semaphore(ahead)
+    stopped = threading.Event()
     # A new thread would otherwise open a context on the first GPU.
     gpu = None
     if device is not None and device.type == "cuda":
@@ -35,11 +36,11 @@ def prefetched(items: Generator[Item], ahead: int, device: torch.device | None =
 
     def produce() -> None:
         try:
-            _compute_alone()
+            _disable_openmp_in_this_thread()
             if gpu is not None:
                 torch.cuda.set_device(gpu)
             with closing(items):
-                while room.acquire() and not stopped.is_set():
+                while free_slots.acquire() and not stopped.is_set():
                     ready.put((next(items),))
         except StopIteration:
             ready.put(None)
@@ -52,11 +53,11 @@ def prefetched(items: Generator[Item], ahead: int, device: torch.device | None =
         while (message := ready.get()) is not None:
             if isinstance(message, BaseException):
                 raise message
-            room.release()
+            free_slots.release()
             yield message[0]
             del message
     finally:
         stopped.set()
-        room.release()
+        free_slots.release()
         if thread is not threading.current_thread():
             thread.join()

@@ -1,4 +1,4 @@
-"""Which data is read when: a pure function of the sizes, the seed, the budget, the batch and the learners."""
+"""Which data is read when: a pure function of the shard sizes, seed, memory budget, batch size and world size."""
 
 import math
 from dataclasses import dataclass
@@ -23,37 +23,38 @@ class ReadPosition(NamedTuple):
 
 
 class RankInfo(NamedTuple):
-    """Which of how many learners this is."""
+    """A learner's rank, and the number of learners."""
 
     rank: int = 0
-    learners: int = 1
+    world_size: int = 1
 
     def share_of(self, count: int) -> range:
-        return range(count * self.rank // self.learners, count * (self.rank + 1) // self.learners)
+        """This rank's contiguous share of `count` items."""
+        return range(count * self.rank // self.world_size, count * (self.rank + 1) // self.world_size)
 
 
 class ShardSlice(NamedTuple):
-    """A part, and which of its samples are served: all, unless another learner serves the rest."""
+    """A shard, and the range of its samples that this rank serves: all, unless another rank serves the rest."""
 
-    part: int
+    shard_index: int
     start: int
     stop: int
 
 
 @dataclass(frozen=True)
 class ReadPlan:
-    part_bytes: tuple[int, ...]
-    part_samples: tuple[int, ...]
+    shard_bytes: tuple[int, ...]
+    shard_samples: tuple[int, ...]
     budget: int
-    """Of each learner."""
-    seat: RankInfo
+    """Each learner's memory for pools, in bytes."""
+    rank_info: RankInfo
     batch_samples: int
-    """Of a whole batch. Each learner gets as much of the data as it has of that."""
+    """Samples per batch over all ranks. A rank's share of the data equals its share of these."""
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not self.resident and 2 * max(self.part_bytes) > self.budget:
-            needed = math.ceil(min(2 * max(self.part_bytes), sum(self.part_bytes)) / 1e6)
+        if not self.resident and 2 * max(self.shard_bytes) > self.budget:
+            needed = math.ceil(min(2 * max(self.shard_bytes), sum(self.shard_bytes)) / 1e6)
             raise InputError(
                 f"A memory budget of {self.budget:,} bytes cannot hold two of this dataset's row groups. "
                 f"Raise resources.memory to at least {needed}MB."
@@ -62,51 +63,58 @@ class ReadPlan:
     @cached_property
     def resident(self) -> bool:
         """Whether every learner's share is read once and stays."""
-        seats = (self.seat._replace(rank=rank) for rank in range(self.seat.learners))
-        return all(self._bytes(self._lasting_share(seat)) <= self.budget for seat in seats)
+        ranks = (self.rank_info._replace(rank=rank) for rank in range(self.rank_info.world_size))
+        return all(self._bytes(self._resident_share(rank_info)) <= self.budget for rank_info in ranks)
 
     def windows(self, epoch: int) -> list[list[ShardSlice]]:
-        """This learner's share of an epoch, in groups that are pooled together."""
+        """This rank's share of an epoch, split into windows: groups of shards that are in memory together."""
         if self.resident:
-            return [sorted(self._lasting_share(self.seat))]
+            return [sorted(self._resident_share(self.rank_info))]
         limit = self.budget // 2
-        order = self._order(np.random.default_rng([self.seed, 0, epoch]), math.ceil(sum(self.part_bytes) / limit))
-        share = self._share(order, self.seat)
-        sizes = np.array([self.part_bytes[portion.part] for portion in share])
-        middles, count = (np.cumsum(sizes) - sizes / 2) / sizes.sum(), math.ceil(sizes.sum() / limit)
-        # Windows of one size, since a small last one would be poorly mixed.
-        while np.bincount(numbers := (middles * count).astype(int), sizes).max() > limit:
+        order = self._order(np.random.default_rng([self.seed, 0, epoch]), math.ceil(sum(self.shard_bytes) / limit))
+        share = self._share(order, self.rank_info)
+        sizes = np.array([self.shard_bytes[shard_slice.shard_index] for shard_slice in share])
+        midpoints = (np.cumsum(sizes) - sizes / 2) / sizes.sum()
+        count = math.ceil(sizes.sum() / limit)
+        # Windows of equal size, since a small last one would be poorly mixed.
+        while True:
+            window_indices = (midpoints * count).astype(int)
+            if np.bincount(window_indices, sizes).max() <= limit:
+                break
             count += 1 + count // 32
-        firsts = np.unique(numbers, return_index=True)[1].tolist()
-        return [share[start:stop] for start, stop in pairwise([*firsts, len(share)])]
+        window_starts = np.unique(window_indices, return_index=True)[1].tolist()
+        return [share[start:stop] for start, stop in pairwise([*window_starts, len(share)])]
 
     def batches(self, epoch: int, window: int, samples: int, batch_size: int) -> Array:
         """[batches, batch_size]: every sample of a window, shuffled. The last batch is filled up from the first."""
-        order = np.random.default_rng([self.seed, 1, epoch, window, self.seat.rank]).permutation(samples)
+        order = np.random.default_rng([self.seed, 1, epoch, window, self.rank_info.rank]).permutation(samples)
         return np.resize(order, (math.ceil(samples / batch_size), batch_size))
 
-    def _bytes(self, portions: list[ShardSlice]) -> int:
-        return sum(self.part_bytes[portion.part] for portion in portions)
+    def _bytes(self, slices: list[ShardSlice]) -> int:
+        return sum(self.shard_bytes[shard_slice.shard_index] for shard_slice in slices)
 
-    def _lasting_share(self, seat: RankInfo) -> list[ShardSlice]:
-        return self._share(self._order(np.random.default_rng(0), 1), seat)
+    def _resident_share(self, rank_info: RankInfo) -> list[ShardSlice]:
+        return self._share(self._order(np.random.default_rng(0), 1), rank_info)
 
     def _order(self, rng: np.random.Generator, jitter: int) -> Array:
-        """An order of which every run is spread evenly over the stored one, however the data was sorted.
+        """A shard order in which any stretch is spread evenly over the stored order, however the data was sorted.
 
-        Multiples of the golden ratio do that. Parts first swap places with their neighbours, to change their company.
+        Multiples of the golden ratio give that. The shards are first shuffled locally, by up to `jitter` places, so
+        that different ones share a window in each epoch.
         """
-        count = len(self.part_bytes)
+        count = len(self.shard_bytes)
         nearly_stored = np.argsort(np.arange(count) + rng.uniform(0, jitter, count))
         return nearly_stored[np.argsort((np.arange(count) * _GOLDEN_RATIO + rng.random()) % 1)]
 
-    def _share(self, order: Array, seat: RankInfo) -> list[ShardSlice]:
-        """Shares are cut to the sample, or those of a small one would be drawn more often than the others."""
-        samples, own = np.array(self.part_samples)[order], seat.share_of(self.batch_samples)
-        bounds = (int(samples.sum()) * bound // self.batch_samples for bound in (own.start, own.stop))
+    def _share(self, order: Array, rank_info: RankInfo) -> list[ShardSlice]:
+        """A rank's part of `order`. It is cut by sample and not by shard, or a smaller share would be oversampled."""
+        samples = np.array(self.shard_samples)[order]
+        batch_share = rank_info.share_of(self.batch_samples)
+        bounds = (int(samples.sum()) * bound // self.batch_samples for bound in (batch_share.start, batch_share.stop))
         starts, stops = (np.clip(bound - (np.cumsum(samples) - samples), 0, samples) for bound in bounds)
-        portions = [
-            ShardSlice(int(order[at]), int(starts[at]), int(stops[at])) for at in np.flatnonzero(starts < stops)
+        slices = [
+            ShardSlice(int(order[position]), int(starts[position]), int(stops[position]))
+            for position in np.flatnonzero(starts < stops)
         ]
-        # A learner with no rows still needs some to stand in for them.
-        return portions or [ShardSlice(0, 0, 0)]
+        # A rank without samples still needs a shard from which to build its masked batches.
+        return slices or [ShardSlice(0, 0, 0)]

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 import torch
 
-from offline_rl.distributed.engine import choose_engine, placement, run_tasks
+from offline_rl.distributed.engine import choose_engine, find_placement, run_tasks
 from offline_rl.distributed.tasks import Placement
 from offline_rl.fs.paths import AnyPath
 from offline_rl.loading.episode_pool import ROW_OVERHEAD_BYTES, EpisodePool
@@ -31,7 +31,7 @@ class ShardReader:
     """Each learner's memory for pools, in bytes."""
     engine: Literal["local", "ray"]
     placement: Placement | None = None
-    """Where reads run. If None, that is found for each read."""
+    """The nodes on which reads run. If None, they are looked up for each read."""
 
     @classmethod
     def of(cls, dataset: Dataset, row_format: RowFormat, context: SampleContext, budget: int, engine: str) -> Self:
@@ -49,27 +49,28 @@ class ShardReader:
     def has_segments(self) -> bool:
         return any(shard.is_segment for shard in self.shards)
 
-    def plan(self, rank: RankInfo, batch_samples: int = 1) -> ReadPlan:
+    def plan(self, rank_info: RankInfo, batch_samples: int = 1) -> ReadPlan:
         sizes = tuple(shard.rows * (self.row_format.row_bytes + ROW_OVERHEAD_BYTES) for shard in self.shards)
-        return ReadPlan(sizes, tuple(shard.samples for shard in self.shards), self.budget, rank, batch_samples)
+        return ReadPlan(sizes, tuple(shard.samples for shard in self.shards), self.budget, rank_info, batch_samples)
 
-    def for_remote_learners(self, learners: int) -> Self:
+    def for_remote_learners(self, world_size: int) -> Self:
         """A learner's node may not see the files, so the job's process decides where they are read."""
-        return replace(self, placement=self._find_placement(learners))
+        return replace(self, placement=self._find_placement(world_size))
 
-    def _find_placement(self, learners: int) -> Placement:
+    def _find_placement(self, world_size: int) -> Placement:
         """Reads reserve no CPU, since learners may have reserved them all."""
-        nodes = placement(self.engine, [self.path])
-        return replace(nodes, unreserved=min(max(nodes.cpus // learners, 1), _MAX_CONCURRENT_READS))
+        placement = find_placement(self.engine, [self.path])
+        return replace(placement, unreserved_tasks=min(max(placement.cpus // world_size, 1), _MAX_CONCURRENT_READS))
 
     def segment_pools(self, device: torch.device) -> Iterator[EpisodePool]:
         """Every segment once, in pools that fit in the budget."""
         for window in self.plan(RankInfo()).windows(0):
-            if segments := [shard_slice for shard_slice in window if self.shards[shard_slice.part].is_segment]:
+            segments = [shard_slice for shard_slice in window if self.shards[shard_slice.shard_index].is_segment]
+            if segments:
                 yield self.read(segments, device)
 
     def read(self, slices: Sequence[ShardSlice], device: torch.device) -> EpisodePool:
-        shards = [self.shards[shard_slice.part] for shard_slice in slices]
+        shards = [self.shards[shard_slice.shard_index] for shard_slice in slices]
         size = sum(shard.rows for shard in shards) * self.row_format.row_bytes
         per_task = math.ceil(len(shards) / math.ceil(size / _TASK_BYTES))
         starts = range(0, len(shards), per_task)

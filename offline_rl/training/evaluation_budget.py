@@ -1,4 +1,4 @@
-"""Shares out the time that a run may spend on being judged by logged episodes."""
+"""The time budget for off-policy evaluation during a run."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,32 +6,43 @@ from contextlib import contextmanager
 
 from offline_rl.evaluation.off_policy.progress_monitor import FREE_SECONDS, ProgressMonitor
 
-_FINAL_RESERVE, _EARLY_SHARE = 1.5, 0.5
+_FINAL_RESERVE = 1.5
+"""Time set aside for the final evaluation, as a multiple of what the last one with models took."""
+_EARLY_SHARE = 0.5
+"""The share of the remaining time that an evaluation before the final one may take."""
 
 
 class EvaluationBudget:
-    """The final weights come first. Earlier ones get what is left, spread evenly over the training."""
+    """Reserves time for evaluating the final weights, and spreads the rest evenly over training."""
 
     def __init__(self, max_seconds: float | None, planned_updates: int) -> None:
-        self._max_seconds, self._planned_updates = max_seconds, planned_updates
-        self._spent, self._total, self._progress = 0.0, max_seconds or FREE_SECONDS, 0.0
+        self._max_seconds = max_seconds
+        self._planned_updates = planned_updates
+        self._spent = 0.0
+        self._total = max_seconds or FREE_SECONDS
+        self._progress = 0.0
         self._costs = {False: 0.0, True: 0.0}
-        """Of the last assessment without models, and with them."""
+        """Seconds that the last evaluation took, by whether it fitted models."""
 
     def trained(self, updates: int, seconds: float) -> None:
+        """Records training progress. Without `max_seconds`, the budget grows with the projected training time."""
         self._progress = updates / self._planned_updates
         self._total = self._max_seconds or FREE_SECONDS + seconds / self._progress
 
     def allows(self, fit_models: bool) -> bool:
-        """For weights that are not the final ones."""
-        cost, spare = self._costs[fit_models], self._total - _FINAL_RESERVE * self._costs[True]
+        """Whether there is time to evaluate weights that are not the final ones."""
+        cost = self._costs[fit_models]
+        spare = self._total - _FINAL_RESERVE * self._costs[True]
         return self._spent + cost <= spare and (self._spent <= spare * self._progress or not fit_models)
 
     @contextmanager
-    def watch(self, fit_models: bool, tell: Callable[[str, float], None]) -> Iterator[ProgressMonitor]:
+    def watch(self, fit_models: bool, on_progress: Callable[[str, float], None]) -> Iterator[ProgressMonitor]:
+        """Yields a monitor with this evaluation's time limit, and charges the block's time to the budget."""
         started = time.monotonic()
         try:
-            yield ProgressMonitor(tell, (self._total - self._spent) * (1 if self._progress == 1 else _EARLY_SHARE))
+            yield ProgressMonitor(
+                on_progress, (self._total - self._spent) * (1 if self._progress == 1 else _EARLY_SHARE)
+            )
         finally:
             self._costs[fit_models] = time.monotonic() - started
             self._spent += self._costs[fit_models]

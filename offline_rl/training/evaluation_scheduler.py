@@ -1,4 +1,4 @@
-"""Judges a run's weights as they come, by rollouts and by held-out episodes, and keeps the best."""
+"""Evaluates a run's weights during training, by rollouts and on held-out episodes, and keeps the best."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,22 +14,31 @@ from offline_rl.runs.writer import RunWriter
 from offline_rl.training.evaluation_budget import EvaluationBudget
 
 MetricsByUpdate = dict[int, dict[str, float]]
-"""Metrics, by the update of the weights that they are about."""
+"""Metrics, keyed by the update whose weights were evaluated."""
 
 
 def choose_measure(
-    asked: str, evaluator: RolloutEvaluator | None, assessor: OffPolicyEvaluator | None
+    rank_by: str, rollout_evaluator: RolloutEvaluator | None, off_policy_evaluator: OffPolicyEvaluator | None
 ) -> Measure | None:
-    if asked == "auto":
-        if evaluator is not None or assessor is None:
-            return "return" if evaluator else None
-        return "loss" if assessor.obstacle else "gain" if assessor.running else "fqe"
-    if asked == "return" and evaluator is None:
-        raise InputError("evaluation.rank_by is return, but there are no rollouts. Name an environment or an estimate.")
-    if asked != "return" and (assessor is None or (asked != "loss" and assessor.obstacle_to(asked))):
-        reason = "It needs evaluation.holdout." if assessor is None else assessor.obstacle_to(asked)
-        raise InputError(f"evaluation.rank_by cannot be {asked}. {reason}")
-    measure: Measure = asked  # type: ignore[assignment]
+    """Resolves `evaluation.rank_by`, and refuses a measure that this job cannot compute."""
+    if rank_by == "auto":
+        if rollout_evaluator is not None:
+            return "return"
+        if off_policy_evaluator is None:
+            return None
+        if off_policy_evaluator.obstacle:
+            return "loss"
+        return "gain" if off_policy_evaluator.running else "fqe"
+    if rank_by == "return":
+        if rollout_evaluator is None:
+            raise InputError(
+                "evaluation.rank_by is return, but there are no rollouts. Name an environment or an estimate."
+            )
+    elif off_policy_evaluator is None:
+        raise InputError(f"evaluation.rank_by cannot be {rank_by}. It needs evaluation.holdout.")
+    elif rank_by != "loss" and (reason := off_policy_evaluator.obstacle_to(rank_by)):
+        raise InputError(f"evaluation.rank_by cannot be {rank_by}. {reason}")
+    measure: Measure = rank_by  # type: ignore[assignment]
     return measure
 
 
@@ -37,89 +46,104 @@ class EvaluationScheduler:
     def __init__(
         self,
         run: RunWriter,
-        evaluator: RolloutEvaluator | None,
-        assessor: OffPolicyEvaluator | None,
-        time: EvaluationBudget,
+        rollout_evaluator: RolloutEvaluator | None,
+        off_policy_evaluator: OffPolicyEvaluator | None,
+        budget: EvaluationBudget,
     ) -> None:
-        self._run, self._evaluator, self._assessor, self.time = run, evaluator, assessor, time
-        self.has_work = evaluator is not None or assessor is not None
-        self._playing: dict[int, Snapshot] = {}
+        self._run = run
+        self._rollout_evaluator = rollout_evaluator
+        self._off_policy_evaluator = off_policy_evaluator
+        self.budget = budget
+        self.has_evaluators = rollout_evaluator is not None or off_policy_evaluator is not None
+        self._pending_snapshots: dict[int, Snapshot] = {}
         self._rows: MetricsByUpdate = {}
-        self.note = ""
+        self.status_text = ""
+        """The latest score, for the progress bar."""
 
-    def submit(self, snapshot: Snapshot, final: bool, tell: Callable[[str, float], None], again: bool = False) -> None:
-        """With `again`, only what the run's folder lacks for these weights."""
+    def submit(
+        self, snapshot: Snapshot, final: bool, on_progress: Callable[[str, float], None], only_missing: bool = False
+    ) -> None:
+        """Evaluates these weights. `only_missing` skips the evaluations that the run's folder already has for them."""
         record = self._run.record
 
         def is_done(results: Sequence[Evaluation | Assessment]) -> bool:
-            return any((own.updates, own.asked_by) == (snapshot.updates, record.judging) for own in results)
+            return any((result.updates, result.asked_by) == (snapshot.updates, record.judging) for result in results)
 
-        if self._evaluator is not None and not (again and is_done(self._run.evaluations())):
-            self._playing[snapshot.updates] = snapshot
-            self._evaluator.submit(snapshot)
-        if self._assessor is not None and not (again and is_done(self._run.assessments())):
-            self._assess(self._assessor, snapshot, final, tell)
+        if self._rollout_evaluator is not None and not (only_missing and is_done(self._run.evaluations())):
+            self._pending_snapshots[snapshot.updates] = snapshot
+            self._rollout_evaluator.submit(snapshot)
+        if self._off_policy_evaluator is not None and not (only_missing and is_done(self._run.assessments())):
+            self._assess(self._off_policy_evaluator, snapshot, final, on_progress)
 
     def _assess(
-        self, assessor: OffPolicyEvaluator, snapshot: Snapshot, final: bool, tell: Callable[[str, float], None]
+        self, evaluator: OffPolicyEvaluator, snapshot: Snapshot, final: bool, on_progress: Callable[[str, float], None]
     ) -> None:
         record = self._run.record
-        fit_models = final or (record.ranked_by in ("gain", "fqe", "dr") and self.time.allows(fit_models=True))
-        if not (fit_models or self.time.allows(fit_models=False)):
+        fit_models = final or (record.ranked_by in ("gain", "fqe", "dr") and self.budget.allows(fit_models=True))
+        if not (fit_models or self.budget.allows(fit_models=False)):
             return
-        with self.time.watch(fit_models, tell) as watch:
-            assessment = assessor.assess(snapshot.restore(), fit_models, watch)
+        with self.budget.watch(fit_models, on_progress) as monitor:
+            assessment = evaluator.assess(snapshot.restore(), fit_models, monitor)
         self._run.add_assessment(assessment.model_copy(update={"asked_by": record.judging}))
         for name, estimate in assessment.estimates.items():
             if final and name == record.ranked_by and isinstance(estimate, Unavailable):
-                warn(message := f"The final weights could not be ranked by {name}. {estimate.unavailable}")
+                message = f"The final weights could not be ranked by {name}. {estimate.unavailable}"
+                warn(message)
                 self._run.update(warnings=[*record.warnings, message])
         self._rows.setdefault(snapshot.updates, {}).update(_holdout_metrics(assessment))
-        self._rank(snapshot, None, assessment)
+        self._update_best(snapshot, None, assessment)
 
     def collect(self, wait: bool) -> MetricsByUpdate:
-        for evaluation in [] if self._evaluator is None else self._evaluator.collect(wait):
-            self._run.add_evaluation(evaluation.model_copy(update={"asked_by": self._run.record.judging}))
-            self._rows.setdefault(evaluation.updates, {}).update(_rollout_metrics(evaluation))
-            self._rank(self._playing.pop(evaluation.updates), evaluation, None)
+        """Stores the rollouts that have finished, and returns all evaluation metrics since the last call."""
+        if self._rollout_evaluator is not None:
+            for evaluation in self._rollout_evaluator.collect(wait):
+                self._run.add_evaluation(evaluation.model_copy(update={"asked_by": self._run.record.judging}))
+                self._rows.setdefault(evaluation.updates, {}).update(_rollout_metrics(evaluation))
+                self._update_best(self._pending_snapshots.pop(evaluation.updates), evaluation, None)
         rows, self._rows = self._rows, {}
         return rows
 
-    def _rank(self, snapshot: Snapshot, evaluation: Evaluation | None, assessment: Assessment | None) -> None:
-        measure, best = self._run.record.ranked_by, self._run.record.best
-        if measure is None or (score := measured(measure, evaluation, assessment)) is None:
+    def _update_best(self, snapshot: Snapshot, evaluation: Evaluation | None, assessment: Assessment | None) -> None:
+        measure = self._run.record.ranked_by
+        if measure is None:
             return
-        self.note, sign = f"{measure} {number(score.value)}", -1 if measure == "loss" else 1
-        trusted_best = best is not None and not best.doubted
+        score = measured(measure, evaluation, assessment)
+        if score is None:
+            return
+        self.status_text = f"{measure} {number(score.value)}"
+        sign = -1 if measure == "loss" else 1
+        best = self._run.record.best
+        has_trusted_best = best is not None and not best.doubted
         if not is_doubted(measure, assessment):
             if best is None or best.doubted or sign * score.value >= sign * best.value:
                 self._run.save_best(snapshot, score, doubted=False)
             return
-        self.note += " (doubted)"
-        # Doubted scores rank nothing, so without any others the final weights stand in.
-        if not trusted_best and snapshot.updates == self._run.record.job["training"]["updates"]:
+        self.status_text += " (doubted)"
+        # Doubted scores are not compared. If no score was trusted, the final weights are kept as the best.
+        if not has_trusted_best and snapshot.updates == self._run.record.job["training"]["updates"]:
             self._run.save_best(snapshot, score, doubted=True)
 
 
 def _rollout_metrics(evaluation: Evaluation) -> dict[str, float]:
     row = {f"evaluation/{key}": getattr(evaluation, key) for key in ("mean_return", "low", "high", "mean_length")}
-    several = len(evaluation.modules) > 1
+    has_several_modules = len(evaluation.modules) > 1
     for name, value in evaluation.discounted_returns.items():
-        row[f"evaluation/{f'{name}/' * several}discounted_return"] = value
-    if several:
-        row |= {f"{name}/mean_return": own.mean_return for name, own in evaluation.modules.items()}
+        prefix = f"{name}/" if has_several_modules else ""
+        row[f"evaluation/{prefix}discounted_return"] = value
+    if has_several_modules:
+        row |= {f"{name}/mean_return": module.mean_return for name, module in evaluation.modules.items()}
     return row | {f"callback/{name}": value for name, value in evaluation.metrics.items()}
 
 
 def _holdout_metrics(assessment: Assessment) -> dict[str, float]:
-    several = len(assessment.modules) > 1
-    row = {
-        f"holdout/{f'{name}/' * several}{key}": value
-        for name, fit in assessment.modules.items()
-        for key, value in fit.model_dump(exclude={"steps", "at_bound"}).items()
-    }
+    row: dict[str, float] = {}
+    for name, fit in assessment.modules.items():
+        prefix = f"{name}/" if len(assessment.modules) > 1 else ""
+        for key, value in fit.model_dump(exclude={"steps", "at_bound"}).items():
+            row[f"holdout/{prefix}{key}"] = value
     if assessment.verdict is not None and assessment.verdict.gain is not None:
         row["holdout/gain"] = assessment.verdict.gain.value
-    return row | {
-        f"holdout/{name}": own.value for name, own in assessment.estimates.items() if isinstance(own, Estimate)
-    }
+    for name, estimate in assessment.estimates.items():
+        if isinstance(estimate, Estimate):
+            row[f"holdout/{name}"] = estimate.value
+    return row

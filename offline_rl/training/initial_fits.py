@@ -11,38 +11,40 @@ from offline_rl.learning.worker import TrainableModule
 from offline_rl.loading.data_loader import DataLoader
 from offline_rl.policy.fallback import Fallback
 
-_MOST_ROWS = 2**17
-_RARE_STATES = 0.01
+_MAX_FALLBACK_ROWS = 2**17
+_RARE_STATE_FRACTION = 0.01
 
 
-def fit_reward_scales(trainee: TrainableModule, loader: DataLoader) -> None:
-    """Also after a warm start, since the new data may have other units."""
-    for module in trainee.objective.modules():
+def fit_reward_scales(trainable: TrainableModule, loader: DataLoader) -> None:
+    """Resets and fits the objective's reward scales, also after a warm start, as new data may have other units."""
+    for module in trainable.objective.modules():
         if isinstance(module, RewardScale):
             module.load_state_dict(RewardScale().state_dict())
-            if getattr(trainee.algorithm, "normalize_rewards", True):
-                module.fit(_targets(loader, "next_obs" in trainee.algorithm.needs))
+            if getattr(trainable.algorithm, "normalize_rewards", True):
+                module.fit(_rewards_and_discounts(loader, "next_obs" in trainable.algorithm.needs))
 
 
-def _targets(loader: DataLoader, bootstrapped: bool) -> Iterator[tuple[Tensor, Tensor]]:
+def _rewards_and_discounts(loader: DataLoader, bootstrapped: bool) -> Iterator[tuple[Tensor, Tensor]]:
     reward, discount = ("reward", "discount") if bootstrapped else ("returns", "final_discount")
     for window in loader.every_step():
-        known = window["acted"] & window["has_target"]
-        yield window[reward][known], window[discount][known]
+        valid = window["acted"] & window["has_target"]
+        yield window[reward][valid], window[discount][valid]
 
 
 def fit_fallback(fallback: Fallback, loader: DataLoader, steps: int, seed: int) -> None:
-    """`steps` is about how many the data has. Of a long log, a sample is enough."""
+    """Fits the fallback's novelty test and its clone, on a sample if the log is long. `steps` is the log's length."""
     generator = torch.Generator().manual_seed(seed)
     columns: dict[str, list[Tensor]] = {}
     for batch in loader.in_order():
-        kept = batch["mask"].cpu() & (torch.rand(len(batch["mask"]), generator=generator) * steps < _MOST_ROWS)
+        sampled = batch["mask"].cpu() & (
+            torch.rand(len(batch["mask"]), generator=generator) * steps < _MAX_FALLBACK_ROWS
+        )
         chunk = {"features": fallback.features(batch["obs"])}
         chunk |= {name: batch[name] for name in ("action", "action_mask") if name in batch}
         for name, values in chunk.items():
-            columns.setdefault(name, []).append(values.cpu()[kept])
+            columns.setdefault(name, []).append(values.cpu()[sampled])
     rows = {name: torch.cat(chunks) for name, chunks in columns.items()}
-    fallback.seen.fit(rows["features"][:, : fallback.size], _RARE_STATES, generator)
+    fallback.seen.fit(rows["features"][:, : fallback.size], _RARE_STATE_FRACTION, generator)
     features = fallback.clone_inputs(rows["features"])
     with seeded(seed):
         fit_clone(fallback.clone, features, rows["action"], rows.get("action_mask"))

@@ -23,129 +23,151 @@ from offline_rl.training.format_upgrades import upgraded_state
 from offline_rl.training.stop_signals import stop_requests
 
 StartGroup = Callable[[TrainingState | None], AbstractContextManager[LearnerGroup]]
-"""Takes the state from which the learners go on."""
+"""Starts the learners, from a checkpoint's state if one is given."""
 ShowProgress = Callable[[int], AbstractContextManager[Advance]]
-"""Takes the update from which training starts."""
+"""Opens a progress display, given the update at which training starts."""
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
 
 
 class LogInterval(NamedTuple):
+    """The outcome of the updates between two rows of `metrics.jsonl`."""
+
     metrics: dict[str, float]
     saved: bool
     stopping: bool
 
 
-class _StopJudging(Exception):
+class _EvaluationInterrupted(Exception):
     pass
 
 
 class TrainingLoop:
-    """It runs in the job's own process, which alone writes the run's folder, wherever the learners are."""
+    """Runs in the job's own process, which alone writes the run's folder, wherever the learners are."""
 
     def __init__(
         self,
         job: Job,
-        work: LearnerSpec,
+        learner_spec: LearnerSpec,
         run: RunWriter,
-        judge: EvaluationScheduler,
-        hooks: CallbackList,
-        check_claim: Callable[[], None],
+        scheduler: EvaluationScheduler,
+        callbacks: CallbackList,
+        check_lock: Callable[[], None],
     ) -> None:
-        self._job, self.work, self._run, self._judge, self._hooks = job, work, run, judge, hooks
-        self._check_claim, self._periods = check_claim, Periods.of(job)
-        self._mirrors: list[Callable[[dict[str, float]], None]] = []
-        self.updates, self.seconds, self.waited = 0, 0.0, 0.0
-        self.newest: Snapshot | None = None
-        self.last_good: Snapshot | None = None
+        self._job = job
+        self.learner_spec = learner_spec
+        self._run = run
+        self._scheduler = scheduler
+        self._callbacks = callbacks
+        self._check_lock = check_lock
+        self._periods = Periods.of(job)
+        self._metric_sinks: list[Callable[[dict[str, float]], None]] = []
+        self.updates = 0
+        self.seconds = 0.0
+        self.wait_seconds = 0.0
+        self.latest_snapshot: Snapshot | None = None
+        self.last_good_snapshot: Snapshot | None = None
         """The newest weights with which a loss was computed and came out finite."""
-        self.stop = Event()
+        self.stop_requested = Event()
 
-    def train(self, start_group: StartGroup, state: TrainingState | None, show: ShowProgress) -> None:
-        """Raises KeyboardInterrupt, after a checkpoint, if a signal asks it to stop."""
-        losses = 0
+    def train(self, start_group: StartGroup, state: TrainingState | None, show_progress: ShowProgress) -> None:
+        """Trains to the end, and restarts the learners from the last checkpoint if one dies.
+
+        If a signal asks it to stop, it saves a checkpoint and raises KeyboardInterrupt.
+        """
+        failures = 0
         while True:
-            self.go_back_to(state)
-            first = self.updates
+            self.rewind_to(state)
+            start_update = self.updates
             try:
-                with start_group(state) as group, self.mirrored():
-                    self._train(group, show)
+                with start_group(state) as group, self.tensorboard_logging():
+                    self._train(group, show_progress)
                 break
             except LearnerLost as error:
                 # The signal may have been sent to the learners too.
-                if self.stop.is_set():
+                if self.stop_requested.is_set():
                     raise KeyboardInterrupt from error
-                self._take_evaluations(wait=True)
+                self._log_evaluations(wait=True)
                 checkpoint = self._run.newest_checkpoint()
-                state = (
-                    None if checkpoint is None else upgraded_state(TrainingState.load(checkpoint), self.work.trainees)
-                )
-                kept = 0 if state is None else state.progress.updates
-                if (losses := 1 if kept > first else losses + 1) > self._job.resources.restarts:
-                    error.add_note(f"No restart is left (resources.restarts). --resume goes on from update {kept:,}.")
+                state = None
+                if checkpoint is not None:
+                    state = upgraded_state(TrainingState.load(checkpoint), self.learner_spec.trainable_modules)
+                resume_update = 0 if state is None else state.progress.updates
+                # Only failures in a row count, so a new checkpoint resets the count.
+                failures = 1 if resume_update > start_update else failures + 1
+                if failures > self._job.resources.restarts:
+                    error.add_note(
+                        f"No restart is left (resources.restarts). --resume goes on from update {resume_update:,}."
+                    )
                     raise
-                warn(f"{error}\nRestarting the learners from update {kept:,}.")
-                note = f"A learner died after update {self.updates:,}, and training went back to update {kept:,}."
-                self._run.update(warnings=[*self._run.record.warnings, note])
+                warn(f"{error}\nRestarting the learners from update {resume_update:,}.")
+                warning = (
+                    f"A learner died after update {self.updates:,}, and training went back to update {resume_update:,}."
+                )
+                self._run.update(warnings=[*self._run.record.warnings, warning])
 
-    def go_back_to(self, state: TrainingState | None) -> None:
-        self.updates, self.seconds, self.waited = (
-            (0, 0.0, 0.0) if state is None else (state.progress.updates, state.progress.seconds, state.progress.waited)
-        )
-        self._check_claim()
+    def rewind_to(self, state: TrainingState | None) -> None:
+        """Sets the counters and the run's folder back to a checkpoint, or to the start."""
+        self.updates = 0 if state is None else state.progress.updates
+        self.seconds = 0.0 if state is None else state.progress.seconds
+        self.wait_seconds = 0.0 if state is None else state.progress.waited
+        self._check_lock()
         self._run.rewind(self.updates)
-        self._hooks.updates, self._hooks.last_evaluation = self.updates, next(reversed(self._run.evaluations()), None)
+        self._callbacks.updates = self.updates
+        self._callbacks.last_evaluation = next(reversed(self._run.evaluations()), None)
 
     @contextmanager
-    def mirrored(self) -> Iterator[None]:
+    def tensorboard_logging(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(self._mirrors.clear)
+            stack.callback(self._metric_sinks.clear)
             if self._job.training.tensorboard:
-                self._mirrors.append(stack.enter_context(tensorboard_events(self._run)))
+                self._metric_sinks.append(stack.enter_context(tensorboard_events(self._run)))
             yield
 
-    def _train(self, group: LearnerGroup, show: ShowProgress) -> None:
+    def _train(self, group: LearnerGroup, show_progress: ShowProgress) -> None:
         reports = group.reports(checkpoint=False)
-        with show(self.updates) as advance, stop_requests(self.stop):
+        with show_progress(self.updates) as advance, stop_requests(self.stop_requested):
             self.begin(reports, advance)
             while not self.is_finished:
                 started = time.perf_counter()
-                self._update_until(self.next_row(), group, advance)
-                if not self.judge_row(self.close_row(group.reports, started), advance):
+                self._update_until(self.interval_end(), group, advance)
+                interval = self.finish_interval(group.reports, started)
+                if not self.evaluate_and_log(interval, advance):
                     raise KeyboardInterrupt
-            advance(self.updates, self._judge.note)
+            advance(self.updates, self._scheduler.status_text)
 
     @property
     def is_finished(self) -> bool:
         return self.updates == self._job.training.updates
 
     def begin(self, reports: list[WorkerReport], advance: Advance) -> None:
-        self.newest = self.last_good = snapshot = _snapshot_in(reports)
+        self.latest_snapshot = self.last_good_snapshot = snapshot = _snapshot_in(reports)
         if self.updates:
             self._run.save_policy(snapshot)
             # The process may have been killed between this checkpoint and its evaluation.
             if self._evaluation_is_due():
-                judged = self._submit(snapshot, advance, again=True)
-                self._take_evaluations(wait=judged and self.is_finished)
-                if not judged:
+                evaluated = self._submit(snapshot, advance, only_missing=True)
+                self._log_evaluations(wait=evaluated and self.is_finished)
+                if not evaluated:
                     raise KeyboardInterrupt
 
-    def _submit(self, snapshot: Snapshot, advance: Advance, again: bool = False) -> bool:
-        """Returns False if judging was given up because of a request to stop."""
-        shown = 0.0
+    def _submit(self, snapshot: Snapshot, advance: Advance, only_missing: bool = False) -> bool:
+        """Evaluates the snapshot. Returns False if a request to stop interrupted that."""
+        last_shown = 0.0
 
-        def tell(stage: str, share: float) -> None:
-            nonlocal shown
-            if self.stop.is_set():
-                raise _StopJudging
-            if (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_PROGRESS:
+        def on_progress(stage: str, share: float) -> None:
+            nonlocal last_shown
+            if self.stop_requested.is_set():
+                raise _EvaluationInterrupted
+            now = time.perf_counter()
+            if now - last_shown > _SECONDS_BETWEEN_PROGRESS:
                 advance(self.updates, f"judging: {stage}, {share:.0%}")
-                shown = now
+                last_shown = now
 
-        self._judge.time.trained(self.updates, self.seconds)
+        self._scheduler.budget.trained(self.updates, self.seconds)
         try:
-            self._judge.submit(snapshot, self.updates == self._job.training.updates, tell, again)
-        except _StopJudging:
+            self._scheduler.submit(snapshot, self.updates == self._job.training.updates, on_progress, only_missing)
+        except _EvaluationInterrupted:
             return False
         return True
 
@@ -153,76 +175,82 @@ class TrainingLoop:
         every = self._periods.evaluation
         return self.updates == self._job.training.updates or (every > 0 and self.updates % every == 0)
 
-    def next_row(self) -> int:
-        """The update of the next row of metrics, checkpoint or evaluation."""
-        periods = self._periods if self._judge.has_work else self._periods._replace(evaluation=0)
+    def interval_end(self) -> int:
+        """The next update at which a row of metrics, a checkpoint or an evaluation is due."""
+        periods = self._periods if self._scheduler.has_evaluators else self._periods._replace(evaluation=0)
         return min(self._job.training.updates, *((self.updates // period + 1) * period for period in periods if period))
 
-    def close_row(self, ask: Callable[[bool], list[WorkerReport]], started: float) -> LogInterval:
-        """Takes the metrics of the updates since `started`, and saves a checkpoint if one is due."""
-        assert self.newest is not None
-        first, stopping = self.newest.updates, self.stop.is_set() and not self.is_finished
+    def finish_interval(self, get_reports: Callable[[bool], list[WorkerReport]], started: float) -> LogInterval:
+        """Collects the metrics of the updates since the time `started`, and saves a checkpoint if one is due."""
+        assert self.latest_snapshot is not None
+        start_update = self.latest_snapshot.updates
+        stopping = self.stop_requested.is_set() and not self.is_finished
         saving = self.is_finished or stopping or self.updates % self._periods.checkpoint == 0
-        reports = ask(saving)
-        self._check_claim()
+        reports = get_reports(saving)
+        self._check_lock()
         metrics = {"update": self.updates, **reports[0].metrics}
-        self.newest = self._checked_snapshot(reports)
-        # Learners move in step, so the one that waited longest held up all.
-        self.waited += (waited := max(report.waited for report in reports))
-        self._hooks.updates = self.updates
+        self.latest_snapshot = self._checked_snapshot(reports)
+        # Learners run in lockstep, so the one that waited longest held up all.
+        waited = max(report.wait_seconds for report in reports)
+        self.wait_seconds += waited
+        self._callbacks.updates = self.updates
         if saving:
             self._save_checkpoint(reports, self.seconds + time.perf_counter() - started)
-        self.seconds += (seconds := time.perf_counter() - started)
-        metrics |= {"updates_per_second": (self.updates - first) / seconds, "data_wait_fraction": waited / seconds}
+        seconds = time.perf_counter() - started
+        self.seconds += seconds
+        metrics |= {
+            "updates_per_second": (self.updates - start_update) / seconds,
+            "data_wait_fraction": waited / seconds,
+        }
         return LogInterval(metrics | self._logged_by_callbacks(), saving, stopping)
 
-    def judge_row(self, row: LogInterval, advance: Advance) -> bool:
-        """Evaluates if that is due, and writes the row. Returns whether to go on."""
-        assert self.newest is not None
-        stopping = row.stopping
-        # Without a checkpoint here, the next row answers a request to stop.
-        if self._evaluation_is_due() and not stopping and not self._submit(self.newest, advance):
-            stopping = row.saved
-        self._take_evaluations(wait=self.is_finished, row=row.metrics)
+    def evaluate_and_log(self, interval: LogInterval, advance: Advance) -> bool:
+        """Evaluates if that is due, and writes the interval's row of metrics. Returns whether training continues."""
+        assert self.latest_snapshot is not None
+        stopping = interval.stopping
+        # If this interval saved no checkpoint, a request to stop waits for the next one, which will.
+        if self._evaluation_is_due() and not stopping and not self._submit(self.latest_snapshot, advance):
+            stopping = interval.saved
+        self._log_evaluations(wait=self.is_finished, row=interval.metrics)
         return not stopping
 
     def _update_until(self, target: int, group: LearnerGroup, advance: Advance) -> None:
-        shown = 0.0
+        last_shown = 0.0
         while self.updates < target:
             self.updates += group.update(target - self.updates)
-            if self.stop.is_set():
+            if self.stop_requested.is_set():
                 return
-            if (
-                self.updates < self._job.training.updates
-                and (now := time.perf_counter()) - shown > _SECONDS_BETWEEN_PROGRESS
-            ):
-                advance(self.updates, self._judge.note)
-                shown = now
+            now = time.perf_counter()
+            if self.updates < self._job.training.updates and now - last_shown > _SECONDS_BETWEEN_PROGRESS:
+                advance(self.updates, self._scheduler.status_text)
+                last_shown = now
 
     def _save_checkpoint(self, reports: list[WorkerReport], seconds: float) -> None:
         modules = {
             name: ModuleProgress(
-                algorithm=name_of(trainee.algorithm),
-                target_pieces=[piece.spec() for piece in trainee.data.connectors.learner],
+                algorithm=name_of(module.algorithm),
+                target_pieces=[piece.spec() for piece in module.data.connectors.learner],
                 positions=[report.positions[name] for report in reports],
             )
-            for name, trainee in self.work.trainees.items()
+            for name, module in self.learner_spec.trainable_modules.items()
         }
         state = TrainingState(
-            TrainingProgress(updates=self.updates, seconds=seconds, waited=self.waited, modules=modules),
+            TrainingProgress(updates=self.updates, seconds=seconds, waited=self.wait_seconds, modules=modules),
             {key: tensor for report in reports for key, tensor in report.tensors.items()},
         )
         folder = self._run.save_checkpoint(_snapshot_in(reports), state, self._job.training.keep_checkpoints)
         self._run.save_policy(_snapshot_in(reports))
-        self._hooks.call("on_checkpoint_saved", checkpoint=folder)
+        self._callbacks.call("on_checkpoint_saved", checkpoint=folder)
 
     def _checked_snapshot(self, reports: list[WorkerReport]) -> Snapshot:
-        assert self.newest is not None
-        assert self.last_good is not None
-        snapshot, failures = _snapshot_in(reports), list(reports[0].failures)
+        """The reported weights. Raises `TrainingDiverged` if they, or a loss, are not finite."""
+        assert self.latest_snapshot is not None
+        assert self.last_good_snapshot is not None
+        snapshot = _snapshot_in(reports)
+        failures = list(reports[0].failures)
         # The first update since the last snapshot used that snapshot's weights.
-        if all(update > self.newest.updates + 1 for update, _ in failures):
-            self.last_good = self.newest
+        if all(update > self.latest_snapshot.updates + 1 for update, _ in failures):
+            self.last_good_snapshot = self.latest_snapshot
         if not all(tensor.isfinite().all() for tensor in snapshot.weights.values()):
             failures.append((self.updates + 1, "A weight"))
         if failures:
@@ -230,26 +258,27 @@ class TrainingLoop:
             self._run.add_metrics({"update": self.updates, **reports[0].metrics})
             raise TrainingDiverged(
                 f"{culprit} stopped being finite at update {min(update, self.updates):,}, so training stopped. "
-                f"The last good policy, from update {self.last_good.updates:,}, is in {self._run.path / 'policy'}. "
-                "Try a lower algorithm.learning_rate or algorithm.max_gradient_norm."
+                f"The last good policy, from update {self.last_good_snapshot.updates:,}, is in "
+                f"{self._run.path / 'policy'}. Try a lower algorithm.learning_rate or algorithm.max_gradient_norm."
             )
         return snapshot
 
     def _logged_by_callbacks(self) -> dict[str, float]:
-        return {f"callback/{name}": value for name, value in self._hooks.take_logged().items()}
+        return {f"callback/{name}": value for name, value in self._callbacks.take_logged().items()}
 
-    def _take_evaluations(self, wait: bool, row: dict[str, float] | None = None) -> None:
-        """Writes `row` too. An evaluation of earlier weights gets a row of its own, under their update."""
-        rows = {updates: {"update": updates, **own} for updates, own in self._judge.collect(wait).items()}
+    def _log_evaluations(self, wait: bool, row: dict[str, float] | None = None) -> None:
+        """Writes finished evaluations and `row`. An evaluation of earlier weights gets its own row, at their update."""
+        rows = {updates: {"update": updates, **metrics} for updates, metrics in self._scheduler.collect(wait).items()}
         if row is not None:
             rows[self.updates] = row | rows.get(self.updates, {})
-        self._check_claim()
-        for updates, own in sorted(rows.items()):
-            self._hooks.updates = updates
-            self._hooks.call("on_train_result", metrics=dict(own))
-            self._run.add_metrics(own := own | self._logged_by_callbacks())
-            for mirror in self._mirrors:
-                mirror(own)
+        self._check_lock()
+        for updates, metrics in sorted(rows.items()):
+            self._callbacks.updates = updates
+            self._callbacks.call("on_train_result", metrics=dict(metrics))
+            full_row = metrics | self._logged_by_callbacks()
+            self._run.add_metrics(full_row)
+            for sink in self._metric_sinks:
+                sink(full_row)
 
 
 def _snapshot_in(reports: list[WorkerReport]) -> Snapshot:

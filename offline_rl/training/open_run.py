@@ -65,11 +65,11 @@ class OpenRun:
     loop: TrainingLoop
     hardware: Hardware
     loaders: dict[str, DataLoader]
-    """By module, for a learner in this process."""
+    """Each module's loader, for a learner in this process."""
     state: TrainingState | None
-    """What it goes on from."""
+    """The checkpoint that it resumes from."""
     needs_ray: bool
-    """Whether training itself does, now that the pieces are fitted and resident data is read."""
+    """Whether Ray is still needed, now that the pieces are fitted and resident data is read."""
 
 
 def algorithm_title(job: Job) -> str:
@@ -78,7 +78,7 @@ def algorithm_title(job: Job) -> str:
 
 @contextmanager
 def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collection[str]) -> Iterator[OpenRun]:
-    """A run that is ready to be trained in the block. Its record and report then say how the block ended."""
+    """Yields a run that is ready to train. Afterwards its record and report say how the block ended."""
     dataset = open_pinned(job.dataset, job.fingerprint)
     if job.fingerprint not in (None, dataset.fingerprint):
         raise InputError(
@@ -93,62 +93,67 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
 
     with ExitStack() as stack:
         stack.enter_context(using(dataset.name, dataset.version))
-        earlier = None
+        existing_run = None
         if resume and Run.is_at(folder):
-            check_claim = stack.enter_context(locked(folder))
-            earlier = RunWriter(folder)
-            job, earlier.record.job = with_stored_defaults(job, earlier.record.job)
+            check_lock = stack.enter_context(locked(folder))
+            existing_run = RunWriter(folder)
+            job, existing_run.record.job = with_stored_defaults(job, existing_run.record.job)
         else:
             RunWriter.check_free(folder, resume)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(job.training.seed)
         hardware = Hardware.find(job.resources)
-        checkpoint = None if earlier is None else earlier.newest_checkpoint()
-        assembly = TrainingSetup(job, dataset, allow, hardware, checkpoint)
-        untrained = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
+        checkpoint = None if existing_run is None else existing_run.newest_checkpoint()
+        setup = TrainingSetup(job, dataset, allow, hardware, checkpoint)
+        untrained = Snapshot.take(setup.modules, setup.mapping, 0).restore()
         check_can_act(untrained)
-        evaluator, warnings = _open_evaluator(job, dataset, allow, stack)
-        if evaluator is not None:
-            untrained.check_spaces(evaluator.spaces)
+        rollout_evaluator, warnings = _open_rollout_evaluator(job, dataset, allow, stack)
+        if rollout_evaluator is not None:
+            untrained.check_spaces(rollout_evaluator.spaces)
         if job.evaluation.animate:
-            if evaluator is None:
+            if rollout_evaluator is None:
                 raise InputError("evaluation.animate needs rollouts, and this job has none.")
-            animation(untrained, evaluator.rollouts, steps=1)
+            animation(untrained, rollout_evaluator.rollouts, steps=1)
 
-        record = _first_record(assembly, hardware, dataset, evaluator, warnings)
+        record = _initial_record(setup, hardware, dataset, rollout_evaluator, warnings)
         state = None if checkpoint is None else TrainingState.load(checkpoint)
-        if earlier is not None:
-            check_resumable(earlier.record, record, 0 if state is None else state.progress.updates)
+        if existing_run is not None:
+            check_resumable(existing_run.record, record, 0 if state is None else state.progress.updates)
         if state is not None:
-            state = upgraded_state(state, assembly.trainees)
-        work, loaders = _fit_and_load(assembly, hardware, checkpoint, state)
-        has_runners = evaluator is not None and job.evaluation.runners > 0
+            state = upgraded_state(state, setup.trainable_modules)
+        learner_spec, loaders = _fit_and_load(setup, hardware, checkpoint, state)
+        has_runners = rollout_evaluator is not None and job.evaluation.runners > 0
         needs_ray = hardware.remote or has_runners or any(loader.streams_through_ray for loader in loaders.values())
-        if assembly.holdout is not None:
-            stack.enter_context(using(assembly.holdout.dataset.name, assembly.holdout.dataset.version))
-        assessor = _open_assessor(job, assembly, record)
-        record.ranked_by = choose_measure(job.evaluation.rank_by, evaluator, assessor)
+        if setup.holdout is not None:
+            stack.enter_context(using(setup.holdout.dataset.name, setup.holdout.dataset.version))
+        off_policy_evaluator = _open_off_policy_evaluator(job, setup, record)
+        record.ranked_by = choose_measure(job.evaluation.rank_by, rollout_evaluator, off_policy_evaluator)
 
-        if earlier is None:
-            check_claim = stack.enter_context(locked(folder))
+        if existing_run is None:
+            check_lock = stack.enter_context(locked(folder))
             RunWriter.check_free(folder, resume)
         else:
-            record = carried_on(earlier.record, record)
+            record = carried_on(existing_run.record, record)
         run = RunWriter.create(folder, record)
         note_run(dataset.name, dataset.version, run.path)
-        hooks = CallbackList(job.callbacks) if evaluator is None else evaluator.hooks
-        time = EvaluationBudget(job.evaluation.estimates.max_seconds, job.training.updates)
-        loop = TrainingLoop(job, work, run, EvaluationScheduler(run, evaluator, assessor, time), hooks, check_claim)
+        callbacks = CallbackList(job.callbacks) if rollout_evaluator is None else rollout_evaluator.hooks
+        budget = EvaluationBudget(job.evaluation.estimates.max_seconds, job.training.updates)
+        scheduler = EvaluationScheduler(run, rollout_evaluator, off_policy_evaluator, budget)
+        loop = TrainingLoop(job, learner_spec, run, scheduler, callbacks, check_lock)
         try:
             yield OpenRun(run.path, loop, hardware, loaders, state, needs_ray)
-            if job.evaluation.animate and evaluator is not None and loop.newest is not None:
-                write_atomically(run.path / ANIMATION, animation(loop.newest.restore(), evaluator.rollouts))
+            if job.evaluation.animate and rollout_evaluator is not None and loop.latest_snapshot is not None:
+                gif = animation(loop.latest_snapshot.restore(), rollout_evaluator.rollouts)
+                write_atomically(run.path / ANIMATION, gif)
         except BaseException as error:
-            check_claim()
-            _close_stopped(run, loop, error)
+            check_lock()
+            _record_failure(run, loop, error)
             raise
-        rates = {"updates_per_second": loop.updates / loop.seconds, "data_wait_fraction": loop.waited / loop.seconds}
-        run.update(status="finished", **rates)
+        run.update(
+            status="finished",
+            updates_per_second=loop.updates / loop.seconds,
+            data_wait_fraction=loop.wait_seconds / loop.seconds,
+        )
         refresh_report(run)
 
 
@@ -165,74 +170,78 @@ def _fit_and_load(
     return spec, loaders
 
 
-def _open_assessor(job: Job, assembly: TrainingSetup, record: RunRecord) -> OffPolicyEvaluator | None:
+def _open_off_policy_evaluator(job: Job, setup: TrainingSetup, record: RunRecord) -> OffPolicyEvaluator | None:
     settings = job.evaluation.estimates
-    if assembly.holdout is None:
+    if setup.holdout is None:
         if settings != EstimateSettings():
             warn("evaluation.estimates will apply only to `evaluate --dataset`, since the job has no holdout.")
         return None
-    policy = Snapshot.take(assembly.modules, assembly.mapping, 0).restore()
+    policy = Snapshot.take(setup.modules, setup.mapping, 0).restore()
     discount = discount_for(settings, job.algorithm.model_dump().get("discount"))
     memory = memory_bytes(job.resources.memory)
-    evidence = without_trained(assembly.holdout, policy, training_sets(record), memory)
-    evidence = replace(evidence, running=record.terms.measure == "reward_per_step")
-    return OffPolicyEvaluator(policy, evidence, settings, discount, memory)
+    holdout = without_trained(setup.holdout, policy, training_sets(record), memory)
+    holdout = replace(holdout, running=record.terms.measure == "reward_per_step")
+    return OffPolicyEvaluator(policy, holdout, settings, discount, memory)
 
 
 def _new_folder(dataset: Dataset, algorithm: str) -> AnyPath:
-    return (
-        storage_folder()
-        / "runs"
-        / f"{dataset.name or 'dataset'}-{algorithm}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
-    )
+    name = f"{dataset.name or 'dataset'}-{algorithm}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+    return storage_folder() / "runs" / name
 
 
-def _open_evaluator(
+def _open_rollout_evaluator(
     job: Job, dataset: Dataset, allow: Collection[str], stack: ExitStack
 ) -> tuple[RolloutEvaluator | None, list[str]]:
-    """The job's own environment must be there. The dataset's is used if it can be."""
-    settings, stored = job.evaluation, dataset.manifest.environment
-    name = settings.env or (stored.id if stored else None)
+    """The evaluator, if there are rollouts, and warnings for the run's record.
+
+    An environment that the job names must be available. The dataset's is skipped with a warning if it is not.
+    """
+    settings = job.evaluation
+    dataset_env = dataset.manifest.environment
+    env_id = settings.env or (dataset_env.id if dataset_env else None)
     if settings.episodes == 0:
         return None, []
-    if name is None:
-        for key in (key for key in ("env_args", "runners") if getattr(settings, key)):
-            raise InputError(f"evaluation.{key} are set, but neither the job nor the dataset names an environment.")
+    if env_id is None:
+        for key in ("env_args", "runners"):
+            if getattr(settings, key):
+                raise InputError(f"evaluation.{key} are set, but neither the job nor the dataset names an environment.")
         return None, []
-    arguments = (stored.args if stored and stored.id == name else {}) | settings.env_args
+    arguments = (dataset_env.args if dataset_env and dataset_env.id == env_id else {}) | settings.env_args
     try:
         if settings.env is None:
-            require_permission(name, allow, f"The dataset {dataset.reference}")
-        rollouts = RolloutSpec(name, arguments, settings.envs, settings.max_steps, settings.episodes, settings.seed)
+            require_permission(env_id, allow, f"The dataset {dataset.reference}")
+        rollouts = RolloutSpec(env_id, arguments, settings.envs, settings.max_steps, settings.episodes, settings.seed)
         return stack.enter_context(open_evaluator(rollouts, settings.runners, job.callbacks)), []
     except (EnvironmentUnavailable, PermissionNeeded, NotAllowed) as error:
         if settings.env is not None or (settings.env_args and isinstance(error, WrongArguments)):
             raise
-        warn(message := f"Training without rollouts. {error}")
+        message = f"Training without rollouts. {error}"
+        warn(message)
         return None, [message]
 
 
-def _first_record(
-    assembly: TrainingSetup,
+def _initial_record(
+    setup: TrainingSetup,
     hardware: Hardware,
     dataset: Dataset,
-    evaluator: RolloutEvaluator | None,
+    rollout_evaluator: RolloutEvaluator | None,
     warnings: list[str],
 ) -> RunRecord:
-    job, returns = assembly.resolved_job(), np.sort(dataset.returns())
-    if evaluator is not None:
-        rollouts = evaluator.rollouts
+    job = setup.resolved_job()
+    returns = np.sort(dataset.returns())
+    if rollout_evaluator is not None:
+        rollouts = rollout_evaluator.rollouts
         job["evaluation"] |= {"env": rollouts.env, "env_args": to_jsonable_python(rollouts.env_args, fallback=repr)}
     if len(returns) > _RETURN_QUANTILES:
         returns = np.quantile(returns, (np.arange(_RETURN_QUANTILES) + 0.5) / _RETURN_QUANTILES)
     modules = {
         name: {
             "agents": module.agents,
-            "frozen": name not in assembly.trainees,
-            "engine": assembly.trainees[name].data.engine if name in assembly.trainees else None,
+            "frozen": name not in setup.trainable_modules,
+            "engine": setup.trainable_modules[name].data.engine if name in setup.trainable_modules else None,
             "pipelines": [repr(getattr(module.connectors, pipeline)) for pipeline in DEFAULTS],
         }
-        for name, module in assembly.modules.items()
+        for name, module in setup.modules.items()
     }
     software = {name: version(name) for name in ("offline-rl", "torch", "gymnasium", "numpy")}
     return RunRecord(
@@ -249,10 +258,13 @@ def _first_record(
     )
 
 
-def _close_stopped(run: RunWriter, loop: TrainingLoop, error: BaseException) -> None:
+def _record_failure(run: RunWriter, loop: TrainingLoop, error: BaseException) -> None:
     diverged = isinstance(error, TrainingDiverged)
-    status = "diverged" if diverged else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-    if (snapshot := loop.last_good if diverged else loop.newest) is not None:
+    status = "diverged" if diverged else "failed"
+    if isinstance(error, KeyboardInterrupt):
+        status = "interrupted"
+    snapshot = loop.last_good_snapshot if diverged else loop.latest_snapshot
+    if snapshot is not None:
         run.save_policy(snapshot)
     cause = str(error) if isinstance(error, OfflineRLError) else "".join(traceback.format_exception_only(error)).strip()
     if status == "interrupted":

@@ -1,4 +1,4 @@
-"""Trains runs that differ only in their seed with one update for all. Each stays an ordinary run."""
+"""Trains runs that differ only in their seed in lockstep, with one batched update. Each stays an ordinary run."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -21,8 +21,8 @@ from offline_rl.training.stop_signals import interruptible, stop_requests
 
 
 def train_together(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[str]) -> dict[str, Exception]:
-    """Starts or resumes each under its name in the folder. One that fails does not stop the others."""
-    with interruptible(), torch.random.fork_rng(devices=[]), _Runs() as runs:
+    """Starts or resumes each job under its name in the folder. Returns the errors of those that failed."""
+    with interruptible(), torch.random.fork_rng(devices=[]), _LockstepRuns() as runs:
         for name, job in jobs.items():
             runs.open(name, job, folder / name, allow)
         if not runs.need_ray:
@@ -32,30 +32,30 @@ def train_together(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[s
 
 
 @dataclass(frozen=True)
-class _Member:
+class _ActiveRun:
     loop: TrainingLoop
-    rank: LearnerWorker
+    worker: LearnerWorker
 
     def reports(self, checkpoint: bool) -> list[WorkerReport]:
-        return [self.rank.report(checkpoint)]
+        return [self.worker.report(checkpoint)]
 
 
-def _unshown(updates: int, note: str) -> None:
-    """A sweep shows its trials, not their updates."""
+def _ignore_progress(updates: int, note: str) -> None:
+    """A sweep reports progress by trial, not by update."""
 
 
-class _Runs(ExitStack):
+class _LockstepRuns(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._stacks: dict[str, ExitStack] = {}
-        self._members: dict[str, _Member] = {}
-        self._stop = Event()
+        self._active: dict[str, _ActiveRun] = {}
+        self._stop_requested = Event()
         self.need_ray = False
         self.errors: dict[str, Exception] = {}
 
     @contextmanager
-    def _apart(self, name: str) -> Iterator[None]:
-        """An error in the block ends only this run."""
+    def _isolating_errors(self, name: str) -> Iterator[None]:
+        """An error in the block closes this run and is recorded, while the others continue."""
         try:
             with ExitStack() as on_error:
                 on_error.push(self._stacks[name])
@@ -63,60 +63,65 @@ class _Runs(ExitStack):
                 on_error.pop_all()
         except Exception as error:
             self.errors[name] = error
-            self._members.pop(name, None)
+            self._active.pop(name, None)
 
     def open(self, name: str, job: Job, folder: AnyPath, allow: Collection[str]) -> None:
         stack = self._stacks[name] = self.enter_context(ExitStack())
-        with self._apart(name):
-            opened = stack.enter_context(opened_run(job, folder, True, allow))
+        with self._isolating_errors(name):
+            opened = stack.enter_context(opened_run(job, folder, resume=True, allow=allow))
             if opened.hardware.remote:
                 raise InputError("On a cluster, sweep.together needs the trials to be Ray tasks. Leave out at_once.")
             self.need_ray |= opened.needs_ray
-            loop, loop.stop = opened.loop, self._stop
-            loop.go_back_to(opened.state)
-            rank = stack.enter_context(
-                LearnerWorker(loop.work, opened.loaders, RankInfo(), opened.hardware.device, opened.state)
+            loop = opened.loop
+            loop.stop_requested = self._stop_requested
+            loop.rewind_to(opened.state)
+            worker = stack.enter_context(
+                LearnerWorker(loop.learner_spec, opened.loaders, RankInfo(), opened.hardware.device, opened.state)
             )
-            stack.enter_context(loop.mirrored())
-            member = self._members[name] = _Member(loop, rank)
-            loop.begin(member.reports(checkpoint=False), _unshown)
+            stack.enter_context(loop.tensorboard_logging())
+            run = self._active[name] = _ActiveRun(loop, worker)
+            loop.begin(run.reports(checkpoint=False), _ignore_progress)
             self._close_if_finished(name)
 
     def _close_if_finished(self, name: str) -> None:
-        if self._members[name].loop.is_finished:
-            del self._members[name]
+        if self._active[name].loop.is_finished:
+            del self._active[name]
             self._stacks[name].close()
 
     def train(self) -> None:
-        lockstep = None
-        with stop_requests(self._stop):
-            while self._members:
+        group = None
+        with stop_requests(self._stop_requested):
+            while self._active:
                 # After a kill some may have an older checkpoint, and catch up first.
-                updates = min(member.loop.updates for member in self._members.values())
-                behind = {name: member for name, member in self._members.items() if member.loop.updates == updates}
-                ranks = [member.rank for member in behind.values()]
-                lockstep = lockstep if lockstep is not None and lockstep.ranks == ranks else LocalLearnerGroup(ranks)
-                self._train_one_row(behind, lockstep)
+                updates = min(run.loop.updates for run in self._active.values())
+                behind = {name: run for name, run in self._active.items() if run.loop.updates == updates}
+                workers = [run.worker for run in behind.values()]
+                if group is None or group.workers != workers:
+                    group = LocalLearnerGroup(workers)
+                self._train_one_interval(behind, group)
 
-    def _train_one_row(self, members: Mapping[str, _Member], lockstep: LocalLearnerGroup) -> None:
-        first, started = next(iter(members.values())).loop, time.perf_counter()
-        updates, target = first.updates, first.next_row()
+    def _train_one_interval(self, runs: Mapping[str, _ActiveRun], group: LocalLearnerGroup) -> None:
+        first = next(iter(runs.values())).loop
+        started = time.perf_counter()
+        updates = first.updates
+        target = first.interval_end()
         while updates < target:
-            updates += lockstep.update(target - updates)
-            if self._stop.is_set():
+            updates += group.update(target - updates)
+            if self._stop_requested.is_set():
                 break
-        lockstep.flush_metrics()
-        rows: dict[str, LogInterval] = {}
-        for name, member in members.items():
-            member.loop.updates = updates
-            with self._apart(name):
-                rows[name] = member.loop.close_row(member.reports, started)
-        going_on: list[bool] = []
-        for name, row in rows.items():
-            with self._apart(name):
-                going_on.append(goes_on := members[name].loop.judge_row(row, _unshown))
-                if goes_on:
+        group.flush_metrics()
+        intervals: dict[str, LogInterval] = {}
+        for name, run in runs.items():
+            run.loop.updates = updates
+            with self._isolating_errors(name):
+                intervals[name] = run.loop.finish_interval(run.reports, started)
+        continuing: list[bool] = []
+        for name, interval in intervals.items():
+            with self._isolating_errors(name):
+                continues = runs[name].loop.evaluate_and_log(interval, _ignore_progress)
+                continuing.append(continues)
+                if continues:
                     self._close_if_finished(name)
-        # If the request came between two checkpoints, another update gives every run one.
-        if not all(going_on) and (first.is_finished or not any(going_on)):
+        # If the stop request came while the runs were saving, only some have a checkpoint. One more update saves all.
+        if not all(continuing) and (first.is_finished or not any(continuing)):
             raise KeyboardInterrupt

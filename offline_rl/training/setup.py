@@ -40,93 +40,100 @@ from offline_rl.training.warm_start import WarmStart, find_warm_start, matched_b
 
 
 class TrainingSetup:
-    """Checks everything that can be checked without reading the data."""
+    """Builds a job's modules, and checks all that can be checked without reading the data. `fit` then reads it."""
 
     def __init__(
         self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware, checkpoint: AnyPath | None = None
     ) -> None:
         UpdateMode.choose(job.training, hardware.device, job.resources.learners)
-        self._job, self._dataset, self._allow = job, dataset, allow
+        self._job = job
+        self._dataset = dataset
+        self._allow = allow
         self._device = torch.device("cpu") if hardware.remote else hardware.device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
-        trained, self.holdout = split_holdout(dataset, job.evaluation.holdout)
-        self._trained, self._begun = trained, {} if checkpoint is None else stored_spaces(checkpoint)
-        self._origins: dict[str, WarmStart | None] = {}
-        self._settings = {
-            name: own.model_copy(update={"init": own.init or job.init})
-            for name, own in (job.modules or _one_module_per_space(dataset)).items()
+        self._training_mask, self.holdout = split_holdout(dataset, job.evaluation.holdout)
+        self._resumed_spaces = {} if checkpoint is None else stored_spaces(checkpoint)
+        self._warm_starts: dict[str, WarmStart | None] = {}
+        self._module_settings = {
+            name: settings.model_copy(update={"init": settings.init or job.init})
+            for name, settings in (job.modules or _one_module_per_space(dataset)).items()
         }
-        self.mapping = AgentToModule({name: own.agents for name, own in self._settings.items()})
+        self.mapping = AgentToModule({name: settings.agents for name, settings in self._module_settings.items()})
         self.modules: dict[str, ModulePolicy] = {}
-        self.trainees: dict[str, TrainableModule] = {}
-        self._described: dict[str, Description] = {}
-        if all(own.frozen for own in self._settings.values()):
+        self.trainable_modules: dict[str, TrainableModule] = {}
+        self._connector_specs: dict[str, Description] = {}
+        if all(settings.frozen for settings in self._module_settings.values()):
             raise InputError("Every module is frozen, so there is nothing to train.")
         agents = list(dataset.spaces)
         positions = self.mapping.to_modules(agents)
-        for name, own in self._settings.items():
+        for name, settings in self._module_settings.items():
             if name in positions:
-                self._add(name, own, [agents[at] for at in positions[name]])
-            elif own.frozen and own.init is not None:
-                self.modules[name] = find_warm_start(name, own, {}, allow).module
+                self._add_module(name, settings, [agents[index] for index in positions[name]])
+            elif settings.frozen and settings.init is not None:
+                self.modules[name] = find_warm_start(name, settings, {}, allow).module
             else:
                 raise InputError(f"modules.{name} gets no agent. The dataset's agents are: {', '.join(agents)}.")
-        if job.fallback is True and all(self.modules[name].fallback is None for name in self.trainees):
+        if job.fallback is True and all(self.modules[name].fallback is None for name in self.trainable_modules):
             raise InputError(
                 "fallback recognises states by numbers and small categories, but there are only images or ids."
             )
         self._warn_of_unused_settings()
 
     def _warn_of_unused_settings(self) -> None:
-        """A job may repeat what its modules have from elsewhere, as when `init` is added to it."""
-        job, unused = self._job, {"model": True, "connectors": True}
+        """A setting that only repeats what a module has anyway gets no warning, as when `init` is added to a job."""
+        job = self._job
+        is_used = {"model": False, "connectors": not job.connectors}
         for name, module in self.modules.items():
-            own, given = self._settings[name], make_connectors(job.connectors or [], module.spaces, ())
-            has = [piece.spec() for pipeline in DEFAULTS for piece in getattr(module.connectors, pipeline)]
-            asked = [piece.spec() for piece in (*given.env_to_module, *given.module_to_env)]
-            unused["model"] &= not any(models_agree(job.model, model) for model in (module.model, ModelSettings()))
-            unused["connectors"] &= bool(job.connectors) and (
-                own.connectors is not None or any(spec not in has for spec in asked)
-            )
-        for key in (key for key, flag in unused.items() if flag):
-            warn(f"The job's `{key}` is not used, since every module has its own or takes it from init.")
+            job_connectors = make_connectors(job.connectors or [], module.spaces, ())
+            module_specs = [piece.spec() for pipeline in DEFAULTS for piece in getattr(module.connectors, pipeline)]
+            job_specs = [piece.spec() for piece in (*job_connectors.env_to_module, *job_connectors.module_to_env)]
+            if any(models_agree(job.model, model) for model in (module.model, ModelSettings())):
+                is_used["model"] = True
+            if self._module_settings[name].connectors is None and all(spec in module_specs for spec in job_specs):
+                is_used["connectors"] = True
+        for key, used in is_used.items():
+            if not used:
+                warn(f"The job's `{key}` is not used, since every module has its own or takes it from init.")
 
-    def _add(self, name: str, own: ModuleSettings, agents: list[str]) -> None:
-        job, spaces = self._job, self._dataset.spaces[agents[0]]
+    def _add_module(self, name: str, settings: ModuleSettings, agents: list[str]) -> None:
+        job = self._job
+        spaces = self._dataset.spaces[agents[0]]
         by_agent = {agent: self._dataset.spaces[agent] for agent in agents}
-        begun = self._begun.get(name)
-        origin = None if own.init is None else find_warm_start(name, own, by_agent, self._allow, begun)
-        earlier = None if origin is None else origin.module
-        if own.frozen and earlier is not None:
-            self.modules[name] = earlier
+        resumed_spaces = self._resumed_spaces.get(name)
+        warm_start = None
+        if settings.init is not None:
+            warm_start = find_warm_start(name, settings, by_agent, self._allow, resumed_spaces)
+        source_module = None if warm_start is None else warm_start.module
+        if settings.frozen and source_module is not None:
+            self.modules[name] = source_module
             return
-        if own.frozen:
+        if settings.frozen:
             warn(f"modules.{name} is frozen and has no init, so it acts with untrained weights.")
 
-        if earlier is not None:
-            spaces = matched_by_name(begun or earlier.spaces, spaces, str(own.init))
-        model = earlier.model if earlier is not None else own.model or job.model
+        if source_module is not None:
+            spaces = matched_by_name(resumed_spaces or source_module.spaces, spaces, str(settings.init))
+        model = source_module.model if source_module is not None else settings.model or job.model
         defaults = [pipeline for pipeline in DEFAULTS if getattr(job.default_connectors, pipeline)]
-        connectors = make_connectors(job.connectors if own.connectors is None else own.connectors, spaces, defaults)
-        if earlier is not None:
-            connectors.env_to_module, connectors.module_to_env = (
-                earlier.connectors.env_to_module,
-                earlier.connectors.module_to_env,
-            )
-        self._described[name] = describe(connectors)
+        pieces = job.connectors if settings.connectors is None else settings.connectors
+        connectors = make_connectors(pieces, spaces, defaults)
+        if source_module is not None:
+            connectors.env_to_module = source_module.connectors.env_to_module
+            connectors.module_to_env = source_module.connectors.module_to_env
+        self._connector_specs[name] = describe(connectors)
         connectors.keep_only_what_serves(job.algorithm.needs)
+        trainable_count = sum(not module.frozen for module in self._module_settings.values())
         data = describe_data(
             self._dataset,
             connectors=connectors,
             agents=agents,
             discount=job.algorithm.discount,
             sequences=None if model.memory is None else model.memory.sequences,
-            look_back=max(job.look_back, 0 if earlier is None else earlier.connectors.look_back),
+            look_back=max(job.look_back, 0 if source_module is None else source_module.connectors.look_back),
             next_actions="next_action" in job.algorithm.needs,
             one_hot_up_to=model.one_hot_limit,
             engine=self._engine,
-            memory=memory_bytes(job.resources.memory) // sum(not other.frozen for other in self._settings.values()),
-            selection=EpisodeSelection(self._trained, spaces),
+            memory=memory_bytes(job.resources.memory) // trainable_count,
+            selection=EpisodeSelection(self._training_mask, spaces),
         )
         if job.algorithm.needs and not data.has_rewards:
             raise InputError(
@@ -139,18 +146,19 @@ class TrainingSetup:
             raise InputError(
                 f"{type(algorithm).__name__}.build must return an Objective whose policy is from networks.policy()."
             )
-        if origin is not None:
-            origin.hand_over(objective, name_of(algorithm))
-        # Making the fallback's clone must not change the first weights of the modules after it.
+        if warm_start is not None:
+            warm_start.load_into(objective, name_of(algorithm))
+        # Initialising the fallback's clone must not shift the random weights of the modules after it.
         with seeded(job.training.seed):
-            falls_back = not own.frozen and self._falls_back(data)
+            uses_fallback = not settings.frozen and self._uses_fallback(data)
             self.modules[name] = ModulePolicy(
-                data.connectors, objective.policy, model, spaces.naming, data.has_action_masks, falls_back
+                data.connectors, objective.policy, model, spaces.naming, data.has_action_masks, uses_fallback
             )
-        if not own.frozen:
-            self.trainees[name], self._origins[name] = TrainableModule(data, objective, algorithm), origin
+        if not settings.frozen:
+            self.trainable_modules[name] = TrainableModule(data, objective, algorithm)
+            self._warm_starts[name] = warm_start
 
-    def _falls_back(self, data: DataSpec) -> bool:
+    def _uses_fallback(self, data: DataSpec) -> bool:
         possible = bool(vector_leaves(data.connectors))
         if self._job.fallback == "auto":
             return possible and bool(self._job.algorithm.needs) and is_running_log(self._dataset)
@@ -159,48 +167,53 @@ class TrainingSetup:
     def fit(self, checkpoint: AnyPath | None, state: TrainingState | None) -> dict[str, DataLoader]:
         """Fits what no checkpoint or earlier run has fitted. Returns each trained module's loader of all its data."""
         loaders = {}
-        for name, trainee in self.trainees.items():
-            data = trainee.data
+        for name, trainable in self.trainable_modules.items():
+            data = trainable.data
             if checkpoint is not None and state is not None:
                 load_fitted_state(self.modules[name], name, checkpoint)
-                loaders[name] = fit_pieces(data, self._device, data.connectors, state.part(name, "targets"))
+                loaders[name] = fit_pieces(data, self._device, data.connectors, state.tensors_under(name, "targets"))
             else:
-                loaders[name] = self._fit_new(name, trainee)
+                loaders[name] = self._fit_new(name, trainable)
         return loaders
 
-    def _fit_new(self, name: str, trainee: TrainableModule) -> DataLoader:
-        data, origin = trainee.data, self._origins[name]
-        if origin is None:
+    def _fit_new(self, name: str, trainable: TrainableModule) -> DataLoader:
+        data = trainable.data
+        warm_start = self._warm_starts[name]
+        if warm_start is None:
             loader = fit_pieces(data, self._device)
         else:
-            loader = fit_pieces(data, self._device, origin.module.connectors, origin.target_state(data.connectors))
-        fit_reward_scales(trainee, loader)
-        if origin is not None and origin.state is not None:
-            rescale_format_1_critics(trainee, origin.state, origin.name)
+            target_state = warm_start.target_state(data.connectors)
+            loader = fit_pieces(data, self._device, warm_start.module.connectors, target_state)
+        fit_reward_scales(trainable, loader)
+        if warm_start is not None and warm_start.state is not None:
+            rescale_format_1_critics(trainable, warm_start.state, warm_start.name)
         if (fallback := self.modules[name].fallback) is not None:
             fit_fallback(fallback, loader, self._dataset.manifest.statistics.steps, self._job.training.seed)
         return loader
 
     def learner_spec(self, loaders: Mapping[str, DataLoader]) -> LearnerSpec:
-        """`loaders` are those that `fit` returned."""
-        trainees = {name: replace(trainee, data=loaders[name].spec) for name, trainee in self.trainees.items()}
+        """What the learners start from. `loaders` must be those that `fit` returned."""
+        trainable_modules = {
+            name: replace(trainable, data=loaders[name].spec) for name, trainable in self.trainable_modules.items()
+        }
         check_saved_form(self.modules, self.mapping)
-        named = named_in(Snapshot.take(self.modules, self.mapping, 0).description)
-        return LearnerSpec(trainees, self.modules, self.mapping, self._job.training, named)
+        named_classes = named_in(Snapshot.take(self.modules, self.mapping, 0).description)
+        return LearnerSpec(trainable_modules, self.modules, self.mapping, self._job.training, named_classes)
 
     def resolved_job(self) -> dict[str, Any]:
         """The job as JSON, with the dataset pinned and every default that depended on it filled in."""
         job = self._job
-        algorithms = [trainee.algorithm for trainee in self.trainees.values()]
-        modules = dict(self._settings)
-        for name, own in modules.items():
-            if own.init is None:
-                modules[name] = own.model_copy(update={"connectors": self._described[name]})
+        algorithms = [trainable.algorithm for trainable in self.trainable_modules.values()]
+        algorithms_agree = all(algorithm == algorithms[0] for algorithm in algorithms)
+        modules = dict(self._module_settings)
+        for name, settings in modules.items():
+            if settings.init is None:
+                modules[name] = settings.model_copy(update={"connectors": self._connector_specs[name]})
         resolved: dict[str, Any] = {
             "dataset": self._dataset.reference,
             "fingerprint": self._dataset.fingerprint,
-            "fallback": any(self.modules[name].fallback is not None for name in self.trainees),
-            "algorithm": algorithms[0] if all(each == algorithms[0] for each in algorithms) else job.algorithm,
+            "fallback": any(self.modules[name].fallback is not None for name in self.trainable_modules),
+            "algorithm": algorithms[0] if algorithms_agree else job.algorithm,
         }
         periods = Periods.of(job)
         filled_in = {"log_every": periods.log, "checkpoint_every": periods.checkpoint}
@@ -209,7 +222,8 @@ class TrainingSetup:
         if isinstance(job.evaluation.holdout, str) and self.holdout is not None:
             resolved["evaluation"] = evaluation.model_copy(update={"holdout": self.holdout.dataset.reference})
         # A module that starts from another run still takes its target pieces from the job.
-        resolved["connectors"] = job.connectors if any(own.init and not own.frozen for own in modules.values()) else []
+        has_warm_start = any(settings.init and not settings.frozen for settings in modules.values())
+        resolved["connectors"] = job.connectors if has_warm_start else []
         if job.modules or len(modules) > 1:
             resolved["modules"] = modules
         elif job.init is None:
@@ -219,8 +233,8 @@ class TrainingSetup:
 
 def _one_module_per_space(dataset: Dataset) -> dict[str, ModuleSettings]:
     groups: dict[int, list[str]] = {}
-    for agent, spaces in dataset.manifest.agents.items():
-        groups.setdefault(spaces, []).append(agent)
+    for agent, space_id in dataset.manifest.agents.items():
+        groups.setdefault(space_id, []).append(agent)
     if len(groups) == 1:
         return {"default": ModuleSettings(agents=["*"])}
     return {f"module_{number}": ModuleSettings(agents=agents) for number, agents in enumerate(groups.values())}

@@ -23,7 +23,9 @@ def train_run(
     with opened_run(job, out, resume, allow) as opened:
         if not opened.needs_ray:
             release_ray()
-        start_group = partial(started_group, opened.hardware, opened.loop.work, opened.loaders)
-        show = partial(progress_bar, algorithm_title(job), job.training.updates, "updates", progress, tell=on_progress)
-        opened.loop.train(start_group, opened.state, show)
+        start_group = partial(started_group, opened.hardware, opened.loop.learner_spec, opened.loaders)
+        show_progress = partial(
+            progress_bar, algorithm_title(job), job.training.updates, "updates", progress, tell=on_progress
+        )
+        opened.loop.train(start_group, opened.state, show_progress)
     return Run(opened.path)

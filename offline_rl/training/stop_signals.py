@@ -1,4 +1,4 @@
-"""What Ctrl-C and SIGTERM do to a job."""
+"""How a job handles Ctrl-C and SIGTERM."""
 
 import signal
 import threading
@@ -9,28 +9,29 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def interruptible() -> AbstractContextManager[None]:
-    """Either signal raises KeyboardInterrupt, so that whatever was started is also ended."""
-    return _handled(signal.default_int_handler)
+    """Makes either signal raise KeyboardInterrupt, so that cleanup code runs."""
+    return _signal_handlers(signal.default_int_handler)
 
 
 def stop_requests(requested: threading.Event) -> AbstractContextManager[None]:
-    """A signal is a request that the training loop answers between two updates. A second one stops at once."""
+    """A first signal sets `requested`, which the training loop checks between updates. A second raises at once."""
 
     def request(*_: object) -> None:
         if requested.is_set():
             raise KeyboardInterrupt
         requested.set()
 
-    return _handled(request)
+    return _signal_handlers(request)
 
 
 @contextmanager
-def _handled(handler: Callable[..., object]) -> Iterator[None]:
-    """Only the main thread receives signals."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, handler) for number in _SIGNALS if in_main_thread}
+def _signal_handlers(handler: Callable[..., object]) -> Iterator[None]:
+    """Installs the handler for the block. Outside the main thread, which alone receives signals, it does nothing."""
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        previous_handlers = {signal_number: signal.signal(signal_number, handler) for signal_number in _SIGNALS}
     try:
         yield
     finally:
-        for number, own in earlier.items():
-            signal.signal(number, signal.SIG_DFL if own is None else own)
+        for signal_number, previous in previous_handlers.items():
+            signal.signal(signal_number, signal.SIG_DFL if previous is None else previous)

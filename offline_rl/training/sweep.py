@@ -27,10 +27,10 @@ from offline_rl.training.single_run import train_run
 from offline_rl.training.stop_signals import interruptible
 
 FORMAT_VERSION = 1
-_RECORD = "sweep.json"
+_SWEEP_FILE = "sweep.json"
 
-Problems = dict[str, str]
-"""What went wrong, by the names of trials."""
+TrialErrors = dict[str, str]
+"""Error messages, by trial name."""
 
 
 @dataclass(frozen=True)
@@ -64,44 +64,47 @@ def run_sweep(
     progress: bool,
     on_progress: Callable[[int, int], None] | None,
 ) -> Sweep:
-    jobs = _comparable(job.trials())
+    jobs = _made_comparable(job.trials())
     digests = {name: _digest(trial.model_dump(mode="json", fallback=repr)) for name, trial in jobs.items()}
-    unswept = job.model_copy(update={"sweep": None, "dataset": next(iter(jobs.values())).dataset})
+    base_job = job.model_copy(update={"sweep": None, "dataset": next(iter(jobs.values())).dataset})
     folder = (
-        storage_folder() / "runs" / f"sweep-{_digest(as_format_1(unswept))[:10]}" if out is None else locate(out)
+        storage_folder() / "runs" / f"sweep-{_digest(as_format_1(base_job))[:10]}" if out is None else locate(out)
     ).resolve()
-    if not (folder / _RECORD).is_file() and (folder.is_file() or any(own.name != LOCK for own in entries(folder))):
+    is_sweep = (folder / _SWEEP_FILE).is_file()
+    if not is_sweep and (folder.is_file() or any(entry.name != LOCK for entry in entries(folder))):
         raise InputError(f"{folder} already exists, and is neither empty nor a sweep's. Choose another place.")
 
     with locked(folder):
-        finished, failed = _finished_in(folder), {}
+        finished = _read_finished(folder)
+        failed = {}
         skipped = [
             name
             for name, trial in jobs.items()
             if finished.get(name) in (digests[name], _digest(as_format_1(trial))) and Run.is_at(folder / name)
         ]
-        waiting = {name: own for name, own in jobs.items() if name not in skipped}
-        _record(folder, finished)
-        tell = on_progress or (lambda *_: None)
-        tell(len(skipped), len(jobs))
-        for done, (name, problem) in enumerate(_train_all(job, waiting, folder, allow), len(skipped) + 1):
-            if problem is None:
-                _record(folder, finished := finished | {name: digests[name]})
+        waiting = {name: trial for name, trial in jobs.items() if name not in skipped}
+        _write_finished(folder, finished)
+        report_progress = on_progress or (lambda *_: None)
+        report_progress(len(skipped), len(jobs))
+        for done, (name, error_text) in enumerate(_train_all(job, waiting, folder, allow), len(skipped) + 1):
+            if error_text is None:
+                finished[name] = digests[name]
+                _write_finished(folder, finished)
             else:
-                failed[name] = problem
-            tell(done, len(jobs))
+                failed[name] = error_text
+            report_progress(done, len(jobs))
             if progress:
-                print(f"sweep: {done}/{len(jobs)} trials, {name} {problem or 'finished'}", file=sys.stderr)
+                print(f"sweep: {done}/{len(jobs)} trials, {name} {error_text or 'finished'}", file=sys.stderr)
         runs = [Run(folder / name) for name in jobs if name not in failed]
         if runs:
-            notes = [f"The trial {name} {problem}" for name, problem in failed.items()]
+            notes = [f"The trial {name} {error_text}" for name, error_text in failed.items()]
             refresh_report(*runs, out=folder / "report.html", notes=notes)
     return Sweep(folder, runs, skipped, failed)
 
 
-def _comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
-    """Pinned to their datasets' versions. Where algorithms differ in their discount, estimates take the largest."""
-    discounts = {discount_for(EstimateSettings(), own.algorithm.model_dump().get("discount")) for own in jobs.values()}
+def _made_comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
+    """Pins each trial to dataset versions. If their algorithms' discounts differ, all estimates use the largest."""
+    discounts = {discount_for(EstimateSettings(), job.algorithm.model_dump().get("discount")) for job in jobs.values()}
     pinned = {}
     for name, job in jobs.items():
         evaluation = job.evaluation
@@ -118,41 +121,43 @@ def _digest(job: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
 
 
-def _finished_in(folder: AnyPath) -> dict[str, str]:
+def _read_finished(folder: AnyPath) -> dict[str, str]:
     """The digest of each finished trial's job."""
-    if not (folder / _RECORD).is_file():
+    if not (folder / _SWEEP_FILE).is_file():
         return {}
-    with versioned_json(folder / _RECORD, FORMAT_VERSION) as document:
+    with versioned_json(folder / _SWEEP_FILE, FORMAT_VERSION) as document:
         return dict(document["finished"])
 
 
-def _record(folder: AnyPath, finished: Mapping[str, str]) -> None:
-    write_atomically(folder / _RECORD, json.dumps({"format_version": FORMAT_VERSION, "finished": finished}, indent=1))
+def _write_finished(folder: AnyPath, finished: Mapping[str, str]) -> None:
+    write_atomically(
+        folder / _SWEEP_FILE, json.dumps({"format_version": FORMAT_VERSION, "finished": finished}, indent=1)
+    )
 
 
 def _train_all(
     job: Job, waiting: Mapping[str, Job], folder: AnyPath, allow: Collection[str]
 ) -> Iterator[tuple[str, str | None]]:
-    """Each trial's name as it ends, and what went wrong."""
+    """Yields each trial's name as it ends, with its error message or None."""
     assert job.sweep is not None
     groups = seed_groups(waiting, job.sweep)
-    work = {name: partial(_train_group, group, folder, allow) for name, group in groups.items()}
-    ended: Iterator[tuple[str, Callable[[], Problems]]] = iter(work.items())
-    if job.sweep.at_once != 1 and work and not needs_no_ray(list(groups.values())):
+    trainers = {name: partial(_train_group, group, folder, allow) for name, group in groups.items()}
+    results: Iterator[tuple[str, Callable[[], TrialErrors]]] = iter(trainers.items())
+    if job.sweep.at_once != 1 and trainers and not needs_no_ray(list(groups.values())):
         from offline_rl.training.parallel_trials import run_in_parallel
 
-        ended = run_in_parallel(work, waiting, job.sweep, folder)
-    for name, result in ended:
+        results = run_in_parallel(trainers, waiting, job.sweep, folder)
+    for name, get_result in results:
         try:
-            problems = result()
+            errors = get_result()
         except Exception as error:
-            problems = dict.fromkeys(groups[name], _problem(error))
-        yield from ((trial, problems.get(trial)) for trial in groups[name])
+            errors = dict.fromkeys(groups[name], _describe_error(error))
+        yield from ((trial, errors.get(trial)) for trial in groups[name])
 
 
-def _train_group(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[str]) -> Problems:
+def _train_group(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[str]) -> TrialErrors:
     if len(jobs) > 1:
-        return {name: _problem(error) for name, error in train_together(jobs, folder, allow).items()}
+        return {name: _describe_error(error) for name, error in train_together(jobs, folder, allow).items()}
     ((name, job),) = jobs.items()
     # In a Ray task, no verb has set up the signal handlers.
     with interruptible():
@@ -160,5 +165,5 @@ def _train_group(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[str
     return {}
 
 
-def _problem(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return f"failed: {error if isinstance(error, OfflineRLError) else repr(error)}"

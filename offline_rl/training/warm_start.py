@@ -1,4 +1,4 @@
-"""Starts a module from one of an earlier run."""
+"""Warm starts: initialises a module from one that an earlier run trained."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -31,17 +31,18 @@ class WarmStart:
     """That run's training state at the policy's update, if it has one for this module."""
 
     def target_state(self, connectors: Connectors) -> dict[str, Tensor] | None:
-        """What the target pieces were fitted to, if they are the same pieces."""
+        """The earlier run's fitted state for the target pieces, if it had the same pieces."""
         specs = [piece.spec() for piece in connectors.learner]
         if self.state is None or self.state.progress.modules[self.name].target_pieces != specs:
             return None
-        return self.state.part(self.name, "targets")
+        return self.state.tensors_under(self.name, "targets")
 
-    def hand_over(self, objective: Objective, algorithm: str) -> None:
+    def load_into(self, objective: Objective, algorithm: str) -> None:
+        """Loads every network if the earlier run used the same algorithm, and otherwise only the policy."""
         if self.state is not None and self.state.progress.modules[self.name].algorithm == algorithm:
             try:
                 # A setting may add or remove a trained value, as CQL's multiplier.
-                objective.load_state_dict(self.state.part(self.name, "objective"), strict=False)
+                objective.load_state_dict(self.state.tensors_under(self.name, "objective"), strict=False)
             except RuntimeError as error:
                 raise InputError(f"The networks of init do not fit this algorithm's settings: {error}") from None
             return
@@ -50,72 +51,90 @@ class WarmStart:
             target.load_state_dict(source.state_dict())
 
 
-def _copy_policy(earlier: PolicyNetwork, policy: PolicyNetwork) -> None:
-    """A squashed policy and a plain one differ in how they put out the spread, which then starts afresh."""
-    if policy.squashed == earlier.squashed:
-        policy.load_state_dict(earlier.state_dict())
+def _copy_policy(source: PolicyNetwork, policy: PolicyNetwork) -> None:
+    """Squashed and plain policies parametrise their standard deviation differently, so that is not copied across."""
+    if policy.squashed == source.squashed:
+        policy.load_state_dict(source.state_dict())
         return
-    policy.trunk.load_state_dict(earlier.trunk.state_dict())
-    policy.head.hidden.load_state_dict(earlier.head.hidden.state_dict())
-    shared = sum(policy.layout.choices) + policy.layout.dimensions
+    policy.trunk.load_state_dict(source.trunk.state_dict())
+    policy.head.hidden.load_state_dict(source.head.hidden.state_dict())
+    shared_outputs = sum(policy.layout.choices) + policy.layout.dimensions
     with torch.no_grad():
-        for ours, theirs in zip(policy.head.output.parameters(), earlier.head.output.parameters(), strict=True):
-            ours[:shared] = theirs[:shared]
+        for parameter, source_parameter in zip(
+            policy.head.output.parameters(), source.head.output.parameters(), strict=True
+        ):
+            parameter[:shared_outputs] = source_parameter[:shared_outputs]
 
 
 def matched_by_name(policy: AgentSpaces, logged: AgentSpaces, source: str) -> AgentSpaces:
-    """A dataset's spaces, with its columns and words where the policy has them."""
+    """The dataset's spaces, with columns and categories in the policy's order. `source` names it in errors."""
     # A lone column cannot be mistaken for another, whatever it is called.
-    several = {role: names for role, names in policy.naming.columns.items() if len(names) > 1}
+    multi_column = {role: names for role, names in policy.naming.columns.items() if len(names) > 1}
     try:
-        logged = in_order_of(replace(policy, naming=replace(policy.naming, columns=several)), logged)
+        logged = in_order_of(replace(policy, naming=replace(policy.naming, columns=multi_column)), logged)
     except InputError as error:
         raise InputError(f"{source} was trained on other columns than this dataset has. {error}") from None
-    known, found = policy.naming.vocabularies, logged.naming.vocabularies
-    for name in {**known, **found}:
-        if name not in known or name not in found or not set(found[name]) <= set(known[name]):
+    policy_vocabularies = policy.naming.vocabularies
+    logged_vocabularies = logged.naming.vocabularies
+    for name in {**policy_vocabularies, **logged_vocabularies}:
+        is_in_both = name in policy_vocabularies and name in logged_vocabularies
+        if not is_in_both or not set(logged_vocabularies[name]) <= set(policy_vocabularies[name]):
             raise InputError(f"{source} was trained on other categories of {name} than this dataset has.")
 
-    def with_words(space: Space, role: str) -> Space:
-        covers = (Discrete(len(known[name])) if name in known else leaf for name, leaf in leaves(space, role).items())
-        return map_space(lambda _: next(covers), space)
+    def with_policy_categories(space: Space, role: str) -> Space:
+        new_leaves = (
+            Discrete(len(policy_vocabularies[name])) if name in policy_vocabularies else leaf
+            for name, leaf in leaves(space, role).items()
+        )
+        return map_space(lambda _: next(new_leaves), space)
 
-    naming = replace(logged.naming, vocabularies=known)
-    return AgentSpaces(with_words(logged.observation, "obs"), with_words(logged.action, "action"), naming)
+    naming = replace(logged.naming, vocabularies=policy_vocabularies)
+    return AgentSpaces(
+        with_policy_categories(logged.observation, "obs"), with_policy_categories(logged.action, "action"), naming
+    )
 
 
 def find_warm_start(
     name: str,
-    own: ModuleSettings,
+    settings: ModuleSettings,
     spaces: Mapping[str, AgentSpaces],
     allow: Collection[str],
-    begun: AgentSpaces | None = None,
+    resumed_spaces: AgentSpaces | None = None,
 ) -> WarmStart:
-    """`spaces` are those of the module's agents in the dataset. A frozen one may have none there.
+    """Loads the module of `settings.init` that acted for this module's agents, and checks that their spaces match.
 
-    `begun` are a resumed module's, which in format 1 had the dataset's columns whatever the origin's were.
+    `spaces` are those of the module's agents in the dataset, where a frozen module may have none. `resumed_spaces`
+    are the module's in the run being resumed: in format 1 it kept the dataset's columns, whatever those of init were.
     """
-    assert own.init is not None
-    if own.model is not None or own.connectors is not None:
+    assert settings.init is not None
+    if settings.model is not None or settings.connectors is not None:
         raise InputError(f"modules.{name} takes its model and connectors from init. Remove its own.")
-    policy = load_policy(own.init, allow=allow)
-    known = [agent for module in policy.modules.values() for agent in module.agents]
-    agents = list(spaces) or [agent for agent in known if matches(agent, own.agents)]
+    policy = load_policy(settings.init, allow=allow)
+    policy_agents = [agent for module in policy.modules.values() for agent in module.agents]
+    agents = list(spaces) or [agent for agent in policy_agents if matches(agent, settings.agents)]
     sources = list(policy.modules) if len(policy.modules) == 1 else list(policy.mapping.to_modules(agents))
     if not sources:
-        raise InputError(f"Neither the dataset nor {own.init} has an agent that matches modules.{name}.")
+        raise InputError(f"Neither the dataset nor {settings.init} has an agent that matches modules.{name}.")
     if len(sources) > 1:
-        raise InputError(f"The agents of modules.{name} have different modules in {own.init}: {', '.join(sources)}.")
+        raise InputError(
+            f"The agents of modules.{name} have different modules in {settings.init}: {', '.join(sources)}."
+        )
     module = policy.modules[sources[0]]
-    for pair in spaces.values():
-        pair = matched_by_name(begun or module.spaces, pair, own.init)
-        if problem := difference(module.spaces, pair, bounds=False):
-            raise InputError(f"{own.init} was trained on other spaces: in this dataset {problem}.")
-        if not own.frozen and module.spaces.action != pair.action:
-            warn(f"This dataset's action bounds differ from those of {own.init}, whose actions are stretched to fit.")
+    for agent_spaces in spaces.values():
+        agent_spaces = matched_by_name(resumed_spaces or module.spaces, agent_spaces, settings.init)
+        if problem := difference(module.spaces, agent_spaces, bounds=False):
+            raise InputError(f"{settings.init} was trained on other spaces: in this dataset {problem}.")
+        if not settings.frozen and module.spaces.action != agent_spaces.action:
+            warn(
+                f"This dataset's action bounds differ from those of {settings.init}, "
+                "whose actions are stretched to fit."
+            )
     module.agents = agents or module.agents
 
-    given = locate(own.init)
-    folder = next((at for at in (given, checkpoint_folder(given, policy.updates)) if TrainingState.is_in(at)), None)
-    state = None if folder is None or own.frozen else TrainingState.load(folder)
-    return WarmStart(module, sources[0], state if state and sources[0] in state.progress.modules else None)
+    init_folder = locate(settings.init)
+    candidates = (init_folder, checkpoint_folder(init_folder, policy.updates))
+    folder = next((candidate for candidate in candidates if TrainingState.is_in(candidate)), None)
+    state = None if folder is None or settings.frozen else TrainingState.load(folder)
+    if state is not None and sources[0] not in state.progress.modules:
+        state = None
+    return WarmStart(module, sources[0], state)

@@ -20,23 +20,25 @@ with ray_session():
         release_ray()
     assert ray.get(ray.put(7)) == 7
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    assert not any("dashboard.py" in " ".join(own.cmdline()) for own in processes[1:])
-    listening = {each.laddr.ip for own in processes for each in own.net_connections() if each.status == "LISTEN"}
+    assert not any("dashboard.py" in " ".join(child.cmdline()) for child in processes[1:])
+    connections = [connection for process in processes for connection in process.net_connections()]
+    listening = {connection.laddr.ip for connection in connections if connection.status == "LISTEN"}
 assert not ray.is_initialized()
 print(*sorted({address.removeprefix("::ffff:") for address in listening} - {"::1"}))
-print(*(own.pid for own in processes[1:]))
+print(*(child.pid for child in processes[1:]))
 """
 
 
 def test_an_embedded_ray_starts_quietly_listens_on_loopback_alone_and_stops(tmp_path):
     # In a new home folder Ray has no token yet, and would announce the one that it makes.
     environment = os.environ | {"HOME": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    addresses, children = done.stdout.splitlines()
+    result = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    addresses, children = result.stdout.splitlines()
     assert addresses == "127.0.0.1"
     assert children
-    assert psutil.wait_procs([own for own in psutil.process_iter() if str(own.pid) in children.split()], 20)[1] == []
+    remaining = [process for process in psutil.process_iter() if str(process.pid) in children.split()]
+    assert psutil.wait_procs(remaining, 20)[1] == []
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from ray.cluster_utils import Cluster
 
 import offline_rl as orl
-from offline_rl.distributed.engine import placement
+from offline_rl.distributed.engine import find_placement
 from offline_rl.distributed.ray_session import private_start, release_ray
 from support.data import small_job
 from support.environments import COUNTDOWN
@@ -39,9 +39,13 @@ class TwoNodes:
         """As when a machine is switched off, and an autoscaler brings another a little later."""
         raylet = psutil.Process(self.worker.all_processes["raylet"][0].process.pid)
         processes = raylet.children(recursive=True)
-        assert any("RayTrainW" in own.name() for own in processes)
+        assert any("RayTrainW" in process.name() for process in processes)
         self.cluster.remove_node(self.worker, allow_graceful=False)
-        self.replaced = self.autoscaler.submit(lambda: (time.sleep(10), self.grow()))
+        self.replaced = self.autoscaler.submit(self.grow_after_a_delay)
+
+    def grow_after_a_delay(self):
+        time.sleep(10)
+        self.grow()
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +70,8 @@ class LosesANode(orl.Callback):
 
     def on_train_result(self, context):
         if context.updates == 25 and self.lose:
-            self.lose, lose = None, self.lose
+            lose = self.lose
+            self.lose = None
             lose()
 
 
@@ -74,13 +79,14 @@ def test_a_job_reads_from_s3_and_survives_the_loss_of_a_node(s3, nodes, monkeypa
     with monkeypatch.context() as patch:
         patch.setenv("OFFLINE_RL_STORAGE", str(s3))
         dataset = data()
-    training, resources = {"log_every": 5, "checkpoint_every": 10}, STREAMING | {"learners": 2, "wait": 90}
+    training = {"log_every": 5, "checkpoint_every": 10}
+    resources = STREAMING | {"learners": 2, "wait": 90}
     job = small_job(dataset, "cql", 40, training, resources=resources, evaluation={"env": COUNTDOWN, "episodes": 2})
     orl.train(job, out="whole")
 
-    losing = LosesANode(nodes.replace_worker)
+    callback = LosesANode(nodes.replace_worker)
     with pytest.warns(orl.OfflineRLWarning, match="Restarting the learners from update 20"):
-        run = orl.train(job.model_copy(update={"callbacks": [losing]}), out=s3 / "run")
+        run = orl.train(job.model_copy(update={"callbacks": [callback]}), out=s3 / "run")
     nodes.replaced.result()
     assert_identical("whole", run.path)
     assert [row["update"] for row in run.metrics()] == list(range(5, 41, 5))
@@ -89,12 +95,13 @@ def test_a_job_reads_from_s3_and_survives_the_loss_of_a_node(s3, nodes, monkeypa
 
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="it needs a path that only one process sees")
 def test_local_files_are_read_only_by_the_nodes_that_see_them(tmp_path):
-    assert len(placement("ray", [tmp_path]).nodes) == 2
-    assert len(placement("ray", [Path(f"/proc/self/task/{os.getpid()}")]).nodes) == 1
+    assert len(find_placement("ray", [tmp_path]).nodes) == 2
+    assert len(find_placement("ray", [Path(f"/proc/self/task/{os.getpid()}")]).nodes) == 1
 
 
 def test_the_address_alone_moves_one_learner_and_the_runners_to_the_cluster():
     evaluation = {"env": COUNTDOWN, "episodes": 2, "runners": 1}
-    run = orl.train(small_job(dataset := data(), evaluation=evaluation))
+    dataset = data()
+    run = orl.train(small_job(dataset, evaluation=evaluation))
     assert (run.record.modules["default"]["engine"], run.evaluation.mean_return) == ("ray", 3)
     assert_identical(run.path, orl.train(small_job(dataset, resources={"engine": "local"})).path)

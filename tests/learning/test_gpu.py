@@ -10,7 +10,8 @@ from support.runs import STREAMING, Signals, assert_identical, data
 from support.tracing import EVERY_CASE, NO_FALLING_BACK, REAL, assert_close_runs, jobs_of
 
 pytestmark = [pytest.mark.gpu, NO_FALLING_BACK]
-ON_GPU, PLAIN = {"device": "cuda"}, {"cuda_graphs": False}
+ON_GPU = {"device": "cuda"}
+EAGER = {"cuda_graphs": False}
 
 
 @pytest.fixture(autouse=True)
@@ -21,29 +22,29 @@ def _exact_convolutions(monkeypatch):
 @EVERY_CASE
 def test_a_run_with_graphs_ends_where_one_without_does(case):
     job = jobs_of(case, "cuda")
-    assert_close_runs(orl.train(job()), orl.train(job(PLAIN)))
+    assert_close_runs(orl.train(job()), orl.train(job(EAGER)))
 
 
 @pytest.mark.parametrize("case", ["iql", "bc-images", "cql-discrete", "td3_bc"])
-def test_so_does_a_compiled_run(case):
+def test_a_compiled_run_ends_where_an_eager_one_does(case):
     job = jobs_of(case, "cuda")
-    assert_close_runs(orl.train(job({"compile": True})), orl.train(job(PLAIN)))
+    assert_close_runs(orl.train(job({"compile": True})), orl.train(job(EAGER)))
 
 
 @EVERY_CASE
-def test_so_do_seeds_that_train_together(case):
+def test_a_seed_trained_in_a_group_ends_where_an_eager_run_does(case):
     job = jobs_of(case, "cuda")
     swept = orl.sweep(job(sweep={"seeds": [3, 4]}), progress=False)
     assert not swept.failed
-    assert_close_runs(swept.runs[1], orl.train(job(PLAIN | {"seed": 4})))
+    assert_close_runs(swept.runs[1], orl.train(job(EAGER | {"seed": 4})))
 
 
 @pytest.mark.parametrize("case", ["bc-images", "bc-lstm", "iql", "cql-warm-up"])
-def test_graphs_hold_in_bfloat16(case):
+def test_graphs_give_the_eager_losses_in_bfloat16(case):
     job = jobs_of(case, "cuda")
-    graphs, plain = (orl.train(job(mode | {"precision": "bfloat16"})).metrics()[0] for mode in ({}, PLAIN))
-    losses = [name for name in plain if name.startswith("loss/")]
-    assert [graphs[name] for name in losses] == pytest.approx([plain[name] for name in losses], rel=0.02, abs=0.002)
+    graphs, eager = (orl.train(job(mode | {"precision": "bfloat16"})).metrics()[0] for mode in ({}, EAGER))
+    losses = [name for name in eager if name.startswith("loss/")]
+    assert [graphs[name] for name in losses] == pytest.approx([eager[name] for name in losses], rel=0.02, abs=0.002)
 
 
 @pytest.mark.parametrize(
@@ -51,13 +52,14 @@ def test_graphs_hold_in_bfloat16(case):
     [
         ("iql", {}, {}),
         ("iql", {"compile": True}, {}),
-        ("iql", PLAIN, {}),
+        ("iql", EAGER, {}),
         ("cql", {}, STREAMING | {"engine": "local"}),
         ("td3_bc", {}, {}),
     ],
 )
 def test_a_run_resumes_exactly_and_its_policy_acts_on_the_cpu(algorithm, training, resources):
-    dataset, training = data(REAL.action), training | {"log_every": 51}
+    dataset = data(REAL.action)
+    training = training | {"log_every": 51}
 
     def job(*callbacks):
         return small_job(dataset, algorithm, 150, training, resources=resources | ON_GPU, callbacks=callbacks)
@@ -84,8 +86,9 @@ def test_learners_on_ray_train_stream_to_their_gpus_and_resume(name, learners, m
     pytest.importorskip("ray")
     if torch.cuda.device_count() < learners:
         pytest.skip(f"it needs {learners} GPUs")
-    monkeypatch.setattr("offline_rl.learning.group.cluster_address", lambda: "as if there were a cluster")
-    dataset, resources = data(REAL.action), STREAMING | ON_GPU | {"learners": learners}
+    monkeypatch.setattr("offline_rl.learning.hardware.cluster_address", lambda: "as if there were a cluster")
+    dataset = data(REAL.action)
+    resources = STREAMING | ON_GPU | {"learners": learners}
     for updates in (10, 20):
         run = orl.train(small_job(dataset, name, updates, resources=resources), out="run", resume=True)
     assert (run.record.software["device"], run.record.status, run.record.updates) == ("cuda", "finished", 20)

@@ -28,16 +28,20 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 def train_traced(monkeypatch):
     """Trains as on a GPU. `replays` counts the graphs that would have been launched."""
 
-    class Uncaptured:
+    class FakeCapturer:
         def __init__(self, device):
-            self.warm_up = lambda work: work()
+            self.warm_up = lambda function: function()
 
-        def capture(self, work):
-            return lambda: (train.replays.append(True), work())
+        def capture(self, function):
+            def replay():
+                train.replays.append(True)
+                function()
+
+            return replay
 
     def train(job, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(traced_learner, "GraphCapturer", Uncaptured)
+            patch.setattr(traced_learner, "GraphCapturer", FakeCapturer)
             patch.setattr(UpdateMode, "choose", lambda training, *_: UpdateMode(True, training.compile is True))
             return orl.train(job, **options)
 
@@ -46,7 +50,7 @@ def train_traced(monkeypatch):
 
 
 @EVERY_CASE
-def test_a_traced_run_ends_where_a_plain_one_does(case, train_traced):
+def test_a_traced_run_ends_where_an_eager_one_does(case, train_traced):
     job = jobs_of(case, "cpu")({"log_every": 20})
     assert_close_runs(train_traced(job), orl.train(job))
     assert len(train_traced.replays) >= 4
@@ -54,7 +58,7 @@ def test_a_traced_run_ends_where_a_plain_one_does(case, train_traced):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_compiled_run_ends_where_a_plain_one_does():
+def test_a_compiled_run_ends_where_an_eager_one_does():
     job = jobs_of("iql", "cpu")
     assert_close_runs(orl.train(job({"compile": True})), orl.train(job()))
 
@@ -103,15 +107,15 @@ def counted_in_python(objective, loss):
         (counted_in_python, "attribute calls changes in Python"),
     ],
 )
-def test_what_a_trace_would_get_wrong_is_trained_plainly(change, reason, train_traced, monkeypatch):
+def test_an_untraceable_objective_is_trained_eagerly(change, reason, train_traced, monkeypatch):
     losses = BCObjective.losses
     monkeypatch.setattr(
         BCObjective,
         "losses",
-        lambda self, *given: {"policy": orl.Loss(change(self, losses(self, *given)["policy"].values))},
+        lambda self, *arguments: {"policy": orl.Loss(change(self, losses(self, *arguments)["policy"].values))},
     )
     job = small_job(data(), "bc", 20)
-    with pytest.warns(orl.OfflineRLWarning, match=f"Cloning is trained one operation at a time.*({reason})"):
+    with pytest.warns(orl.OfflineRLWarning, match=f"BCObjective is trained one operation at a time.*({reason})"):
         run = train_traced(job)
     assert_identical(run.path, orl.train(job).path)
 
@@ -119,7 +123,7 @@ def test_what_a_trace_would_get_wrong_is_trained_plainly(change, reason, train_t
 @pytest.mark.parametrize(
     ("phase", "reason"), [(None, r"reads step\.update"), ("always the same", "differ from the plain ones")]
 )
-def test_so_is_an_objective_whose_phases_hide_a_branch(phase, reason, train_traced, monkeypatch):
+def test_an_objective_whose_phases_hide_a_branch_is_trained_eagerly(phase, reason, train_traced, monkeypatch):
     monkeypatch.setattr(TD3Objective, "phase", lambda self, update: phase)
     job = jobs_of("td3_bc", "cpu")()
     with pytest.warns(orl.OfflineRLWarning, match=reason):
@@ -128,7 +132,10 @@ def test_so_is_an_objective_whose_phases_hide_a_branch(phase, reason, train_trac
 
 
 def test_a_failure_to_compile_leaves_the_graphs(train_traced, monkeypatch):
-    monkeypatch.setattr(compiling, "compiled", lambda *_: open("no compiler").read())  # noqa: PTH123, SIM115
+    def fail_to_compile(*_):
+        raise FileNotFoundError("no compiler")
+
+    monkeypatch.setattr(compiling, "compiled", fail_to_compile)
     with pytest.warns(orl.OfflineRLWarning, match="without compiling.*no compiler"):
         train_traced(small_job(data(), "bc", 20, {"compile": True}))
     assert train_traced.replays
@@ -138,7 +145,8 @@ def test_the_update_makes_no_cpu_tensor_and_reads_nothing_back():
     """A fake tensor has no values to read back, and refuses to meet one from another device."""
     learner, batch = learner_for(random_dataset(REAL), orl.IQL(max_gradient_norm=1))
     learner = type(learner)(learner.objective.to("meta"), learner.algorithm, planned_updates=9, seed=0)
-    batch, state = map_tensors(lambda tensor: tensor.to("meta"), batch), FlatState([learner])
+    batch = map_tensors(lambda tensor: tensor.to("meta"), batch)
+    state = FlatState([learner])
     update = PureUpdate(learner, state, batch, 1)
     inputs = [*tensors_in(batch), *(torch.empty(request.shape, device="meta") for request in update.requests)]
     version = state.optimized.weights._version
@@ -151,10 +159,10 @@ def test_products_of_one_shape_and_depth_become_one():
     def networks(inputs, *weights):
         return [(inputs.mm(first.t()).relu().mm(second.t())) for first, second in (weights[:2], weights[2:])]
 
-    given = [torch.randn(5, 4), *(torch.randn(4, 4) for _ in range(4))]
-    batched = compiling.batch_products(trace(networks, given))
+    arguments = [torch.randn(5, 4), *(torch.randn(4, 4) for _ in range(4))]
+    batched = compiling.batch_products(trace(networks, arguments))
     assert [str(node.target) for node in batched.graph.nodes if "mm" in node.name] == ["aten.bmm.default"] * 2
-    torch.testing.assert_close(batched(*given), networks(*given))
+    torch.testing.assert_close(batched(*arguments), networks(*arguments))
 
 
 def test_block_noise_depends_on_the_seed_the_update_and_the_request_alone():

@@ -26,15 +26,11 @@ def dataset(monkeypatch):
     return dataset_of(*(episode(range(start, start + 21), end=next(ends)) for start in range(0, 10_000, 100)))
 
 
-def first(batches, count):
-    return list(itertools.islice(batches, count))
-
-
 @pytest.mark.parametrize("memory", ["2GB", STREAMING])
 def test_an_epoch_covers_every_step_with_its_own_successor(dataset, memory):
     data = orl.OfflineData(dataset, memory=memory)
     batches = list(data.batches(32, epochs=1))
-    assert data.resident == (memory != STREAMING)
+    assert data.loader.resident == (memory != STREAMING)
     assert {len(batch["obs"]) for batch in batches} == {32}
     seen = {value for batch in batches for value in column(batch["obs"])}
     assert seen == {start + step for start in range(0, 10_000, 100) for step in range(20)}
@@ -51,8 +47,8 @@ def test_ray_and_local_give_the_same_batches(dataset, memory, embedded_ray, monk
     expected = list(local.batches(64, seed=3, epochs=2))
     # Workers have their own copy of the module, so a read in this process would fail.
     monkeypatch.setattr("offline_rl.storage.reader.open_parquet", None)
-    for ours, theirs in zip(expected, ray.batches(64, seed=3, epochs=2), strict=True):
-        assert_same(ours, theirs)
+    for local_batch, ray_batch in zip(expected, ray.batches(64, seed=3, epochs=2), strict=True):
+        assert_same(local_batch, ray_batch)
     assert len(expected) > 60
 
 
@@ -82,14 +78,15 @@ def test_the_seed_decides_the_order(dataset):
 
 
 @pytest.mark.parametrize("memory", ["2GB", STREAMING])
-def test_a_stream_goes_on_from_a_position_with_exactly_the_next_batch(dataset, memory):
+def test_a_stream_resumes_from_a_position_with_exactly_the_next_batch(dataset, memory):
     def feed(start):
-        return BatchFeed(orl.OfflineData(dataset, memory=memory).chunks(64, 0, start), start)
+        return BatchFeed(orl.OfflineData(dataset, memory=memory).loader.chunks(64, 0, start), start)
 
     whole = feed(ReadPosition())
     for _ in range(45):
         whole.take_one()
-    resumed, taken = feed(whole.position), 0
+    resumed = feed(whole.position)
+    taken = 0
     while taken < 35:
         for batch in unstack_batch(resumed.take(min(resumed.ready(), 6))):
             assert_same(whole.take_one(), batch)
@@ -99,20 +96,21 @@ def test_a_stream_goes_on_from_a_position_with_exactly_the_next_batch(dataset, m
 
 def test_streaming_fits_the_same_statistics(dataset):
     resident, streamed = (orl.OfflineData(dataset, connectors=[], memory=memory) for memory in ("2GB", STREAMING))
-    resident.prepare()
-    streamed.prepare()
+    resident.loader.preload()
+    streamed.loader.preload()
     assert_same(dict(resident.connectors.state_dict()), dict(streamed.connectors.state_dict()), 1e-12)
 
 
 def test_the_number_of_python_calls_does_not_grow_with_the_batch(dataset):
     data = orl.OfflineData(dataset, connectors=[orl.FrameStacking(3), orl.PreviousActionsAndRewards()])
-    data.prepare()
+    pool = data.loader._resident_pool
 
     def calls(rows):
-        starts, events = data._pool.starts(1)[:rows], []
+        starts = pool.starts(1)[:rows]
+        events = []
         sys.setprofile(lambda frame, event, argument: events.append(event))
         try:
-            data._maker.gather(data._pool, starts)
+            data.spec.batch_maker.gather(pool, starts)
         finally:
             sys.setprofile(None)
         return len(events)
@@ -139,15 +137,17 @@ def test_learners_get_equal_disjoint_shares_in_windows_of_half_the_budget():
     sizes = tuple(np.random.default_rng(0).integers(1, 20, 50).tolist())
     shares = [ReadPlan(sizes, sizes, 100, RankInfo(rank, 3), 3).windows(epoch=1) for rank in range(3)]
     rows = [
-        [(part, row) for window in own for part, start, stop in window for row in range(start, stop)] for own in shares
+        [(shard, row) for window in share for shard, start, stop in window for row in range(start, stop)]
+        for share in shares
     ]
-    assert sorted(itertools.chain(*rows)) == [(part, row) for part, size in enumerate(sizes) for row in range(size)]
-    assert np.ptp([len(own) for own in rows]) <= 1
-    assert max(sum(sizes[own.part] for own in window) for window in itertools.chain(*shares)) <= 50
+    assert sorted(itertools.chain(*rows)) == [(shard, row) for shard, size in enumerate(sizes) for row in range(size)]
+    assert np.ptp([len(rank_rows) for rank_rows in rows]) <= 1
+    windows = itertools.chain(*shares)
+    assert max(sum(sizes[shard_slice.shard_index] for shard_slice in window) for window in windows) <= 50
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch's OpenMP cannot be reached by name")
-def test_the_prefetching_thread_computes_alone_and_leaves_the_others_their_threads():
+def test_the_prefetch_thread_uses_one_openmp_thread_and_other_threads_keep_theirs():
     torch.set_num_threads(2)
     try:
         assert list(prefetched((torch.get_num_threads() for _ in range(1)), ahead=1)) == [1]

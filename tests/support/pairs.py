@@ -1,4 +1,4 @@
-"""Few jobs in which every pair of features meets, and the manual's table of those pairs."""
+"""A small set of jobs that covers every pair of features, and the manual's table of those pairs."""
 
 from itertools import combinations, product
 
@@ -30,41 +30,48 @@ def _pairs_in(levels):
     return set(combinations(filter(None, levels), 2))
 
 
-PAIRS = {pair for one, other in combinations(FEATURES.values(), 2) for pair in product(one, other) if all(pair)}
+PAIRS = {pair for first, second in combinations(FEATURES.values(), 2) for pair in product(first, second) if all(pair)}
 
 
 def covering_jobs():
-    """Each covers the most pairs that are left, with the fewest features."""
-    candidates = [(levels, _pairs_in(levels)) for levels in product(*FEATURES.values())]
-    candidates = [(levels, own) for levels, own in candidates if own.isdisjoint(REFUSED)]
-    left, jobs = PAIRS - REFUSED.keys(), []
+    """A greedy cover: each job has the most pairs that are still uncovered, with the fewest features."""
+    pairs_by_levels = {levels: _pairs_in(levels) for levels in product(*FEATURES.values())}
+    candidates = {levels: pairs for levels, pairs in pairs_by_levels.items() if pairs.isdisjoint(REFUSED)}
+    uncovered = PAIRS - REFUSED.keys()
+    jobs = []
 
-    def newly_covered(own):
+    def newly_covered(pairs):
         # A job whose estimates are unavailable shows nothing of how they go with its other features.
-        shown = own if own.isdisjoint(PARTLY) else {pair for pair in own if "estimates" not in pair} | PARTLY.keys()
-        return left & shown
+        if not pairs.isdisjoint(PARTLY):
+            pairs = {pair for pair in pairs if "estimates" not in pair} | PARTLY.keys()
+        return uncovered & pairs
 
-    while left:
-        levels, own = max(candidates, key=lambda each: (len(newly_covered(each[1])), -len(each[1])))
-        jobs.append(dict(zip(FEATURES, levels, strict=True)))
-        left -= newly_covered(own)
+    def score(levels):
+        return len(newly_covered(candidates[levels])), -len(candidates[levels])
+
+    while uncovered:
+        best = max(candidates, key=score)
+        jobs.append(dict(zip(FEATURES, best, strict=True)))
+        uncovered -= newly_covered(candidates[best])
     return jobs
 
 
 def table():
-    levels = [level for own in FEATURES.values() for level in own if level]
+    levels = [level for feature_levels in FEATURES.values() for level in feature_levels if level]
 
-    def cell(*pair):
-        pair = tuple(sorted(pair, key=levels.index))
-        return "no" if pair in REFUSED else "partly" if pair in PARTLY else "✓" if pair in PAIRS else ""
+    def cell(row, column):
+        if levels.index(column) >= levels.index(row):
+            return ""
+        pair = (column, row)
+        if pair in REFUSED:
+            return "no"
+        if pair in PARTLY:
+            return "partly"
+        return "✓" if pair in PAIRS else ""
 
-    rows, columns = levels[len(ALGORITHMS) :], levels[:-1]
-    lines = [
-        ["", *columns],
-        *(
-            [f"**{row}**", *(cell(row, own) if levels.index(own) < levels.index(row) else "" for own in columns)]
-            for row in rows
-        ),
-    ]
+    columns = levels[:-1]
+    lines = [["", *columns]]
+    for row in levels[len(ALGORITHMS) :]:
+        lines.append([f"**{row}**", *(cell(row, column) for column in columns)])
     text = [f"| {' | '.join(line)} |" for line in lines]
     return "\n".join([text[0], "|" + "---|" * len(lines[0]), *text[1:]]) + "\n"

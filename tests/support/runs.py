@@ -1,4 +1,4 @@
-"""Runs that are stopped, killed and compared."""
+"""Helpers that start, interrupt and compare training runs."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ STREAMING = {"memory": 6000}
 
 
 def data(action=None, name="data", lengths=(20,) * 12):
-    """In row groups so small that STREAMING holds only a few."""
+    """A dataset in row groups so small that the STREAMING budget holds only a few."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(writer, "ROW_GROUP_BYTES", 400)
         return random_dataset(orl.AgentSpaces(NUMBER, action or Discrete(2)), lengths, name=name)
@@ -35,21 +35,24 @@ def final_state(run):
 
 
 def assert_identical(left, right):
-    assert len({(orl.Run(own).path / "policy/weights.safetensors").read_bytes() for own in (left, right)}) == 1
+    assert len({(orl.Run(folder).path / "policy/weights.safetensors").read_bytes() for folder in (left, right)}) == 1
     torch.testing.assert_close(final_state(left), final_state(right), rtol=0, atol=0)
 
 
 class Signals(orl.Callback):
-    def __init__(self, at, name="SIGINT"):
-        self.at, self.name = at, name
+    """Raises a signal in this process when the metrics of the given update are logged."""
+
+    def __init__(self, update, name="SIGINT"):
+        self.update = update
+        self.name = name
 
     def on_train_result(self, context):
-        if context.updates == self.at:
+        if context.updates == self.update:
             signal.raise_signal(getattr(signal, self.name))
 
 
 def start_training(job, out, **options):
-    """The command, in a process group of its own."""
+    """Starts `offline-rl train --resume` in a process group of its own."""
     Path("job.yaml").write_text(dump_job(job.model_dump(mode="json")))
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
     command = [COMMAND, "train", "job.yaml", "--out", str(out), "--resume"]
@@ -70,6 +73,6 @@ def assert_all_end(processes):
             return False
 
     deadline = time.monotonic() + 30
-    while (left := list(filter(running, processes))) and time.monotonic() < deadline:
+    while (survivors := list(filter(running, processes))) and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert not left
+    assert not survivors

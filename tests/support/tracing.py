@@ -30,26 +30,28 @@ NO_FALLING_BACK = pytest.mark.filterwarnings("error:.*which is slower")
 
 
 def jobs_of(case, device, updates=25):
-    """A function from training settings to the job."""
+    """Returns a function that makes the case's job, given training settings."""
     algorithm, spaces, memory = CASES[case]
     dataset = random_dataset(spaces, (90, 40, 120, 1)) if spaces else orl.record(COME_AND_GO, name="data", episodes=30)
-    usual = {"model": {"hidden": [8, 8], "memory": memory}, "resources": {"device": device}}
+    defaults = {"model": {"hidden": [8, 8], "memory": memory}, "resources": {"device": device}}
 
-    def job(training=None, **more):
-        return small_job(dataset, algorithm, updates, training, evaluation={"episodes": 0}, **usual | more)
+    def job(training=None, **settings):
+        return small_job(dataset, algorithm, updates, training, evaluation={"episodes": 0}, **defaults | settings)
 
     return job
 
 
 def assert_close_runs(run, expected):
     """Adam turns rounding in gradients near zero into whole steps, so weights are compared as a whole."""
-    ours, theirs = final_state(run.path), final_state(expected.path)
-    assert ours.keys() == theirs.keys()
-    for part, tolerance in (("/objective/", 2e-4), ("/exp_avg", 2e-3), ("/step", 0)):
-        names = [name for name in ours if part in name]
-        difference = sum((ours[name].double() - theirs[name].double()).square().sum() for name in names)
-        assert difference <= tolerance**2 * sum(theirs[name].double().square().sum() for name in names), part
-    for row, other in zip(run.metrics(), expected.metrics(), strict=True):
+    actual_state, expected_state = final_state(run.path), final_state(expected.path)
+    assert actual_state.keys() == expected_state.keys()
+    for key_part, tolerance in (("/objective/", 2e-4), ("/exp_avg", 2e-3), ("/step", 0)):
+        names = [name for name in actual_state if key_part in name]
+        difference = sum((actual_state[name].double() - expected_state[name].double()).square().sum() for name in names)
+        assert difference <= tolerance**2 * sum(expected_state[name].double().square().sum() for name in names), (
+            key_part
+        )
+    for row, expected_row in zip(run.metrics(), expected.metrics(), strict=True):
         for timing in ("updates_per_second", "data_wait_fraction"):
-            del row[timing], other[timing]
-        assert row == pytest.approx(other, rel=2e-3, abs=2e-4)
+            del row[timing], expected_row[timing]
+        assert row == pytest.approx(expected_row, rel=2e-3, abs=2e-4)

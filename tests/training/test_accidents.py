@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,28 +39,29 @@ def test_init_matches_columns_by_name():
     assert first_loss(swapped, run) == pytest.approx(first_loss("first", run), rel=1e-6)
     second = orl.load_policy(orl.train(small_job(swapped, NO_STEP, 1, init=run.path)).path)
     np.testing.assert_allclose(second.act_batch(FRAME)[0], orl.load_policy(run.path).act_batch(FRAME)[0], rtol=1e-5)
-    other = imported("other", "left,depth", frame=FRAME.rename(columns={"right": "depth"}))
+    renamed = imported("other", "left,depth", frame=FRAME.rename(columns={"right": "depth"}))
     with pytest.raises(orl.InputError, match=r"other columns.*right.*depth"):
-        first_loss(other, run)
+        first_loss(renamed, run)
 
 
 def test_a_run_whose_init_was_matched_by_position_resumes(monkeypatch):
     init = orl.train(small_job(imported("first", "left,right"))).path
-    other = imported("other", "left,depth", frame=FRAME.rename(columns={"right": "depth"}))
-    with monkeypatch.context() as as_in_format_1:
-        for module in ("assembly", "warm_start"):
-            as_in_format_1.setattr(f"offline_rl.jobs.{module}.matched_by_name", lambda policy, logged, source: logged)
-        orl.train(small_job(other, init=init), out="run")
-    assert orl.train(small_job(other, updates=8, init=init), out="run", resume=True).record.updates == 8
+    renamed = imported("other", "left,depth", frame=FRAME.rename(columns={"right": "depth"}))
+    # Format 1 did not match columns by name.
+    with monkeypatch.context() as patch:
+        for module in ("setup", "warm_start"):
+            patch.setattr(f"offline_rl.training.{module}.matched_by_name", lambda policy, logged, source: logged)
+        orl.train(small_job(renamed, init=init), out="run")
+    assert orl.train(small_job(renamed, updates=8, init=init), out="run", resume=True).record.updates == 8
 
 
 def test_init_matches_categories_by_name():
-    clear = FRAME[FRAME["sky"] != "dry"]
+    not_dry = FRAME[FRAME["sky"] != "dry"]
     whole = imported("whole", "left,sky", "push")
     run = orl.train(small_job(whole, updates=50))
-    part = orl.filter_dataset(whole, name="part", ids=clear["episode"].tolist())
-    apart = imported("apart", "left,sky", "push", clear)
-    assert first_loss(apart, run) == pytest.approx(first_loss(part, run), rel=1e-6)
+    filtered = orl.filter_dataset(whole, name="part", ids=not_dry["episode"].tolist())
+    reimported = imported("apart", "left,sky", "push", not_dry)
+    assert first_loss(reimported, run) == pytest.approx(first_loss(filtered, run), rel=1e-6)
     with pytest.raises(orl.InputError, match=r"other categories of obs\.sky"):
         first_loss(imported("more", "left,sky", "push", FRAME.replace("fog", "hail")), run)
 
@@ -69,8 +71,8 @@ def test_datasets_with_their_columns_in_another_order_merge_by_name():
         imported("first", "left,right"), imported("second", "right,left", "turn,push"), name="all"
     )
     episodes = list(merged.episodes())
-    for part in ("observations", "actions"):
-        np.testing.assert_array_equal(*np.split(np.stack([getattr(episode, part) for episode in episodes]), 2))
+    for field in ("observations", "actions"):
+        np.testing.assert_array_equal(*np.split(np.stack([getattr(episode, field) for episode in episodes]), 2))
 
 
 def test_a_finished_run_without_its_checkpoints_is_not_trained_over():
@@ -84,16 +86,17 @@ def test_a_finished_run_without_its_checkpoints_is_not_trained_over():
 
 @pytest.mark.parametrize("killed_between_renames", [False, True])
 def test_resuming_keeps_the_users_own_files(killed_between_renames):
-    orl.train(small_job(dataset := data()), out="run")
-    mine = [Path("run/policy/notes.txt"), Path("run/policy/plots/loss.txt"), Path("run/report.html")]
-    for path in mine:
+    dataset = data()
+    orl.train(small_job(dataset), out="run")
+    user_files = [Path("run/policy/notes.txt"), Path("run/policy/plots/loss.txt"), Path("run/report.html")]
+    for path in user_files:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     if killed_between_renames:
         Path("run/policy").rename("run/.policy.0123abcd.replaced")
     with pytest.warns(orl.OfflineRLWarning, match="report was not written"):
         orl.train(small_job(dataset, updates=8), out="run", resume=True)
-    assert ([path.read_text() for path in mine], orl.load_policy("run").updates) == (["mine"] * 3, 8)
+    assert ([path.read_text() for path in user_files], orl.load_policy("run").updates) == (["mine"] * 3, 8)
 
 
 @pytest.mark.parametrize(
@@ -117,11 +120,13 @@ def test_the_demo_refuses_before_it_trains(cli):
 
 @pytest.mark.parametrize("file", ["policy/weights.safetensors", "checkpoints/000000005/training.safetensors"])
 def test_zeroed_weights_are_refused_by_their_checksum(file):
-    path = orl.train(job := small_job(data()), out="run").path / file
+    job = small_job(data())
+    path = orl.train(job, out="run").path / file
     content = path.read_bytes()
     path.write_bytes(content[:-200] + bytes(200) if "policy" in file else content[:-5000] + bytes(5000))
+    load = partial(orl.load_policy, "run") if "policy" in file else partial(orl.train, job, out="run", resume=True)
     with pytest.raises(orl.InputError, match="does not match its checksum"):
-        orl.load_policy("run") if "policy" in file else orl.train(job, out="run", resume=True)
+        load()
 
 
 SECRET = "hunter2-secret"
@@ -135,15 +140,16 @@ class Licensed(CartPoleEnv):
 
 
 def test_an_environments_key_reaches_no_file_or_message(tmp_path, cli):
-    env, arguments = f"{__name__}:Licensed", {"api_key": SECRET, "gravity": "usual"}
+    env = f"{__name__}:Licensed"
+    arguments = {"api_key": SECRET, "gravity": "usual"}
     dataset = orl.record(env, name="data", episodes=6, env_args=arguments)
     evaluation = {"env": env, "env_args": {"api_key": SECRET}, "episodes": 6}
     run = orl.train(small_job(dataset, evaluation=evaluation), out="run")
     assert run.evaluation.env_args == {"api_key": HIDDEN, "gravity": "usual"}
     assert "own environment" not in json.dumps(run.summary()["verdict"])
     outcomes = [
-        cli("evaluate", "run", "--env", env, "--json", *given)
-        for given in ([], ["--env-arg", f"api_key={SECRET}"], ["--env-arg", f"api_key={SECRET}!"])
+        cli("evaluate", "run", "--env", env, "--json", *flags)
+        for flags in ([], ["--env-arg", f"api_key={SECRET}"], ["--env-arg", f"api_key={SECRET}!"])
     ]
     assert [outcome.status for outcome in outcomes] == [2, 0, 2]
     assert "Give it again, as --env-arg api_key=" in outcomes[0].err

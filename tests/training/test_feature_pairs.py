@@ -11,8 +11,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 import offline_rl as orl
 from offline_rl.episodes.spaces import map_values
 from offline_rl.loading.episode_pool import ROW_OVERHEAD_BYTES
-from offline_rl.loading.offline_data import OfflineData
 from offline_rl.storage import writer
+from offline_rl.training import setup
 from support.data import NUMBER, dataset_of, random_episode, small_job
 from support.pairs import FEATURES, PARTLY, REFUSED, covering_jobs, table
 from support.runs import assert_identical
@@ -35,8 +35,9 @@ MEMORIES = {
 
 def dataset_for(features):
     spaces = orl.AgentSpaces(SPACES[features["observations"]], SPACES[features["actions"]])
-    ends, more = ["terminated", "truncated"], {"action_logps": np.full(6, -1.0)}
-    episodes = [random_episode(spaces, 6, 2 * seed, ends[seed % 2], **more) for seed in range(48)]
+    ends = ["terminated", "truncated"]
+    log_probs = np.full(6, -1.0)
+    episodes = [random_episode(spaces, 6, 2 * seed, ends[seed % 2], action_logps=log_probs) for seed in range(48)]
     if features["agents"]:
         episodes = [
             orl.MultiAgentEpisode(agents={"a": a, "b": b}) for a, b in zip(episodes, episodes[::-1], strict=True)
@@ -65,24 +66,32 @@ def job_for(features, dataset, updates):
 
 
 @pytest.fixture
-def seen(monkeypatch):
-    """How each module's data was read."""
-    loaders, fit = [], OfflineData.fit
-    monkeypatch.setattr(OfflineData, "fit", lambda data, *given: (loaders.append(data), fit(data, *given))[1])
-    return loaders
+def loaders(monkeypatch):
+    """The loader of each module whose pieces were fitted, which shows how its data is read."""
+    fitted_loaders = []
+    fit_pieces = setup.fit_pieces
+
+    def fit_and_record(*arguments):
+        fitted_loaders.append(fit_pieces(*arguments))
+        return fitted_loaders[-1]
+
+    monkeypatch.setattr(setup, "fit_pieces", fit_and_record)
+    return fitted_loaders
 
 
 @pytest.mark.usefixtures("jobs_use_the_pair")
-@pytest.mark.parametrize("features", covering_jobs(), ids=lambda own: "-".join(filter(None, own.values())))
-def test_features_work_together(features, seen):
+@pytest.mark.parametrize("features", covering_jobs(), ids=lambda features: "-".join(filter(None, features.values())))
+def test_features_work_together(features, loaders):
     dataset = dataset_for(features)
     run = orl.train(job_for(features, dataset, 4), out="whole")
     assert (run.summary()["status"], run.summary()["updates"]) == ("finished", 4)
-    assert (seen[0].engine, seen[0].resident) == (features["engine"] or "local", not features["streamed"])
+    assert (loaders[0].spec.engine, loaders[0].resident) == (features["engine"] or "local", not features["streamed"])
 
-    agent, episode = "a" if features["agents"] else "agent", next(dataset.episodes())
+    agent = "a" if features["agents"] else "agent"
+    episode = next(dataset.episodes())
     observations = getattr(episode, "agents", {agent: episode})[agent].observations
-    policy, state = orl.load_policy("whole"), None
+    policy = orl.load_policy("whole")
+    state = None
     for step in range(3):
         action, state = policy.act(map_values(itemgetter(step), observations), state, agent=agent)
         assert SPACES[features["actions"]].contains(action)
@@ -100,21 +109,22 @@ def test_features_work_together(features, seen):
                 assert np.isfinite(estimate.value), name
             else:
                 # A few random episodes may never make a greedy policy's choices.
-                assert (name != "fqe", features["actions"] in ("discrete", "mixed")) == (True, True)
+                assert name != "fqe"
+                assert features["actions"] in ("discrete", "mixed")
                 assert "No logged episode did what the policy does" in estimate.unavailable
     if features["export"]:
         # Exporting compares the file with the policy.
         orl.export_policy(run, "policy.onnx", module="a" if features["agents"] else None)
-        outputs = [own.name for own in onnxruntime.InferenceSession("policy.onnx").get_outputs()]
+        outputs = [output.name for output in onnxruntime.InferenceSession("policy.onnx").get_outputs()]
         assert any(name.startswith("next_state") for name in outputs) == bool(features["memory"])
 
 
 @pytest.mark.parametrize(("algorithm", "actions"), REFUSED)
-def test_the_other_pairs_are_refused_before_anything_is_read_or_written(algorithm, actions, seen):
+def test_the_other_pairs_are_refused_before_anything_is_read_or_written(algorithm, actions, loaders):
     features = {name: levels[0] for name, levels in FEATURES.items()} | {"algorithm": algorithm, "actions": actions}
     with pytest.raises(orl.InputError, match=REFUSED[algorithm, actions]):
         orl.train(job_for(features, dataset_for(features), 4), out="run")
-    assert not seen
+    assert not loaders
     assert not Path("run").exists()
 
 

@@ -36,8 +36,10 @@ def widest_input(policy):
 
 class TestLargeCategory:
     def test_is_embedded_learned_and_exported(self):
-        run = orl.train(small_job(imported(log := customers()), QUICK_BC, 60, {"batch_size": 256}))
-        policy, rows = orl.load_policy(run.path), log[:20]
+        log = customers()
+        run = orl.train(small_job(imported(log), QUICK_BC, 60, {"batch_size": 256}))
+        policy = orl.load_policy(run.path)
+        rows = log[:20]
         assert widest_input(policy) == 17
         assert [policy.act(row)[0] for _, row in rows.iterrows()] == rows["action"].tolist()
         session = onnxruntime.InferenceSession(str(orl.export_policy(policy, "policy.onnx").path))
@@ -54,7 +56,7 @@ class TestLargeCategory:
         assert run.summary()["estimates"]["fqe"] is not None
 
     @pytest.mark.parametrize(
-        ("space", "more", "width"),
+        ("space", "settings", "width"),
         [
             (Discrete(200, start=5), {"connectors": [{"type": "frame_stacking", "frames": 3}]}, 48),
             (MultiDiscrete([200, 3]), {"model": {"hidden": [4], "memory": {"type": "lstm", "size": 4}}}, 36),
@@ -62,8 +64,8 @@ class TestLargeCategory:
             (Discrete(200), {"model": {"hidden": [4], "one_hot_up_to": None}}, 200),
         ],
     )
-    def test_with_other_spaces_and_settings(self, space, more, width):
-        run = orl.train(small_job(random_dataset(orl.AgentSpaces(space, Discrete(2))), "marwil", **more))
+    def test_with_other_spaces_and_settings(self, space, settings, width):
+        run = orl.train(small_job(random_dataset(orl.AgentSpaces(space, Discrete(2))), "marwil", **settings))
         policy = orl.load_policy(run.path)
         assert widest_input(policy) == width
         assert policy.act(space.sample())[0] in (0, 1)
@@ -73,17 +75,17 @@ class TestLargeCategory:
         run = orl.train(small_job(dataset, model={"hidden": [16], "one_hot_up_to": None}), out="run")
         for path in [Path("run/run.json"), *Path("run").rglob("policy.json")]:
             document = json.loads(path.read_text())
-            for part in document["modules"] if path.name == "policy.json" else [document["job"]]:
-                del part["model"]["one_hot_up_to"]
+            for section in document["modules"] if path.name == "policy.json" else [document["job"]]:
+                del section["model"]["one_hot_up_to"]
             path.write_text(json.dumps(document))
         assert widest_input(orl.load_policy(run.path)) == 301
-        assert (
-            widest_input(orl.load_policy(orl.train(small_job(dataset, updates=6), out="run", resume=True).path)) == 301
-        )
+        resumed = orl.train(small_job(dataset, updates=6), out="run", resume=True)
+        assert widest_input(orl.load_policy(resumed.path)) == 301
 
 
 def test_fqe_computes_only_the_outputs_of_the_choices_that_it_needs():
-    network, inputs = Ensemble(3, 300 * 4, bounded=True), torch.randn(MEMBERS, 5, 3)
+    network = Ensemble(3, 300 * 4, bounded=True)
+    inputs = torch.randn(MEMBERS, 5, 3)
     for parameter in network.parameters():
         torch.nn.init.normal_(parameter)
     choices = torch.randint(300, (MEMBERS, 5, 2))
@@ -101,15 +103,16 @@ class TestWideTable:
         return orl.import_dataset(log, name=name, columns={"obs": "sensor_*,mode"}, **options)
 
     def test_its_numbers_are_one_vector_that_a_policy_fills_by_name(self):
-        dataset = self.imported(log := self.log())
+        log = self.log()
+        dataset = self.imported(log)
         assert list(dataset.spaces["agent"].observation) == ["Numbers", "mode"]
         assert self.imported(log[log.columns[::-1]], "mirrored").fingerprint == dataset.fingerprint
         policy = orl.load_policy(orl.train(small_job(dataset, QUICK_BC, 40)).path)
         assert [policy.act(row[::-1])[0] for _, row in log.iterrows()] == log["action"].tolist()
 
-    def test_goes_together_with_one_that_has_a_leaf_for_each_number(self, monkeypatch):
-        with monkeypatch.context() as earlier:
-            earlier.setattr("offline_rl.sources.tables.column_layout._MOST_LONE_NUMBERS", 1000)
+    def test_appends_merges_and_warm_starts_with_a_dataset_that_has_one_leaf_per_column(self, monkeypatch):
+        with monkeypatch.context() as patch:
+            patch.setattr("offline_rl.sources.tables.column_layout._MOST_LONE_NUMBERS", 1000)
             loose, loose_second = self.imported(self.log()), self.imported(self.log(1), "second")
         packed, packed_second = self.imported(self.log(), "packed"), self.imported(self.log(1), "packed-second")
         assert len(loose.spaces["agent"].observation) == 121

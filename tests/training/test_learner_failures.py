@@ -1,4 +1,4 @@
-"""Learners that are started for one job each: failing, dying, and asked for in vain."""
+"""Learners that raise, die or cannot be placed. Each test starts its own."""
 
 import os
 import signal
@@ -12,19 +12,19 @@ from offline_rl.algorithms.bc import BCObjective
 from support.data import small_job
 from support.runs import assert_all_end, data
 
-TWO = {"learners": 2, "device": "cpu"}
+TWO_LEARNERS = {"learners": 2, "device": "cpu"}
 
 
 class Faulty(orl.BC):
     fatal: bool
 
     def build(self, networks):
-        objective = FaultyCloning(networks)
+        objective = FaultyObjective(networks)
         objective.fatal = self.fatal
         return objective
 
 
-class FaultyCloning(BCObjective):
+class FaultyObjective(BCObjective):
     def losses(self, batch, step):
         if step.update == 3 and torch.distributed.get_rank() == 1:
             if self.fatal:
@@ -34,19 +34,21 @@ class FaultyCloning(BCObjective):
 
 
 @pytest.mark.usefixtures("embedded_ray")
-class TestOnOneRay:
+class TestOnEmbeddedRay:
     @pytest.mark.slow
     def test_an_exception_on_one_rank_stops_all_and_is_shown(self):
         with pytest.raises(ZeroDivisionError, match=r"(?s)only here.*Raised in learner 1.*in losses"):
-            orl.train(small_job(data(), Faulty(fatal=False), resources=TWO), out="run")
+            orl.train(small_job(data(), Faulty(fatal=False), resources=TWO_LEARNERS), out="run")
         record = orl.Run("run").record
         assert (record.status, record.warnings) == ("failed", [])
         assert record.error.startswith("ZeroDivisionError: only here")
-        assert_all_end([own for own in psutil.Process().children(recursive=True) if "RayTrainW" in own.name()])
+        assert_all_end([child for child in psutil.Process().children(recursive=True) if "RayTrainW" in child.name()])
 
     @pytest.mark.slow
     def test_restarts_are_bounded(self):
-        job = small_job(data(), Faulty(fatal=True), training={"checkpoint_every": 2}, resources=TWO | {"restarts": 0})
+        job = small_job(
+            data(), Faulty(fatal=True), training={"checkpoint_every": 2}, resources=TWO_LEARNERS | {"restarts": 0}
+        )
         with pytest.raises(orl.OfflineRLError, match=r"(?s)A learner died. Ray says of rank 1.*from update 2"):
             orl.train(job, out="run")
         assert (orl.Run("run").record.status, orl.load_policy("run").updates) == ("failed", 2)

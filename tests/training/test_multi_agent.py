@@ -15,7 +15,7 @@ def train(env, algorithm="bc", **settings):
 
 def same_weights(left, right):
     pairs = zip(left.state_dict().values(), right.state_dict().values(), strict=True)
-    return all(torch.equal(ours, theirs) for ours, theirs in pairs)
+    return all(torch.equal(left_tensor, right_tensor) for left_tensor, right_tensor in pairs)
 
 
 @pytest.mark.parametrize("memory", [None, "lstm", "attention"])
@@ -23,7 +23,7 @@ def same_weights(left, right):
 def test_agents_with_differing_spaces_get_a_module_for_each_kind(algorithm, memory):
     run = train(COME_AND_GO, algorithm, connectors=PIECES, model={"hidden": [8], "memory": memory})
     returns = {
-        tuple(own["agents"]): run.evaluation.modules[name].mean_return for name, own in run.record.modules.items()
+        tuple(module["agents"]): run.evaluation.modules[name].mean_return for name, module in run.record.modules.items()
     }
     assert returns == {("early", "steady"): 6, ("late",): 2}
     for name in run.record.modules:
@@ -34,20 +34,20 @@ def test_agents_with_differing_spaces_get_a_module_for_each_kind(algorithm, memo
 def test_turn_based_agents_can_have_separate_modules_with_their_own_settings(algorithm):
     modules = {"opener": {"agents": "f*", "model": {"memory": "lstm"}, "connectors": PIECES}, "rest": {"agents": "*"}}
     run = train(TURNS, algorithm, modules=modules)
-    assert {name: own.mean_return for name, own in run.evaluation.modules.items()} == {"opener": 64, "rest": 46}
+    assert {name: module.mean_return for name, module in run.evaluation.modules.items()} == {"opener": 64, "rest": 46}
     policy = orl.load_policy(run.path)
     assert [policy.mapping.module_of(agent) for agent in ("first", "second")] == ["opener", "rest"]
-    assert [len(own.connectors.env_to_module) for own in policy.modules.values()] == [5, 2]
-    assert [own.model.memory is None for own in policy.modules.values()] == [False, True]
+    assert [len(module.connectors.env_to_module) for module in policy.modules.values()] == [5, 2]
+    assert [module.model.memory is None for module in policy.modules.values()] == [False, True]
     with pytest.raises(orl.InputError, match="pass agent=, one of: first, second"):
         policy.act([0])
 
 
 def test_each_module_learns_from_its_own_agents_alone():
-    def contrary(observation, agent, info):
+    def opposing_policy(observation, agent, info):
         return {"first": 1, "second": 2}[agent]
 
-    dataset = orl.record(TURNS, name="data", episodes=2, policy=contrary)
+    dataset = orl.record(TURNS, name="data", episodes=2, policy=opposing_policy)
     modules = {"one": {"agents": "first"}, "two": {"agents": "second"}}
     algorithm = orl.BC(learning_rate=0.05)
     policy = orl.load_policy(
@@ -58,13 +58,13 @@ def test_each_module_learns_from_its_own_agents_alone():
 
 
 def test_a_frozen_module_acts_with_the_weights_that_it_was_given():
-    earlier = train(TURNS, connectors=PIECES)
+    source_run = train(TURNS, connectors=PIECES)
     modules = {
-        "kept": {"agents": "first", "init": earlier, "frozen": True},
-        "tuned": {"agents": "second", "init": earlier},
+        "kept": {"agents": "first", "init": source_run, "frozen": True},
+        "tuned": {"agents": "second", "init": source_run},
     }
     run = train(TURNS, "cql", modules=modules)
-    before, after = orl.load_policy(earlier.path).modules["default"], orl.load_policy(run.path).modules
+    before, after = orl.load_policy(source_run.path).modules["default"], orl.load_policy(run.path).modules
     assert same_weights(before, after["kept"])
     assert same_weights(before.connectors, after["tuned"].connectors)
     for old, new in zip(before.network.parameters(), after["tuned"].network.parameters(), strict=True):
@@ -97,14 +97,15 @@ def test_public_pettingzoo_environments_go_from_recording_to_evaluation(env):
 
 def test_an_agent_that_the_data_lacks_matters_only_once_it_acts():
     assert train("support.environments:WithAReserve").evaluation.mean_return == 8
-    earlier = train(COME_AND_GO)
+    source_run = train(COME_AND_GO)
     teams = [
-        orl.MultiAgentEpisode(agents={"early": own.agents["early"]}) for own in orl.open_dataset("data").episodes()
+        orl.MultiAgentEpisode(agents={"early": episode.agents["early"]})
+        for episode in orl.open_dataset("data").episodes()
     ]
     partial = orl.create_dataset(teams, name="partial", spaces=orl.open_dataset("data").spaces)
     with pytest.raises(orl.InputError, match="differ from the dataset's for the agent 'late'"):
         orl.train(small_job(partial, evaluation={"env": COME_AND_GO}))
-    modules = {"guest": {"agents": "late", "init": earlier, "frozen": True}, "rest": {"agents": "*"}}
+    modules = {"guest": {"agents": "late", "init": source_run, "frozen": True}, "rest": {"agents": "*"}}
     assert orl.train(small_job(partial, evaluation={"env": COME_AND_GO}, modules=modules)).evaluation.mean_return == 8
 
 

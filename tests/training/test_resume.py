@@ -23,7 +23,8 @@ from support.runs import STREAMING, Signals, assert_identical, data, final_state
     ids=["bc", "marwil", "discrete cql", "continuous cql"],
 )
 def test_a_signal_checkpoints_and_the_resumed_run_ends_identical(algorithm, action, resources):
-    dataset, pieces = data(action), ["frame_stacking", *["reward_scaling"] * (algorithm != "bc")]
+    dataset = data(action)
+    pieces = ["frame_stacking"] if algorithm == "bc" else ["frame_stacking", "reward_scaling"]
 
     def job(*callbacks):
         return small_job(
@@ -32,10 +33,10 @@ def test_a_signal_checkpoints_and_the_resumed_run_ends_identical(algorithm, acti
 
     handler = signal.getsignal(signal.SIGINT)
     orl.train(job(), out="whole")
-    for at, name in ((10, "SIGINT"), (30, "SIGTERM")):
+    for update, name in ((10, "SIGINT"), (30, "SIGTERM")):
         with pytest.raises(KeyboardInterrupt):
-            orl.train(job(Signals(at, name)), out="parts", resume=True)
-        assert (orl.Run("parts").record.status, orl.load_policy("parts").updates) == ("interrupted", at + 1)
+            orl.train(job(Signals(update, name)), out="parts", resume=True)
+        assert (orl.Run("parts").record.status, orl.load_policy("parts").updates) == ("interrupted", update + 1)
     assert orl.train(job(), out="parts", resume=True).record.status == "finished"
     assert_identical("whole", "parts")
     assert signal.getsignal(signal.SIGINT) is handler
@@ -66,7 +67,8 @@ def test_several_modules_with_memory_and_dropout_resume_exactly():
 @pytest.mark.slow
 @pytest.mark.parametrize("resources", [{}, STREAMING], ids=["resident", "streaming"])
 def test_kills_at_random_moments_change_nothing(resources):
-    training, evaluation = {"log_every": 10, "checkpoint_every": 20}, {"env": COUNTDOWN, "every": 100, "episodes": 2}
+    training = {"log_every": 10, "checkpoint_every": 20}
+    evaluation = {"env": COUNTDOWN, "every": 100, "episodes": 2}
     job = small_job(data(), "marwil", 600, training, resources=resources, evaluation=evaluation)
     whole = orl.train(job, out="whole")
     rng = random.Random(0)
@@ -85,13 +87,13 @@ def test_kills_at_random_moments_change_nothing(resources):
 
 
 def test_a_finished_run_is_extended_from_its_own_job_file(cli):
-    dataset, algorithm = data(), {"name": "cql", "schedule": "constant"}
+    dataset = data()
+    algorithm = {"name": "cql", "schedule": "constant"}
     orl.train(small_job(dataset, algorithm, 12), out="whole")
     orl.train(small_job(dataset, algorithm, 5), out="parts")
     for _ in range(2):
-        assert (
-            cli("train", "parts/job.yaml", "--resume", "--set", "training.updates=12", "--json").json["updates"] == 12
-        )
+        outcome = cli("train", "parts/job.yaml", "--resume", "--set", "training.updates=12", "--json")
+        assert outcome.json["updates"] == 12
     assert_identical("whole", "parts")
 
 
@@ -128,38 +130,33 @@ def test_a_run_is_neither_overwritten_nor_trained_twice_at_once(tmp_path):
 
 
 class TestWarmStart:
-    def started_from(self, earlier, algorithm, action=None, **more):
-        job = small_job(
-            data(action, "other", [7, 9]),
-            {"name": algorithm, "learning_rate": 1e-30, **more.pop("settings", {})},
-            1,
-            init=earlier,
-            **more,
-        )
-        return orl.train(job)
+    def started_from(self, source_run, name, action=None, algorithm_settings=None, **job_settings):
+        algorithm = {"name": name, "learning_rate": 1e-30, **(algorithm_settings or {})}
+        return orl.train(small_job(data(action, "other", [7, 9]), algorithm, 1, init=source_run, **job_settings))
 
     @pytest.mark.filterwarnings("error::offline_rl.OfflineRLWarning")
     def test_the_same_algorithm_keeps_every_network_and_fitted_piece(self):
         pieces = ["frame_stacking", "reward_scaling"]
-        earlier = orl.train(small_job(data(), "marwil", connectors=pieces))
-        later = self.started_from(earlier, "marwil", connectors=pieces)
-        before, after = final_state(earlier.path), final_state(later.path)
-        kept = [key for key in before if ("/objective/" in key or "/targets/" in key)]
-        kept = [key for key in kept if "mean_square" not in key and "reward_scale" not in key]
-        assert {"default/objective/value.head.output.bias", "default/targets/pieces.0.moments.mean"} <= set(kept)
-        assert all(torch.equal(before[key], after[key]) for key in kept)
-        assert (later.path / "policy/weights.safetensors").read_bytes() == (
-            earlier.path / "policy/weights.safetensors"
-        ).read_bytes()
-        assert_identical(orl.train(later.path / "job.yaml").path, later.path)
+        source_run = orl.train(small_job(data(), "marwil", connectors=pieces))
+        new_run = self.started_from(source_run, "marwil", connectors=pieces)
+        before, after = final_state(source_run.path), final_state(new_run.path)
+        carried_over = [key for key in before if ("/objective/" in key or "/targets/" in key)]
+        carried_over = [key for key in carried_over if "mean_square" not in key and "reward_scale" not in key]
+        assert {"default/objective/value.head.output.bias", "default/targets/pieces.0.moments.mean"} <= set(
+            carried_over
+        )
+        assert all(torch.equal(before[key], after[key]) for key in carried_over)
+        weights_file = "policy/weights.safetensors"
+        assert (new_run.path / weights_file).read_bytes() == (source_run.path / weights_file).read_bytes()
+        assert_identical(orl.train(new_run.path / "job.yaml").path, new_run.path)
 
     def test_between_algorithms_the_policy_alone_carries_over(self):
         box = Box(-1, 1, (1,))
-        earlier = orl.train(small_job(data(box), "marwil"))
-        later = self.started_from(earlier, "cql", box, settings={"actor_learning_rate": 1e-30})
-        before, after = (orl.load_policy(run.path).act([0.5])[0] for run in (earlier, later))
+        source_run = orl.train(small_job(data(box), "marwil"))
+        new_run = self.started_from(source_run, "cql", box, algorithm_settings={"actor_learning_rate": 1e-30})
+        before, after = (orl.load_policy(run.path).act([0.5])[0] for run in (source_run, new_run))
         assert after == pytest.approx(np.tanh(before))
-        assert not any("/value." in key for key in final_state(later.path))
+        assert not any("/value." in key for key in final_state(new_run.path))
 
     def test_other_spaces_are_refused(self):
         with pytest.raises(orl.InputError, match="trained on other spaces"):

@@ -59,7 +59,8 @@ class FailsOneSeed(orl.Callback):
 
 
 def test_a_seed_that_fails_leaves_the_others_training():
-    dataset, training = data(), {"checkpoint_every": 10}
+    dataset = data()
+    training = {"checkpoint_every": 10}
     swept = orl.sweep(
         small_job(dataset, "bc", 30, training, sweep=TOGETHER, callbacks=[FailsOneSeed()]), progress=False
     )

@@ -25,12 +25,9 @@ def test_a_sweep_ranks_its_jobs_by_an_estimate_and_skips_what_has_finished(cli):
     Path("job.yaml").write_text(JOB)
     first = cli("train", "job.yaml", "--json").json
     groups = first["comparison"]["groups"]
-    assert (len(first["runs"]), first["comparison"]["measure"], [own["seeds"] for own in groups]) == (
-        8,
-        "wis",
-        [[0, 1]] * 4,
-    )
-    assert [own["settings"]["algorithm.learning_rate"] for own in groups] == [0.02, 0.02, 1e-9, 1e-9]
+    assert (len(first["runs"]), first["comparison"]["measure"]) == (8, "wis")
+    assert [group["seeds"] for group in groups] == [[0, 1]] * 4
+    assert [group["settings"]["algorithm.learning_rate"] for group in groups] == [0.02, 0.02, 1e-9, 1e-9]
     assert json.loads(Path(first["report"]).with_suffix(".json").read_text())["comparison"] == first["comparison"]
 
     written = {path: path.stat().st_mtime_ns for path in Path(first["sweep"]).glob("*/run.json")}
@@ -41,7 +38,7 @@ def test_a_sweep_ranks_its_jobs_by_an_estimate_and_skips_what_has_finished(cli):
     assert (changed.status, changed.err.count("training.batch_size was 64")) == (1, 16)
 
 
-class Meets(orl.Callback):
+class WaitsForAnotherTrial(orl.Callback):
     """Passes only if two trials are under way at once."""
 
     def on_checkpoint_saved(self, context):
@@ -53,9 +50,10 @@ class Meets(orl.Callback):
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="it needs two CPUs")
-def test_trials_run_side_by_side_on_ray_as_ordinary_runs_and_one_may_fail():
-    dataset, grid = data(), {"algorithm": ["marwil", "bc", {"name": "support.user_code:Explodes", "at": 2}]}
-    result = orl.sweep(small_job(dataset, callbacks=[Meets], sweep={"grid": grid}), out="sweep")
+def test_trials_run_in_parallel_on_ray_as_ordinary_runs_and_one_may_fail():
+    dataset = data()
+    grid = {"algorithm": ["marwil", "bc", {"name": "support.user_code:Explodes", "at": 2}]}
+    result = orl.sweep(small_job(dataset, callbacks=[WaitsForAnotherTrial], sweep={"grid": grid}), out="sweep")
     assert [run.path.name for run in result.runs] == ["algorithm=marwil", "algorithm=bc"]
     ((name, problem),) = result.failed.items()
     assert "stopped being finite" in problem

@@ -38,20 +38,21 @@ def test_evaluating_and_logging_do_not_change_what_is_learned(dataset):
 
 
 def test_training_leaves_no_thread_and_does_not_touch_the_callers_random_state(dataset):
-    threads, state = set(threading.enumerate()), torch.get_rng_state()
+    threads = set(threading.enumerate())
+    state = torch.get_rng_state()
     orl.train(small_job(dataset))
     assert set(threading.enumerate()) <= threads
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("at", "kept"), [(1, 0), (4, 0), (5, 0), (6, 4), (12, 8)])
-def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_policy(dataset, at, kept):
+@pytest.mark.parametrize(("bad_update", "saved_update"), [(1, 0), (4, 0), (5, 0), (6, 4), (12, 8)])
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_policy(dataset, bad_update, saved_update):
     job = small_job(
-        dataset, {"name": "support.user_code:Explodes", "at": at}, 12, {"log_every": 4, "checkpoint_every": 4}
+        dataset, {"name": "support.user_code:Explodes", "at": bad_update}, 12, {"log_every": 4, "checkpoint_every": 4}
     )
-    with pytest.raises(orl.TrainingDiverged, match=f"loss/policy stopped being finite at update {at},"):
+    with pytest.raises(orl.TrainingDiverged, match=f"loss/policy stopped being finite at update {bad_update},"):
         orl.train(job, out="run")
-    assert (orl.Run("run").record.status, orl.load_policy("run").updates) == ("diverged", kept)
+    assert (orl.Run("run").record.status, orl.load_policy("run").updates) == ("diverged", saved_update)
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
 
 

@@ -16,7 +16,12 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress_bar(
-    title: str, total: int, unit: str, enabled: bool, start: int = 0, tell: Callable[[int, int], None] | None = None
+    title: str,
+    total: int,
+    unit: str,
+    enabled: bool,
+    start: int = 0,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> Iterator[Advance]:
     """A bar in a terminal. Elsewhere, as in a log file, a line every ten seconds and at the end."""
     console = Console(stderr=True, quiet=not enabled, highlight=False)
@@ -33,8 +38,8 @@ def progress_bar(
 
         def advance(done: int, note: str) -> None:
             nonlocal last_printed, final_text
-            if tell is not None:
-                tell(done, total)
+            if on_progress is not None:
+                on_progress(done, total)
             now = time.monotonic()
             rate = (done - start) / max(now - started, 1e-9)
             remaining = timedelta(seconds=round((total - done) / (rate or 1)))

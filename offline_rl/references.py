@@ -36,18 +36,18 @@ def reference_to(target: Any) -> str:
     return reference
 
 
-def named_in(document: Any) -> dict[str, Any]:
+def referenced_objects(document: Any) -> dict[str, Any]:
     """The objects that a JSON value refers to and that another process might not be able to import, by reference."""
     if isinstance(document, Mapping | list):
         children = document.values() if isinstance(document, Mapping) else document
-        return {reference: target for child in children for reference, target in named_in(child).items()}
+        return {reference: target for child in children for reference, target in referenced_objects(child).items()}
     if isinstance(document, str) and (document in _known_objects or document.startswith("__main__:")):
         with suppress(InputError):
             return {document: resolve(document)}
     return {}
 
 
-def remember(objects: Mapping[str, Any]) -> None:
+def register_objects(objects: Mapping[str, Any]) -> None:
     """Registers objects from another process, so that their references resolve in this one too."""
     _known_objects.update(objects)
 
@@ -56,7 +56,7 @@ def is_known(reference: str) -> bool:
     return reference in _known_objects
 
 
-def search_folder(folder: Path) -> None:
+def add_import_path(folder: Path) -> None:
     """Makes the modules in a folder importable, without letting them shadow installed ones."""
     if (entry := str(folder.resolve())) not in sys.path:
         sys.path.append(entry)

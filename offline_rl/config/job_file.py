@@ -11,7 +11,7 @@ from offline_rl.config.dotted_keys import assign
 from offline_rl.config.job import Job
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath, locate
-from offline_rl.references import search_folder
+from offline_rl.references import add_import_path
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,7 +75,7 @@ def load_job(path: AnyPath | str, overrides: Mapping[str, Any] | None = None) ->
     for key, value in (overrides or {}).items():
         assign(document, key, value)
     if isinstance(path, Path):
-        search_folder(path.parent)
+        add_import_path(path.parent)
     try:
         return Job(**document)
     except InputError as error:

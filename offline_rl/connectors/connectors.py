@@ -38,12 +38,12 @@ class Stage:
         return window.focus(self.look_back, self.piece.look_ahead, self.piece.name, past_only)
 
 
-def reach(stages: Sequence[Stage]) -> tuple[int, int]:
+def total_context(stages: Sequence[Stage]) -> tuple[int, int]:
     """The total look-back and look-ahead of these stages: the steps that they trim from each end of a window."""
     return sum(stage.look_back for stage in stages), sum(stage.piece.look_ahead for stage in stages)
 
 
-def run(stages: Sequence[Stage], window: Window) -> Window:
+def run_stages(stages: Sequence[Stage], window: Window) -> Window:
     for stage in stages:
         window = stage.focus(window)
         rewards = window.columns.get("reward")
@@ -90,7 +90,7 @@ class Connectors(nn.Module):
     def reads(self) -> list[str]:
         return sorted({column for name in DEFAULTS for piece in getattr(self, name) for column in piece.reads})
 
-    def keep_only_what_serves(self, needs: Collection[str]) -> None:
+    def drop_unneeded_targets(self, needs: Collection[str]) -> None:
         """Drops the target pieces whose output the algorithm does not need, and warns of any that the user added."""
         defaults = [piece.spec() for piece in Pipeline.default("learner")]
         needed_pieces = []

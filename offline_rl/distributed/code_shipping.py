@@ -25,7 +25,7 @@ class ShippedCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """The content of each file, by path."""
 
     @classmethod
-    def here(cls) -> "ShippedCode":
+    def collect(cls) -> "ShippedCode":
         """Collects the source of every module that this process has imported and that is not installed."""
         files, sources = {}, {}
         stdlib = sysconfig.get_path("stdlib")

@@ -84,7 +84,7 @@ def _ray_dataset(tasks: Sequence[Task], placement: Placement) -> ray.data.Datase
     return dataset
 
 
-def lasting_ray_dataset(tasks: Sequence[Task], paths: Sequence[AnyPath]) -> ray.data.Dataset:
+def persistent_ray_dataset(tasks: Sequence[Task], paths: Sequence[AnyPath]) -> ray.data.Dataset:
     """A lazy dataset for the user's own program, so Ray stays up after the call."""
     keep_ray_running()
     return _ray_dataset(tasks, placement_for(paths))

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from offline_rl.references import named_in, remember
+from offline_rl.references import referenced_objects, register_objects
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class ScriptDefinitions:
         environments = []
         for registered_id, spec in gym.registry.items():
             if env_id in (registered_id, registered_id.removesuffix(f"-v{spec.version}")):
-                entry_point = named_in(spec.entry_point).get(str(spec.entry_point), spec.entry_point)
+                entry_point = referenced_objects(spec.entry_point).get(str(spec.entry_point), spec.entry_point)
                 environments.append(replace(spec, entry_point=entry_point))
-        return cls(named_in([document, env]), environments)
+        return cls(referenced_objects([document, env]), environments)
 
     def install(self) -> None:
-        remember(self.by_reference)
+        register_objects(self.by_reference)
         gym.registry.update({spec.id: spec for spec in self.environments})

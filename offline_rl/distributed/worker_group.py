@@ -54,7 +54,7 @@ class WorkerGroup:
         self._idle = False
         # fit() blocks, so it gets a thread. There it also installs no signal handlers.
         self._thread = threading.Thread(
-            target=self._fit, args=(world_size, on_gpu, ShippedCode.here()), name="offline-rl-train", daemon=True
+            target=self._fit, args=(world_size, on_gpu, ShippedCode.collect()), name="offline-rl-train", daemon=True
         )
         os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
         os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")

@@ -47,7 +47,7 @@ class PlaceholderCounter(BaseModel):
     low: list[float] = []
     high: list[float] = []
     """The range of each element, without the well-known values."""
-    sightings: dict[str, PlaceholderCount] = {}
+    occurrences: dict[str, PlaceholderCount] = {}
 
     def add(self, values: Array, column_name: Callable[[int], str], locate: Locate) -> None:
         """`values` is [rows, ...], and `column_name` names an element of a flattened row."""
@@ -80,8 +80,8 @@ class PlaceholderCounter(BaseModel):
             self.high = np.maximum(self.high or high, high).tolist()
         for occurrence in occurrences:
             key = f"{occurrence.value} {occurrence.column}"
-            earlier = self.sightings.get(key)
-            self.sightings[key] = (
+            earlier = self.occurrences.get(key)
+            self.occurrences[key] = (
                 occurrence
                 if earlier is None
                 else earlier.model_copy(update={"count": earlier.count + occurrence.count})
@@ -90,7 +90,7 @@ class PlaceholderCounter(BaseModel):
     def placeholders(self) -> list[PlaceholderCount]:
         return [
             occurrence
-            for occurrence in self.sightings.values()
+            for occurrence in self.occurrences.values()
             if _is_outlier(occurrence.value, self.low[occurrence.element], self.high[occurrence.element])
         ]
 

@@ -28,9 +28,9 @@ from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 
 
-def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
+def merged_spaces(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
     """Spaces whose bounds, choices and vocabularies cover both. Values stored under `first` keep their meaning."""
-    second = in_order_of(first, second)
+    second = aligned_to(first, second)
     first_naming, second_naming = first.naming, second.naming
     if first_naming.packed != second_naming.packed:
         differing = sorted({*first_naming.packed} ^ {*second_naming.packed})
@@ -65,7 +65,7 @@ def widened(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
     return AgentSpaces(observation, action, naming)
 
 
-def in_order_of(reference: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
+def aligned_to(reference: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:
     """`spaces` in the layout of `reference`: its column order, its packing, and its encoding of numeric actions.
 
     An action with a few numeric levels, such as prices, may be encoded as categories or as plain numbers.
@@ -158,7 +158,7 @@ def _covering_leaf(left: Leaf, right: Leaf) -> Leaf:
     return MultiDiscrete(count.reshape(left.shape), start=start.reshape(left.shape))
 
 
-def moved_into(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
+def convert_block(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
     """Re-encodes a block for `spaces`, which must cover the block's spaces."""
     if "action_mask" in block.columns:
         check_masks_fit(block.spaces, spaces)

@@ -204,7 +204,7 @@ def _bound_to_json(bound: Array) -> list[Any]:
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
 
 
-def difference(policy: AgentSpaces, other: AgentSpaces, *, bounds: bool = True) -> str | None:
+def space_mismatch(policy: AgentSpaces, other: AgentSpaces, *, bounds: bool = True) -> str | None:
     """Why a policy made for one pair of spaces cannot act in the other, or None if it can.
 
     Observation bounds and float widths do not matter. Action bounds may be narrower than the other's, as those

@@ -57,7 +57,7 @@ def first_row(flags: Array) -> int | None:
     return int(any_in_row(flags).argmax()) if flags.any() else None
 
 
-def by_episode(block: EpisodeBlock) -> Locate:
+def locate_by_episode(block: EpisodeBlock) -> Locate:
     """A `Locate` that describes a row by its step and episode id."""
     return lambda row: f"step {block.step[row]} of episode {block.labels['episode_id'][int(block.trajectory[row])]}"
 

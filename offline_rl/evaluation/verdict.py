@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from offline_rl.evaluation.statistics import Interval, episodes_to_settle, rescaled
 from offline_rl.formatting import number
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.running_log import is_running_log, plants
+from offline_rl.storage.running_log import group_codes, is_running_log
 from offline_rl.times import duration_in_microseconds
 
 VerdictMeasure = Literal["return", "reward_per_step"]
@@ -59,7 +59,7 @@ class VerdictTerms(BaseModel):
         if episode_every not in (None, "row"):
             period_names = {duration_in_microseconds(text): words for text, words in _PERIODS.items()}
             period = period_names.get(duration_in_microseconds(episode_every), f"every {episode_every}")
-        if plants(dataset.index).any():
+        if group_codes(dataset.index).any():
             period += " in each group"
         return cls(measure="reward_per_step", costs=costs, period=period, period_steps=steps)
 

@@ -10,7 +10,7 @@ from offline_rl.config.job import EvaluationSettings
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
 from offline_rl.evaluation.off_policy.holdout import Holdout, HoldoutSet, ids_digest, split_holdout
-from offline_rl.evaluation.off_policy.progress_monitor import FREE_SECONDS, ProgressMonitor
+from offline_rl.evaluation.off_policy.progress_monitor import BASE_BUDGET_SECONDS, ProgressMonitor
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.off_policy.settings import EstimateSettings, discount_for
 from offline_rl.fs.paths import AnyPath
@@ -18,7 +18,7 @@ from offline_rl.jobs.evaluate import adding_to
 from offline_rl.policy.saving import load_policy
 from offline_rl.progress import stages
 from offline_rl.registry.datasets import Reference, open_dataset, open_pinned
-from offline_rl.runs.lineage import training_sets, without_trained
+from offline_rl.runs.lineage import exclude_trained_episodes, training_sets
 from offline_rl.runs.resuming import check_same_split
 from offline_rl.runs.run import Run, open_run
 from offline_rl.runs.writer import RunWriter
@@ -54,12 +54,12 @@ def estimate(
     training_seconds = record.updates / record.updates_per_second if record.updates_per_second else 0
     with stages("judging", progress) as on_progress:
         holdout_set = _holdout_set(run, run_settings.holdout, dataset)
-        holdout_set = without_trained(holdout_set, policy, training_sets(record), memory)
+        holdout_set = exclude_trained_episodes(holdout_set, policy, training_sets(record), memory)
         holdout_set = replace(holdout_set, running=record.terms.measure == "reward_per_step")
         discount = discount_for(settings, job["algorithm"].get("discount"))
         evaluator = OffPolicyEvaluator(policy, holdout_set, settings, discount, memory)
-        monitor = ProgressMonitor(on_progress, settings.max_seconds or FREE_SECONDS + training_seconds)
-        assessment = evaluator.assess(policy, watch=monitor)
+        monitor = ProgressMonitor(on_progress, settings.max_seconds or BASE_BUDGET_SECONDS + training_seconds)
+        assessment = evaluator.assess(policy, monitor=monitor)
     with adding_to(run):
         RunWriter(run.path).add_assessment(assessment)
     return assessment

@@ -16,7 +16,7 @@ from offline_rl.fs.paths import AnyPath
 from offline_rl.policy.saving import Snapshot, load_policy
 from offline_rl.references import require_permission
 from offline_rl.reports.run_report import refresh_report
-from offline_rl.runs.run import ANIMATION, Run, open_run
+from offline_rl.runs.run import ANIMATION_FILE, Run, open_run
 from offline_rl.runs.writer import RunWriter
 
 
@@ -67,7 +67,7 @@ def evaluate(
     with adding_to(run):
         RunWriter(run.path).add_evaluation(evaluation)
         if gif is not None:
-            write_atomically(run.path / ANIMATION, gif)
+            write_atomically(run.path / ANIMATION_FILE, gif)
     return evaluation
 
 

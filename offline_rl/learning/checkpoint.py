@@ -9,7 +9,7 @@ from torch import Tensor
 from offline_rl.fs.paths import AnyPath
 from offline_rl.fs.versioned_json import versioned_json
 from offline_rl.loading.read_plan import ReadPosition
-from offline_rl.policy.saving import under
+from offline_rl.policy.saving import tensors_with_prefix
 from offline_rl.policy.tensor_files import encode_tensors, read_tensors
 
 FORMAT_VERSION = 2
@@ -40,7 +40,7 @@ class TrainingState:
     """By `MODULE/PART/KEY`, and torch's own random state under `random.RANK`."""
 
     def tensors_under(self, *path: str) -> dict[str, Tensor]:
-        return under(self.tensors, "".join(f"{name}/" for name in path))
+        return tensors_with_prefix(self.tensors, "".join(f"{name}/" for name in path))
 
     def files(self) -> dict[str, bytes]:
         return {

@@ -13,12 +13,12 @@ from offline_rl.learning.collectives import Collectives
 from offline_rl.learning.metrics import Failure, MetricTotals
 from offline_rl.learning.noise import noise_for
 from offline_rl.learning.update_step import Metrics, Precision, UpdateStep
-from offline_rl.policy.saving import under
+from offline_rl.policy.saving import tensors_with_prefix
 from offline_rl.private_apis import torch_private
 
 
 class Learner:
-    """Trains one module. An update reads nothing back from the device; `drain` does, for many at once."""
+    """Trains one module. An update reads nothing back from the device; `drain_metrics` does, for many at once."""
 
     def __init__(
         self,
@@ -100,12 +100,12 @@ class Learner:
         return tensors | self.noise.state()
 
     def restore(self, state: dict[str, Tensor], updates: int) -> None:
-        self.objective.load_state_dict(under(state, "objective/"))
-        self.optimizer.restore(under(state, "optimizer/"))
+        self.objective.load_state_dict(tensors_with_prefix(state, "objective/"))
+        self.optimizer.restore(tensors_with_prefix(state, "optimizer/"))
         self.noise.restore(state)
         self.updates = updates
 
-    def drain(self) -> tuple[dict[str, float], Failure | None]:
+    def drain_metrics(self) -> tuple[dict[str, float], Failure | None]:
         """The metrics' means since the last call, and the first loss in that time that was not finite."""
         history, totals = self._history, self.metric_totals
         self._history, self.metric_totals = [], MetricTotals()

@@ -32,7 +32,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def descend(
+def run_adam(
     model: nn.Module,
     loss: Callable[[], Tensor],
     updates: int,
@@ -92,7 +92,7 @@ def fit_clone(
     # These alias the live weights, so without validation the last ones are kept.
     best_weights = clone.state_dict()
     checks_since_best = 0
-    for done in descend(clone, batch_loss, updates, _CLONE_LEARNING_RATE, decay=(clone.mlp, _CLONE_WEIGHT_DECAY)):
+    for done in run_adam(clone, batch_loss, updates, _CLONE_LEARNING_RATE, decay=(clone.mlp, _CLONE_WEIGHT_DECAY)):
         on_progress(done / updates)
         if validation_rows is None or (done % _VALIDATE_EVERY != 1 and done < updates):
             continue

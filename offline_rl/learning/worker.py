@@ -21,7 +21,7 @@ from offline_rl.loading.data_spec import DataSpec
 from offline_rl.loading.read_plan import RankInfo, ReadPosition
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.saving import Snapshot
-from offline_rl.references import remember
+from offline_rl.references import register_objects
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class LearnerWorker(ExitStack):
         self.learners: dict[str, Learner] = {}
         self.feeds: dict[str, BatchFeed] = {}
         self.training = training = spec.training
-        remember(spec.named_classes)
+        register_objects(spec.named_classes)
         for index, (name, module) in enumerate(spec.trainable_modules.items()):
             samples = module.data.samples_in(training.batch_size)
             length = module.data.batch_maker.length
@@ -121,7 +121,7 @@ class LearnerWorker(ExitStack):
         tensors = {f"random.{self.rank_info.rank}": self._generator.get_state()} if checkpoint else {}
         for name, learner in self.learners.items():
             prefix = f"{name}/" if len(spec.modules) > 1 else ""
-            means, failure = learner.drain()
+            means, failure = learner.drain_metrics()
             metrics |= {prefix + key: value for key, value in means.items()}
             if failure is not None:
                 update, loss_name = failure

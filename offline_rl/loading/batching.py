@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.batch import Batch, History, Sequences
-from offline_rl.connectors.connectors import Connectors, Stage, reach, run
+from offline_rl.connectors.connectors import Connectors, Stage, run_stages, total_context
 from offline_rl.connectors.target_pieces import Returns
 from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import map_values
@@ -39,8 +39,8 @@ class BatchMaker:
         self.stages = connectors.input_stages + connectors.target_stages
         self.length = 1 if sequences is None else sequences.length
         self._burn_in = 0 if sequences is None else sequences.burn_in
-        self._input_back = reach(connectors.input_stages)[0]
-        self._target_back, self._ahead = reach(connectors.target_stages)
+        self._input_back = total_context(connectors.input_stages)[0]
+        self._target_back, self._ahead = total_context(connectors.target_stages)
         self._lead_in = max(self._burn_in, self._target_back)
         needs_final_obs = has_open_ends and any(isinstance(stage.piece, Returns) for stage in self.stages)
         self.context = SampleContext(
@@ -52,16 +52,16 @@ class BatchMaker:
         self, pool: EpisodePool, rows: Tensor, stages: Sequence[Stage], next_stage: Stage | None = None
     ) -> Iterator[Window]:
         """Windows around the rows, in order, after `stages`. They reach as far as `next_stage` needs to read."""
-        back, ahead = reach([*stages, next_stage] if next_stage else stages)
+        back, ahead = total_context([*stages, next_stage] if next_stage else stages)
         for chunk in rows.split(max(1, CHUNK_BYTES // (self._row_bytes * (back + 1 + ahead)))):
-            window = run(stages, pool.window(chunk, back, ahead))
+            window = run_stages(stages, pool.window(chunk, back, ahead))
             yield next_stage.focus(window) if next_stage else window
 
     def gather(self, pool: EpisodePool, rows: Tensor) -> Batch:
         """A batch of the steps, or the sequences, that start at the given rows."""
         raw = pool.window(rows, self._input_back + self._lead_in, self.length - 1 + self._ahead)
-        inputs = run(self._connectors.input_stages, raw)
-        targets = run(self._connectors.target_stages, inputs.focus(self._lead_in - self._target_back, 0))
+        inputs = run_stages(self._connectors.input_stages, raw)
+        targets = run_stages(self._connectors.target_stages, inputs.focus(self._lead_in - self._target_back, 0))
         self._refuse_changed_observations(inputs, targets)
 
         batch = {
@@ -86,12 +86,12 @@ class BatchMaker:
         if self.context.needs_final_obs:
             final_window = pool.window(pool.last_observed(rows), self._input_back + self._burn_in, 0)
             batch["final_obs"] = self._observations(
-                run(self._connectors.input_stages, final_window), torch.full_like(times, self._burn_in)
+                run_stages(self._connectors.input_stages, final_window), torch.full_like(times, self._burn_in)
             )
         return batch
 
     def _next_actions_at(self, window: Window, times: Tensor) -> Batch:
-        inverted = run([stage for stage in self._connectors.target_stages if stage.inverted], window)
+        inverted = run_stages([stage for stage in self._connectors.target_stages if stage.inverted], window)
         acted, actions = (
             _select_steps(window["acted"], times),
             _select_steps(self._connectors.layout.pack(inverted["action"]), times),

@@ -80,7 +80,7 @@ def describe_data(
     )
     pool_format = row_format(dataset, agents, pipelines.reads, selection)
     if "reward" not in pool_format.columns:
-        pipelines.keep_only_what_serves(())
+        pipelines.drop_unneeded_targets(())
     shapes = {name: pool_format.columns[name][1] for name in pipelines.reads}
     pipelines.build(Setup(spaces.observation, spaces.action, agents, discount, shapes, one_hot_up_to), look_back)
     pipelines.requires_grad_(False)

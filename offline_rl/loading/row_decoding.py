@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from offline_rl.episodes.block import TERMINATED, EpisodeBlock
 from offline_rl.episodes.infos import from_json_cell
-from offline_rl.episodes.space_merging import moved_into
+from offline_rl.episodes.space_merging import convert_block
 from offline_rl.episodes.spaces import AgentSpaces, Array, category_counts, shape_of
 from offline_rl.episodes.validation import any_in_row, finite_numbers, tensor_dtype
 from offline_rl.errors import InputError, suggestion
@@ -114,7 +114,7 @@ def _float_column(block: EpisodeBlock, name: str, shape: tuple[int, ...], steps:
 def _decode_rows(unit: ReadUnit, rows: range | None, pool_format: RowFormat) -> pa.Table:
     block = unit.read({*pool_format.columns, *unit.spaces.columns()}, rows)
     if block.spaces != pool_format.spaces:
-        block = moved_into(block, pool_format.spaces)
+        block = convert_block(block, pool_format.spaces)
     steps = block.step if rows is None else block.step + rows.start
     values = {name: column.values for name, column in block.columns.items()}
     for name in values:

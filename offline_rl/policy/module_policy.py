@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 from offline_rl.connectors.action_pieces import OutputWindow
-from offline_rl.connectors.connectors import Connectors, reach, run
+from offline_rl.connectors.connectors import Connectors, run_stages, total_context
 from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.episode import find_action_mask, flat_mask
 from offline_rl.episodes.infos import info_leaves
@@ -79,7 +79,7 @@ class ModulePolicy(nn.Module):
             "step": (np.int32, ()),
             "agent": (np.int32, ()),
         }
-        look_back, _ = reach(connectors.input_stages)
+        look_back, _ = total_context(connectors.input_stages)
         memory = network.trunk.memory
         self.initial_state = PolicyState(
             0,
@@ -121,7 +121,7 @@ class ModulePolicy(nn.Module):
         self, window: Window, memory: Tensor | None, action_mask: Tensor | None, noise: Tensor, sample: bool | None
     ) -> tuple[OutputWindow, Tensor | None]:
         """Runs the pieces and the network on a window that ends with the current step. ONNX export traces this."""
-        processed = run(self.connectors.input_stages, window)
+        processed = run_stages(self.connectors.input_stages, window)
         observations = map_values(
             lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], processed["obs"]
         )

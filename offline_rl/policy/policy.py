@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl.connectors.agent_mapping import AgentToModule
-from offline_rl.episodes.spaces import AgentSpaces, difference, map_values
+from offline_rl.episodes.spaces import AgentSpaces, map_values, space_mismatch
 from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.policy.decision import ActorInput, Decision
@@ -145,7 +145,7 @@ class Policy:
                 warn(f"The environment's {name} must count from 0 through these words: {listing(words)}.")
 
     def _check_agent(self, agent: str, spaces: AgentSpaces, agent_phrase: str) -> None:
-        if problem := difference(self.modules[self.mapping.module_of(agent)].spaces, spaces):
+        if problem := space_mismatch(self.modules[self.mapping.module_of(agent)].spaces, spaces):
             raise InputError(
                 f"The environment's spaces differ from the dataset's{agent_phrase}: {problem}. "
                 "Use the environment that the data came from, or import the data with its spaces (--env)."

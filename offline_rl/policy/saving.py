@@ -71,13 +71,13 @@ class Snapshot:
             with torch.random.fork_rng(devices=[]):
                 module = _rebuild(entry)
             modules[entry["name"]] = module
-            weights = under(self.weights, f"{entry['name']}/")
+            weights = tensors_with_prefix(self.weights, f"{entry['name']}/")
             module.load_state_dict(_upgrade_weights(weights, module, self.description["format_version"]))
         mapping = AgentToModule({entry["name"]: entry["serves"] for entry in self.description["modules"]})
         return Policy(modules, mapping, self.updates)
 
 
-def under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def tensors_with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """The tensors whose keys start with `prefix`, with the prefix removed."""
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
@@ -154,11 +154,15 @@ def load_fitted_state(module: ModulePolicy, name: str, folder: AnyPath) -> None:
     try:
         with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
             version = description["format_version"]
-        weights = _upgrade_weights(under(read_tensors(folder / WEIGHTS, _RESTORE_HINT), f"{name}/"), module, version)
+        weights = _upgrade_weights(
+            tensors_with_prefix(read_tensors(folder / WEIGHTS, _RESTORE_HINT), f"{name}/"), module, version
+        )
         for pipeline in _PIPELINES:
-            getattr(module.connectors, pipeline).load_state_dict(under(weights, f"connectors.{pipeline}."))
+            getattr(module.connectors, pipeline).load_state_dict(
+                tensors_with_prefix(weights, f"connectors.{pipeline}.")
+            )
         if module.fallback is not None:
-            module.fallback.load_state_dict(under(weights, "fallback."))
+            module.fallback.load_state_dict(tensors_with_prefix(weights, "fallback."))
     except RuntimeError as error:
         raise _damaged_error(folder, error) from None
 

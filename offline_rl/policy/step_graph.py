@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.connectors.action_pieces import ChooseAction
-from offline_rl.connectors.connectors import reach
+from offline_rl.connectors.connectors import total_context
 from offline_rl.connectors.window import nested_window
 from offline_rl.episodes.spaces import Leaf, categories, leaves, shape_of, to_leaves
 from offline_rl.episodes.validation import stored_dtype
@@ -22,7 +22,7 @@ class StepGraph(nn.Module):
         super().__init__()
         self.module = module
         self._action_leaves = leaves(module.spaces.action, "action")
-        self._look_back, _ = reach(module.connectors.input_stages)
+        self._look_back, _ = total_context(module.connectors.input_stages)
         self._initial_history = {name: torch.from_numpy(past) for name, past in module.initial_state.history.items()}
         self._zero_rows = {
             name: torch.zeros(past.shape[1:], dtype=past.dtype) for name, past in self._initial_history.items()

@@ -14,13 +14,13 @@ from pydantic_core import to_jsonable_python
 
 from offline_rl.distributed.engine import Engine
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.validation import by_episode
+from offline_rl.episodes.validation import locate_by_episode
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.registry.catalogue import check_name
 from offline_rl.registry.datasets import Reference, open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
-from offline_rl.sources.repairs import common_spaces, joined
+from offline_rl.sources.repairs import common_spaces, read_for_merging
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes, episode_table
 from offline_rl.storage.reader import ReadUnit, read_together
@@ -148,7 +148,7 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
             suffix += "~"
             renamed = pc.binary_join_element_wise(clashes, suffix, "")
         parts += [
-            partial(joined, part, spaces, clashes, suffix, False)
+            partial(read_for_merging, part, spaces, clashes, suffix, False)
             for part in _source_parts(parent, np.ones(len(ids), bool))
         ]
         taken_ids = pa.concat_arrays([taken_ids, renamed])
@@ -227,4 +227,4 @@ def _source_parts(dataset: Dataset, keep: Array) -> list[SourcePart]:
 
 def _read_selected(units: Sequence[ReadUnit], keep: Array) -> PartContent:
     block = read_together(units).select(keep)
-    return PartContent([(block, by_episode(block))])
+    return PartContent([(block, locate_by_episode(block))])

@@ -18,7 +18,7 @@ from offline_rl.registry.drafts import Draft
 from offline_rl.registry.duplicate_checks import refuse_overlaps, refuse_repeated_rows
 from offline_rl.sources.format_detection import open_source
 from offline_rl.sources.options import ROLES, ImportOptions
-from offline_rl.sources.repairs import common_spaces, joined, repaired
+from offline_rl.sources.repairs import common_spaces, read_for_merging, read_repaired
 from offline_rl.sources.tables.reader import Workspace
 from offline_rl.sources.time_limits import find_time_limit
 from offline_rl.storage.dataset import Dataset
@@ -100,7 +100,7 @@ def _write_source(
     is_local = isinstance(source, str | Path) and "://" not in description
     origin = opened.origin | {
         "source": str(Path(source).expanduser().absolute()) if is_local else description,
-        "options": parent_origin.get("options") or user_options.given(),
+        "options": parent_origin.get("options") or user_options.non_defaults(),
         "files": parent_origin.get("files", []) + opened.origin.get("files", []),
         "contents": parent_origin.get("contents", []),
     }
@@ -112,7 +112,7 @@ def _write_source(
         settings = settings.model_copy(update={"time_limit": origin["time_limit"]})
     if settings.env is not None:
         opened = replace(opened, environment=_named_environment(settings.env, opened.environment))
-    opened = replace(opened, origin=origin, parts=[partial(repaired, part, settings) for part in opened.parts])
+    opened = replace(opened, origin=origin, parts=[partial(read_repaired, part, settings) for part in opened.parts])
     if settings.clip_actions and not any(
         isinstance(leaf, Box) for spaces in opened.spaces.values() for leaf in leaves(spaces.action, "").values()
     ):
@@ -129,9 +129,9 @@ def _write_source(
         if content in parent_origin.get("contents", []):
             return None, parent
         opened.origin["contents"] = [*parent_origin.get("contents", []), content]
-    if stored_count and not opened.own_ids and (settings.period or settings.max_gap):
+    if stored_count and not opened.has_user_ids and (settings.period or settings.max_gap):
         refuse_overlaps(index, stored_count)
-    elif not opened.own_ids:
+    elif not opened.has_user_ids:
         refuse_repeated_rows(index, stored_count)
     return replace(opened, parts=()), parent
 
@@ -150,13 +150,13 @@ def _with_saved_options(user_options: ImportOptions, origin: dict[str, Any]) -> 
     if "resolved" not in origin:
         # An array source: its columns' roles are detected again for each file.
         may_differ.add("columns")
-    for key, value in user_options.given().items():
+    for key, value in user_options.non_defaults().items():
         if key not in may_differ and value != origin["options"].get(key):
             raise InputError(
                 f"Appending reuses the dataset's options, in which {key} is {origin['options'].get(key, 'not set')}. "
                 f"Leave {key} out, or import everything again without --append."
             )
-    overrides = {key: value for key, value in user_options.given().items() if key in may_differ}
+    overrides = {key: value for key, value in user_options.non_defaults().items() if key in may_differ}
     resolved = origin.get("resolved", {})
     if resolved.get("columns", {}).get("time"):
         # Format 1 cut its periods in UTC, whatever offset the times had.
@@ -176,7 +176,9 @@ def _prepare_append(parent: Dataset, source: Source, draft: Draft) -> Source:
     suffix = f"@{(parent.version or 0) + 1}"
     return replace(
         source,
-        parts=[partial(joined, part, spaces, taken_ids, suffix, source.own_ids) for part in source.parts],
+        parts=[
+            partial(read_for_merging, part, spaces, taken_ids, suffix, source.has_user_ids) for part in source.parts
+        ],
         origin=source.origin | {"parents": [parent_record(parent)]},
         environment=manifest.environment or source.environment,
         reference_scores=manifest.reference_scores or source.reference_scores,

@@ -18,7 +18,7 @@ def _locks_folder() -> Path:
 
 
 @contextmanager
-def using(name: str | None, version: int | None) -> Iterator[None]:
+def lock_version(name: str | None, version: int | None) -> Iterator[None]:
     """Keeps a version from being deleted during the block. A dataset without a name needs no lock."""
     with ExitStack() as stack:
         # Nothing can be deleted from a home that cannot be written.
@@ -36,7 +36,7 @@ def _runs_folder(name: str, version: int | None) -> Path:
     return home_folder() / "used-by" / f"{name}@{version}"
 
 
-def note_run(name: str | None, version: int | None, run: AnyPath) -> None:
+def record_run(name: str | None, version: int | None, run: AnyPath) -> None:
     """Records that a run used this version, so that deleting the version can warn about it."""
     with suppress(OSError):
         if name is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.evaluation.statistics import SplitErrors, over_seeds, paired_difference
-from offline_rl.runs.ranking_measures import MEASURE_TITLES, Measure, errors_of, is_doubted, measured
+from offline_rl.runs.ranking_measures import MEASURE_TITLES, Measure, errors_of, is_doubted, score_by
 from offline_rl.runs.run import Run
 
 _MAX_PAIRED_GROUPS = 5
@@ -111,7 +111,7 @@ def comparison(runs: Sequence[Run]) -> dict[str, Any] | None:
     results = _comparable_results(runs)
     measure = _choose_measure(runs, results)
     first_runs = [runs[indices[0]] for indices in group_indices]
-    scores = [measured(measure, *result) if measure else None for result in results]
+    scores = [score_by(measure, *result) if measure else None for result in results]
     groups: list[dict[str, Any]] = []
     for number, (indices, label, settings) in enumerate(
         zip(group_indices, group_labels(first_runs), differing_settings(first_runs), strict=True)
@@ -165,7 +165,7 @@ def _paired_differences(
     paired: dict[str, list[tuple[float, SplitErrors]]] = {}
     for group in groups:
         group_results = [results[index] for index in group_indices[group["number"]]]
-        seed_scores = [(measured(measure, *result), errors_of(measure, *result)) for result in group_results]
+        seed_scores = [(score_by(measure, *result), errors_of(measure, *result)) for result in group_results]
         if not group["doubted"] and all(score and errors for score, errors in seed_scores):
             paired[group["label"]] = [(score.value, errors) for score, errors in seed_scores if score and errors]
     return [
@@ -182,7 +182,7 @@ def _choose_measure(runs: Sequence[Run], results: Sequence[_RunResults]) -> Meas
     )
     candidates: list[Measure] = [measure for measure in requested if measure and len(requested) == 1]
     candidates += ["return", "gain", "fqe", "loss"] if is_running_log else ["return", "fqe", "loss"]
-    counts = [sum(measured(measure, *result) is not None for result in results) for measure in candidates]
+    counts = [sum(score_by(measure, *result) is not None for result in results) for measure in candidates]
     return candidates[counts.index(max(counts))] if any(counts) else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offline_rl.reports.comparison import comparison, group_by_job, group_labels
-from offline_rl.runs.ranking_measures import MEASURE_TITLES, measured
+from offline_rl.runs.ranking_measures import MEASURE_TITLES, score_by
 from offline_rl.runs.run import Run
 
 _MAX_CURVE_POINTS = 500
@@ -31,7 +31,7 @@ def _run_content(run: Run) -> dict[str, Any]:
     assessment = run.assessment
     ranking = None
     if measure := run.record.ranked_by:
-        final_score = measured(measure, run.evaluation, assessment)
+        final_score = score_by(measure, run.evaluation, assessment)
         ranking = {"title": MEASURE_TITLES[measure], "final": final_score.model_dump() if final_score else None}
     return {
         **run.record.model_dump(exclude={"format_version"}),

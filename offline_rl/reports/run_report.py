@@ -10,7 +10,7 @@ from offline_rl.errors import InputError, warn
 from offline_rl.fs.paths import AnyPath
 from offline_rl.reports.html_pages import page_path, render_template, write_page
 from offline_rl.reports.run_content import report_content
-from offline_rl.runs.run import ANIMATION, Run, open_run
+from offline_rl.runs.run import ANIMATION_FILE, Run, open_run
 
 _MAX_RUNS_IN_FULL = 4
 
@@ -27,7 +27,7 @@ def report(
         raise InputError("A report needs at least one run.")
     distinct_runs = list({str(run.path): run for run in map(open_run, runs)}.values())
     default_path = (distinct_runs[0].path if len(distinct_runs) == 1 else Path()) / "report.html"
-    gif = distinct_runs[0].path / ANIMATION
+    gif = distinct_runs[0].path / ANIMATION_FILE
     animation = base64.b64encode(gif.read_bytes()).decode() if len(distinct_runs) == 1 and gif.is_file() else None
     return write_page(
         page_path(out or default_path, force),

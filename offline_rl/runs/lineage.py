@@ -51,7 +51,7 @@ def training_sets(record: RunRecord, visited: frozenset[str] = frozenset()) -> l
     return [direct, *(ancestors_of(job, visited) if record.ancestors is None else record.ancestors)]
 
 
-def without_trained(
+def exclude_trained_episodes(
     holdout_set: HoldoutSet, policy: Policy, trained_sets: Sequence[TrainingSet], memory: int
 ) -> HoldoutSet:
     """Removes the episodes that were trained on. If fewer than two would remain, all stay, marked `trained_on`."""

@@ -17,7 +17,7 @@ from offline_rl.fs.paths import AnyPath
 from offline_rl.fs.remote import RemotePath
 from offline_rl.registry.home import home_folder
 
-LOCK = ".lock"
+LOCK_FILE = ".lock"
 _RENEW_SECONDS, _LEASE_SECONDS = 10, 60
 
 
@@ -25,7 +25,7 @@ _RENEW_SECONDS, _LEASE_SECONDS = 10, 60
 def locked(folder: AnyPath) -> Iterator[Callable[[], None]]:
     """Creates the folder and locks it. Yields a function that raises if another process has taken the lock over."""
     name = hashlib.sha256(str(folder).encode()).hexdigest()[:32]
-    path = folder / LOCK if isinstance(folder, Path) else home_folder() / "locks" / name
+    path = folder / LOCK_FILE if isinstance(folder, Path) else home_folder() / "locks" / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def locked(folder: AnyPath) -> Iterator[Callable[[], None]]:
         if isinstance(folder, Path):
             yield lambda: None
         else:
-            with _Lease(folder / LOCK, f"{socket.gethostname()}:{path}") as lease:
+            with _Lease(folder / LOCK_FILE, f"{socket.gethostname()}:{path}") as lease:
                 yield lease.check
 
 

@@ -16,7 +16,7 @@ MEASURE_TITLES = dict(
 )
 
 
-def measured(measure: Measure, evaluation: Evaluation | None, assessment: Assessment | None) -> Interval | None:
+def score_by(measure: Measure, evaluation: Evaluation | None, assessment: Assessment | None) -> Interval | None:
     """The score under that measure. Higher is better, except for the loss, whose interval also has no width."""
     if measure == "return":
         if evaluation is None:

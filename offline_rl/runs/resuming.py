@@ -71,9 +71,9 @@ def check_same_split(record: RunRecord, reference: str, episode_ids: str | None)
         )
 
 
-def carried_on(earlier: RunRecord, current: RunRecord) -> RunRecord:
+def resumed_record(earlier: RunRecord, current: RunRecord) -> RunRecord:
     """The record of a resumed run. The best score is kept only if the evaluation settings are unchanged."""
-    best = earlier.best if earlier.judging == current.judging else None
+    best = earlier.best if earlier.evaluation_digest == current.evaluation_digest else None
     warnings = list(dict.fromkeys(earlier.warnings + current.warnings))
     inherited = {
         "started": earlier.started,

@@ -17,7 +17,7 @@ RECORD_FILE = "run.json"
 _METRICS_FILE = "metrics.jsonl"
 _EVALUATIONS_FILE = "evaluations.jsonl"
 _ASSESSMENTS_FILE = "assessments.jsonl"
-ANIMATION = "rollout.gif"
+ANIMATION_FILE = "rollout.gif"
 
 
 class Run:
@@ -51,7 +51,7 @@ class Run:
     def evaluation(self) -> Evaluation | None:
         """The saved policy's newest evaluation under the job's conditions, or else under those of the earliest."""
         results = [result for result in self.evaluations() if result.updates == self.record.updates]
-        preferred = [result for result in results if result.asked_by == self.record.judging] + results
+        preferred = [result for result in results if result.asked_by == self.record.evaluation_digest] + results
         return next((result for result in reversed(results) if result.conditions == preferred[0].conditions), None)
 
     def assessments(self) -> list[Assessment]:
@@ -62,7 +62,9 @@ class Run:
     def assessment(self) -> Assessment | None:
         """The saved policy's newest assessment on the job's holdout, or else on the first data not trained on."""
         results = [result for result in self.assessments() if result.updates == self.record.updates]
-        preferred = sorted(results, key=lambda result: (result.asked_by != self.record.judging, result.trained_on))
+        preferred = sorted(
+            results, key=lambda result: (result.asked_by != self.record.evaluation_digest, result.trained_on)
+        )
         data_key = attrgetter("fingerprint", "held_out", "discount")
         return next((result for result in reversed(results) if data_key(result) == data_key(preferred[0])), None)
 

@@ -58,7 +58,7 @@ class RunRecord(BaseModel):
     best: BestScore | None = None
 
     @property
-    def judging(self) -> str:
+    def evaluation_digest(self) -> str:
         """A digest of the settings that affect the result of an evaluation."""
         settings = self.job["evaluation"] | {"every": 0, "runners": 0, "animate": False, "rank_by": self.ranked_by}
         settings["estimates"] = {key: value for key, value in settings["estimates"].items() if key != "max_seconds"}

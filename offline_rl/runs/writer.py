@@ -15,7 +15,7 @@ from offline_rl.fs.atomic import remove_leftovers, write_atomically
 from offline_rl.fs.paths import AnyPath, entries, remove_tree
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import DESCRIPTION, Snapshot
-from offline_rl.runs.lock import LOCK
+from offline_rl.runs.lock import LOCK_FILE
 from offline_rl.runs.run import RECORD_FILE, Run
 from offline_rl.runs.run_record import BestScore, RunRecord
 
@@ -27,8 +27,8 @@ class RunWriter(Run):
     @staticmethod
     def check_free(path: AnyPath, resume: bool) -> None:
         """Refuses a path that holds anything but the leftovers of a run that was killed as it began."""
-        leftovers = [LOCK, f".{_JOB_FILE}.*.partial", f".{RECORD_FILE}.*.partial"]
-        if resume and (path / LOCK).exists():
+        leftovers = [LOCK_FILE, f".{_JOB_FILE}.*.partial", f".{RECORD_FILE}.*.partial"]
+        if resume and (path / LOCK_FILE).exists():
             leftovers += [_JOB_FILE, _CHECKPOINTS_FOLDER]
 
         def is_leftover(entry: AnyPath) -> bool:

@@ -8,7 +8,7 @@ from offline_rl.episodes.block import EpisodeBlock
 from offline_rl.episodes.block_conversion import to_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode, trajectories_of
 from offline_rl.episodes.spaces import AgentSpaces
-from offline_rl.episodes.validation import by_episode, validate
+from offline_rl.episodes.validation import locate_by_episode, validate
 from offline_rl.errors import InputError, suggestion
 from offline_rl.storage.source import PartContent
 
@@ -53,7 +53,7 @@ class EpisodeBuffer:
                 hint = suggestion(agent, self._spaces)
                 raise InputError(f"Episode {episode_id}: agent {agent!r} has no spaces. {hint}")
             blocks[agent] = to_block(trajectory, self._spaces[agent], agent, episode, episode_id)
-            validate(blocks[agent], by_episode(blocks[agent]))
+            validate(blocks[agent], locate_by_episode(blocks[agent]))
         self._ids.add(episode_id)
         for agent, block in blocks.items():
             spaces_json = self._spaces_json[agent]
@@ -70,7 +70,7 @@ class EpisodeBuffer:
         blocks = [EpisodeBlock.concatenate(group.blocks) for group in self._groups]
         self._groups = []
         self.nbytes = 0
-        return PartContent([(block, by_episode(block)) for block in blocks])
+        return PartContent([(block, locate_by_episode(block)) for block in blocks])
 
 
 def content_of(episodes: Iterable[Episode], spaces: AgentSpaces, source: object) -> PartContent:

@@ -110,12 +110,12 @@ class ImportOptions(Settings):
         every = self.episode_every
         return None if every is None or every in ("row", "file") else duration_in_microseconds(every)
 
-    def given(self) -> dict[str, object]:
+    def non_defaults(self) -> dict[str, object]:
         return self.model_dump(exclude_defaults=True)
 
     def refuse_all_but(self, supported: Collection[str], what: str) -> None:
         """Refuses any option that is set but that this kind of source, described by `what`, would ignore."""
-        if unsupported := self.given().keys() - _COMMON_OPTIONS - set(supported):
+        if unsupported := self.non_defaults().keys() - _COMMON_OPTIONS - set(supported):
             name = min(unsupported)
             flag = {"columns": "column", "header": "no-header"}.get(name, name.replace("_", "-"))
             raise InputError(f"--{flag} does not apply to {what}. Leave it out.")

@@ -9,7 +9,7 @@ import pyarrow as pa
 from gymnasium.spaces import Box
 
 from offline_rl.episodes.block import TERMINATED, TRUNCATED, Column, EpisodeBlock
-from offline_rl.episodes.space_merging import moved_into, widened, with_unused_ids
+from offline_rl.episodes.space_merging import convert_block, merged_spaces, with_unused_ids
 from offline_rl.episodes.spaces import AgentSpaces, Array, leaves
 from offline_rl.episodes.validation import Locate, any_in_row, first_row
 from offline_rl.errors import InputError
@@ -23,7 +23,7 @@ _BOUNDS_SLACK = 0.1
 _MAX_OUT_OF_BOUNDS_FRACTION = 0.05
 
 
-def repaired(part: SourcePart, options: ImportOptions) -> PartContent:
+def read_repaired(part: SourcePart, options: ImportOptions) -> PartContent:
     """Reads a part, checks it, and applies the options' time limit and action clipping."""
     content = part()
     blocks = []
@@ -32,11 +32,11 @@ def repaired(part: SourcePart, options: ImportOptions) -> PartContent:
         if options.env is not None:
             _refuse_out_of_bounds_observations(block, locate, options.env)
         if options.time_limit is not None:
-            block = _with_time_limit(block, options.time_limit, content.notes)
+            block = _with_time_limit(block, options.time_limit, content.warning_counts)
         if options.clip_actions:
-            block = _with_clipped_actions(block, locate, content.notes)
+            block = _with_clipped_actions(block, locate, content.warning_counts)
         blocks.append((block, locate))
-    return PartContent(blocks, content.notes)
+    return PartContent(blocks, content.warning_counts)
 
 
 def _refuse_impossible_probabilities(block: EpisodeBlock, locate: Locate) -> None:
@@ -101,7 +101,7 @@ def common_spaces(agent_spaces: Iterable[Mapping[str, AgentSpaces]]) -> dict[str
             sharing = {other for other, other_spaces in by_agent.items() if other_spaces is spaces}
             related = [team for team in teams if team[0] & sharing]
             teams = [team for team in teams if not team[0] & sharing]
-            wider = reduce(widened, [*(team_spaces for _, team_spaces in related), spaces])
+            wider = reduce(merged_spaces, [*(team_spaces for _, team_spaces in related), spaces])
             teams.append((sharing.union([agent], *(agents for agents, _ in related)), wider))
     return {agent: spaces for agents, spaces in teams for agent in agents}
 
@@ -122,14 +122,16 @@ def concatenate_sources(sources: Sequence[Source]) -> Source:
 
 def _read_in_spaces(part: SourcePart, spaces: Mapping[str, AgentSpaces]) -> PartContent:
     content = part()
-    return PartContent([(_block_in_spaces(block, spaces), locate) for block, locate in content.blocks], content.notes)
+    return PartContent(
+        [(_block_in_spaces(block, spaces), locate) for block, locate in content.blocks], content.warning_counts
+    )
 
 
 def _block_in_spaces(block: EpisodeBlock, spaces: Mapping[str, AgentSpaces]) -> EpisodeBlock:
-    return moved_into(block, spaces[block.labels["agent"][0].as_py()])
+    return convert_block(block, spaces[block.labels["agent"][0].as_py()])
 
 
-def joined(
+def read_for_merging(
     part: SourcePart, spaces: Mapping[str, AgentSpaces], taken: pa.Array, suffix: str, warn: bool
 ) -> PartContent:
     """Reads a part so that it can join other episodes: in their shared spaces, and with ids that are not `taken`."""
@@ -138,10 +140,10 @@ def joined(
     for block, locate in content.blocks:
         renamed, clashes = with_unused_ids(block, taken, suffix)
         if warn and clashes:
-            content.notes.add(
+            content.warning_counts.add(
                 f"Episodes whose id was taken, kept as separate ones with {suffix!r} after it: {{}}.",
                 len(clashes),
                 clashes[0],
             )
         blocks.append((_block_in_spaces(renamed, spaces), locate))
-    return PartContent(blocks, content.notes)
+    return PartContent(blocks, content.warning_counts)

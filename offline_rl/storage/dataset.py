@@ -94,9 +94,9 @@ class Dataset:
 
     def to_ray(self) -> "ray.data.Dataset":
         """The same rows as a lazy Ray Dataset. If Ray is not running, an embedded one is started and left on."""
-        from offline_rl.distributed.ray_engine import lasting_ray_dataset
+        from offline_rl.distributed.ray_engine import persistent_ray_dataset
 
-        return lasting_ray_dataset([partial(readable_table, units) for units in self.units_by_file()], [self.path])
+        return persistent_ray_dataset([partial(readable_table, units) for units in self.units_by_file()], [self.path])
 
     def episodes(self) -> Iterator[Episode | MultiAgentEpisode]:
         """Yields each episode as soon as all of its agents' trajectories have been read."""

@@ -32,7 +32,7 @@ def is_running_log(dataset: Dataset, presumed: bool = False) -> bool:
         return False
     lengths = index["length"].to_numpy()
     columns = options.get("columns")
-    if columns and "episode" not in columns and len(set(plants(index))) == len(index):
+    if columns and "episode" not in columns and len(set(group_codes(index))) == len(index):
         # Only the group divides the rows, so each group is one unbroken episode.
         return bool(np.median(lengths) > 1)
     starts, ends = (index[name].cast(pa.int64()).to_numpy() for name in ("start_time", "end_time"))
@@ -40,16 +40,16 @@ def is_running_log(dataset: Dataset, presumed: bool = False) -> bool:
     before, after = order[:-1], order[1:]
     gap = starts[after] - ends[before]
     step_duration = ((ends - starts) / np.maximum(lengths - 1, 1))[before]
-    groups = plants(index)
+    groups = group_codes(index)
     follows = (groups[before] == groups[after]) & (gap >= 0) & (gap < _MAX_GAP_IN_STEPS * step_duration)
     return bool(follows.sum() >= len(index) / 2)
 
 
-def plants(index: pa.Table) -> Array:
+def group_codes(index: pa.Table) -> Array:
     """An integer code for each row's group."""
     return codes(index["group"].cast(pa.string()).fill_null(""))
 
 
 def in_time_order(index: pa.Table) -> Array:
     """The indices that sort an episode index by group, and then by start time."""
-    return np.lexsort((index["start_time"].cast(pa.int64()).fill_null(0).to_numpy(), plants(index)))
+    return np.lexsort((index["start_time"].cast(pa.int64()).fill_null(0).to_numpy(), group_codes(index)))

@@ -18,7 +18,7 @@ FILE_BYTES = 64 * 2**20
 class PartContent:
     blocks: Sequence[tuple[EpisodeBlock, Locate]]
     """Each block becomes one file."""
-    notes: WarningCounts = field(default_factory=WarningCounts)
+    warning_counts: WarningCounts = field(default_factory=WarningCounts)
 
 
 SourcePart = Callable[[], PartContent]
@@ -35,7 +35,7 @@ class Source:
     reference_scores: ReferenceScores | None = None
     unused_files: Collection[str] = ()
     """The names of the files that held no rows."""
-    own_ids: bool = False
+    has_user_ids: bool = False
     """Whether the episodes' ids are the user's, not generated ones."""
     one_end_flag: bool = False
     """Whether the source has a single done flag, which does not tell terminations from time limits."""

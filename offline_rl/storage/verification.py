@@ -11,7 +11,7 @@ import pyarrow as pa
 from offline_rl.distributed.engine import TaskRunner
 from offline_rl.distributed.ray_session import ray_session
 from offline_rl.episodes.spaces import AgentSpaces
-from offline_rl.episodes.validation import by_episode, validate
+from offline_rl.episodes.validation import locate_by_episode, validate
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import open_input
 from offline_rl.storage.dataset import Dataset
@@ -33,8 +33,8 @@ def inspect_files(dataset: Dataset, runner: TaskRunner, spaces: Mapping[str, Age
 
 def _inspect_file(units: Sequence[ReadUnit], spaces: AgentSpaces) -> pa.Table:
     block = replace(read_together(units), spaces=spaces)
-    validate(block, by_episode(block))
-    return pa.table({"findings": [inspect_block(block, by_episode(block)).model_dump_json()]})
+    validate(block, locate_by_episode(block))
+    return pa.table({"findings": [inspect_block(block, locate_by_episode(block)).model_dump_json()]})
 
 
 def check(dataset: Dataset, engine: str) -> list[str]:

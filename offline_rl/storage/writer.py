@@ -158,7 +158,7 @@ def _write_part(part: SourcePart, folder: AnyPath, stem: str, row_group_bytes: i
         path = f"{stem}-{number}.parquet" if number else f"{stem}.parquet"
         files.append(_write_file(block, locate, folder, path, row_group_bytes))
         rows.append(index_rows(block, path).append_column("written", pa.nulls(len(block), pa.string())))
-    written = {"written": _WrittenPart(files=files, warning_counts=content.notes).model_dump_json()}
+    written = {"written": _WrittenPart(files=files, warning_counts=content.warning_counts).model_dump_json()}
     return pa.concat_tables(
         [pa.Table.from_pylist([written], INDEX_SCHEMA.append(pa.field("written", "string"))), *rows]
     )

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from offline_rl.evaluation.off_policy.progress_monitor import FREE_SECONDS, ProgressMonitor
+from offline_rl.evaluation.off_policy.progress_monitor import BASE_BUDGET_SECONDS, ProgressMonitor
 
 _FINAL_RESERVE = 1.5
 """Time set aside for the final evaluation, as a multiple of what the last one with models took."""
@@ -19,15 +19,15 @@ class EvaluationBudget:
         self._max_seconds = max_seconds
         self._planned_updates = planned_updates
         self._spent = 0.0
-        self._total = max_seconds or FREE_SECONDS
+        self._total = max_seconds or BASE_BUDGET_SECONDS
         self._progress = 0.0
         self._costs = {False: 0.0, True: 0.0}
         """Seconds that the last evaluation took, by whether it fitted models."""
 
-    def trained(self, updates: int, seconds: float) -> None:
+    def record_progress(self, updates: int, seconds: float) -> None:
         """Records training progress. Without `max_seconds`, the budget grows with the projected training time."""
         self._progress = updates / self._planned_updates
-        self._total = self._max_seconds or FREE_SECONDS + seconds / self._progress
+        self._total = self._max_seconds or BASE_BUDGET_SECONDS + seconds / self._progress
 
     def allows(self, fit_models: bool) -> bool:
         """Whether there is time to evaluate weights that are not the final ones."""
@@ -36,7 +36,7 @@ class EvaluationBudget:
         return self._spent + cost <= spare and (self._spent <= spare * self._progress or not fit_models)
 
     @contextmanager
-    def watch(self, fit_models: bool, on_progress: Callable[[str, float], None]) -> Iterator[ProgressMonitor]:
+    def charging(self, fit_models: bool, on_progress: Callable[[str, float], None]) -> Iterator[ProgressMonitor]:
         """Yields a monitor with this evaluation's time limit, and charges the block's time to the budget."""
         started = time.monotonic()
         try:

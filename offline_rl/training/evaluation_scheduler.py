@@ -9,7 +9,7 @@ from offline_rl.evaluation.rollouts.evaluator import RolloutEvaluator
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.formatting import number
 from offline_rl.policy.saving import Snapshot
-from offline_rl.runs.ranking_measures import Measure, is_doubted, measured
+from offline_rl.runs.ranking_measures import Measure, is_doubted, score_by
 from offline_rl.runs.writer import RunWriter
 from offline_rl.training.evaluation_budget import EvaluationBudget
 
@@ -67,7 +67,9 @@ class EvaluationScheduler:
         record = self._run.record
 
         def is_done(results: Sequence[Evaluation | Assessment]) -> bool:
-            return any((result.updates, result.asked_by) == (snapshot.updates, record.judging) for result in results)
+            return any(
+                (result.updates, result.asked_by) == (snapshot.updates, record.evaluation_digest) for result in results
+            )
 
         if self._rollout_evaluator is not None and not (only_missing and is_done(self._run.evaluations())):
             self._pending_snapshots[snapshot.updates] = snapshot
@@ -82,9 +84,9 @@ class EvaluationScheduler:
         fit_models = final or (record.ranked_by in ("gain", "fqe", "dr") and self.budget.allows(fit_models=True))
         if not (fit_models or self.budget.allows(fit_models=False)):
             return
-        with self.budget.watch(fit_models, on_progress) as monitor:
+        with self.budget.charging(fit_models, on_progress) as monitor:
             assessment = evaluator.assess(snapshot.restore(), fit_models, monitor)
-        self._run.add_assessment(assessment.model_copy(update={"asked_by": record.judging}))
+        self._run.add_assessment(assessment.model_copy(update={"asked_by": record.evaluation_digest}))
         for name, estimate in assessment.estimates.items():
             if final and name == record.ranked_by and isinstance(estimate, Unavailable):
                 message = f"The final weights could not be ranked by {name}. {estimate.unavailable}"
@@ -97,7 +99,7 @@ class EvaluationScheduler:
         """Stores the rollouts that have finished, and returns all evaluation metrics since the last call."""
         if self._rollout_evaluator is not None:
             for evaluation in self._rollout_evaluator.collect(wait):
-                self._run.add_evaluation(evaluation.model_copy(update={"asked_by": self._run.record.judging}))
+                self._run.add_evaluation(evaluation.model_copy(update={"asked_by": self._run.record.evaluation_digest}))
                 self._rows.setdefault(evaluation.updates, {}).update(_rollout_metrics(evaluation))
                 self._update_best(self._pending_snapshots.pop(evaluation.updates), evaluation, None)
         rows, self._rows = self._rows, {}
@@ -107,7 +109,7 @@ class EvaluationScheduler:
         measure = self._run.record.ranked_by
         if measure is None:
             return
-        score = measured(measure, evaluation, assessment)
+        score = score_by(measure, evaluation, assessment)
         if score is None:
             return
         self.status_text = f"{measure} {number(score.value)}"

@@ -164,7 +164,7 @@ class TrainingLoop:
                 advance(self.updates, f"judging: {stage}, {share:.0%}")
                 last_shown = now
 
-        self._scheduler.budget.trained(self.updates, self.seconds)
+        self._scheduler.budget.record_progress(self.updates, self.seconds)
         try:
             self._scheduler.submit(snapshot, self.updates == self._job.training.updates, on_progress, only_missing)
         except _EvaluationInterrupted:

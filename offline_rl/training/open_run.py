@@ -39,12 +39,12 @@ from offline_rl.policy.saving import Snapshot
 from offline_rl.references import PermissionNeeded, require_permission
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.home import storage_folder
-from offline_rl.registry.usage_locks import note_run, using
+from offline_rl.registry.usage_locks import lock_version, record_run
 from offline_rl.reports.run_report import refresh_report
-from offline_rl.runs.lineage import ancestors_of, training_sets, without_trained
+from offline_rl.runs.lineage import ancestors_of, exclude_trained_episodes, training_sets
 from offline_rl.runs.lock import locked
-from offline_rl.runs.resuming import carried_on, check_resumable
-from offline_rl.runs.run import ANIMATION, Run
+from offline_rl.runs.resuming import check_resumable, resumed_record
+from offline_rl.runs.run import ANIMATION_FILE, Run
 from offline_rl.runs.run_record import RunRecord
 from offline_rl.runs.tensorboard import check_tensorboard
 from offline_rl.runs.writer import RunWriter
@@ -92,7 +92,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
         check_tensorboard(folder)
 
     with ExitStack() as stack:
-        stack.enter_context(using(dataset.name, dataset.version))
+        stack.enter_context(lock_version(dataset.name, dataset.version))
         existing_run = None
         if resume and Run.is_at(folder):
             check_lock = stack.enter_context(locked(folder))
@@ -125,7 +125,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
         has_runners = rollout_evaluator is not None and job.evaluation.runners > 0
         needs_ray = hardware.remote or has_runners or any(loader.streams_through_ray for loader in loaders.values())
         if setup.holdout is not None:
-            stack.enter_context(using(setup.holdout.dataset.name, setup.holdout.dataset.version))
+            stack.enter_context(lock_version(setup.holdout.dataset.name, setup.holdout.dataset.version))
         off_policy_evaluator = _open_off_policy_evaluator(job, setup, record)
         record.ranked_by = choose_measure(job.evaluation.rank_by, rollout_evaluator, off_policy_evaluator)
 
@@ -133,9 +133,9 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
             check_lock = stack.enter_context(locked(folder))
             RunWriter.check_free(folder, resume)
         else:
-            record = carried_on(existing_run.record, record)
+            record = resumed_record(existing_run.record, record)
         run = RunWriter.create(folder, record)
-        note_run(dataset.name, dataset.version, run.path)
+        record_run(dataset.name, dataset.version, run.path)
         callbacks = CallbackList(job.callbacks) if rollout_evaluator is None else rollout_evaluator.hooks
         budget = EvaluationBudget(job.evaluation.estimates.max_seconds, job.training.updates)
         scheduler = EvaluationScheduler(run, rollout_evaluator, off_policy_evaluator, budget)
@@ -144,7 +144,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
             yield OpenRun(run.path, loop, hardware, loaders, state, needs_ray)
             if job.evaluation.animate and rollout_evaluator is not None and loop.latest_snapshot is not None:
                 gif = animation(loop.latest_snapshot.restore(), rollout_evaluator.rollouts)
-                write_atomically(run.path / ANIMATION, gif)
+                write_atomically(run.path / ANIMATION_FILE, gif)
         except BaseException as error:
             check_lock()
             _record_failure(run, loop, error)
@@ -179,7 +179,7 @@ def _open_off_policy_evaluator(job: Job, setup: TrainingSetup, record: RunRecord
     policy = Snapshot.take(setup.modules, setup.mapping, 0).restore()
     discount = discount_for(settings, job.algorithm.model_dump().get("discount"))
     memory = memory_bytes(job.resources.memory)
-    holdout = without_trained(setup.holdout, policy, training_sets(record), memory)
+    holdout = exclude_trained_episodes(setup.holdout, policy, training_sets(record), memory)
     holdout = replace(holdout, running=record.terms.measure == "reward_per_step")
     return OffPolicyEvaluator(policy, holdout, settings, discount, memory)
 

@@ -40,7 +40,7 @@ def run_in_parallel(
         reservations[name], capacity = _trial_resources(job, settings, node_selector)
         max_running = min(max_running, capacity)
     task = ray.remote(max_calls=1, max_retries=_MAX_RETRIES)(_run_trial)
-    shipped_code = ray.put(ShippedCode.here())
+    shipped_code = ray.put(ShippedCode.collect())
     variables = {key: value for key, value in os.environ.items() if key.startswith(("OFFLINE_RL_", "AWS_"))}
     variables["OFFLINE_RL_HOME"] = str(home_folder())
     waiting = list(trials)

@@ -30,7 +30,7 @@ from offline_rl.policy.fallback import vector_leaves
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.preflight import check_saved_form
 from offline_rl.policy.saving import Snapshot, load_fitted_state, stored_spaces
-from offline_rl.references import named_in
+from offline_rl.references import referenced_objects
 from offline_rl.settings import memory_bytes
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.running_log import is_running_log
@@ -120,7 +120,7 @@ class TrainingSetup:
             connectors.env_to_module = source_module.connectors.env_to_module
             connectors.module_to_env = source_module.connectors.module_to_env
         self._connector_specs[name] = describe(connectors)
-        connectors.keep_only_what_serves(job.algorithm.needs)
+        connectors.drop_unneeded_targets(job.algorithm.needs)
         trainable_count = sum(not module.frozen for module in self._module_settings.values())
         data = describe_data(
             self._dataset,
@@ -197,7 +197,7 @@ class TrainingSetup:
             name: replace(trainable, data=loaders[name].spec) for name, trainable in self.trainable_modules.items()
         }
         check_saved_form(self.modules, self.mapping)
-        named_classes = named_in(Snapshot.take(self.modules, self.mapping, 0).description)
+        named_classes = referenced_objects(Snapshot.take(self.modules, self.mapping, 0).description)
         return LearnerSpec(trainable_modules, self.modules, self.mapping, self._job.training, named_classes)
 
     def resolved_job(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def train_run(
             release_ray()
         start_group = partial(started_group, opened.hardware, opened.loop.learner_spec, opened.loaders)
         show_progress = partial(
-            progress_bar, algorithm_title(job), job.training.updates, "updates", progress, tell=on_progress
+            progress_bar, algorithm_title(job), job.training.updates, "updates", progress, on_progress=on_progress
         )
         opened.loop.train(start_group, opened.state, show_progress)
     return Run(opened.path)

@@ -18,7 +18,7 @@ from offline_rl.registry.datasets import open_dataset
 from offline_rl.registry.home import storage_folder
 from offline_rl.reports.comparison import comparison
 from offline_rl.reports.run_report import refresh_report
-from offline_rl.runs.lock import LOCK, locked
+from offline_rl.runs.lock import LOCK_FILE, locked
 from offline_rl.runs.run import Run
 from offline_rl.training.format_upgrades import as_format_1
 from offline_rl.training.seed_group_loop import train_together
@@ -71,7 +71,7 @@ def run_sweep(
         storage_folder() / "runs" / f"sweep-{_digest(as_format_1(base_job))[:10]}" if out is None else locate(out)
     ).resolve()
     is_sweep = (folder / _SWEEP_FILE).is_file()
-    if not is_sweep and (folder.is_file() or any(entry.name != LOCK for entry in entries(folder))):
+    if not is_sweep and (folder.is_file() or any(entry.name != LOCK_FILE for entry in entries(folder))):
         raise InputError(f"{folder} already exists, and is neither empty nor a sweep's. Choose another place.")
 
     with locked(folder):

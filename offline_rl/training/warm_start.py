@@ -11,8 +11,8 @@ from offline_rl.algorithms.base import Objective
 from offline_rl.config.job import ModuleSettings
 from offline_rl.connectors.agent_mapping import matches
 from offline_rl.connectors.connectors import Connectors
-from offline_rl.episodes.space_merging import in_order_of
-from offline_rl.episodes.spaces import AgentSpaces, Space, difference, leaves, map_space
+from offline_rl.episodes.space_merging import aligned_to
+from offline_rl.episodes.spaces import AgentSpaces, Space, leaves, map_space, space_mismatch
 from offline_rl.errors import InputError, warn
 from offline_rl.fs.paths import locate
 from offline_rl.learning.checkpoint import TrainingState
@@ -71,7 +71,7 @@ def matched_by_name(policy: AgentSpaces, logged: AgentSpaces, source: str) -> Ag
     # A lone column cannot be mistaken for another, whatever it is called.
     multi_column = {role: names for role, names in policy.naming.columns.items() if len(names) > 1}
     try:
-        logged = in_order_of(replace(policy, naming=replace(policy.naming, columns=multi_column)), logged)
+        logged = aligned_to(replace(policy, naming=replace(policy.naming, columns=multi_column)), logged)
     except InputError as error:
         raise InputError(f"{source} was trained on other columns than this dataset has. {error}") from None
     policy_vocabularies = policy.naming.vocabularies
@@ -122,7 +122,7 @@ def find_warm_start(
     module = policy.modules[sources[0]]
     for agent_spaces in spaces.values():
         agent_spaces = matched_by_name(resumed_spaces or module.spaces, agent_spaces, settings.init)
-        if problem := difference(module.spaces, agent_spaces, bounds=False):
+        if problem := space_mismatch(module.spaces, agent_spaces, bounds=False):
             raise InputError(f"{settings.init} was trained on other spaces: in this dataset {problem}.")
         if not settings.frozen and module.spaces.action != agent_spaces.action:
             warn(

@@ -14,7 +14,7 @@ def test_the_users_modules_import_where_their_files_are_not(tmp_path):
     (package / "numbers.py").write_text("ANSWER = 42")
     sys.path.append(str(package.parent))
     importlib.import_module("my_package.hooks")
-    shipped_code = ShippedCode.here()
+    shipped_code = ShippedCode.collect()
     assert shipped_code.files.keys().isdisjoint(["numpy", "json", "offline_rl"])
     shutil.rmtree(package.parent)
     script = "import pickle, sys; pickle.load(sys.stdin.buffer).enter(); from my_package.hooks import *; print(ANSWER)"

@@ -217,9 +217,9 @@ class TestTime:
         evaluated_at = []
         monkeypatch.setattr(time, "monotonic", lambda: clock[0])
         for updates in range(1000, 10_001, 1000):
-            budget.trained(updates, updates / 100)
+            budget.record_progress(updates, updates / 100)
             if updates == 10_000 or budget.allows(fit_models=True):
-                with budget.watch(True, lambda stage, share: None) as monitor:
+                with budget.charging(True, lambda stage, share: None) as monitor:
                     assert monitor.seconds_left() >= 25 or updates < 10_000
                     clock[0] += 25
                 evaluated_at.append(updates)

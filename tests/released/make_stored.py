@@ -77,8 +77,10 @@ def store_datasets():
 
 def use_the_service(folder):
     with Server(folder).running() as server:
-        jobs = [server.ended(server.submit("/v1/datasets", {"name": "served", "source": server.upload(LOG)}))]
-        jobs.append(server.ended(server.submit("/v1/runs", job_of("served"))))
+        jobs = [
+            server.wait_until_ended(server.submit("/v1/datasets", {"name": "served", "source": server.upload(LOG)}))
+        ]
+        jobs.append(server.wait_until_ended(server.submit("/v1/runs", job_of("served"))))
     return [{key: record[key] for key in ("id", "kind", "status", "created")} for record in jobs]
 
 

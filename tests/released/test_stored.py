@@ -106,8 +106,8 @@ def test_the_service_has_its_jobs_and_trains_from_its_run(expected, tmp_path):
     with Server(tmp_path).running() as server:
         for job in expected["jobs"]:
             assert server.job(job["id"]).items() >= job.items()
-        assert orl.load_policy(server.unpacked(f"/v1/runs/{job['id']}/policy")).updates == 5
-        server.ended(server.submit("/v1/runs", job_of("served", init=job["id"])))
+        assert orl.load_policy(server.download_and_unzip(f"/v1/runs/{job['id']}/policy")).updates == 5
+        server.wait_until_ended(server.submit("/v1/runs", job_of("served", init=job["id"])))
 
 
 @pytest.mark.parametrize(

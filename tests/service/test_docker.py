@@ -116,7 +116,7 @@ def test_the_compose_files_commands_run_a_job_on_their_cluster(tmp_path, ray_fol
     with server.running(localise(services["service"]["command"])):
         health_check = json.loads(re.search(r"HEALTHCHECK.*\n\s+CMD (.*)", (DOCKER / "Dockerfile").read_text())[1])
         assert start("service", health_check).wait() == 0
-        server.ended(server.submit("/v1/datasets", {"name": "log", "source": str(tmp_path / "log.csv")}))
-        run = server.ended(server.submit("/v1/runs", job_of("log", resources={"wait": 60})))["id"]
+        server.wait_until_ended(server.submit("/v1/datasets", {"name": "log", "source": str(tmp_path / "log.csv")}))
+        run = server.wait_until_ended(server.submit("/v1/runs", job_of("log", resources={"wait": 60})))["id"]
         assert server.get_json(f"/v1/runs/{run}/report.json")["runs"][0]["modules"]["default"]["engine"] == "ray"
         assert [node.poll() for node in nodes] == [None, None]

@@ -22,7 +22,7 @@ def shared_server(shared_database, tmp_path_factory):
 @pytest.mark.slow
 def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
     dataset_of(episode(range(5)), episode([0, 1]))
-    run = server.ended(server.submit("/v1/runs", job_of("data")))["id"]
+    run = server.wait_until_ended(server.submit("/v1/runs", job_of("data")))["id"]
     # This one never ends, so no fuzzed job ever starts. It also keeps the dataset from being deleted.
     server.wait_for_updates(
         server.submit("/v1/runs", job_of("data", callbacks=["support.service:Sleeps"], training={"log_every": 50}))

@@ -147,7 +147,7 @@ class TestSources:
         assert (status, "may not read" in message) == (403, True)
 
     def test_a_link_within_an_allowed_folder_fails_the_job(self, server):
-        job = server.ended(register(server, server.folder / "allowed").json()["id"], "failed")
+        job = server.wait_until_ended(register(server, server.folder / "allowed").json()["id"], "failed")
         assert "holds a link to a place that this server may not read" in job["error"]
         assert not orl.list_datasets(search="data")
 
@@ -184,7 +184,7 @@ for name in sys.argv[1:]:
             archive.writestr("../../../escaped.csv", LOG)
             archive.writestr(f"{server.folder}/escaped.csv", LOG)
         job = register(server, server.upload(content.getvalue(), "log.zip"), name="zipped").json()["id"]
-        assert server.ended(job)["result"]["steps"] == 160
+        assert server.wait_until_ended(job)["result"]["steps"] == 160
         assert not list(server.folder.rglob("escaped.csv"))
 
     @pytest.mark.parametrize("name", ["../up", "a/b", "/tmp/a", "..", ""])
@@ -233,13 +233,14 @@ class TestCode:
         dataset = dataset_of(episode([0, 1]), name="baited")
         manifest = json.loads((dataset.path / "manifest.json").read_text()) | {"environment": {"id": "trap:Env-v0"}}
         (dataset.path / "manifest.json").write_text(json.dumps(manifest))
-        run = server.ended(server.submit("/v1/runs", job_of("baited", callbacks=["hooks:Quiet"])))
+        run = server.wait_until_ended(server.submit("/v1/runs", job_of("baited", callbacks=["hooks:Quiet"])))
         assert "Training without rollouts" in run["warnings"][0]
         for body in ({"env": "trap:Env-v0"}, {"callbacks": ["trap:Hook"]}):
             assert error_of(server.post(f"/v1/runs/{run['id']}/evaluate", json=body))[0] == 403
         borrowed = {"env": "hooks:system", "env_args": {"command": "touch sprung"}}
         assert (
-            "allow-list" in server.ended(server.submit(f"/v1/runs/{run['id']}/evaluate", borrowed), "failed")["error"]
+            "allow-list"
+            in server.wait_until_ended(server.submit(f"/v1/runs/{run['id']}/evaluate", borrowed), "failed")["error"]
         )
         assert not (server.folder / "sprung").exists()
 
@@ -279,4 +280,4 @@ class TestLimits:
         full = server.post("/v1/runs", json=job)
         assert (error_of(full)[0], "Retry-After" in full.headers) == (429, True)
         for job_id in reversed(jobs):
-            server.ended(server.submit(f"/v1/jobs/{job_id}/cancel"), "cancelled")
+            server.wait_until_ended(server.submit(f"/v1/jobs/{job_id}/cancel"), "cancelled")

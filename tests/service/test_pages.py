@@ -81,7 +81,7 @@ def test_from_a_file_to_a_compared_policy(page, server):
         page.get_by_role("link", name="Download the policy").click()
     assert re.fullmatch(r"policy-\w+\.zip", download.value.suggested_filename)
 
-    server.ended(other)
+    server.wait_until_ended(other)
     page.get_by_role("link", name="Runs").click()
     assert_fits(page)
     for box in page.get_by_role("checkbox").all():

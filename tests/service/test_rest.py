@@ -29,7 +29,9 @@ def shared_server(shared_database, tmp_path_factory):
 
 def test_from_an_upload_to_a_policy_that_acts(server, cli):
     source = server.upload(iter([LOG[:100].encode(), LOG[100:].encode()]))
-    imported = server.ended(server.submit("/v1/datasets", {"name": "log", "source": source, "engine": "local"}))
+    imported = server.wait_until_ended(
+        server.submit("/v1/datasets", {"name": "log", "source": source, "engine": "local"})
+    )
     assert server.get_json("/v1/datasets/log") == imported["result"] == cli("datasets", "show", "log", "--json").json
     wait_until(lambda: not list(server.home.glob("service/uploads/*")))
 
@@ -39,23 +41,23 @@ def test_from_an_upload_to_a_policy_that_acts(server, cli):
         server.submit(f"/v1/runs/{run}/estimate", {"discount": 0.5}),
         server.submit(f"/v1/runs/{run}/evaluate", {"env": COUNTDOWN, "episodes": 2}),
     ]
-    trained = server.ended(run)
+    trained = server.wait_until_ended(run)
     assert (trained["progress"], trained["datasets"]) == ({"done": 250, "total": 250}, ["log@1"])
     assert [row["update"] for row in server.all_items(f"/v1/runs/{run}/metrics", 2)] == [100, 200, 250]
     log = server.get(f"/v1/runs/{run}/logs")
     assert "250/250 updates" in log.text
     assert server.get(f"/v1/runs/{run}/logs", params={"offset": log.headers["Next-Offset"]}).text == ""
-    estimated, evaluated = (server.ended(job_id)["result"] for job_id in evaluation_jobs)
+    estimated, evaluated = (server.wait_until_ended(job_id)["result"] for job_id in evaluation_jobs)
     assert (estimated["assessment"]["discount"], evaluated["evaluation"]["mean_return"]) == (0.5, 3)
     assert server.get_json(f"/v1/runs/{run}/report.json")["runs"][0]["evaluation"]["mean_return"] == 3
     assert [result["verdict"]["decision"] for result in (trained["result"], estimated, evaluated)] == ["unclear"] * 3
     assert "<h2>Result</h2>" in server.get(f"/v1/runs/{run}/report.html").text
 
-    downloaded = orl.load_policy(server.unpacked(f"/v1/runs/{run}/policy"))
+    downloaded = orl.load_policy(server.download_and_unzip(f"/v1/runs/{run}/policy"))
     stored = orl.load_policy(trained["result"]["run"])
     observations = np.linspace(0, 7, 20)[:, None]
     assert (downloaded.updates, *downloaded.act_batch(observations)[0]) == (250, *stored.act_batch(observations)[0])
-    assert orl.load_policy(server.unpacked(f"/v1/runs/{run}/policy", best=True)).updates == 250
+    assert orl.load_policy(server.download_and_unzip(f"/v1/runs/{run}/policy", best=True)).updates == 250
 
 
 def test_a_failed_import_says_what_the_command_says_and_keeps_the_upload(server, cli):
@@ -63,7 +65,7 @@ def test_a_failed_import_says_what_the_command_says_and_keeps_the_upload(server,
     file.write_text("episode,obs,action,reward\n0,1.5,0,oops\n0,2.5,1,1\n")
     source = server.upload(file.read_bytes(), "bad.csv")
     jobs = [server.submit("/v1/datasets", {"name": "bad", "source": location}) for location in (str(file), source)]
-    by_path, uploaded = (server.ended(job_id, "failed")["error"] for job_id in jobs)
+    by_path, uploaded = (server.wait_until_ended(job_id, "failed")["error"] for job_id in jobs)
     assert f"Error: {by_path}\n" == cli("datasets", "import", file, "--name", "bad").err
     assert uploaded == by_path.replace(f"{file.parent}/", "")
     assert server.all_items("/v1/uploads", 9) == [
@@ -86,7 +88,7 @@ def test_datasets_are_searched_paged_traced_downloaded_and_deleted(server):
     lineage = [(row["dataset"], row["exists"]) for row in server.all_items("/v1/datasets/merged/lineage", 3)]
     assert lineage == [("merged@1", True), ("long@1", True), ("pumpXa@1", False), ("pump_a@2", True)]
 
-    copy = orl.open_dataset(server.unpacked("/v1/datasets/merged/download"))
+    copy = orl.open_dataset(server.download_and_unzip("/v1/datasets/merged/download"))
     assert orl.verify_dataset(copy) > 1
     assert copy.fingerprint == server.get_json("/v1/datasets/merged@1")["fingerprint"]
     assert server.get_json("/v1/datasets/merged/report.json")["dataset"]["fingerprint"] == copy.fingerprint
@@ -128,13 +130,13 @@ def test_runs_wait_their_turn_hold_their_dataset_and_can_be_cancelled_and_resume
 
     for run in (third, second, first):
         server.submit(f"/v1/runs/{run}/cancel")
-    assert [server.ended(run, "cancelled")["attempts"] for run in (first, second, third)] == [1, 1, 0]
+    assert [server.wait_until_ended(run, "cancelled")["attempts"] for run in (first, second, third)] == [1, 1, 0]
     assert error_of(server.post(f"/v1/runs/{third}/evaluate"))[0] == 409
-    saved_updates = orl.load_policy(server.unpacked(f"/v1/runs/{first}/policy")).updates
+    saved_updates = orl.load_policy(server.download_and_unzip(f"/v1/runs/{first}/policy")).updates
     server.submit(f"/v1/runs/{first}/resume")
     assert error_of(server.post(f"/v1/runs/{first}/resume"))[0] == 409
     server.wait_for_updates(first, saved_updates + 1)
-    server.ended(server.submit(f"/v1/jobs/{first}/cancel"), "cancelled")
+    server.wait_until_ended(server.submit(f"/v1/jobs/{first}/cancel"), "cancelled")
     assert saved_updates in [row["update"] for row in server.all_items(f"/v1/runs/{first}/metrics", 1000)]
     assert server.delete("/v1/datasets/held").status_code == 200
 
@@ -145,12 +147,12 @@ def test_a_sweep_is_one_job_whose_trials_can_be_compared_and_started_from(server
     dataset_of(episode(range(5)), name="swept")
     warm = {"dataset": "swept", "algorithm": "bc", "init": f"{sweep}/seed=1", "training": {"updates": 2}}
     later = server.submit("/v1/runs", warm)
-    job = server.ended(sweep)
+    job = server.wait_until_ended(sweep)
     assert job["trials"] == ["seed=0", "seed=1"]
     assert job["progress"] == {"done": 2, "total": 2}
     assert "Name one of its trials" in error_of(server.get(f"/v1/runs/{sweep}/policy"))[1]
     assert error_of(server.get(f"/v1/runs/{sweep}/policy", params={"trial": "../.."}))[0] == 404
-    compared = server.get_json("/v1/comparison.json", run=[sweep, server.ended(later)["id"]])["runs"]
+    compared = server.get_json("/v1/comparison.json", run=[sweep, server.wait_until_ended(later)["id"]])["runs"]
     assert [run["job"]["dataset"] for run in compared] == ["swept@1", "swept@1", "swept@2"]
     assert compared[1]["run"] in json.dumps(compared[2]["job"])
     assert error_of(server.post(f"/v1/runs/{sweep}/cancel"))[0] == 409
@@ -162,7 +164,7 @@ def test_one_idempotency_key_makes_one_job(server):
     before = len(server.all_items("/v1/jobs", 100))
     with ThreadPoolExecutor(8) as clients:
         (job,) = set(clients.map(lambda _: server.submit("/v1/datasets", body, headers=key), range(8)))
-    server.ended(job)
+    server.wait_until_ended(job)
     assert server.submit("/v1/datasets", body, headers=key) == job
     assert error_of(server.post("/v1/datasets", json=body | {"name": "other"}, headers=key))[0] == 409
     assert len(server.all_items("/v1/jobs", 100)) == before + 1

@@ -76,9 +76,9 @@ def test_kill_9_loses_nothing_and_runs_nothing_twice_at_once(server):
     worker.kill()
     Path("open-50").touch()
     server.start()
-    resumed = server.ended(run)
+    resumed = server.wait_until_ended(run)
     assert (resumed["attempts"], len(Path("trainers").read_text().split())) == (2, 2)
-    assert server.ended(waiting)["result"]["steps"] == 160
+    assert server.wait_until_ended(waiting)["result"]["steps"] == 160
     assert [row["update"] for row in server.all_items(f"/v1/runs/{run}/metrics", 50)] == [10, 20, 30, 40, 50, 60]
     assert_identical(resumed["result"]["run"], orl.train(orl.Job(**job_of("data", training=TRAINING))).path)
 
@@ -94,7 +94,7 @@ def test_a_worker_that_starts_late_leaves_the_job_to_the_next_servers_worker(ser
     server.start()
     wait_until(server.workers)
     late.resume()
-    server.ended(run)
+    server.wait_until_ended(run)
     assert str(late.pid) not in Path("trainers").read_text().split()
 
 
@@ -115,7 +115,7 @@ def test_sigterm_checkpoints_the_running_job_and_the_next_server_goes_on(server)
 @pytest.mark.slow
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_a_job_that_keeps_dying_fails_in_the_end(server):
-    job = server.ended(server.submit("/v1/runs", job_of("data", 500, callbacks=["hooks:Dies"])), "failed")
+    job = server.wait_until_ended(server.submit("/v1/runs", job_of("data", 500, callbacks=["hooks:Dies"])), "failed")
     assert job["error"] == "The job's process died 3 times, last with signal 9. It may have run out of memory."
 
 
@@ -129,18 +129,18 @@ def test_the_service_is_not_ready_while_its_database_is_down(tmp_path):
         assert error_of(server.get("/readyz"))[0] == error_of(server.get("/v1/jobs"))[0] == 503
         assert (server.get("/healthz").status_code, "database_up 0" in server.get("/metrics").text) == (200, True)
         administer(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
-        server.ended(server.submit("/v1/datasets", {"name": "data", "source": source}))
+        server.wait_until_ended(server.submit("/v1/datasets", {"name": "data", "source": source}))
         assert server.get_json("/readyz") == {"status": "ready"}
 
 
 def test_datasets_and_runs_may_be_in_object_storage(s3, tmp_path):
     (s3 / "in" / "log.csv").write_bytes(b"episode,obs,action,reward\n0,1.5,0,1\n0,2.5,1,1\n")
     with Server(tmp_path, "--allow-root", s3 / "in", OFFLINE_RL_STORAGE=str(s3 / "out")).running() as server:
-        server.ended(server.submit("/v1/datasets", {"name": "data", "source": str(s3 / "in" / "*.csv")}))
-        run = server.ended(server.submit("/v1/runs", job_of("data")))
+        server.wait_until_ended(server.submit("/v1/datasets", {"name": "data", "source": str(s3 / "in" / "*.csv")}))
+        run = server.wait_until_ended(server.submit("/v1/runs", job_of("data")))
         assert run["result"]["run"].startswith(str(s3))
-        assert orl.load_policy(server.unpacked(f"/v1/runs/{run['id']}/policy")).updates == 5
-        assert orl.verify_dataset(server.unpacked("/v1/datasets/data/download")) == 2
+        assert orl.load_policy(server.download_and_unzip(f"/v1/runs/{run['id']}/policy")).updates == 5
+        assert orl.verify_dataset(server.download_and_unzip("/v1/datasets/data/download")) == 2
 
 
 def test_an_upload_is_removed_after_a_day_unless_a_job_needs_it():

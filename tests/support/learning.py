@@ -29,7 +29,7 @@ def learner_for(dataset, algorithm, memory=None, precision="float32", planned_up
 
 def update(learner, batch):
     learner.update(batch)
-    return learner.drain()[0]
+    return learner.drain_metrics()[0]
 
 
 def put_out(mlp, outputs):

@@ -103,7 +103,7 @@ class Server(httpx.Client):
     def job(self, job_id):
         return self.get_json(f"/v1/jobs/{job_id}")
 
-    def ended(self, job_id, status="succeeded"):
+    def wait_until_ended(self, job_id, status="succeeded"):
         wait_until(lambda: self.job(job_id)["status"] not in ("queued", "running"))
         job = self.job(job_id)
         assert job["status"] == status, self.get(f"/v1/jobs/{job_id}/logs").text
@@ -125,7 +125,7 @@ class Server(httpx.Client):
             items += page["items"]
         return items
 
-    def unpacked(self, path, **parameters):
+    def download_and_unzip(self, path, **parameters):
         with zipfile.ZipFile(io.BytesIO(self.get(path, params=parameters).raise_for_status().content)) as archive:
             archive.extractall()
             return Path(archive.namelist()[0].partition("/")[0]).resolve()

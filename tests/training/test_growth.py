@@ -112,7 +112,7 @@ class TestWideTable:
 
     def test_appends_merges_and_warm_starts_with_a_dataset_that_has_one_leaf_per_column(self, monkeypatch):
         with monkeypatch.context() as patch:
-            patch.setattr("offline_rl.sources.tables.column_layout._MOST_LONE_NUMBERS", 1000)
+            patch.setattr("offline_rl.sources.tables.column_layout._MAX_SCALAR_LEAVES", 1000)
             loose, loose_second = self.imported(self.log()), self.imported(self.log(1), "second")
         packed, packed_second = self.imported(self.log(), "packed"), self.imported(self.log(1), "packed-second")
         assert len(loose.spaces["agent"].observation) == 121

@@ -56,7 +56,7 @@ def update_on(worker, batches):
         gradients = {
             key: parameter.grad for key, parameter in learner.objective.named_parameters() if parameter.requires_grad
         }
-        results[name] = {"gradients": gradients, "metrics": learner.drain()[0]}
+        results[name] = {"gradients": gradients, "metrics": learner.drain_metrics()[0]}
     return results
 
 

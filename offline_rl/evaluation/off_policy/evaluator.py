@@ -88,8 +88,8 @@ class OffPolicyEvaluator:
         )
         return self.obstacle or (_NO_PROPENSITIES if lacks_propensities else None)
 
-    def assess(self, policy: Policy, fit_models: bool = True, watch: ProgressMonitor | None = None) -> Assessment:
-        monitor = watch or ProgressMonitor()
+    def assess(self, policy: Policy, fit_models: bool = True, monitor: ProgressMonitor | None = None) -> Assessment:
+        monitor = monitor or ProgressMonitor()
         holdout_set = self._holdout_set
         outputs_by_module = {
             name: PolicyOutputs(policy.modules[name], log, monitor.stage("acting on the log"))

@@ -17,7 +17,7 @@ from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
 from offline_rl.evaluation.off_policy.progress_monitor import Tick
 from offline_rl.evaluation.statistics import SPLITS, SplitErrors
-from offline_rl.learning.supervised import descend
+from offline_rl.learning.supervised import run_adam
 from offline_rl.private_apis import torch_private
 
 _LEARNING_RATE = 3e-3
@@ -133,7 +133,7 @@ class FittedQ:
         steps = self._outputs.steps
         loss = partial(self._loss, target, torch.cat([steps["logged"][:, None], steps["deployed"]], dim=1))
         target_parameters, online_parameters = tuple(target.parameters()), tuple(self._network.parameters())
-        for done in descend(self._network, loss, updates, _LEARNING_RATE, seconds=seconds):
+        for done in run_adam(self._network, loss, updates, _LEARNING_RATE, seconds=seconds):
             self.updates = done
             with torch.no_grad():
                 torch_private.foreach_lerp_(target_parameters, online_parameters, _TARGET_RATE)

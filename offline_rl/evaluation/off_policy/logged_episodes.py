@@ -14,7 +14,7 @@ from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.action_pieces import UnsquashActions
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.window import Window
-from offline_rl.episodes.space_merging import widened
+from offline_rl.episodes.space_merging import merged_spaces
 from offline_rl.episodes.spaces import AgentSpaces, Space, describe, leaves, shape_of, to_leaves
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.progress_monitor import Tick
@@ -167,7 +167,7 @@ def _action_bounds(module: ModulePolicy) -> tuple[Tensor, Tensor]:
 def check_covers(policy: AgentSpaces, logged: AgentSpaces, dataset: str) -> None:
     """Refuses data that the policy cannot read. Other bounds, fewer choices or a reordered vocabulary are fine."""
     try:
-        merged = widened(policy, logged)
+        merged = merged_spaces(policy, logged)
     except InputError as error:
         raise InputError(f"{dataset} does not fit the policy. {error}") from None
     for name, vocabulary in merged.naming.vocabularies.items():

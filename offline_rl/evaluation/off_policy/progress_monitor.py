@@ -7,7 +7,7 @@ from collections.abc import Callable
 Tick = Callable[[float], None]
 """Takes the share of a stage that is done. It may raise KeyboardInterrupt."""
 
-FREE_SECONDS = 30
+BASE_BUDGET_SECONDS = 30
 """The default time budget is this plus the training time."""
 
 

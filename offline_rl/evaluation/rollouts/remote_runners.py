@@ -82,7 +82,7 @@ class RemoteRunners:
         self._finished: list[Evaluation] = []
         actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD")
         # Holding this reference keeps Ray from freeing a large argument that an actor's restart still needs.
-        self._shipped_code = ray.put(ShippedCode.here())
+        self._shipped_code = ray.put(ShippedCode.collect())
         self._actors: deque[Any] = deque(actor(_RunnerActor).remote(self._shipped_code) for _ in range(runners))
 
     def __enter__(self) -> Self:

@@ -29,7 +29,7 @@ from offline_rl.sources.tables.timestamps import guess_format
 
 _SAMPLE_ROWS = 2000
 _SAMPLE_STREAMS = 50
-_MOST_LONE_NUMBERS = 100
+_MAX_SCALAR_LEAVES = 100
 """More scalar observation columns than this are packed into one vector: a Dict leaf costs about as much as a vector."""
 # Also a number with a unit or a currency, which must be refused and not taken for a category.
 _LIKE_A_NUMBER = r"^[^\w\s]{0,2}\s*(\d[\d.,' ]*|\.\d+)(e[-+]?\d+)?(\s*[^\w\s]\D{0,3}|\s+\D{1,3})?$|^-?inf"
@@ -295,7 +295,7 @@ def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[s
     if len(names) > 1 and role not in ("info", "extra") and all(map(_is_scalar, fields)):
         return [Field(role, tuple(names), (), (len(names),), max(field.dtype for field in fields))]
     scalars = [field for field in fields if _is_scalar(field)]
-    if role == "obs" and len(scalars) > _MOST_LONE_NUMBERS:
+    if role == "obs" and len(scalars) > _MAX_SCALAR_LEAVES:
         columns = tuple(sorted((field.columns[0] for field in scalars), key=column_key))
         packed = Field(PACKED_LEAF, columns, (), (len(columns),), max(field.dtype for field in scalars))
         return [packed, *(field for field in fields if not _is_scalar(field))]

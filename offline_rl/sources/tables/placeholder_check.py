@@ -32,7 +32,7 @@ def check_placeholders(
     suspects = [
         str(candidate)
         for counter in counters.values()
-        for candidate in counter.sightings.values()
+        for candidate in counter.occurrences.values()
         if candidate.value < 0 and counter.low[candidate.element] > counter.high[candidate.element]
     ]
     if suspects:

@@ -133,7 +133,7 @@ def read_table(
         + placeholder_warnings
         + guess_warnings,
         unused_files={name for index, name in enumerate(files) if index not in files_with_rows},
-        own_ids=layout.grouping == "episode",
+        has_user_ids=layout.grouping == "episode",
         one_end_flag=layout.roles.keys() & set(FLAG_ROLES) in ({"done"}, {"start"}, {"done", "start"}),
         spaces=dict.fromkeys(agents if is_multi_agent else [SINGLE_AGENT], spaces),
     )
@@ -178,7 +178,9 @@ def _merge_placeholder_counters(task_statistics: Sequence[TableStatistics]) -> d
     totals: dict[str, PlaceholderCounter] = {}
     for statistics in task_statistics:
         for name, counter in statistics.placeholder_counters.items():
-            totals.setdefault(name, PlaceholderCounter()).extend(counter.low, counter.high, counter.sightings.values())
+            totals.setdefault(name, PlaceholderCounter()).extend(
+                counter.low, counter.high, counter.occurrences.values()
+            )
     return totals
 
 

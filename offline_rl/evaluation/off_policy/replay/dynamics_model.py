@@ -13,7 +13,7 @@ from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.progress_monitor import Tick
 from offline_rl.evaluation.off_policy.replay.step_matrices import ActionMatrix, StateMatrix
 from offline_rl.evaluation.statistics import SPLITS
-from offline_rl.learning.supervised import descend, fit_clone
+from offline_rl.learning.supervised import fit_clone, run_adam
 from offline_rl.models.behaviour_clone import BehaviourClone
 
 _LEARNING_RATE = 1e-2
@@ -110,7 +110,7 @@ class DynamicsModel:
             return total
 
         decay = (network.weights, _WEIGHT_DECAY)
-        for done in descend(network, loss, updates, _LEARNING_RATE, decay=decay, seconds=seconds):
+        for done in run_adam(network, loss, updates, _LEARNING_RATE, decay=decay, seconds=seconds):
             self.updates = done
             tick(self.updates / updates)
 

@@ -15,7 +15,7 @@ from offline_rl.evaluation.off_policy.replay.simulation import ReplayActor, Repl
 from offline_rl.evaluation.off_policy.results import Series
 from offline_rl.evaluation.statistics import SPLITS, Numbers
 from offline_rl.models.seen_states import SeenStates
-from offline_rl.storage.running_log import in_time_order, plants
+from offline_rl.storage.running_log import group_codes, in_time_order
 
 _CHAINS = 32
 _BURN_IN_PERIODS = 2
@@ -65,7 +65,7 @@ class ReplayEstimator:
         self._seen_states.fit(dynamics.state_vectors, _RARE_STATE_QUANTILE, torch.default_generator)
         self._rewards, self._first_rows = torch.from_numpy(episodes.rewards), torch.from_numpy(episodes.first_rows)
         self._episode_of = torch.from_numpy(np.repeat(np.arange(len(episodes.lengths)), episodes.lengths))
-        order, groups = in_time_order(trajectories), plants(trajectories)
+        order, groups = in_time_order(trajectories), group_codes(trajectories)
         self._held_out = [order[~trained[order]] for trained in dynamics.folds.episodes]
         self._next_period = torch.zeros(MEMBERS, len(order), dtype=torch.long)
         for member, held_out in enumerate(self._held_out):

@@ -264,7 +264,7 @@ def _to_episode(arrays: Mapping[str, Any], metadata: Mapping[str, Any], warning_
         warning_counts.add("Episodes that go on after a termination flag, which was not kept: {}.", 1, place)
 
     def info_at(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
-        info = {}
+        info: dict[str, Any] = {}
         for key, values in infos.items():
             if isinstance(values, Mapping):
                 info[key] = info_at(values, row)

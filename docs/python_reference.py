@@ -6,7 +6,7 @@ from pathlib import Path
 
 import offline_rl as orl
 from offline_rl import hosting
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 
 PAGE = Path(__file__).with_name("python.md")
 _PIECE = "look_back reads fit build forward"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from offline_rl.references import resolve
+from offline_rl.code_references import resolve
 
 # <!-- settings MODULE:CLASS [BASE, whose unchanged fields are left out] -->, then the table
 _TABLE = re.compile(r"^(<!-- settings (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)

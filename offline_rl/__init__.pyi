@@ -19,9 +19,9 @@ from .connectors.action_pieces import ClipActions as ClipActions
 from .connectors.action_pieces import UnsquashActions as UnsquashActions
 from .connectors.batch import History as History
 from .connectors.batch import Sequences as Sequences
-from .connectors.connectors import Connectors as Connectors
 from .connectors.history_pieces import FrameStacking as FrameStacking
 from .connectors.history_pieces import PreviousActionsAndRewards as PreviousActionsAndRewards
+from .connectors.module_pipelines import Connectors as Connectors
 from .connectors.observation_pieces import FlattenObservations as FlattenObservations
 from .connectors.observation_pieces import InfoToObservation as InfoToObservation
 from .connectors.observation_pieces import MeanStdFilter as MeanStdFilter
@@ -59,12 +59,11 @@ from .jobs.sweep import sweep as sweep
 from .jobs.train import train as train
 from .loading.offline_data import OfflineData as OfflineData
 from .models.networks import Networks as Networks
-from .policy.decision import Decision as Decision
+from .policy.actor_protocol import Decision as Decision
 from .policy.onnx_export import export_policy as export_policy
 from .policy.policy import Policy as Policy
 from .policy.saving import load_policy as load_policy
 from .recording.env_wrapper import RecordEpisodes as RecordEpisodes
-from .registry.catalogue import list_datasets as list_datasets
 from .registry.curation import filter_dataset as filter_dataset
 from .registry.curation import merge_datasets as merge_datasets
 from .registry.curation import split_dataset as split_dataset
@@ -77,6 +76,7 @@ from .registry.datasets import verify_dataset as verify_dataset
 from .registry.exporting import export_dataset as export_dataset
 from .registry.importing import import_dataset as import_dataset
 from .registry.importing import preview_import as preview_import
+from .registry.version_queries import list_datasets as list_datasets
 from .reports.dataset_report import report_dataset as report_dataset
 from .reports.run_report import report as report
 from .runs.run import Run as Run

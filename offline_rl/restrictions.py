@@ -71,5 +71,6 @@ def _strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
-        for child in value.values() if isinstance(value, Mapping) else value:
+        children = value.values() if isinstance(value, Mapping) else value
+        for child in children:
             yield from _strings_in(child)

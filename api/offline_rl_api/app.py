@@ -15,13 +15,13 @@ from starlette.responses import JSONResponse, Response
 import offline_rl as orl
 from offline_rl_api import monitoring
 from offline_rl_api.app_state import Service
+from offline_rl_api.authentication import Sessions
 from offline_rl_api.error_responses import ErrorBody, as_http_error, error_body
 from offline_rl_api.jobs.queue import JobQueue
 from offline_rl_api.pages import forms, sign_in, views
 from offline_rl_api.pages.rendering import error_page
 from offline_rl_api.request_guards import RequestGuards
 from offline_rl_api.rest import datasets, jobs, runs, uploading
-from offline_rl_api.sessions import Sessions
 from offline_rl_api.settings import ServiceSettings
 
 _ERROR_RESPONSE = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from offline_rl_api.authentication import Sessions
 from offline_rl_api.jobs.queue import JobQueue
-from offline_rl_api.sessions import Sessions
 from offline_rl_api.settings import ServiceSettings
 
 

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from offline_rl_api.sessions import Sessions
+from offline_rl_api.authentication import Sessions
 from offline_rl_api.settings import ServiceSettings, is_loopback
 
 _PUBLIC_PATHS = ("/healthz", "/sign-in")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks, PolicyNetwork
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -62,6 +62,8 @@ class Objective(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.learning_rates: dict[nn.Parameter, float] = {}
+        self.weight_decays: dict[nn.Parameter, float] = {}
+        """Decoupled from the gradient, as in AdamW."""
         self.target_pairs: list[TargetPair] = []
 
     def set_learning_rate(self, trained: nn.Module | nn.Parameter, rate: float) -> None:

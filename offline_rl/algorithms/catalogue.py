@@ -10,8 +10,8 @@ from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.rebrac import ReBRAC
 from offline_rl.algorithms.td3_bc import TD3BC
+from offline_rl.code_references import find_class, reference_to
 from offline_rl.errors import InputError
-from offline_rl.references import find_class, reference_to
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "bc": BC,

@@ -16,22 +16,22 @@ _MIN_RELATIVE_SPREAD = 0.1
 class RewardScale(nn.Module):
     """Normalises values: in the user's units, a value is `level + unit * prediction`. Unfitted, it is the identity.
 
-    For targets of the form `reward + discount * next value`, `level` is the constant value with a mean error of zero,
-    and `unit` is the standard deviation of that error. Subtracting a constant from Q, unlike subtracting one from the
-    rewards, leaves the optimal policy unchanged where episodes terminate.
+    The offset `level` is the constant value with a mean TD error of zero, and the scale `unit` is the standard
+    deviation of that error. Subtracting a constant from Q, unlike subtracting one from the rewards,
+    leaves the optimal policy unchanged where episodes terminate.
     """
 
     level: Tensor
     unit: Tensor
     counting: Tensor
-    """1 if the reward is constant and is the unit, so that predictions are discounted step counts. Otherwise 0."""
+    """1 if every step pays the same and that reward serves as `unit`, so that predictions count steps; else 0."""
     span: Tensor
     """The typical magnitude of values, apart from their variation around the level, over `unit`. 0 until fitted."""
     reward_spread: Tensor
     """The standard deviation of one step's reward, over `unit`. Below 1 where rare terminations dominate the unit."""
 
     def __init__(self, *, counts_steps: bool = False, return_share: float = 0.0) -> None:
-        """With `counts_steps`, if the reward is constant and episodes terminate, it is the unit and the level is 0.
+        """With `counts_steps`, a task that pays a constant reward until termination is scaled by that reward alone.
 
         The unit is at least `return_share` times the standard deviation of a sum of independent rewards over the
         effective horizon.

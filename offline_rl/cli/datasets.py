@@ -117,7 +117,7 @@ def import_(
 @app.command("list")
 def list_(as_json: JsonFlag = False) -> None:
     """List every version of every dataset."""
-    from offline_rl.registry.catalogue import list_datasets
+    from offline_rl.registry.version_queries import list_datasets
 
     versions = list_datasets()
     rows = [

@@ -15,8 +15,9 @@ from pydantic import (
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.catalogue import as_algorithm, name_of
+from offline_rl.code_references import Spec, reference_to
 from offline_rl.config.trials import SweepSettings, expand_trials
-from offline_rl.connectors.connectors import as_function, describe
+from offline_rl.connectors.module_pipelines import as_function, describe
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.holdout import Holdout, as_holdout
 from offline_rl.evaluation.off_policy.settings import EstimateSettings
@@ -24,9 +25,8 @@ from offline_rl.evaluation.rollouts.callbacks import Callback, as_callback
 from offline_rl.fs.paths import AnyPath
 from offline_rl.learning.settings import ResourceSettings, Seed, TrainingSettings
 from offline_rl.models.settings import ModelSettings
-from offline_rl.references import Spec, reference_to
 from offline_rl.restrictions import check_environment
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 from offline_rl.storage.dataset import Dataset
 
 EVALUATION_SEED = 1_000_000

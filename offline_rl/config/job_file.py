@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from offline_rl.code_references import add_import_path
 from offline_rl.config.dotted_keys import assign
 from offline_rl.config.job import Job
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath, locate
-from offline_rl.references import add_import_path
 
 
 class _Loader(yaml.SafeLoader):

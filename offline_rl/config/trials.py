@@ -15,7 +15,7 @@ from offline_rl.algorithms.catalogue import name_of
 from offline_rl.config.dotted_keys import assign
 from offline_rl.errors import InputError
 from offline_rl.learning.settings import Seed
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 
 _MAX_NAME_LENGTH = 120
 

@@ -8,13 +8,13 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from offline_rl.code_references import checked
 from offline_rl.connectors.action_layout import ActionLayout
-from offline_rl.connectors.features import map_leaves
+from offline_rl.connectors.feature_kinds import map_leaves
 from offline_rl.connectors.moments import Moments, fit_moments
 from offline_rl.connectors.piece import ActionPiece, Setup
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Leaf, Space, leaves, map_space
-from offline_rl.references import checked
 
 
 class Distribution(Protocol):

@@ -6,7 +6,8 @@ from gymnasium.spaces import Box, MultiDiscrete
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from offline_rl.connectors.features import (
+from offline_rl.code_references import checked
+from offline_rl.connectors.feature_kinds import (
     StackedImages,
     as_vector,
     channel_axis,
@@ -20,7 +21,6 @@ from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import Leaf, Space, categories, leaves, map_space, shape_of, to_leaves
 from offline_rl.errors import InputError
-from offline_rl.references import checked
 
 
 class FrameStacking(InputPiece, built_in="frame_stacking"):

@@ -10,13 +10,13 @@ from gymnasium.spaces import Box, Dict
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from offline_rl.connectors.features import as_vector, is_embedded, is_image, map_leaves, vector_size, vector_space
+from offline_rl.code_references import checked
+from offline_rl.connectors.feature_kinds import as_vector, is_embedded, is_image, map_leaves, vector_size, vector_space
 from offline_rl.connectors.moments import Moments, fit_moments
 from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Leaf, Space, child_name, children, leaves, map_space, shape_of, to_leaves
 from offline_rl.errors import InputError, suggestion
-from offline_rl.references import checked
 
 
 class MeanStdFilter(InputPiece, built_in="mean_std_filter"):

@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
+from offline_rl.code_references import Configured
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Space
-from offline_rl.references import Configured
 
 PipelineName = Literal["env_to_module", "learner", "module_to_env"]
 

@@ -5,13 +5,13 @@ from typing import Any, Self, cast
 
 from torch import nn
 
+from offline_rl.code_references import create
 from offline_rl.connectors.action_pieces import ChooseAction, ClipActions, UnsquashActions
 from offline_rl.connectors.history_pieces import FrameStacking
 from offline_rl.connectors.observation_pieces import FlattenObservations, MeanStdFilter
 from offline_rl.connectors.piece import BUILT_IN, Piece, PipelineName
 from offline_rl.connectors.target_pieces import NStep, Returns
 from offline_rl.errors import InputError, suggestion
-from offline_rl.references import create
 
 DEFAULTS: dict[PipelineName, tuple[list[type[Piece]], list[type[Piece]]]] = {
     "env_to_module": ([], [MeanStdFilter, FlattenObservations]),

@@ -7,11 +7,11 @@ import torch
 from pydantic import FiniteFloat, PositiveInt
 from torch import Tensor
 
+from offline_rl.code_references import checked
 from offline_rl.connectors.moments import Moments
 from offline_rl.connectors.piece import EpisodePiece, Setup, TargetPiece
 from offline_rl.connectors.window import Window
 from offline_rl.errors import InputError
-from offline_rl.references import checked
 
 _KEYS_FROM_REWARDS = frozenset({"next_obs", "returns"})
 

@@ -11,7 +11,7 @@ from ray.data.block import BlockMetadata
 from ray.exceptions import RayError, RayTaskError
 
 from offline_rl.distributed.ray_session import NODE_LABEL, ensure_ray, keep_ray_running
-from offline_rl.distributed.tasks import Placement, Task
+from offline_rl.distributed.task_types import Placement, Task
 from offline_rl.errors import OfflineRLError
 from offline_rl.fs.paths import AnyPath
 

@@ -41,8 +41,10 @@ def ray_session() -> Iterator[None]:
         yield
     finally:
         with _lock:
-            release_ray()
-            _open_sessions -= 1
+            try:
+                release_ray()
+            finally:
+                _open_sessions -= 1
 
 
 def ensure_ray() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from offline_rl.references import referenced_objects, register_objects
+from offline_rl.code_references import referenced_objects, register_objects
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,33 @@ from typing import Any
 
 import gymnasium as gym
 
+from offline_rl.code_references import import_module, is_known, resolve
 from offline_rl.credentials import HIDDEN, hide_arguments
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
-from offline_rl.references import import_module, is_known, resolve
 from offline_rl.restrictions import check_environment
 
 WRAPPERS = "gymnasium_wrappers"
 """The key of the environment argument that lists wrappers to apply, as (name, arguments) pairs."""
 REPEATABLE_WRAPPERS = (
-    *("ClipAction", "RescaleAction", "ClipReward", "TimeLimit", "RecordEpisodeStatistics", "TimeAwareObservation"),
-    *("FlattenObservation", "FilterObservation", "RescaleObservation", "ReshapeObservation", "ResizeObservation"),
-    *("GrayscaleObservation", "FrameStackObservation", "DelayObservation", "MaxAndSkipObservation"),
-    *("AtariPreprocessing", "StickyAction"),
+    "ClipAction",
+    "RescaleAction",
+    "ClipReward",
+    "TimeLimit",
+    "RecordEpisodeStatistics",
+    "TimeAwareObservation",
+    "FlattenObservation",
+    "FilterObservation",
+    "RescaleObservation",
+    "ReshapeObservation",
+    "ResizeObservation",
+    "GrayscaleObservation",
+    "FrameStackObservation",
+    "DelayObservation",
+    "MaxAndSkipObservation",
+    "AtariPreprocessing",
+    "StickyAction",
 )
 """The Gymnasium wrappers that can be rebuilt from their arguments alone, and that write no files."""
 

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offline_rl.episodes.block import Column, EpisodeBlock
-from offline_rl.episodes.packed_columns import packed_like, repacked
 from offline_rl.episodes.spaces import (
     AgentSpaces,
     Array,
@@ -22,8 +21,9 @@ from offline_rl.episodes.spaces import (
     map_space,
     shape_of,
 )
-from offline_rl.episodes.table_naming import TableNaming, column_key
+from offline_rl.episodes.table_metadata import TableNaming, column_key
 from offline_rl.episodes.validation import first_row, stored_dtype
+from offline_rl.episodes.wide_table_packing import packed_like, repacked
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 

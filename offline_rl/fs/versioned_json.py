@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
-from offline_rl.settings import explain
+from offline_rl.settings_base import explain
 
 
 @contextmanager

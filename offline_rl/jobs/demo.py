@@ -15,7 +15,7 @@ from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
 from offline_rl.jobs.record import record
 from offline_rl.jobs.train import train
-from offline_rl.policy.decision import Decision
+from offline_rl.policy.actor_protocol import Decision
 from offline_rl.reports.html_pages import page_path
 from offline_rl.reports.run_report import report
 from offline_rl.runs.run import Run

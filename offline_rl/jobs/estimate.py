@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import torch
 
 from offline_rl.config.job import EvaluationSettings
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
 from offline_rl.evaluation.off_policy.holdout import Holdout, HoldoutSet, ids_digest, split_holdout
-from offline_rl.evaluation.off_policy.progress_monitor import BASE_BUDGET_SECONDS, ProgressMonitor
+from offline_rl.evaluation.off_policy.progress_and_deadline import BASE_BUDGET_SECONDS, ProgressMonitor
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.off_policy.settings import EstimateSettings, discount_for
 from offline_rl.fs.paths import AnyPath
@@ -22,7 +23,7 @@ from offline_rl.runs.lineage import exclude_trained_episodes, training_sets
 from offline_rl.runs.resuming import check_same_split
 from offline_rl.runs.run import Run, open_run
 from offline_rl.runs.writer import RunWriter
-from offline_rl.settings import memory_bytes
+from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
 
 
@@ -57,7 +58,10 @@ def estimate(
         holdout_set = exclude_trained_episodes(holdout_set, policy, training_sets(record), memory)
         holdout_set = replace(holdout_set, running=record.terms.measure == "reward_per_step")
         discount = discount_for(settings, job["algorithm"].get("discount"))
-        evaluator = OffPolicyEvaluator(policy, holdout_set, settings, discount, memory)
+        # The run may have been trained on a GPU that this machine lacks.
+        use_gpu = job["resources"]["device"] != "cpu" and torch.cuda.is_available()
+        device = torch.device("cuda" if use_gpu else "cpu")
+        evaluator = OffPolicyEvaluator(policy, holdout_set, settings, discount, memory, device)
         monitor = ProgressMonitor(on_progress, settings.max_seconds or BASE_BUDGET_SECONDS + training_seconds)
         assessment = evaluator.assess(policy, monitor=monitor)
     with adding_to(run):

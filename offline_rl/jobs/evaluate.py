@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from offline_rl.code_references import require_permission
 from offline_rl.config.job import EvaluationSettings
 from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError, OfflineRLError, warn
@@ -14,7 +15,6 @@ from offline_rl.evaluation.rollouts.rollout_spec import RolloutSpec
 from offline_rl.fs.atomic import write_atomically
 from offline_rl.fs.paths import AnyPath
 from offline_rl.policy.saving import Snapshot, load_policy
-from offline_rl.references import require_permission
 from offline_rl.reports.run_report import refresh_report
 from offline_rl.runs.run import ANIMATION_FILE, Run, open_run
 from offline_rl.runs.writer import RunWriter

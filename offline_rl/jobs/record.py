@@ -3,18 +3,18 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from offline_rl.code_references import resolve
 from offline_rl.distributed.engine import Engine
 from offline_rl.episodes.episode import MultiAgentEpisode
 from offline_rl.errors import InputError
 from offline_rl.evaluation.rollouts.env_runner import EnvRunner
 from offline_rl.fs.paths import AnyPath, locate
-from offline_rl.policy.decision import Actor
+from offline_rl.policy.actor_protocol import Actor
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import load_policy
 from offline_rl.progress import progress_bar
 from offline_rl.recording.behaviour_policies import FunctionActor, RandomActor
 from offline_rl.recording.recorder import Recorder
-from offline_rl.references import resolve
 from offline_rl.registry.dataset_writer import DatasetWriter
 from offline_rl.runs.run import Run
 from offline_rl.storage.dataset import Dataset

@@ -24,8 +24,8 @@ def train(
     """Trains a policy and writes the run's folder: `out`, or a new one under the home folder.
 
     With `resume`, a run in `out` goes on from its newest checkpoint; if there is none yet, it starts. `allow` lists the
-    modules that the dataset's environment and any `init` policy may import. `on_progress` is often given the updates
-    done and the updates in all.
+    modules that the dataset's environment and any `init` policy may import. `on_progress(done, total)` is called
+    several times a second with the number of updates.
     """
     if resume and out is None:
         raise InputError("To resume, name the run's folder with --out.")

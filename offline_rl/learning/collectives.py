@@ -22,9 +22,13 @@ class Collectives:
     global_rows: int | None = None
     """The size of the global batch. If None, this rank has all of it."""
 
+    @property
+    def is_alone(self) -> bool:
+        return self.rank_info.world_size == 1
+
     def all_reduce(self, values: Tensor) -> Tensor:
         """Sums the tensor over all ranks, in place."""
-        if self.rank_info.world_size > 1:
+        if not self.is_alone:
             try:
                 torch.distributed.all_reduce(values)
             except RuntimeError as error:
@@ -33,6 +37,9 @@ class Collectives:
                     raise
                 raise LearnerLost(f"Another learner stopped answering: {error}") from error
         return values
+
+    def on_any_rank(self, flag: bool, device: torch.device) -> bool:
+        return flag if self.is_alone else bool(self.all_reduce(torch.tensor([float(flag)], device=device)))
 
     def synchronise(self, summed: Sequence[Tensor], broadcast: Sequence[Tensor]) -> None:
         """Sums `summed` over ranks and gives `broadcast` rank 0's values, in place, with one all-reduce per dtype."""

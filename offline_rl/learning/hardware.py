@@ -21,6 +21,11 @@ class Hardware:
     remote: bool
     device: torch.device
 
+    @property
+    def local_device(self) -> torch.device:
+        """Where the job's own process computes. With remote learners, any GPU of its node may be theirs."""
+        return torch.device("cpu") if self.remote else self.device
+
     @classmethod
     def find(cls, resources: ResourceSettings) -> "Hardware":
         name = resources.device

@@ -1,11 +1,13 @@
 """The eager learner, which turns an objective's per-row losses into gradient steps."""
 
 import math
+from collections import defaultdict
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from offline_rl.algorithms.base import Algorithm, Objective
+from offline_rl.algorithms.base import Objective
 from offline_rl.connectors.batch import Batch
 from offline_rl.learning.adam import FLUSH_EVERY, Adam
 from offline_rl.learning.checkpoint import prefixed
@@ -17,13 +19,26 @@ from offline_rl.policy.saving import tensors_with_prefix
 from offline_rl.private_apis import torch_private
 
 
+class OptimizerSettings(Protocol):
+    """An `Algorithm` is one."""
+
+    @property
+    def learning_rate(self) -> float: ...
+
+    @property
+    def schedule(self) -> Literal["cosine", "constant"]: ...
+
+    @property
+    def max_gradient_norm(self) -> float | None: ...
+
+
 class Learner:
     """Trains one module. An update reads nothing back from the device; `drain_metrics` does, for many at once."""
 
     def __init__(
         self,
         objective: Objective,
-        algorithm: Algorithm,
+        settings: OptimizerSettings,
         *,
         planned_updates: int,
         seed: int,
@@ -31,16 +46,24 @@ class Learner:
         collectives: Collectives | None = None,
     ) -> None:
         self.objective = objective
-        self.algorithm = algorithm
+        self.settings = settings
         self.planned_updates = planned_updates
         self.precision = precision
-        self._collectives = collectives or Collectives()
-        self._saved_names = set(objective.state_dict())
+        self.collectives = collectives or Collectives()
+        saved_names = set(objective.state_dict())
+        self.broadcast_names = {
+            name for name, buffer in objective.named_buffers() if name in saved_names and buffer.dtype != torch.bool
+        }
+        """With several ranks, the buffers of these names follow rank 0's."""
         self.trained_parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
         self.parameter_rates = [
-            objective.learning_rates.get(parameter, algorithm.learning_rate) for parameter in self.trained_parameters
+            objective.learning_rates.get(parameter, settings.learning_rate) for parameter in self.trained_parameters
         ]
         self.optimizer = Adam(self.trained_parameters, self.parameter_rates)
+        self._decayed: defaultdict[tuple[float, float], list[Tensor]] = defaultdict(list)
+        for parameter, rate in zip(self.trained_parameters, self.parameter_rates, strict=True):
+            if parameter in objective.weight_decays:
+                self._decayed[rate, objective.weight_decays[parameter]].append(parameter)
         self._target_pairs: list[tuple[list[Tensor], list[Tensor], float, int]] = [
             (list(target.parameters()), list(source.parameters()), rate, every)
             for target, source, rate, every in objective.target_pairs
@@ -56,19 +79,21 @@ class Learner:
         self.updates = 0
 
     def update(self, batch: Batch) -> None:
-        step = UpdateStep(self.updates, batch["mask"], self.noise.draw, self._collectives)
+        step = UpdateStep(self.updates, batch["mask"], self.noise.draw, self.collectives)
         terms, metrics = step.run(self.objective, batch, self.precision)
         self.optimizer.clear_gradients()
         torch.autograd.backward(terms)
-        if self._collectives.rank_info.world_size > 1:
+        if not self.collectives.is_alone:
             self._synchronise()
-        if self.algorithm.max_gradient_norm is not None:
-            nn.utils.clip_grad_norm_(self.trained_parameters, self.algorithm.max_gradient_norm)
+        if self.settings.max_gradient_norm is not None:
+            nn.utils.clip_grad_norm_(self.trained_parameters, self.settings.max_gradient_norm)
         lr_scale = 1.0
-        if self.algorithm.schedule == "cosine":
+        if self.settings.schedule == "cosine":
             lr_scale = (1 + math.cos(math.pi * self.updates / self.planned_updates)) / 2
         with torch.no_grad():
             self.optimizer.step(lr_scale)
+            for (rate, decay), parameters in self._decayed.items():
+                torch_private.foreach_mul_(parameters, 1 - rate * lr_scale * decay)
             if self.updates % FLUSH_EVERY == FLUSH_EVERY - 1:
                 self.optimizer.flush_negligible_moments()
             for targets, sources, rate, every in self._target_pairs:
@@ -86,13 +111,9 @@ class Learner:
 
         Statistics that come from `step.mean` already agree.
         """
-        statistics = [
-            buffer
-            for name, buffer in self.objective.named_buffers()
-            if name in self._saved_names and buffer.dtype != torch.bool
-        ]
+        statistics = [buffer for name, buffer in self.objective.named_buffers() if name in self.broadcast_names]
         gradients = [parameter.grad for parameter in self.trained_parameters if parameter.grad is not None]
-        self._collectives.synchronise(gradients, statistics)
+        self.collectives.synchronise(gradients, statistics)
 
     def state(self) -> dict[str, Tensor]:
         """The networks with their targets and buffers, the optimiser's state, and the noise generator's."""

@@ -13,21 +13,18 @@ from offline_rl.learning.worker import LearnerWorker, WorkerReport
 _MIN_UPDATES_TO_COMPILE = 100_000
 
 
+def check_device_fits(training: TrainingSettings, device: torch.device) -> None:
+    if training.cuda_graphs is True and device.type != "cuda":
+        raise InputError(f"training.cuda_graphs needs a GPU, but this job runs on {device.type}. Leave it out.")
+
+
 class UpdateMode(NamedTuple):
     cuda_graphs: bool
     compile: bool
 
     @classmethod
-    def choose(cls, training: TrainingSettings, device: torch.device, learners: int) -> "UpdateMode":
-        alone_on_gpu = device.type == "cuda" and learners == 1
-        if training.cuda_graphs is True and not alone_on_gpu:
-            raise InputError(
-                f"training.cuda_graphs needs one learner on a GPU, but this job has {learners} on {device.type}. "
-                "Leave it out."
-            )
-        if training.compile is True and learners > 1:
-            raise InputError(f"training.compile needs one learner, but this job has {learners}. Leave it out.")
-        cuda_graphs = alone_on_gpu if training.cuda_graphs == "auto" else training.cuda_graphs
+    def choose(cls, training: TrainingSettings, device: torch.device) -> "UpdateMode":
+        cuda_graphs = device.type == "cuda" if training.cuda_graphs == "auto" else training.cuda_graphs
         worth_compiling = cuda_graphs and training.updates >= _MIN_UPDATES_TO_COMPILE
         return cls(cuda_graphs, worth_compiling if training.compile == "auto" else training.compile)
 
@@ -38,7 +35,7 @@ class LocalLearnerGroup:
     def __init__(self, workers: Sequence[LearnerWorker]) -> None:
         self.workers = workers
         first = workers[0]
-        mode = UpdateMode.choose(first.training, first.device, first.rank_info.world_size)
+        mode = UpdateMode.choose(first.training, first.device)
         self._traced = {}
         if mode.cuda_graphs or mode.compile or len(workers) > 1:
             # It imports torch's compiler, which takes seconds.
@@ -58,6 +55,9 @@ class LocalLearnerGroup:
         wait_seconds = time.perf_counter() - started
         # Eager updates and the first trace are slow, so they go one at a time.
         if not self._traced or any(traced.eager_reason or not traced.has_started for traced in self._traced.values()):
+            count = 1
+        # Ranks may have different numbers of batches ready, but must all-reduce their modules in the same order.
+        if self.workers[0].rank_info.world_size > 1 and len(self._traced) > 1:
             count = 1
         for name in self.workers[0].learners:
             if self._traced:

@@ -12,6 +12,7 @@ from offline_rl.learning.adam import BETAS, EPSILON, NEGLIGIBLE
 from offline_rl.learning.flat_state import BLOCK, FlatState, OptimizedState
 from offline_rl.learning.learner import Learner
 from offline_rl.learning.metrics import MetricTotals
+from offline_rl.learning.traced_collectives import TracedCollectives
 from offline_rl.learning.tracing import trace, trace_gradients
 
 
@@ -22,6 +23,8 @@ class _Constants(NamedTuple):
     """[blocks]: the parameter that each block belongs to."""
     rates: Tensor
     """[blocks]: learning rates."""
+    weight_decays: Tensor
+    """[blocks]"""
     source_blocks: Tensor
     """[target blocks]: the block of weights that each target block tracks."""
     target_rates: Tensor
@@ -33,7 +36,10 @@ class PureUpdate:
 
     def __init__(self, learner: Learner, state: FlatState, batch: Batch, update: int) -> None:
         self._state = state
-        self._algorithm = learner.algorithm
+        self._settings = learner.settings
+        self._collectives = learner.collectives
+        self._broadcast = [buffer for name, buffer in state.buffers.items() if name in learner.broadcast_names]
+        self._has_weight_decay = bool(learner.objective.weight_decays)
         self._planned_updates = learner.planned_updates
         self._traced = trace_gradients(learner, state, batch, update)
         self.requests = self._traced.requests
@@ -66,7 +72,17 @@ class PureUpdate:
         # Concatenated outside the compiled functions, since the compiler would launch a kernel for each piece.
         pieces = [piece for pair in zip(self._padding, gradients, strict=False) for piece in pair] + self._padding[-1:]
         gradient = torch.cat([piece for piece in pieces if piece.numel()], dim=1).view_as(self._state.optimized.weights)
+        if not self._collectives.is_alone:
+            metrics = self._all_reduce(gradient, metrics)
         self._optimize(*self._optimizer_inputs(update, metrics.contiguous(), gradient))
+
+    def _all_reduce(self, gradient: Tensor, totals: Tensor) -> Tensor:
+        """Exchanges the gradient, the metrics' sums and counts, and the buffers at once. Returns the metrics' means."""
+        TracedCollectives.like(self._collectives).synchronise([gradient, totals], self._broadcast)
+        sums, counts = totals[:, 0], totals[:, 1].clamp(min=1)
+        if self._traced.shared_count is not None:
+            gradient /= counts[0, self._traced.shared_count]
+        return sums / counts
 
     def _gradient_inputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [self._state.optimized.weights, self._state.optimized.targets, *self._state.buffers.values(), *inputs]
@@ -99,11 +115,11 @@ class PureUpdate:
         fields = len(OptimizedState._fields)
         state = OptimizedState(*tensors[:fields])
         constants = _Constants(*tensors[fields:])
-        max_norm = self._algorithm.max_gradient_norm
+        max_norm = self._settings.max_gradient_norm
         if max_norm is not None:
             gradient = gradient * (max_norm / (gradient.square().sum((1, 2), keepdim=True).sqrt() + 1e-6)).clamp(max=1)
         rates = constants.rates
-        if self._algorithm.schedule == "cosine":
+        if self._settings.schedule == "cosine":
             # (1 + cos) / 2, written as a squared sine, which stays accurate towards the end in float32.
             angle = (self._planned_updates - update).float() * (math.pi / 2 / self._planned_updates)
             rates = rates * angle.sin() ** 2
@@ -116,6 +132,8 @@ class PureUpdate:
         bias_correction1, bias_correction2 = (-(steps * math.log(beta)).expm1() for beta in BETAS)
         step_sizes = rates[:, None] / bias_correction1
         weights = state.weights - step_sizes * means / ((squares / bias_correction2).sqrt() + EPSILON)
+        if self._has_weight_decay:
+            weights = weights * (1 - rates * constants.weight_decays)[:, None]
         all_have_gradients = len(self._traced.gradient_names) == len(self._state.weights.shapes)
         has_gradient = constants.has_gradient[constants.parameter_indices][:, None]
         for tensor, value in ((state.weights, weights), (state.first_moments, means), (state.second_moments, squares)):
@@ -147,11 +165,14 @@ def _constants(learner: Learner, state: FlatState, gradient_names: Sequence[str]
     weights, targets, links = state.weights, state.targets, state.target_links
     indices = {name: index for index, name in enumerate(weights.shapes)}
     rates = dict.fromkeys(weights.shapes, 0.0) | dict(zip(state.trained_names, learner.parameter_rates, strict=True))
+    parameters = dict(learner.objective.named_parameters())
+    decays = {name: learner.objective.weight_decays.get(parameters[name], 0.0) for name in weights.shapes}
     source_blocks = [block for link in links.values() for block in weights.blocks[link.source]]
     return _Constants(
         has_gradient=like.new_tensor([name in gradient_names for name in weights.shapes], dtype=torch.bool),
         parameter_indices=weights.per_block(indices, like, torch.long),
         rates=weights.per_block(rates, like, torch.float32),
+        weight_decays=weights.per_block(decays, like, torch.float32),
         source_blocks=like.new_tensor(source_blocks, dtype=torch.long),
         target_rates=targets.per_block({name: link.rate for name, link in links.items()}, like, torch.float32),
         target_periods=targets.per_block({name: link.every for name, link in links.items()}, like, torch.long),

@@ -54,4 +54,4 @@ def _update(state: WorkerState, count: int) -> None:
 
 def _report(state: WorkerState, checkpoint: bool) -> WorkerReport:
     report: WorkerReport = state.learner_group.reports(checkpoint)[0]
-    return report
+    return report if report.snapshot is None else replace(report, snapshot=report.snapshot.on_cpu())

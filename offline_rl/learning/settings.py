@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offline_rl.distributed.engine import Engine
-from offline_rl.settings import Settings, memory_bytes
+from offline_rl.settings_base import Settings, memory_bytes
 
 
 def _checked_memory(memory: int | str) -> int | str:
@@ -26,7 +26,7 @@ class TrainingSettings(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` computes hidden layers in it, and keeps outputs, losses and weights in float32. `auto` is float32."""
     cuda_graphs: bool | Literal["auto"] = "auto"
-    """Replays many updates in one launch. It needs one learner on a GPU, and `auto` is true there."""
+    """Replays many updates in one launch. It needs a GPU, and `auto` is true there."""
     compile: bool | Literal["auto"] = "auto"
     """Compiles the update into fewer kernels, once. `auto` is true with CUDA graphs, from 100,000 updates on."""
     log_every: PositiveInt | Literal["auto"] = "auto"

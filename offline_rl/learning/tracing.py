@@ -11,11 +11,11 @@ from torch import Tensor, fx, nn
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.connectors.batch import Batch, map_tensors, tensors_in
-from offline_rl.learning.collectives import Collectives
 from offline_rl.learning.flat_state import FlatState, Untraceable
 from offline_rl.learning.learner import Learner
 from offline_rl.learning.noise import NoiseRequest
-from offline_rl.learning.update_step import Metrics, Precision, UpdateStep
+from offline_rl.learning.traced_collectives import TracedCollectives
+from offline_rl.learning.update_step import Metrics, UpdateStep
 from offline_rl.private_apis import torch_private
 
 
@@ -27,6 +27,8 @@ class TracedGradients:
     metrics: tuple[str, ...]
     gradient_names: tuple[str, ...]
     """The parameters that get a gradient."""
+    shared_count: int | None
+    """With several ranks, see `UpdateStep.run_unreduced`."""
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor], **options: Any) -> fx.GraphModule:
@@ -40,22 +42,29 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor], **options: Any
 class _Losses(nn.Module):
     """Wraps an objective's losses as `forward`, the only method that `functional_call` can call."""
 
-    def __init__(self, objective: Objective, precision: Precision) -> None:
+    def __init__(self, learner: Learner) -> None:
         super().__init__()
-        self.objective, self._precision = objective, precision
+        self.objective = copy.deepcopy(learner.objective)
+        self._precision, self._collectives = learner.precision, learner.collectives
+
+    def new_step(self, update: int, batch: Batch, draw: Callable[[NoiseRequest, int], Tensor]) -> UpdateStep:
+        return UpdateStep(update, batch["mask"], draw, TracedCollectives.like(self._collectives))
 
     def forward(self, batch: Batch, step: UpdateStep) -> tuple[list[Tensor], Metrics]:
-        return step.run(self.objective, batch, self._precision)
+        run = step.run if self._collectives.is_alone else step.run_unreduced
+        return run(self.objective, batch, self._precision)
 
 
 def trace_gradients(learner: Learner, state: FlatState, batch: Batch, update: int) -> TracedGradients:
     """Traces one learner's forward and backward pass. The graph serves every update with the same `phase`."""
-    losses = _Losses(copy.deepcopy(learner.objective), learner.precision)
+    losses = _Losses(learner)
     noise = _requested_noise(losses, batch, update)
     metrics: list[str] = []
     gradient_names: list[str] = []
+    shared_count: int | None = None
 
     def gradients(weights: Tensor, targets: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        nonlocal shared_count
         remaining_inputs = iter(inputs)
         buffers = {name: next(remaining_inputs) for name in state.buffers}
         columns = map_tensors(lambda _: next(remaining_inputs), batch)
@@ -63,9 +72,10 @@ def trace_gradients(learner: Learner, state: FlatState, batch: Batch, update: in
         tensors = state.weights.views(weights) | state.targets.views(targets) | buffers
         trained = {name: tensors[name].detach().requires_grad_() for name in state.trained_names}
         named = {f"objective.{name}": tensor for name, tensor in (tensors | trained).items()}
-        step = UpdateStep(update, columns["mask"], lambda request, _: noise_inputs[request], Collectives())
+        step = losses.new_step(update, columns, lambda request, _: noise_inputs[request])
         terms, (metric_names, means) = torch.func.functional_call(losses, named, (columns, step))
         metrics[:] = metric_names
+        shared_count = step.shared_count
         parameters = list(trained.values())
         all_gradients = torch.autograd.grad(terms, parameters, allow_unused=True) if terms else [None] * len(trained)
         with torch.no_grad():
@@ -85,7 +95,7 @@ def trace_gradients(learner: Learner, state: FlatState, batch: Batch, update: in
         graph = trace(gradients, [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs])
     if any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in graph.graph.nodes):
         raise Untraceable("a network draws random numbers that do not come from `step`, as nn.Dropout does")
-    return TracedGradients(graph, tuple(noise), tuple(metrics), tuple(gradient_names))
+    return TracedGradients(graph, tuple(noise), tuple(metrics), tuple(gradient_names), shared_count)
 
 
 def _requested_noise(losses: _Losses, batch: Batch, update: int) -> dict[NoiseRequest, Tensor]:
@@ -102,7 +112,7 @@ def _requested_noise(losses: _Losses, batch: Batch, update: int) -> dict[NoiseRe
 
     # Twice, since the first call may fill a cache.
     for _ in range(2):
-        step = UpdateStep(update, batch["mask"], draw, Collectives())
+        step = losses.new_step(update, batch, draw)
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             losses(batch, step)
         attributes.append(_python_state(losses.objective))

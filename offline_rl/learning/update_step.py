@@ -1,7 +1,7 @@
 """The `Step` that objectives get: noise and masked means. Only this code knows about padding and other ranks."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
 import torch
@@ -29,6 +29,7 @@ class UpdateStep:
         self._logged: dict[str, Loss] = {}
         self._requests = 0
         self.update_was_read = False
+        self.shared_count: int | None = None
 
     @property
     def update(self) -> int:
@@ -60,8 +61,7 @@ class UpdateStep:
 
     def _means(self, values: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """Masked means over the last axis and all ranks, and the counts that they were divided by."""
-        sums = torch.stack([torch.where(valid, values.float(), 0.0), valid]).sum(dim=-1)
-        totals, counts = self._collectives.all_reduce(sums).unbind()
+        totals, counts = self._collectives.all_reduce(_sums_and_counts(values, valid)).unbind()
         counts = counts.clamp(min=1)
         return totals / counts, counts
 
@@ -74,23 +74,57 @@ class UpdateStep:
 
     def run(self, objective: Objective, batch: Batch, precision: Precision) -> tuple[list[Tensor], Metrics]:
         """Computes the losses. Returns this rank's terms of the global mean losses, and the global batch's metrics."""
-        use_autocast = precision == "bfloat16"
-        with (
-            torch.autocast(self._row_mask.device.type, torch.bfloat16, cache_enabled=False)
-            if use_autocast
-            else nullcontext()
-        ):
+        named = self._losses_and_logs(objective, batch, precision)
+        with torch.no_grad():
+            values, valid = self._stacked(named)
+            means, counts = self._means(values, valid)
+            weights = valid / counts[:, None]
+        return _weighted_terms(named, weights), (tuple(named), means)
+
+    def run_unreduced(self, objective: Objective, batch: Batch, precision: Precision) -> tuple[list[Tensor], Metrics]:
+        """As `run`, but the metrics are this rank's sums and counts, [2, names], to be all-reduced with the gradient.
+
+        If all losses share one mask, the terms are sums too, and `shared_count` says which count divides the gradient.
+        Otherwise each loss needs its own count before the backward pass, which takes an all-reduce.
+        """
+        named = self._losses_and_logs(objective, batch, precision)
+        trained = {index: loss for index, loss in enumerate(named.values()) if loss.values.requires_grad}
+        with torch.no_grad():
+            values, valid = self._stacked(named)
+            totals = _sums_and_counts(values, valid)
+            if len({id(loss.mask) for loss in trained.values()}) == 1:
+                self.shared_count = min(trained)
+                weights = valid.float()
+            else:
+                weights = valid / self._collectives.all_reduce(totals[1].clone()).clamp(min=1)[:, None]
+        return _weighted_terms(named, weights), (tuple(named), totals)
+
+    def _losses_and_logs(self, objective: Objective, batch: Batch, precision: Precision) -> dict[str, Loss]:
+        """By the names of their metrics. Logged values have no gradient."""
+        with self._autocast(precision):
             losses = objective.losses(batch, self)
         if not (isinstance(losses, dict) and losses and all(isinstance(loss, Loss) for loss in losses.values())):
             raise InputError(f"{type(objective).__name__}.losses must return a dict of offline_rl.Loss by name.")
-        named = {f"loss/{name}": loss for name, loss in losses.items()} | self._logged
-        with torch.no_grad():
-            valid = torch.stack([self._valid_rows(*loss) for loss in named.values()])
-            means, counts = self._means(torch.stack([loss.values for loss in named.values()]), valid)
-            weights = valid / counts[:, None]
-        terms = [
-            loss.values.float().dot(weights[index])
-            for index, loss in enumerate(losses.values())
-            if loss.values.requires_grad
-        ]
-        return terms, (tuple(named), means)
+        return {f"loss/{name}": loss for name, loss in losses.items()} | self._logged
+
+    def _autocast(self, precision: Precision) -> AbstractContextManager[object]:
+        if precision == "float32":
+            return nullcontext()
+        return torch.autocast(self._row_mask.device.type, torch.bfloat16, cache_enabled=False)
+
+    def _stacked(self, named: Mapping[str, Loss]) -> tuple[Tensor, Tensor]:
+        """The values and the rows that count, both [names, rows]."""
+        valid = torch.stack([self._valid_rows(*loss) for loss in named.values()])
+        return torch.stack([loss.values for loss in named.values()]), valid
+
+
+def _sums_and_counts(values: Tensor, valid: Tensor) -> Tensor:
+    return torch.stack([torch.where(valid, values.float(), 0.0), valid]).sum(dim=-1)
+
+
+def _weighted_terms(named: Mapping[str, Loss], weights: Tensor) -> list[Tensor]:
+    return [
+        loss.values.float().dot(weights[index])
+        for index, loss in enumerate(named.values())
+        if loss.values.requires_grad
+    ]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm, Objective
+from offline_rl.code_references import register_objects
 from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.learning.checkpoint import TrainingState, prefixed
 from offline_rl.learning.collectives import Collectives
@@ -21,7 +22,6 @@ from offline_rl.loading.data_spec import DataSpec
 from offline_rl.loading.read_plan import RankInfo, ReadPosition
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.saving import Snapshot
-from offline_rl.references import register_objects
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class WorkerReport:
     tensors: dict[str, Tensor]
     """This rank's part of a checkpoint, if one was asked for."""
     snapshot: Snapshot | None
+    """Still on the learner's device, if that is in the job's process."""
 
 
 def _seed(*entropy: int) -> int:
@@ -134,6 +135,6 @@ class LearnerWorker(ExitStack):
         wait_seconds = self.wait_seconds
         self.wait_seconds = 0.0
         updates = next(iter(self.learners.values())).updates
-        snapshot = Snapshot.take(spec.modules, spec.mapping, updates) if is_chief else None
+        snapshot = Snapshot.take(spec.modules, spec.mapping, updates, device=None) if is_chief else None
         positions = {name: feed.position for name, feed in self.feeds.items()}
         return WorkerReport(wait_seconds, metrics, failures, positions, tensors, snapshot)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.batch import Batch, History, Sequences
-from offline_rl.connectors.connectors import Connectors, Stage, run_stages, total_context
+from offline_rl.connectors.module_pipelines import Connectors, Stage, run_stages, total_context
 from offline_rl.connectors.target_pieces import Returns
 from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import map_values

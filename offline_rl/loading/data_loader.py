@@ -51,7 +51,7 @@ class DataLoader:
     def preload(self) -> None:
         """Reads resident data now, rather than with the first batch."""
         if self.resident:
-            self._read(self._plan.windows(0)[0], len(self._batch_maker.stages))
+            self._read(self._plan.shard_groups(0)[0], len(self._batch_maker.stages))
 
     def _read(self, slices: Sequence[ShardSlice], stages: int) -> EpisodePool:
         """A pool with the columns that the first `stages` stages add."""
@@ -69,7 +69,7 @@ class DataLoader:
         """Every step after the first `stages` pipeline stages: by default all of them, and with 0 as recorded."""
         applied = self._batch_maker.stages[:stages]
         next_stage = self._batch_maker.stages[len(applied)] if len(applied) < len(self._batch_maker.stages) else None
-        for slices in self._plan.windows(0):
+        for slices in self._plan.shard_groups(0):
             pool = self._read(slices, len(applied))
             yield from self._batch_maker.steps(pool, torch.nonzero(pool.is_owned).squeeze(1), applied, next_stage)
             del pool
@@ -79,7 +79,7 @@ class DataLoader:
         samples = max(
             1, min(CHUNK_BYTES // self._batch_maker.sample_bytes, _MAX_ROWS_IN_ORDER // self._batch_maker.length)
         )
-        for slices in self._plan.windows(0):
+        for slices in self._plan.shard_groups(0):
             pool = self._read(slices, len(self._batch_maker.stages))
             for rows in pool.starts(self._batch_maker.length).split(samples):
                 if len(rows):
@@ -98,25 +98,26 @@ class DataLoader:
     def _pools(
         self, plan: ReadPlan, start: ReadPosition, epochs: int | None
     ) -> Generator[tuple[int, int, EpisodePool]]:
-        """Yields (epoch, window index, pool), from `start` on."""
-        resident_windows = plan.windows(0) if self.resident else None
-        for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
-            for window, slices in enumerate(resident_windows or plan.windows(epoch)):
-                if (epoch, window) >= (start.epoch, start.window):
-                    yield epoch, window, self._read(slices, len(self._batch_maker.stages))
+        """Yields (epoch, group index, pool), from `start` on."""
+        resident_groups = plan.shard_groups(0) if self.resident else None
+        epoch_numbers = itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs)
+        for epoch in epoch_numbers:
+            for group, slices in enumerate(resident_groups or plan.shard_groups(epoch)):
+                if (epoch, group) >= (start.epoch, start.group):
+                    yield epoch, group, self._read(slices, len(self._batch_maker.stages))
 
     def _chunks(self, plan: ReadPlan, samples: int, start: ReadPosition, epochs: int | None) -> Generator[Chunk]:
         pools = self._pools(plan, start, epochs)
         starts = None
         with closing(pools if self.resident else prefetched(pools, ahead=1, device=self.device)) as ready_pools:
-            for epoch, window, pool in ready_pools:
+            for epoch, group, pool in ready_pools:
                 # Finding the starts synchronises the GPU, so for a resident pool it is done once.
                 if starts is None or not self.resident:
                     starts = pool.starts(self._batch_maker.length)
-                # A rank without data runs fully masked batches, so that the all-reduce does not hang.
+                # A rank without data runs fully masked batches without end, so that the all-reduce does not hang.
                 if not samples:
                     yield from itertools.repeat(Chunk(stack_batches(self._batch_maker.padding(pool, 1), 1), [start]))
-                position = start if (epoch, window) == (start.epoch, start.window) else ReadPosition(epoch, window)
+                position = start if (epoch, group) == (start.epoch, start.group) else ReadPosition(epoch, group)
                 if len(starts):
                     yield from self._chunks_of_pool(pool, starts, plan, samples, position)
                 elif plan.rank_info.world_size > 1 and position.batch == 0:
@@ -129,9 +130,9 @@ class DataLoader:
         self, pool: EpisodePool, starts: torch.Tensor, plan: ReadPlan, samples: int, position: ReadPosition
     ) -> Iterator[Chunk]:
         """All batches of a chunk are gathered, and go through the pieces, in one call."""
-        epoch, window, served = position
+        epoch, group, served = position
         per_chunk = min(max(1, CHUNK_BYTES // (samples * self._batch_maker.sample_bytes)), _MAX_BATCHES_PER_CHUNK)
-        order = upload({"order": plan.batches(epoch, window, len(starts), samples)}, self.device)["order"]
+        order = upload({"order": plan.batches(epoch, group, len(starts), samples)}, self.device)["order"]
         # A resumed run gets the same chunks, since a batch's place in memory can change how sums round.
         for first in range(served - served % per_chunk, len(order), per_chunk):
             sample_indices = order[first : first + per_chunk]
@@ -143,6 +144,6 @@ class DataLoader:
                     self._batch_maker.gather(pool, starts.take(sample_indices.flatten())), len(sample_indices)
                 )
             positions = [
-                ReadPosition(epoch, window, first + offset + 1) for offset in range(skipped, len(sample_indices))
+                ReadPosition(epoch, group, first + offset + 1) for offset in range(skipped, len(sample_indices))
             ]
             yield Chunk(map_tensors(itemgetter(slice(skipped, None)), batches), positions)

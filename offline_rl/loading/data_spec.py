@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from offline_rl.connectors.agent_mapping import matches
 from offline_rl.connectors.batch import Sequences
-from offline_rl.connectors.connectors import Connectors, make_connectors
+from offline_rl.connectors.module_pipelines import Connectors, make_connectors
 from offline_rl.connectors.piece import Setup
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.distributed.engine import Engine

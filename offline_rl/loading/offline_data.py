@@ -1,7 +1,7 @@
 """`OfflineData`: the loader's public interface, for custom training loops."""
 
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +9,14 @@ import torch
 
 from offline_rl.connectors.batch import Batch, Sequences, unstack_batch
 from offline_rl.distributed.engine import Engine
-from offline_rl.distributed.ray_session import ray_session, release_ray
+from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError
 from offline_rl.loading.data_loader import DataLoader
 from offline_rl.loading.data_spec import describe_data
 from offline_rl.loading.piece_fitting import fit_pieces
 from offline_rl.loading.read_plan import ReadPosition
 from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.settings import memory_bytes
+from offline_rl.settings_base import memory_bytes
 
 
 class OfflineData:
@@ -70,9 +70,11 @@ class OfflineData:
         return self._batches(batch_size, seed, epochs)
 
     def _batches(self, batch_size: int, seed: int, epochs: int | None) -> Generator[Batch]:
-        with ray_session():
+        with ExitStack() as session:
+            session.enter_context(ray_session())
+            # This generator may live long, and should then not keep another verb's Ray up.
             if not self.loader.streams_through_ray:
-                release_ray()
+                session.close()
             with closing(self.loader.chunks(batch_size, seed, ReadPosition(), epochs)) as chunks:
                 for chunk in chunks:
                     yield from unstack_batch(chunk.batches)

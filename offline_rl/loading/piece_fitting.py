@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from offline_rl.connectors.connectors import Connectors
+from offline_rl.connectors.module_pipelines import Connectors
 from offline_rl.connectors.piece import EpisodePiece
 from offline_rl.loading.data_loader import DataLoader
 from offline_rl.loading.data_spec import DataSpec

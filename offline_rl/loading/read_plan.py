@@ -18,7 +18,7 @@ class ReadPosition(NamedTuple):
     """The next batch to be served."""
 
     epoch: int = 0
-    window: int = 0
+    group: int = 0
     batch: int = 0
 
 
@@ -66,8 +66,8 @@ class ReadPlan:
         ranks = (self.rank_info._replace(rank=rank) for rank in range(self.rank_info.world_size))
         return all(self._bytes(self._resident_share(rank_info)) <= self.budget for rank_info in ranks)
 
-    def windows(self, epoch: int) -> list[list[ShardSlice]]:
-        """This rank's share of an epoch, split into windows: groups of shards that are in memory together."""
+    def shard_groups(self, epoch: int) -> list[list[ShardSlice]]:
+        """This rank's share of an epoch, split into groups of shards that are in memory together."""
         if self.resident:
             return [sorted(self._resident_share(self.rank_info))]
         limit = self.budget // 2
@@ -76,18 +76,18 @@ class ReadPlan:
         sizes = np.array([self.shard_bytes[shard_slice.shard_index] for shard_slice in share])
         midpoints = (np.cumsum(sizes) - sizes / 2) / sizes.sum()
         count = math.ceil(sizes.sum() / limit)
-        # Windows of equal size, since a small last one would be poorly mixed.
+        # Groups of equal size, since a small last one would be poorly mixed.
         while True:
-            window_indices = (midpoints * count).astype(int)
-            if np.bincount(window_indices, sizes).max() <= limit:
+            group_indices = (midpoints * count).astype(int)
+            if np.bincount(group_indices, sizes).max() <= limit:
                 break
             count += 1 + count // 32
-        window_starts = np.unique(window_indices, return_index=True)[1].tolist()
-        return [share[start:stop] for start, stop in pairwise([*window_starts, len(share)])]
+        group_starts = np.unique(group_indices, return_index=True)[1].tolist()
+        return [share[start:stop] for start, stop in pairwise([*group_starts, len(share)])]
 
-    def batches(self, epoch: int, window: int, samples: int, batch_size: int) -> Array:
-        """[batches, batch_size]: every sample of a window, shuffled. The last batch is filled up from the first."""
-        order = np.random.default_rng([self.seed, 1, epoch, window, self.rank_info.rank]).permutation(samples)
+    def batches(self, epoch: int, group: int, samples: int, batch_size: int) -> Array:
+        """[batches, batch_size]: every sample of a group, shuffled. The last batch is filled up from the first."""
+        order = np.random.default_rng([self.seed, 1, epoch, group, self.rank_info.rank]).permutation(samples)
         return np.resize(order, (math.ceil(samples / batch_size), batch_size))
 
     def _bytes(self, slices: list[ShardSlice]) -> int:
@@ -100,7 +100,7 @@ class ReadPlan:
         """A shard order in which any stretch is spread evenly over the stored order, however the data was sorted.
 
         Multiples of the golden ratio give that. The shards are first shuffled locally, by up to `jitter` places, so
-        that different ones share a window in each epoch.
+        that different ones share a group in each epoch.
         """
         count = len(self.shard_bytes)
         nearly_stored = np.argsort(np.arange(count) + rng.uniform(0, jitter, count))

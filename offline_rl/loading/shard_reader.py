@@ -9,7 +9,7 @@ from typing import Literal, Self
 import torch
 
 from offline_rl.distributed.engine import choose_engine, find_placement, run_tasks
-from offline_rl.distributed.tasks import Placement
+from offline_rl.distributed.task_types import Placement
 from offline_rl.fs.paths import AnyPath
 from offline_rl.loading.episode_pool import ROW_OVERHEAD_BYTES, EpisodePool
 from offline_rl.loading.read_plan import RankInfo, ReadPlan, ShardSlice
@@ -64,8 +64,8 @@ class ShardReader:
 
     def segment_pools(self, device: torch.device) -> Iterator[EpisodePool]:
         """Every segment once, in pools that fit in the budget."""
-        for window in self.plan(RankInfo()).windows(0):
-            segments = [shard_slice for shard_slice in window if self.shards[shard_slice.shard_index].is_segment]
+        for group in self.plan(RankInfo()).shard_groups(0):
+            segments = [shard_slice for shard_slice in group if self.shards[shard_slice.shard_index].is_segment]
             if segments:
                 yield self.read(segments, device)
 

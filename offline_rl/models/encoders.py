@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offline_rl.connectors.features import as_vector, channel_axis, is_embedded, is_image
+from offline_rl.code_references import Spec, resolve
+from offline_rl.connectors.feature_kinds import as_vector, channel_axis, is_embedded, is_image
 from offline_rl.episodes.spaces import Leaf, Space, from_leaves, leaves, shape_of, to_leaves
 from offline_rl.episodes.validation import tensor_dtype
 from offline_rl.errors import InputError
 from offline_rl.models.embedding import CategoryEmbedding
-from offline_rl.references import Spec, resolve
 
 _MAX_FINAL_MAP_SIDE = 6
 

@@ -7,7 +7,7 @@ _PROTOTYPES = 1024
 _NEIGHBOURS = 8
 _CALIBRATION_ROWS = 8192
 _FEATURES_AT_FULL_TAIL = 5
-"""With more features, each one's tail is cut proportionally less, so that the range tests' false alarms stay rare."""
+"""With more features, the quantile that bounds each one's range shrinks in proportion, to keep false alarms rare."""
 _TOLERANCE = 1e-3
 
 

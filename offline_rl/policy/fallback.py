@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.connectors.batch import History
-from offline_rl.connectors.connectors import Connectors
-from offline_rl.connectors.features import as_vector, is_embedded, is_image, vector_size
+from offline_rl.connectors.feature_kinds import as_vector, is_embedded, is_image, vector_size
+from offline_rl.connectors.module_pipelines import Connectors
 from offline_rl.episodes.spaces import Leaf, leaves, to_leaves
 from offline_rl.models.behaviour_clone import BehaviourClone
 from offline_rl.models.distributions import ActionDistribution

@@ -10,7 +10,7 @@ from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.episodes.spaces import AgentSpaces, map_values, space_mismatch
 from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
-from offline_rl.policy.decision import ActorInput, Decision
+from offline_rl.policy.actor_protocol import ActorInput, Decision
 from offline_rl.policy.module_policy import ModulePolicy, PolicyState
 from offline_rl.policy.vocabulary import decode_action, encode_observation
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.episodes.spaces import categories, from_leaves, leaves, shape_of
 from offline_rl.errors import InputError
-from offline_rl.policy.decision import ActorInput
+from offline_rl.policy.actor_protocol import ActorInput
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import Snapshot

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offline_rl.code_references import require_permission
 from offline_rl.connectors.action_pieces import UnsquashActions
 from offline_rl.connectors.agent_mapping import AgentToModule
-from offline_rl.connectors.connectors import Connectors
+from offline_rl.connectors.module_pipelines import Connectors
 from offline_rl.connectors.piece import Setup
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
@@ -22,7 +23,6 @@ from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.tensor_files import encode_tensors, read_tensors
-from offline_rl.references import require_permission
 
 FORMAT_VERSION = 2
 DESCRIPTION, WEIGHTS = "policy.json", "weights.safetensors"
@@ -38,7 +38,10 @@ class Snapshot:
     weights: dict[str, Tensor]
 
     @classmethod
-    def take(cls, modules: dict[str, ModulePolicy], mapping: AgentToModule, updates: int) -> "Snapshot":
+    def take(
+        cls, modules: dict[str, ModulePolicy], mapping: AgentToModule, updates: int, device: str | None = "cpu"
+    ) -> "Snapshot":
+        """If `device` is None, each copy stays where its weights are, so that taking it waits for no GPU."""
         description = {
             "format_version": FORMAT_VERSION,
             "updates": updates,
@@ -48,7 +51,7 @@ class Snapshot:
             ],
         }
         weights = {
-            f"{name}/{key}": tensor.detach().to("cpu", copy=True).contiguous()
+            f"{name}/{key}": tensor.detach().to(device, copy=True).contiguous()
             for name, module in modules.items()
             for key, tensor in module.state_dict().items()
             if not key.startswith("connectors.learner.")
@@ -59,8 +62,17 @@ class Snapshot:
     def updates(self) -> int:
         return int(self.description["updates"])
 
+    def on_cpu(self) -> "Snapshot":
+        return Snapshot(self.description, {key: tensor.cpu() for key, tensor in self.weights.items()})
+
+    def is_finite(self) -> bool:
+        """Reads one value from each device."""
+        flags = [tensor.isfinite().all() for tensor in self.weights.values()]
+        devices = {flag.device for flag in flags}
+        return all(torch.stack([flag for flag in flags if flag.device == device]).all() for device in devices)
+
     def save(self, folder: AnyPath, extra_files: Mapping[str, bytes] | None = None) -> None:
-        weights = encode_tensors(self.weights)
+        weights = encode_tensors(self.on_cpu().weights)
         description = json.dumps(self.description, indent=1)
         write_folder(folder, {**(extra_files or {}), WEIGHTS: weights, DESCRIPTION: description})
 

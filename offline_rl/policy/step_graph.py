@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.connectors.action_pieces import ChooseAction
-from offline_rl.connectors.connectors import total_context
+from offline_rl.connectors.module_pipelines import total_context
 from offline_rl.connectors.window import nested_window
 from offline_rl.episodes.spaces import Leaf, categories, leaves, shape_of, to_leaves
 from offline_rl.episodes.validation import stored_dtype

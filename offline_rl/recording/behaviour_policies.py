@@ -20,7 +20,7 @@ from offline_rl.episodes.spaces import (
 )
 from offline_rl.episodes.validation import as_leaf_values, stored_dtype
 from offline_rl.errors import InputError
-from offline_rl.policy.decision import ActorInput, Decision
+from offline_rl.policy.actor_protocol import ActorInput, Decision
 
 _OPTIONAL_PARAMETERS = ("agent", "info", "reward", "rng", "state")
 

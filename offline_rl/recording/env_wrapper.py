@@ -8,7 +8,7 @@ from offline_rl.episodes.environments import spaces_of
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.evaluation.rollouts.env_adapters import Turn
 from offline_rl.evaluation.rollouts.live_episode import LiveEpisode
-from offline_rl.policy.decision import Decision
+from offline_rl.policy.actor_protocol import Decision
 from offline_rl.recording.recorder import Recorder
 from offline_rl.registry.dataset_writer import DatasetWriter
 from offline_rl.storage.dataset import Dataset

@@ -14,7 +14,7 @@ from offline_rl.registry.drafts import Draft
 from offline_rl.sources.episode_buffer import EpisodeBuffer
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.manifest import EnvironmentSpec
-from offline_rl.storage.source import FILE_BYTES, PartContent, Source
+from offline_rl.storage.source_interface import FILE_BYTES, PartContent, Source
 
 
 class DatasetWriter:

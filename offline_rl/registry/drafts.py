@@ -3,20 +3,19 @@
 import hashlib
 import json
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Self
 
 from offline_rl.distributed.engine import TaskRunner
-from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import OfflineRLError
 from offline_rl.fs.paths import remove_tree
-from offline_rl.registry.catalogue import add_version, check_name
 from offline_rl.registry.cleanup import ScratchFolder, clear_leftovers
 from offline_rl.registry.home import storage_folder
 from offline_rl.registry.repair import repair_from
+from offline_rl.registry.version_queries import add_version, check_name
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import content_hash
-from offline_rl.storage.source import Source
+from offline_rl.storage.source_interface import Source
 from offline_rl.storage.writer import VersionWriter
 
 
@@ -32,8 +31,6 @@ class Draft:
         self._scratch = ScratchFolder(self._folder.name)
         self.scratch = self._scratch.path
         self.runner.paths.append(self.scratch)
-        self._session = ExitStack()
-        self._session.enter_context(ray_session())
         try:
             self._scratch.schedule_removal("draft", [self._folder])
             self.writer = VersionWriter(self._folder, self.runner)
@@ -49,7 +46,7 @@ class Draft:
 
     def close(self) -> None:
         try:
-            self._session.close()
+            self.runner.close()
         finally:
             # An unreachable store has already failed the import, and a second error would hide that one.
             with suppress(OfflineRLError):

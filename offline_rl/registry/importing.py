@@ -12,10 +12,10 @@ from offline_rl.distributed.engine import Engine
 from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, warn
 from offline_rl.fs.paths import AnyPath
-from offline_rl.registry.catalogue import has_dataset, list_datasets
 from offline_rl.registry.datasets import open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
 from offline_rl.registry.duplicate_checks import refuse_overlaps, refuse_repeated_rows
+from offline_rl.registry.version_queries import has_dataset, list_datasets
 from offline_rl.sources.format_detection import open_source
 from offline_rl.sources.options import ROLES, ImportOptions
 from offline_rl.sources.repairs import common_spaces, read_for_merging, read_repaired
@@ -24,11 +24,18 @@ from offline_rl.sources.time_limits import find_time_limit
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import content_hash
 from offline_rl.storage.manifest import EnvironmentSpec
-from offline_rl.storage.source import Source
+from offline_rl.storage.source_interface import Source
 
 _MAY_DIFFER_BY_FILE = (
-    *("format", "missing", "placeholders", "max_expansion", "time_format"),
-    *("decimal", "encoding", "sheet", "actions_normalised"),
+    "format",
+    "missing",
+    "placeholders",
+    "max_expansion",
+    "time_format",
+    "decimal",
+    "encoding",
+    "sheet",
+    "actions_normalised",
 )
 
 

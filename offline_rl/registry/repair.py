@@ -6,7 +6,7 @@ from contextlib import suppress
 from offline_rl.errors import InputError, warn
 from offline_rl.fs.atomic import write_atomically
 from offline_rl.fs.paths import AnyPath
-from offline_rl.registry.catalogue import version_folders
+from offline_rl.registry.version_queries import version_folders
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.verification import checksums, damaged_files
 

@@ -2,7 +2,9 @@
 
 import json
 import math
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -19,6 +21,8 @@ from offline_rl.runs.lock import LOCK_FILE
 from offline_rl.runs.run import RECORD_FILE, Run
 from offline_rl.runs.run_record import BestScore, RunRecord
 
+_RECORD_LOCK = threading.Lock()
+"""The thread that writes a checkpoint updates the record too."""
 _JOB_FILE = "job.yaml"
 _CHECKPOINTS_FOLDER = "checkpoints"
 
@@ -66,8 +70,12 @@ class RunWriter(Run):
 
     def update(self, **fields: Any) -> None:
         self._metrics.flush()
-        self.record = self.record.model_copy(update=fields)
-        write_atomically(self.path / RECORD_FILE, self.record.model_dump_json(indent=1))
+        self._update_record(**fields)
+
+    def _update_record(self, **fields: Any) -> None:
+        with _RECORD_LOCK:
+            self.record = self.record.model_copy(update=fields)
+            write_atomically(self.path / RECORD_FILE, self.record.model_dump_json(indent=1))
 
     def add_metrics(self, row: Mapping[str, float]) -> None:
         """JSON has no NaN, so a number that is not finite is written as null."""
@@ -90,13 +98,22 @@ class RunWriter(Run):
         snapshot.save(self.path / "policy")
         self.update(updates=snapshot.updates)
 
-    def save_checkpoint(self, snapshot: Snapshot, state: TrainingState, keep: int) -> AnyPath:
+    def start_checkpoint(self, snapshot: Snapshot, state: TrainingState, keep: int) -> Future[AnyPath]:
+        """Writes a checkpoint and `policy/` in a thread. Wait for it before writing either again."""
         self._metrics.flush()
+        thread = ThreadPoolExecutor(1, "offline-rl-checkpoint")
+        folder = thread.submit(self._write_checkpoint, snapshot.on_cpu(), state, keep)
+        thread.shutdown(wait=False)
+        return folder
+
+    def _write_checkpoint(self, snapshot: Snapshot, state: TrainingState, keep: int) -> AnyPath:
         folder = checkpoint_folder(self.path, snapshot.updates)
         snapshot.save(folder, state.files())
         for old_folder in self._checkpoints()[:-keep]:
             (old_folder / DESCRIPTION).unlink(missing_ok=True)
             remove_tree(old_folder)
+        snapshot.save(self.path / "policy")
+        self._update_record(updates=snapshot.updates)
         return folder
 
 

@@ -10,7 +10,7 @@ from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.episodes.validation import locate_by_episode, validate
 from offline_rl.errors import InputError, suggestion
-from offline_rl.storage.source import PartContent
+from offline_rl.storage.source_interface import PartContent
 
 
 @dataclass

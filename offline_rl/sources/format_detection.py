@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import pyarrow as pa
 
-from offline_rl.distributed.ray_session import ensure_ray
+from offline_rl.distributed.ray_session import ensure_ray, ray_session
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.fs.paths import AnyPath, locate
@@ -32,7 +32,7 @@ from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_tabl
 from offline_rl.sources.tables.streams import frame_tables, spooled_stream
 from offline_rl.sources.untrusted_parquet import open_untrusted_parquet
 from offline_rl.storage.manifest import INDEX, MANIFEST
-from offline_rl.storage.source import Source
+from offline_rl.storage.source_interface import Source
 
 _NOT_DATA = re.compile(
     r"(^|/)(readme|license|licence)[^/]*$|\.(md|rst|pdf|html|png|jpe?g|py|ipynb|ya?ml|crc)$", re.IGNORECASE
@@ -201,11 +201,12 @@ def _is_instance(source: Any, module: str, name: str) -> bool:
 
 def _ray_tables(dataset: Any) -> Iterator[pa.Table]:
     execution_options = dataset.context.execution_options
-    ensure_ray()
     preserved_order = execution_options.preserve_order
     execution_options.preserve_order = True
     try:
-        yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+        with ray_session():
+            ensure_ray()
+            yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow")
     finally:
         execution_options.preserve_order = preserved_order
 

@@ -7,14 +7,31 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from offline_rl.errors import InputError, suggestion
 from offline_rl.restrictions import check_environment
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 from offline_rl.times import as_zone, duration_in_microseconds
 
 Format = Literal["minari", "d4rl", "d3rlpy", "npz", "rllib", "parquet", "csv", "jsonl", "json", "xlsx", "arrow"]
 BoundaryRule = Literal["any", "last-terminal", "timeouts"]
 ROLES = (
-    *("episode", "step", "time", "group", "agent", "obs", "next_obs", "action", "reward", "cost"),
-    *("terminated", "truncated", "done", "start", "action_prob", "action_logp", "action_mask", "info", "extra"),
+    "episode",
+    "step",
+    "time",
+    "group",
+    "agent",
+    "obs",
+    "next_obs",
+    "action",
+    "reward",
+    "cost",
+    "terminated",
+    "truncated",
+    "done",
+    "start",
+    "action_prob",
+    "action_logp",
+    "action_mask",
+    "info",
+    "extra",
 )
 _COMMON_OPTIONS = frozenset({"format", "env", "action_space", "time_limit", "clip_actions", "max_expansion"})
 

@@ -14,7 +14,7 @@ from offline_rl.episodes.spaces import AgentSpaces, Array, leaves
 from offline_rl.episodes.validation import Locate, any_in_row, first_row
 from offline_rl.errors import InputError
 from offline_rl.sources.options import ImportOptions
-from offline_rl.storage.source import PartContent, Source, SourcePart
+from offline_rl.storage.source_interface import PartContent, Source, SourcePart
 from offline_rl.storage.warning_counts import WarningCounts
 
 _LOGP_TOLERANCE = 1e-4

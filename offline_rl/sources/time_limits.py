@@ -8,7 +8,7 @@ import pyarrow as pa
 from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.block import TERMINATED
 from offline_rl.storage.quality_checks import likely_time_limit
-from offline_rl.storage.source import Source, SourcePart
+from offline_rl.storage.source_interface import Source, SourcePart
 
 _OUTCOME_FACTOR = 3
 """A final change of reward this many times the usual one suggests that the episode ended in an outcome."""

@@ -9,7 +9,6 @@ from functools import partial
 import pyarrow as pa
 
 from offline_rl.distributed.engine import TaskRunner
-from offline_rl.distributed.ray_session import ray_session
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.episodes.validation import locate_by_episode, validate
 from offline_rl.errors import InputError
@@ -39,8 +38,8 @@ def _inspect_file(units: Sequence[ReadUnit], spaces: AgentSpaces) -> pa.Table:
 
 def check(dataset: Dataset, engine: str) -> list[str]:
     manifest = dataset.manifest
-    with ray_session():
-        findings = inspect_files(dataset, TaskRunner(engine), dataset.spaces)
+    with TaskRunner(engine) as runner:
+        findings = inspect_files(dataset, runner, dataset.spaces)
     file_findings = zip((file.spaces for file in manifest.files), findings, strict=True)
     return manifest.source_warnings + all_warnings(manifest.spaces, list(file_findings), dataset.index)
 

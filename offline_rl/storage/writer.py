@@ -26,7 +26,7 @@ from offline_rl.storage.index import INDEX_SCHEMA, episode_digests, index_rows, 
 from offline_rl.storage.manifest import MANIFEST, ColumnType, DataFile, Manifest, index_file
 from offline_rl.storage.parquet import write_parquet
 from offline_rl.storage.quality_checks import QualityFindings, all_warnings, inspect_block
-from offline_rl.storage.source import Source, SourcePart
+from offline_rl.storage.source_interface import Source, SourcePart
 from offline_rl.storage.verification import inspect_files
 from offline_rl.storage.warning_counts import WarningCounts
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from offline_rl.evaluation.off_policy.progress_monitor import BASE_BUDGET_SECONDS, ProgressMonitor
+from offline_rl.evaluation.off_policy.progress_and_deadline import BASE_BUDGET_SECONDS, ProgressMonitor
 
 _FINAL_RESERVE = 1.5
 """Time set aside for the final evaluation, as a multiple of what the last one with models took."""

@@ -64,7 +64,10 @@ class EvaluationScheduler:
         self, snapshot: Snapshot, final: bool, on_progress: Callable[[str, float], None], only_missing: bool = False
     ) -> None:
         """Evaluates these weights. `only_missing` skips the evaluations that the run's folder already has for them."""
+        if not self.has_evaluators:
+            return
         record = self._run.record
+        snapshot = snapshot.on_cpu()
 
         def is_done(results: Sequence[Evaluation | Assessment]) -> bool:
             return any(

@@ -16,7 +16,7 @@ from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.learning.worker import TrainableModule
 from offline_rl.models.networks import Critics, ValueNetwork
 from offline_rl.models.settings import ModelSettings
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 
 _ADDED_TO_ALGORITHMS = ("normalize_rewards", "normalize_advantages", "target_every")
 _FORMAT_1_DEFAULTS: dict[type, dict[str, Any]] = {

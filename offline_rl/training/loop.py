@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from threading import Event
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from offline_rl.config.job import Job
 from offline_rl.config.periods import Periods
 from offline_rl.errors import LearnerLost, TrainingDiverged, warn
 from offline_rl.evaluation.rollouts.callbacks import CallbackList
+from offline_rl.fs.paths import AnyPath
 from offline_rl.learning.checkpoint import ModuleProgress, TrainingProgress, TrainingState
 from offline_rl.learning.group import LearnerGroup
 from offline_rl.learning.worker import LearnerSpec, WorkerReport
@@ -62,6 +64,7 @@ class TrainingLoop:
         self._check_lock = check_lock
         self._periods = Periods.of(job)
         self._metric_sinks: list[Callable[[dict[str, float]], None]] = []
+        self._checkpoint_in_progress: Future[AnyPath] | None = None
         self.updates = 0
         self.seconds = 0.0
         self.wait_seconds = 0.0
@@ -88,6 +91,7 @@ class TrainingLoop:
                 if self.stop_requested.is_set():
                     raise KeyboardInterrupt from error
                 self._log_evaluations(wait=True)
+                self.wait_for_checkpoint()
                 checkpoint = self._run.newest_checkpoint()
                 state = None
                 if checkpoint is not None:
@@ -194,8 +198,14 @@ class TrainingLoop:
         waited = max(report.wait_seconds for report in reports)
         self.wait_seconds += waited
         self._callbacks.updates = self.updates
+        # A write that has failed is raised here.
+        if saving or (self._checkpoint_in_progress is not None and self._checkpoint_in_progress.done()):
+            self.wait_for_checkpoint()
         if saving:
-            self._save_checkpoint(reports, self.seconds + time.perf_counter() - started)
+            self._start_checkpoint(reports, self.seconds + time.perf_counter() - started)
+            # A callback may read the checkpoint.
+            if self.is_finished or stopping or self._job.callbacks:
+                self._callbacks.call("on_checkpoint_saved", checkpoint=self.wait_for_checkpoint())
         seconds = time.perf_counter() - started
         self.seconds += seconds
         metrics |= {
@@ -225,7 +235,7 @@ class TrainingLoop:
                 advance(self.updates, self._scheduler.status_text)
                 last_shown = now
 
-    def _save_checkpoint(self, reports: list[WorkerReport], seconds: float) -> None:
+    def _start_checkpoint(self, reports: list[WorkerReport], seconds: float) -> None:
         modules = {
             name: ModuleProgress(
                 algorithm=name_of(module.algorithm),
@@ -238,9 +248,16 @@ class TrainingLoop:
             TrainingProgress(updates=self.updates, seconds=seconds, waited=self.wait_seconds, modules=modules),
             {key: tensor for report in reports for key, tensor in report.tensors.items()},
         )
-        folder = self._run.save_checkpoint(_snapshot_in(reports), state, self._job.training.keep_checkpoints)
-        self._run.save_policy(_snapshot_in(reports))
-        self._callbacks.call("on_checkpoint_saved", checkpoint=folder)
+        keep = self._job.training.keep_checkpoints
+        self._checkpoint_in_progress = self._run.start_checkpoint(_snapshot_in(reports), state, keep)
+
+    def wait_for_checkpoint(self) -> AnyPath | None:
+        """Returns the folder of the checkpoint that was being written, if any, or raises the error of that write."""
+        if self._checkpoint_in_progress is None:
+            return None
+        folder = self._checkpoint_in_progress.result()
+        self._checkpoint_in_progress = None
+        return folder
 
     def _checked_snapshot(self, reports: list[WorkerReport]) -> Snapshot:
         """The reported weights. Raises `TrainingDiverged` if they, or a loss, are not finite."""
@@ -251,7 +268,7 @@ class TrainingLoop:
         # The first update since the last snapshot used that snapshot's weights.
         if all(update > self.latest_snapshot.updates + 1 for update, _ in failures):
             self.last_good_snapshot = self.latest_snapshot
-        if not all(tensor.isfinite().all() for tensor in snapshot.weights.values()):
+        if not snapshot.is_finite():
             failures.append((self.updates + 1, "A weight"))
         if failures:
             update, culprit = min(failures)

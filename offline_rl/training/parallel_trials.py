@@ -1,7 +1,7 @@
 """Runs a sweep's trials as Ray tasks."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ _CANCEL_TIMEOUT_SECONDS = 60
 
 def run_in_parallel(
     trials: Mapping[str, Callable[[], Any]], jobs: Mapping[str, Job], settings: SweepSettings, folder: AnyPath
-) -> Iterator[tuple[str, Callable[[], Any]]]:
+) -> Generator[tuple[str, Callable[[], Any]]]:
     """Yields each trial's name as it ends, with a function that returns its result or raises its error.
 
     A trial whose process dies is retried, and resumes from its checkpoint.

@@ -16,7 +16,7 @@ from offline_rl.learning.local_group import LocalLearnerGroup
 from offline_rl.learning.worker import LearnerWorker, WorkerReport
 from offline_rl.loading.read_plan import RankInfo
 from offline_rl.training.loop import LogInterval, TrainingLoop
-from offline_rl.training.open_run import opened_run
+from offline_rl.training.run_lifecycle import opened_run
 from offline_rl.training.stop_signals import interruptible, stop_requests
 
 

@@ -11,7 +11,7 @@ from offline_rl.config.job import Job
 from offline_rl.config.trials import SweepSettings
 from offline_rl.distributed.ray_session import cluster_address
 from offline_rl.errors import InputError
-from offline_rl.settings import memory_bytes
+from offline_rl.settings_base import memory_bytes
 
 _MAX_SEEDS_PER_GROUP = 16
 

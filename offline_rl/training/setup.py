@@ -4,20 +4,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from offline_rl.algorithms.catalogue import name_of
+from offline_rl.code_references import referenced_objects
 from offline_rl.config.job import Job, ModuleSettings
 from offline_rl.config.periods import Periods
 from offline_rl.connectors.agent_mapping import AgentToModule
-from offline_rl.connectors.connectors import Description, describe, make_connectors
+from offline_rl.connectors.module_pipelines import Description, describe, make_connectors
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.off_policy.holdout import split_holdout
 from offline_rl.fs.paths import AnyPath
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.learning.hardware import Hardware
-from offline_rl.learning.local_group import UpdateMode
+from offline_rl.learning.local_group import check_device_fits
 from offline_rl.learning.supervised import seeded
 from offline_rl.learning.worker import LearnerSpec, TrainableModule
 from offline_rl.loading.data_loader import DataLoader
@@ -30,12 +29,11 @@ from offline_rl.policy.fallback import vector_leaves
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.preflight import check_saved_form
 from offline_rl.policy.saving import Snapshot, load_fitted_state, stored_spaces
-from offline_rl.references import referenced_objects
-from offline_rl.settings import memory_bytes
+from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.running_log import is_running_log
+from offline_rl.storage.running_log_detection import is_running_log
 from offline_rl.training.format_upgrades import models_agree, rescale_format_1_critics
-from offline_rl.training.initial_fits import fit_fallback, fit_reward_scales
+from offline_rl.training.scale_and_fallback_fitting import fit_fallback, fit_reward_scales
 from offline_rl.training.warm_start import WarmStart, find_warm_start, matched_by_name
 
 
@@ -45,11 +43,11 @@ class TrainingSetup:
     def __init__(
         self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware, checkpoint: AnyPath | None = None
     ) -> None:
-        UpdateMode.choose(job.training, hardware.device, job.resources.learners)
+        check_device_fits(job.training, hardware.device)
         self._job = job
         self._dataset = dataset
         self._allow = allow
-        self._device = torch.device("cpu") if hardware.remote else hardware.device
+        self._device = hardware.local_device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
         self._training_mask, self.holdout = split_holdout(dataset, job.evaluation.holdout)
         self._resumed_spaces = {} if checkpoint is None else stored_spaces(checkpoint)

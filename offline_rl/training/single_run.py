@@ -9,7 +9,7 @@ from offline_rl.fs.paths import AnyPath
 from offline_rl.learning.group import started_group
 from offline_rl.progress import progress_bar
 from offline_rl.runs.run import Run
-from offline_rl.training.open_run import algorithm_title, opened_run
+from offline_rl.training.run_lifecycle import algorithm_title, opened_run
 
 
 def train_run(

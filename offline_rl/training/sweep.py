@@ -3,7 +3,8 @@
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from offline_rl.runs.lock import LOCK_FILE, locked
 from offline_rl.runs.run import Run
 from offline_rl.training.format_upgrades import as_format_1
 from offline_rl.training.seed_group_loop import train_together
-from offline_rl.training.seed_groups import needs_no_ray, seed_groups
+from offline_rl.training.seed_groups import SeedGroup, needs_no_ray, seed_groups
 from offline_rl.training.single_run import train_run
 from offline_rl.training.stop_signals import interruptible
 
@@ -86,15 +87,16 @@ def run_sweep(
         _write_finished(folder, finished)
         report_progress = on_progress or (lambda *_: None)
         report_progress(len(skipped), len(jobs))
-        for done, (name, error_text) in enumerate(_train_all(job, waiting, folder, allow), len(skipped) + 1):
-            if error_text is None:
-                finished[name] = digests[name]
-                _write_finished(folder, finished)
-            else:
-                failed[name] = error_text
-            report_progress(done, len(jobs))
-            if progress:
-                print(f"sweep: {done}/{len(jobs)} trials, {name} {error_text or 'finished'}", file=sys.stderr)
+        with _trial_outcomes(job, waiting, folder, allow) as outcomes:
+            for done, (name, error_text) in enumerate(outcomes, len(skipped) + 1):
+                if error_text is None:
+                    finished[name] = digests[name]
+                    _write_finished(folder, finished)
+                else:
+                    failed[name] = error_text
+                report_progress(done, len(jobs))
+                if progress:
+                    print(f"sweep: {done}/{len(jobs)} trials, {name} {error_text or 'finished'}", file=sys.stderr)
         runs = [Run(folder / name) for name in jobs if name not in failed]
         if runs:
             notes = [f"The trial {name} {error_text}" for name, error_text in failed.items()]
@@ -135,18 +137,26 @@ def _write_finished(folder: AnyPath, finished: Mapping[str, str]) -> None:
     )
 
 
-def _train_all(
+@contextmanager
+def _trial_outcomes(
     job: Job, waiting: Mapping[str, Job], folder: AnyPath, allow: Collection[str]
-) -> Iterator[tuple[str, str | None]]:
-    """Yields each trial's name as it ends, with its error message or None."""
+) -> Iterator[Iterator[tuple[str, str | None]]]:
+    """Each trial's name as it ends, with its error message or None. Leaving the block stops those under way."""
     assert job.sweep is not None
     groups = seed_groups(waiting, job.sweep)
     trainers = {name: partial(_train_group, group, folder, allow) for name, group in groups.items()}
-    results: Iterator[tuple[str, Callable[[], TrialErrors]]] = iter(trainers.items())
     if job.sweep.at_once != 1 and trainers and not needs_no_ray(list(groups.values())):
         from offline_rl.training.parallel_trials import run_in_parallel
 
-        results = run_in_parallel(trainers, waiting, job.sweep, folder)
+        with closing(run_in_parallel(trainers, waiting, job.sweep, folder)) as results:
+            yield _by_trial(results, groups)
+    else:
+        yield _by_trial(trainers.items(), groups)
+
+
+def _by_trial(
+    results: Iterable[tuple[str, Callable[[], TrialErrors]]], groups: Mapping[str, SeedGroup]
+) -> Iterator[tuple[str, str | None]]:
     for name, get_result in results:
         try:
             errors = get_result()

@@ -10,7 +10,7 @@ from torch import Tensor
 from offline_rl.algorithms.base import Objective
 from offline_rl.config.job import ModuleSettings
 from offline_rl.connectors.agent_mapping import matches
-from offline_rl.connectors.connectors import Connectors
+from offline_rl.connectors.module_pipelines import Connectors
 from offline_rl.episodes.space_merging import aligned_to
 from offline_rl.episodes.spaces import AgentSpaces, Space, leaves, map_space, space_mismatch
 from offline_rl.errors import InputError, warn

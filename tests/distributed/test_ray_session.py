@@ -11,7 +11,13 @@ from support.s3 import free_ports
 
 SCRIPT = """
 import psutil, ray
+import offline_rl as orl
 from offline_rl.distributed.ray_session import ensure_ray, ray_session, release_ray
+
+# Neither of these uses Ray, so they must not keep it up.
+batches = orl.OfflineData(orl.record("CartPole-v1", name="data", episodes=1, progress=False)).batches(1)
+next(batches)
+writer = orl.DatasetWriter("other", spaces=orl.open_dataset("data").spaces)
 
 with ray_session():
     assert not ray.is_initialized()
@@ -24,6 +30,7 @@ with ray_session():
     connections = [connection for process in processes for connection in process.net_connections()]
     listening = {connection.laddr.ip for connection in connections if connection.status == "LISTEN"}
 assert not ray.is_initialized()
+writer.discard()
 print(*sorted({address.removeprefix("::ffff:") for address in listening} - {"::1"}))
 print(*(child.pid for child in processes[1:]))
 """

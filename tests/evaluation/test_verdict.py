@@ -16,7 +16,7 @@ from offline_rl.evaluation.off_policy.gain_verdict import verdict_from
 from offline_rl.evaluation.off_policy.results import Gain, Unavailable
 from offline_rl.evaluation.statistics import Interval, SplitErrors
 from offline_rl.evaluation.verdict import VerdictTerms, verdict_sentence
-from offline_rl.policy.decision import ActorInput
+from offline_rl.policy.actor_protocol import ActorInput
 from offline_rl.training.evaluation_budget import EvaluationBudget
 from support import reservoir, tabular
 from support.data import NUMBER, dataset_of, episode, random_dataset, small_job
@@ -63,8 +63,8 @@ def test_a_running_logs_gain_is_reported_per_period():
 
 def test_an_estimator_that_misses_the_logs_own_value_is_not_trusted():
     returns = np.array([9.0, 11])
-    assert doubts.about_behaviour_check(0.25, 0.1, returns) == []
-    assert "own value of 10.0, the estimator is off by 2" in doubts.about_behaviour_check(2, 0.1, returns)[0]
+    assert doubts.check_behaviour_value(0.25, 0.1, returns) == []
+    assert "own value of 10.0, the estimator is off by 2" in doubts.check_behaviour_value(2, 0.1, returns)[0]
 
 
 def test_the_gain_is_undiscounted_covers_the_truth_and_is_the_same_everywhere(cli, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import offline_rl as orl
-from offline_rl.algorithms.catalogue import ALGORITHMS
+from support import tabular
 from support.data import random_dataset, small_job
 from support.runs import STREAMING, Signals, assert_identical, data
 from support.tracing import EVERY_CASE, NO_FALLING_BACK, REAL, assert_close_runs, jobs_of
@@ -80,15 +80,31 @@ def test_a_running_log_gets_a_verdict_and_a_fallback():
     assert orl.load_policy(run.path).modules["default"].fallback is not None
 
 
+def test_estimates_fitted_on_the_gpu_agree_with_those_on_the_cpu(monkeypatch):
+    run, log = tabular.run_of(tabular.GOOD), tabular.log(500, seed=0)
+    on_gpu = orl.estimate(run, log, fqe_updates=300, progress=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    on_cpu = orl.estimate(run, log, fqe_updates=300, progress=False)
+    assert on_gpu.estimates["fqe"].value == pytest.approx(on_cpu.estimates["fqe"].value, rel=0.02)
+    assert on_gpu.verdict.decision == on_cpu.verdict.decision
+
+
 @pytest.mark.parametrize("learners", [1, 2])
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_learners_on_ray_train_stream_to_their_gpus_and_resume(name, learners, monkeypatch):
+@pytest.mark.parametrize("name", ["bc", "iql", "cql"])
+def test_learners_on_ray_train_stream_to_their_gpus_and_resume_exactly(name, learners, monkeypatch):
     pytest.importorskip("ray")
     if torch.cuda.device_count() < learners:
         pytest.skip(f"it needs {learners} GPUs")
     monkeypatch.setattr("offline_rl.learning.hardware.cluster_address", lambda: "as if there were a cluster")
     dataset = data(REAL.action)
     resources = STREAMING | ON_GPU | {"learners": learners}
-    for updates in (10, 20):
-        run = orl.train(small_job(dataset, name, updates, resources=resources), out="run", resume=True)
-    assert (run.record.software["device"], run.record.status, run.record.updates) == ("cuda", "finished", 20)
+
+    def job(*callbacks):
+        return small_job(dataset, name, 40, {"log_every": 11}, resources=resources, callbacks=callbacks)
+
+    assert orl.train(job(), out="whole").record.software["device"] == "cuda"
+    with pytest.raises(KeyboardInterrupt):
+        orl.train(job(Signals(11)), out="parts")
+    assert 11 < orl.load_policy("parts").updates <= 22
+    orl.train(job(), out="parts", resume=True)
+    assert_identical("whole", "parts")

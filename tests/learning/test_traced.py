@@ -8,7 +8,7 @@ import offline_rl as orl
 from offline_rl.algorithms.bc import BCObjective
 from offline_rl.algorithms.td3 import TD3Objective
 from offline_rl.connectors.batch import map_tensors, tensors_in
-from offline_rl.learning import compiling, traced_learner
+from offline_rl.learning import compiling
 from offline_rl.learning.flat_state import FlatState
 from offline_rl.learning.local_group import UpdateMode
 from offline_rl.learning.noise import BlockNoise, NoiseRequest
@@ -18,7 +18,15 @@ from offline_rl.learning.tracing import trace
 from support.data import random_dataset, small_job
 from support.learning import learner_for
 from support.runs import STREAMING, Signals, assert_identical, data
-from support.tracing import EVERY_CASE, NO_FALLING_BACK, REAL, assert_close_runs, jobs_of
+from support.tracing import (
+    EVERY_CASE,
+    NO_FALLING_BACK,
+    REAL,
+    FakeCapturer,
+    assert_close_runs,
+    jobs_of,
+    trace_as_on_a_gpu,
+)
 
 pytestmark = NO_FALLING_BACK
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -26,26 +34,14 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 @pytest.fixture
 def train_traced(monkeypatch):
-    """Trains as on a GPU. `replays` counts the graphs that would have been launched."""
-
-    class FakeCapturer:
-        def __init__(self, device):
-            self.warm_up = lambda function: function()
-
-        def capture(self, function):
-            def replay():
-                train.replays.append(True)
-                function()
-
-            return replay
-
     def train(job, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(traced_learner, "GraphCapturer", FakeCapturer)
-            patch.setattr(UpdateMode, "choose", lambda training, *_: UpdateMode(True, training.compile is True))
-            return orl.train(job, **options)
+            trace_as_on_a_gpu(patch)
+            try:
+                return orl.train(job, **options)
+            finally:
+                train.replays = FakeCapturer.replays
 
-    train.replays = []
     return train
 
 
@@ -53,7 +49,7 @@ def train_traced(monkeypatch):
 def test_a_traced_run_ends_where_an_eager_one_does(case, train_traced):
     job = jobs_of(case, "cpu")({"log_every": 20})
     assert_close_runs(train_traced(job), orl.train(job))
-    assert len(train_traced.replays) >= 4
+    assert train_traced.replays >= 4
 
 
 @pytest.mark.slow
@@ -144,7 +140,7 @@ def test_a_failure_to_compile_leaves_the_graphs(train_traced, monkeypatch):
 def test_the_update_makes_no_cpu_tensor_and_reads_nothing_back():
     """A fake tensor has no values to read back, and refuses to meet one from another device."""
     learner, batch = learner_for(random_dataset(REAL), orl.IQL(max_gradient_norm=1))
-    learner = type(learner)(learner.objective.to("meta"), learner.algorithm, planned_updates=9, seed=0)
+    learner = type(learner)(learner.objective.to("meta"), learner.settings, planned_updates=9, seed=0)
     batch = map_tensors(lambda tensor: tensor.to("meta"), batch)
     state = FlatState([learner])
     update = PureUpdate(learner, state, batch, 1)
@@ -178,23 +174,19 @@ def test_block_noise_depends_on_the_seed_the_update_and_the_request_alone():
 
 
 @pytest.mark.parametrize(
-    ("training", "device", "learners", "mode"),
+    ("training", "device", "mode"),
     [
-        ({}, GPU, 1, (True, False)),
-        ({"updates": 10**6}, GPU, 1, (True, True)),
-        ({"updates": 10**6, "compile": False}, GPU, 1, (True, False)),
-        ({"updates": 10**6, "cuda_graphs": False}, GPU, 1, (False, False)),
-        ({"updates": 10**6}, GPU, 2, (False, False)),
-        ({"updates": 10**6}, CPU, 1, (False, False)),
+        ({}, GPU, (True, False)),
+        ({"updates": 10**6}, GPU, (True, True)),
+        ({"updates": 10**6, "compile": False}, GPU, (True, False)),
+        ({"updates": 10**6, "cuda_graphs": False}, GPU, (False, False)),
+        ({"updates": 10**6}, CPU, (False, False)),
     ],
 )
-def test_the_job_decides_how_updates_run(training, device, learners, mode):
-    assert UpdateMode.choose(TrainingSettings(**training), device, learners) == mode
+def test_the_job_decides_how_updates_run(training, device, mode):
+    assert UpdateMode.choose(TrainingSettings(**training), device) == mode
 
 
-@pytest.mark.parametrize(
-    ("training", "device", "learners"), [({"cuda_graphs": True}, CPU, 1), ({"compile": True}, GPU, 2)]
-)
-def test_a_setting_that_cannot_be_met_is_refused(training, device, learners):
-    with pytest.raises(orl.InputError, match="needs one learner"):
-        UpdateMode.choose(TrainingSettings(**training), device, learners)
+def test_graphs_without_a_gpu_are_refused():
+    with pytest.raises(orl.InputError, match="needs a GPU"):
+        orl.train(small_job(data(), training={"cuda_graphs": True}, resources={"device": "cpu"}))

@@ -135,7 +135,7 @@ def test_a_budget_that_is_too_small_says_what_is_needed(dataset):
 
 def test_learners_get_equal_disjoint_shares_in_windows_of_half_the_budget():
     sizes = tuple(np.random.default_rng(0).integers(1, 20, 50).tolist())
-    shares = [ReadPlan(sizes, sizes, 100, RankInfo(rank, 3), 3).windows(epoch=1) for rank in range(3)]
+    shares = [ReadPlan(sizes, sizes, 100, RankInfo(rank, 3), 3).shard_groups(epoch=1) for rank in range(3)]
     rows = [
         [(shard, row) for window in share for shard, start, stop in window for row in range(start, stop)]
         for share in shares

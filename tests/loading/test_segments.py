@@ -128,7 +128,7 @@ def test_data_stored_in_order_of_return_is_well_mixed(seed, monkeypatch):
     monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 1000)
     dataset = dataset_of(*(episode(range(41), rewards=[rank / 400] * 40) for rank in range(400)))
     data = orl.OfflineData(dataset, memory=100_000)
-    assert len(data.loader._plan.windows(0)) > 20
+    assert len(data.loader._plan.shard_groups(0)) > 20
     means = np.array([batch["reward"].mean() for batch in data.batches(256, seed=seed, epochs=1)])
     # Read in order they would deviate by 0.29, in windows dealt at random by 0.075, and fully shuffled by 0.018.
     assert means.std() < 0.045

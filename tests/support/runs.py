@@ -17,7 +17,7 @@ import offline_rl as orl
 from offline_rl.config.job_file import dump_job
 from offline_rl.runs.writer import RunWriter
 from offline_rl.storage import writer
-from support.data import NUMBER, random_dataset
+from support.data import NUMBER, random_dataset, small_job
 
 COMMAND = Path(sys.executable).with_name("offline-rl")
 STREAMING = {"memory": 6000}
@@ -76,3 +76,13 @@ def assert_all_end(processes):
     while (survivors := list(filter(running, processes))) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not survivors
+
+
+def job_for_two(dataset, algorithm="bc", updates=5, training=None, resources=None, **settings):
+    resources = {"learners": 2, "device": "cpu", **(resources or {})}
+    return small_job(dataset, algorithm, updates, training, resources=resources, **settings)
+
+
+def learner_states(state):
+    """For `pair.call`: each module's weights and optimiser state on this rank."""
+    return {name: learner.state() for name, learner in state.learner_group.workers[0].learners.items()}

@@ -5,6 +5,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import offline_rl as orl
+from offline_rl.learning import chunk_executor
+from offline_rl.learning.local_group import UpdateMode
 from support.data import NUMBER, random_dataset, small_job
 from support.environments import COME_AND_GO
 from support.runs import final_state
@@ -27,6 +29,28 @@ CASES = {
 }
 EVERY_CASE = pytest.mark.parametrize("case", CASES)
 NO_FALLING_BACK = pytest.mark.filterwarnings("error:.*which is slower")
+
+
+class FakeCapturer:
+    """Stands in for the capturer of CUDA graphs. `replays` counts the launches in this process."""
+
+    replays = 0
+
+    def __init__(self, device):
+        self.warm_up = lambda function: function()
+
+    def capture(self, function):
+        def replay():
+            FakeCapturer.replays += 1
+            function()
+
+        return replay
+
+
+def trace_as_on_a_gpu(patch):
+    patch.setattr(FakeCapturer, "replays", 0)
+    patch.setattr(chunk_executor, "GraphCapturer", FakeCapturer)
+    patch.setattr(UpdateMode, "choose", lambda training, device: UpdateMode(True, training.compile is True))
 
 
 def jobs_of(case, device, updates=25):

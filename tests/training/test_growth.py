@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 
 import offline_rl as orl
-from offline_rl.evaluation.off_policy.ensemble import MEMBERS, Ensemble
+from offline_rl.evaluation.off_policy.mlp_ensemble import MEMBERS, Ensemble
 from support.data import random_dataset, small_job
 from support.runs import final_state
 

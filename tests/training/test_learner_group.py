@@ -28,17 +28,22 @@ from offline_rl.training.setup import TrainingSetup
 from support.data import column, dataset_of, episode, small_job
 from support.environments import COME_AND_GO, TURNS
 from support.learning import CONTINUOUS_ONLY
-from support.runs import STREAMING, Signals, assert_all_end, assert_identical, data, start_training, wait_for_rows
+from support.runs import (
+    STREAMING,
+    Signals,
+    assert_all_end,
+    assert_identical,
+    data,
+    job_for_two,
+    learner_states,
+    start_training,
+    wait_for_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("jobs_use_the_pair")
 
 CPU = torch.device("cpu")
 LAGRANGE = {"name": "cql", "lagrange_threshold": 1}
-
-
-def job_for_two(dataset, algorithm="bc", updates=5, training=None, resources=None, **settings):
-    resources = {"learners": 2, "device": "cpu", **(resources or {})}
-    return small_job(dataset, algorithm, updates, training, resources=resources, **settings)
 
 
 def worker_of(state):
@@ -63,10 +68,6 @@ def update_on(worker, batches):
 def one_update(state):
     batches = next_batches(state)
     return batches, update_on(worker_of(state), batches)
-
-
-def learner_states(state):
-    return {name: learner.state() for name, learner in worker_of(state).learners.items()}
 
 
 def states_after_more_updates(state):

@@ -51,7 +51,10 @@ class Dispatcher:
             JobFiles(job_id).stop.touch()
         deadline = time.monotonic() + worker.SECONDS_TO_STOP + 5
         with suppress(orl.OfflineRLError):
-            while (self._poll_workers() or self._workers) and time.monotonic() < deadline:
+            while time.monotonic() < deadline:
+                running_jobs = self._poll_workers()
+                if not (running_jobs or self._workers):
+                    break
                 time.sleep(0.1)
         for process in self._workers.values():
             process.kill()

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from offline_rl.episodes.spaces import Array
-from offline_rl.evaluation.off_policy.ensemble import standardized
+from offline_rl.evaluation.off_policy.mlp_ensemble import standardized
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
-from offline_rl.evaluation.off_policy.progress_monitor import Tick
+from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.statistics import cross_fitting_splits
 from offline_rl.learning.supervised import fit_clone
 from offline_rl.models.behaviour_clone import BehaviourClone
@@ -27,12 +27,12 @@ class BehaviourModel:
         self._clones = [BehaviourClone(self._features.shape[1], outputs.layout) for _ in range(2)]
         self._chunk_rows = max(1, _MAX_LOGITS_PER_CHUNK // (1 + sum(outputs.layout.choices)))
 
-    def fit(self, tick: Tick) -> None:
+    def fit(self, tick: Tick, device: torch.device) -> None:
         """Each clone stops early on its held-out half, since overconfident propensities give extreme weights."""
         first, second = self._clones
         data = self._features, self._logged, self._masks
-        fit_clone(first, *data, self._first_half, lambda share: tick(share / 2))
-        fit_clone(second, *data, ~self._first_half, lambda share: tick((1 + share) / 2))
+        fit_clone(first, *data, self._first_half, lambda share: tick(share / 2), device)
+        fit_clone(second, *data, ~self._first_half, lambda share: tick((1 + share) / 2), device)
 
     @torch.no_grad()
     def log_probabilities(self, actions: Tensor, *, clipped: bool = False) -> Tensor:

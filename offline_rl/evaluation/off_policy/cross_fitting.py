@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.episodes.spaces import Array
-from offline_rl.evaluation.off_policy.ensemble import BATCH_SIZE, MEMBERS
+from offline_rl.evaluation.off_policy.mlp_ensemble import BATCH_SIZE, MEMBERS
 from offline_rl.evaluation.statistics import SPLITS, cross_fitting_splits
 
 

@@ -22,12 +22,10 @@ _MAX_AT_BOUND = 0.95
 _TOLERATED_ERROR = 0.2
 """The error allowed on the behaviour policy's value, in standard deviations of the episodes' returns."""
 
-TRAINED_ON = (
-    "The policy was trained on these episodes, or on some, so it can look better than it is. Judge it by others."
-)
+TRAINED_ON = "The policy was trained on these episodes, or some of them, so it can look better than it is. Use others."
 
 
-def about_weights(episodes: EpisodeSteps, weights: Array) -> list[str]:
+def check_weights(episodes: EpisodeSteps, weights: Array) -> list[str]:
     """`weights` has one importance weight per episode."""
     doubts = []
     size = effective_sample_size(weights)
@@ -45,7 +43,7 @@ def about_weights(episodes: EpisodeSteps, weights: Array) -> list[str]:
     return doubts
 
 
-def about_support(
+def check_support(
     episodes: EpisodeSteps, policy_log_probs: Array, logged_log_probs: Array, outside_range: float, agrees: Array | None
 ) -> list[str]:
     """Whether the log supports the policy, by the behaviour model's log-probabilities of its and the logged actions.
@@ -65,7 +63,7 @@ def about_support(
     return doubts
 
 
-def about_fit(updates: int, needed: int) -> list[str]:
+def check_fit(updates: int, needed: int) -> list[str]:
     if updates >= needed:
         return []
     return [
@@ -74,20 +72,20 @@ def about_fit(updates: int, needed: int) -> list[str]:
     ]
 
 
-def about_model(updates: int, default_updates: int) -> list[str]:
+def check_model(updates: int, default_updates: int) -> list[str]:
     if updates >= default_updates / 2:
         return []
     return [f"There was time for only {updates:,} of the model's usual {default_updates:,} updates. Raise max_seconds."]
 
 
-def about_behaviour_check(error: float, margin: float, returns: Array) -> list[str]:
+def check_behaviour_value(error: float, margin: float, returns: Array) -> list[str]:
     """`error` is an estimator's error on the behaviour policy's known value, and `margin` what chance explains."""
     if abs(error) <= margin + _TOLERATED_ERROR * float(returns.std()) + 1e-3 * abs(float(returns.mean())):
         return []
     return [f"Asked for the log's own value of {number(returns.mean())}, the estimator is off by {number(error)}."]
 
 
-def about_replay(outside: float, rare: float, drifting: Sequence[str], outlasting: float) -> list[str]:
+def check_replay(outside: float, rare: float, drifting: Sequence[str], outlasting: float) -> list[str]:
     """Where the policy would lead. `outside` and `rare` are shares of replayed steps, `outlasting` of episodes."""
     doubts = []
     if outside > _MAX_OUTSIDE:
@@ -103,14 +101,14 @@ def about_replay(outside: float, rare: float, drifting: Sequence[str], outlastin
     return doubts
 
 
-def about_bounds(at_bound: float | None) -> list[str]:
+def check_bounds(at_bound: float | None) -> list[str]:
     if at_bound is None or at_bound < _MAX_AT_BOUND:
         return []
     steps = "every step" if at_bound == 1 else f"{at_bound:.0%} of the steps"
     return [f"The policy holds an action at its limit at {steps}, which the log did not."]
 
 
-def about_agreement(estimates: Mapping[Estimator, Estimate | Unavailable]) -> list[str]:
+def check_agreement(estimates: Mapping[Estimator, Estimate | Unavailable]) -> list[str]:
     """Flags FQE if its interval misses that of a trusted estimator of the same policy."""
     fqe = estimates["fqe"]
     assert isinstance(fqe, Estimate)

@@ -4,25 +4,30 @@ import math
 from dataclasses import dataclass
 
 import pyarrow.compute as pc
+import torch
 
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy import doubts, importance_sampling
-from offline_rl.evaluation.off_policy.action_counts import action_counts
+from offline_rl.evaluation.off_policy.action_histograms import action_counts
 from offline_rl.evaluation.off_policy.behaviour_model import BehaviourModel
 from offline_rl.evaluation.off_policy.fqe import FittedQ, FittedValue
 from offline_rl.evaluation.off_policy.gain_verdict import Gains, describe_gain, disagreement, verdict_from
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
+from offline_rl.evaluation.off_policy.model_replay.evaluator import (
+    ReplayAssessment,
+    ReplayEvaluator,
+    obstacle_to_replay,
+)
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
-from offline_rl.evaluation.off_policy.progress_monitor import ProgressMonitor
-from offline_rl.evaluation.off_policy.replay.assessment import ReplayAssessment, ReplayAssessor, obstacle_to_replay
+from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.results import TITLES, Assessment, Estimate, Estimator, Gain, Unavailable
 from offline_rl.evaluation.off_policy.settings import EstimateSettings
 from offline_rl.evaluation.statistics import around, clipped, mean_interval
 from offline_rl.evaluation.verdict import VerdictTerms, unclear
-from offline_rl.learning.supervised import seeded
+from offline_rl.learning.supervised import CPU, seeded
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.policy import Policy
 
@@ -50,8 +55,16 @@ class OffPolicyEvaluator:
     """Every policy that it assesses must have the same fitted connector pieces, as one run's checkpoints do."""
 
     def __init__(
-        self, policy: Policy, holdout_set: HoldoutSet, settings: EstimateSettings, discount: float, memory: int
+        self,
+        policy: Policy,
+        holdout_set: HoldoutSet,
+        settings: EstimateSettings,
+        discount: float,
+        memory: int,
+        device: torch.device = CPU,
     ) -> None:
+        """The estimators' models are fitted on `device`. All else is computed on the CPU."""
+        self._device = device
         self._holdout_set, self._settings, self._discount, self._memory = holdout_set, settings, discount, memory
         dataset = holdout_set.dataset
         rewarded = holdout_set.chosen & dataset.index["return"].is_valid().to_numpy()
@@ -70,7 +83,7 @@ class OffPolicyEvaluator:
         self._has_rewards = bool(rewarded.any())
         self.running = self.terms.measure == "reward_per_step"
         self._behaviour: BehaviourModel | None = None
-        self._replay: ReplayAssessor | None = None
+        self._replay: ReplayEvaluator | None = None
         self.obstacle: str | None = None
         """Why no estimator can run, if that is so."""
         if not self._has_rewards:
@@ -137,13 +150,13 @@ class OffPolicyEvaluator:
                 estimates[name] = self._weighted_estimate(episodes, terms, outputs.weighted_is_stochastic)
                 assessment.errors[name] = importance_sampling.errors_of(terms.values, terms.divisors)
         if isinstance(fqe := estimates["fqe"], Estimate):
-            fqe.doubts += doubts.about_agreement(estimates)
+            fqe.doubts += doubts.check_agreement(estimates)
             self._add_verdict(assessment, case)
 
     def _add_verdict(self, assessment: Assessment, case: _Case) -> None:
         one_step = case.episodes.lengths.max() == 1
         assessment.verdict = verdict = verdict_from(assessment.gains, self.terms.measure, self._episode_count, one_step)
-        verdict.reasons[:0] = doubts.about_bounds(case.outputs.fit_metrics().at_bound)
+        verdict.reasons[:0] = doubts.check_bounds(case.outputs.fit_metrics().at_bound)
         assessment.actions = action_counts(case.module, case.log, case.outputs)
         conflict = disagreement(assessment.gains)
         fqe = assessment.estimates["fqe"]
@@ -159,7 +172,7 @@ class OffPolicyEvaluator:
         if self._behaviour is None or next(case.module.network.trunk.parameters(), None) is not None:
             with seeded(0):
                 behaviour = BehaviourModel(case.outputs, case.log.lengths)
-                behaviour.fit(case.monitor.stage("cloning the log"))
+                behaviour.fit(case.monitor.stage("cloning the log"), self._device)
             self._behaviour = behaviour
 
     def _importance_weights(self, case: _Case, fitted: bool) -> Array | None:
@@ -185,7 +198,7 @@ class OffPolicyEvaluator:
             gain=clipped(gain, *episodes.gain_bounds),
             policy="stochastic" if stochastic else "greedy",
             effective_sample_size=importance_sampling.effective_sample_size(terms.weights),
-            doubts=self._leak_doubts() + doubts.about_weights(episodes, terms.weights),
+            doubts=self._leak_doubts() + doubts.check_weights(episodes, terms.weights),
         )
 
     def _leak_doubts(self) -> list[str]:
@@ -203,7 +216,7 @@ class OffPolicyEvaluator:
             # FQE gets less of the time if the replay's model still has to be fitted.
             time_share = 0.65 if obstacle or self._replay else 0.35
             seconds = math.inf if requested_updates else monitor.seconds_left(time_share)
-            fqe.fit(requested_updates or fqe.default_updates, seconds, monitor.stage("fitting Q"))
+            fqe.fit(requested_updates or fqe.default_updates, seconds, monitor.stage("fitting Q"), self._device)
         fits = fqe.results()
         replay = None if obstacle else self._assess_by_replay(case)
         data_doubts = self._leak_doubts() + self._support_doubts(case)
@@ -211,8 +224,8 @@ class OffPolicyEvaluator:
 
         def doubts_about(fitted: FittedValue, returns: Array) -> list[str]:
             min_updates = fqe.default_updates if requested_updates else fqe.default_updates // 2
-            fit_doubts = doubts.about_fit(fqe.updates, max(min_updates, fitted.needed_updates))
-            check_doubts = doubts.about_behaviour_check(fitted.on_log, fitted.on_log_margin, returns)
+            fit_doubts = doubts.check_fit(fqe.updates, max(min_updates, fitted.needed_updates))
+            check_doubts = doubts.check_behaviour_value(fitted.on_log, fitted.on_log_margin, returns)
             return model_doubts + fit_doubts + check_doubts
 
         fitted = fits[0]
@@ -252,8 +265,8 @@ class OffPolicyEvaluator:
     def _assess_by_replay(self, case: _Case) -> ReplayAssessment:
         replay = self._replay
         if replay is None:
-            replay = ReplayAssessor(case.module, case.log, case.episodes, self.running)
-            replay.fit(case.monitor)
+            replay = ReplayEvaluator(case.module, case.log, case.episodes, self.running)
+            replay.fit(case.monitor, self._device)
             # A fit that ran out of time is not cached: a later checkpoint may have time for a full one.
             self._replay = None if replay.was_cut_short else replay
         return replay.assess(case.module, case.monitor)
@@ -267,7 +280,7 @@ class OffPolicyEvaluator:
             None if outputs.weighted_is_stochastic else outputs.steps["weighted_log_probability"].isfinite().numpy()
         )
         outside_range = outputs.fit_metrics().outside_range
-        return doubts.about_support(case.episodes, policy_log_probs, logged_log_probs, outside_range, agrees)
+        return doubts.check_support(case.episodes, policy_log_probs, logged_log_probs, outside_range, agrees)
 
     def _doubly_robust_gain(self, case: _Case, fitted: FittedValue) -> Gain | Unavailable:
         """The undiscounted gain. If the log has no propensities, the behaviour model's are used."""

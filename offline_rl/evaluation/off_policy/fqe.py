@@ -1,7 +1,7 @@
 """Fitted Q evaluation (Le, Voloshin and Yue 2019, "Batch Policy Learning under Constraints")."""
 
-import copy
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offline_rl.algorithms.base import Loss, Objective, Step
+from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.target_pieces import discounted_sums
 from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.off_policy.cross_fitting import Folds
-from offline_rl.evaluation.off_policy.ensemble import MEMBERS, Ensemble, action_vectors, standardized
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
+from offline_rl.evaluation.off_policy.mlp_ensemble import MEMBERS, Ensemble, action_vectors, standardized
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
-from offline_rl.evaluation.off_policy.progress_monitor import Tick
+from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.statistics import SPLITS, SplitErrors
-from offline_rl.learning.supervised import run_adam
-from offline_rl.private_apis import torch_private
+from offline_rl.learning.supervised import AdamSettings, fit
 
 _LEARNING_RATE = 3e-3
 _TARGET_RATE = 0.2
@@ -47,6 +48,39 @@ class FittedValue:
     """[steps]: Q of the logged action, from the ensemble members that were not trained on the step."""
     v: Array
     """[steps]: the same, averaged over the actions of the policy that importance weights evaluate."""
+
+
+def _q_values(network: Ensemble, states: Tensor, actions: Tensor, discount_count: int) -> Tensor:
+    """[members, rows, samples, 2, discounts] from states [members, rows, features] and `samples` actions for each.
+
+    An action is a vector, or the index of a single discrete choice.
+    """
+    heads = (2, discount_count)
+    if not actions.is_floating_point():
+        return torch.unflatten(network.of_choices(states, actions, heads[0] * heads[1]), 3, heads)
+    inputs = torch.cat([states[:, :, None].expand(-1, -1, actions.shape[2], -1), actions], dim=3)
+    return network.forward(inputs.flatten(1, 2)).view(*actions.shape[:3], *heads)
+
+
+class _FQEObjective(Objective):
+    """The squared TD error. The batch's columns are [members, rows, ...], since each member draws its own steps."""
+
+    def __init__(self, network: Ensemble, discount_count: int) -> None:
+        super().__init__()
+        self.network = network
+        self.target = self.target_of(network, _TARGET_RATE)
+        self._discount_count = discount_count
+
+    def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
+        targets = batch["rewards"][:, :, None]
+        if "next_states" in batch:
+            with torch.no_grad():
+                next_q = _q_values(self.target, batch["next_states"], batch["next_actions"], self._discount_count)
+                next_q = torch.stack([next_q[:, :, 1:, 0].mean(dim=2), next_q[:, :, 0, 1]], dim=2)
+                next_q = next_q.clamp(batch["next_low"][:, :, None], batch["next_high"][:, :, None])
+                targets = targets + batch["discounts"][:, :, None] * next_q
+        q_values = _q_values(self.network, batch["states"], batch["actions"], self._discount_count)[:, :, 0]
+        return {"td": Loss((q_values - targets).square().mean(dim=(0, 2, 3)))}
 
 
 class FittedQ:
@@ -105,46 +139,51 @@ class FittedQ:
         self.default_updates = int(np.clip(_UPDATES_PER_STEP * max(self._horizons), *_DEFAULT_UPDATES_RANGE))
         self.updates = 0
 
-    def _q(self, network: Ensemble, rows: Tensor, actions: Tensor) -> Tensor:
-        """[members, rows, samples, 2, discounts] from steps [members, rows] and actions [members, rows, samples]."""
-        states = self._states[rows]
-        heads = (2, len(self._discounts))
+    def _action_inputs(self, actions: Tensor) -> Tensor:
+        """Packed actions as `_q_values` takes them."""
         if self._single_discrete:
-            return torch.unflatten(network.of_choices(states, actions, heads[0] * heads[1]), 3, heads)
-        vectors = (action_vectors(self._layout, actions) - self._action_mean) / self._action_deviation
-        inputs = torch.cat([states[:, :, None].expand(-1, -1, actions.shape[2], -1), vectors], dim=3)
-        return network.forward(inputs.flatten(1, 2)).view(*actions.shape[:3], *heads)
+            return actions
+        return (action_vectors(self._layout, actions) - self._action_mean) / self._action_deviation
 
-    def _loss(self, target: Ensemble, actions: Tensor) -> Tensor:
-        """The squared TD error. `actions` is [steps, 1 + samples, ...]: the logged action, then the policy's."""
+    def _draw_batch(self, actions: Tensor) -> Batch:
+        """`actions` is [steps, 1 + samples, ...]: the logged action, then the policy's."""
         rows = self._folds.draw()
-        targets = self._rewards[rows][:, :, None]
+        batch = {
+            "mask": torch.ones(rows.shape[1], dtype=torch.bool),
+            "states": self._states[rows],
+            "actions": self._action_inputs(actions[:, :1][rows]),
+            "rewards": self._rewards[rows],
+        }
         if self._episodes.lengths.max() > 1:
-            with torch.no_grad():
-                next_rows = rows + self._has_next[rows]
-                next_q = self._q(target, next_rows, actions[next_rows])
-                next_q = torch.stack([next_q[:, :, 1:, 0].mean(dim=2), next_q[:, :, 0, 1]], dim=2)
-                next_q = next_q.clamp(self._low[next_rows][:, :, None], self._high[next_rows][:, :, None])
-                targets = targets + self._step_discounts[rows][:, :, None] * next_q
-        return (self._q(self._network, rows, actions[:, :1][rows])[:, :, 0] - targets).square().mean()
+            next_rows = rows + self._has_next[rows]
+            batch |= {
+                "next_states": self._states[next_rows],
+                "next_actions": self._action_inputs(actions[next_rows]),
+                "next_low": self._low[next_rows],
+                "next_high": self._high[next_rows],
+                "discounts": self._step_discounts[rows],
+            }
+        return batch
 
-    def fit(self, updates: int, seconds: float, tick: Tick) -> None:
-        target = copy.deepcopy(self._network)
+    def fit(self, updates: int, seconds: float, tick: Tick, device: torch.device) -> None:
         steps = self._outputs.steps
-        loss = partial(self._loss, target, torch.cat([steps["logged"][:, None], steps["deployed"]], dim=1))
-        target_parameters, online_parameters = tuple(target.parameters()), tuple(self._network.parameters())
-        for done in run_adam(self._network, loss, updates, _LEARNING_RATE, seconds=seconds):
-            self.updates = done
-            with torch.no_grad():
-                torch_private.foreach_lerp_(target_parameters, online_parameters, _TARGET_RATE)
-            tick(self.updates / updates)
+        draw_batch = partial(self._draw_batch, torch.cat([steps["logged"][:, None], steps["deployed"]], dim=1))
+        objective = _FQEObjective(self._network, len(self._discounts))
+        with closing(fit(objective, draw_batch, updates, AdamSettings(_LEARNING_RATE), device, seconds)) as progress:
+            for done in progress:
+                self.updates = done
+                tick(self.updates / updates)
 
     @torch.no_grad()
     def _values(self, rows: Tensor, actions: Tensor) -> Tensor:
         """Q [members, rows, 2, discounts] in the log's units, averaged over actions [steps, samples, ...]."""
-        chunks = (chunk.expand(MEMBERS, -1) for chunk in rows.split(_CHUNK_ROWS))
-        values = torch.cat([self._q(self._network, chunk, actions[chunk]).mean(dim=2) for chunk in chunks], dim=1)
-        return self._baseline[rows, None] + self._scale * values
+        values = []
+        for chunk in rows.expand(MEMBERS, -1).split(_CHUNK_ROWS, dim=1):
+            action_inputs = self._action_inputs(actions[chunk])
+            values.append(
+                _q_values(self._network, self._states[chunk], action_inputs, len(self._discounts)).mean(dim=2)
+            )
+        return self._baseline[rows, None] + self._scale * torch.cat(values, dim=1)
 
     def results(self) -> list[FittedValue]:
         """One result per discount factor."""

@@ -13,7 +13,7 @@ from pydantic import field_validator
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.registry.datasets import open_dataset
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes
 from offline_rl.times import duration_in_microseconds

@@ -17,7 +17,7 @@ from offline_rl.connectors.window import Window
 from offline_rl.episodes.space_merging import merged_spaces
 from offline_rl.episodes.spaces import AgentSpaces, Space, describe, leaves, shape_of, to_leaves
 from offline_rl.errors import InputError
-from offline_rl.evaluation.off_policy.progress_monitor import Tick
+from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.off_policy.training_overlap import Hashes, row_hashes
 from offline_rl.formatting import listing
 from offline_rl.loading.data_loader import DataLoader

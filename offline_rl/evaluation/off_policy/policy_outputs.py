@@ -8,11 +8,11 @@ from torch import Tensor
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.action_pieces import ChooseAction
 from offline_rl.connectors.batch import Batch
-from offline_rl.connectors.features import is_image
+from offline_rl.connectors.feature_kinds import is_image
 from offline_rl.episodes.spaces import leaves
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
-from offline_rl.evaluation.off_policy.progress_monitor import Tick
-from offline_rl.evaluation.off_policy.results import Fit
+from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
+from offline_rl.evaluation.off_policy.results import ActionAgreement
 from offline_rl.models.distributions import ActionDistribution
 from offline_rl.policy.fallback import SwitchedDistribution
 from offline_rl.policy.module_policy import ModulePolicy
@@ -82,10 +82,10 @@ class PolicyOutputs:
         """Clips actions to their bounds, as the environment would receive them."""
         return actions.clamp(*self._bounds) if self.layout.dimensions else actions
 
-    def fit_metrics(self) -> Fit:
+    def fit_metrics(self) -> ActionAgreement:
         logged, greedy = self.steps["logged"], self.steps["greedy"]
         agrees = ((greedy - logged).abs() <= _AGREEMENT_TOLERANCE).reshape(len(logged), -1).all(dim=1)
-        return Fit(
+        return ActionAgreement(
             steps=len(logged),
             loss=float(-self.steps["log_probability"].double().mean()),
             agreement=float(agrees.double().mean()),

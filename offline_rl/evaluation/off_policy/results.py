@@ -44,7 +44,7 @@ class Unavailable(BaseModel):
     unavailable: str
 
 
-class Fit(BaseModel):
+class ActionAgreement(BaseModel):
     """How one module's greedy actions relate to the logged ones."""
 
     steps: int
@@ -93,7 +93,7 @@ class Assessment(BaseModel):
     behaviour: Literal["logged", "fitted"]
     logged: Interval | None
     """The behaviour policy's discounted return. None without rewards."""
-    modules: dict[str, Fit]
+    modules: dict[str, ActionAgreement]
     estimates: dict[Estimator, Estimate | Unavailable]
     errors: dict[Estimator, SplitErrors] = {}
     """Each estimate's errors, for a paired comparison with another policy's."""

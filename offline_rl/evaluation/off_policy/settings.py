@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from offline_rl.settings import Settings
+from offline_rl.settings_base import Settings
 
 _DEFAULT_DISCOUNT = 0.99
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from offline_rl.code_references import Configured, create
 from offline_rl.errors import InputError, suggestion
 from offline_rl.evaluation.rollouts.live_episode import LiveEpisode
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.fs.paths import AnyPath
-from offline_rl.references import Configured, create
 
 
 @dataclass(frozen=True)

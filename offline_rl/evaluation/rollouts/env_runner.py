@@ -18,7 +18,7 @@ from offline_rl.evaluation.rollouts.rounds import (
     conclude_evaluation,
     split_into_rounds,
 )
-from offline_rl.policy.decision import Actor, Decision
+from offline_rl.policy.actor_protocol import Actor, Decision
 from offline_rl.policy.policy import Policy
 
 FALLBACK_MAX_STEPS = 10_000

@@ -10,7 +10,7 @@ import numpy as np
 from offline_rl.episodes.episode import End
 from offline_rl.errors import InputError
 from offline_rl.evaluation.rollouts.env_adapters import Turn, View
-from offline_rl.policy.decision import ActorInput, Decision
+from offline_rl.policy.actor_protocol import ActorInput, Decision
 
 
 @dataclass

@@ -23,7 +23,7 @@ from offline_rl.sources.tables.reader import TABLE_OPTIONS, Workspace, read_tabl
 from offline_rl.sources.tables.streams import ArrayStream, spooled_stream
 from offline_rl.sources.untrusted_hdf5 import checked_arrays, open_hdf5
 from offline_rl.storage.manifest import ReferenceScores
-from offline_rl.storage.source import Source
+from offline_rl.storage.source_interface import Source
 
 
 @dataclass(frozen=True)

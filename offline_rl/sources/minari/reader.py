@@ -26,7 +26,7 @@ from offline_rl.sources.space_inference import resolve_spaces
 from offline_rl.sources.untrusted_hdf5 import checked_arrays, open_hdf5
 from offline_rl.sources.untrusted_parquet import refuse_any_extension
 from offline_rl.storage.manifest import EnvironmentSpec, ReferenceScores
-from offline_rl.storage.source import FILE_BYTES, PartContent, Source
+from offline_rl.storage.source_interface import FILE_BYTES, PartContent, Source
 from offline_rl.storage.warning_counts import WarningCounts
 
 INVENTED_OBSERVATION = "final_observation_unknown"
@@ -47,7 +47,8 @@ class _MinariStorage(NamedTuple):
 
 def data_folder(path: Path) -> Path | None:
     """The folder with the episodes, if the path is a Minari dataset, that folder, or a file of it."""
-    for folder in [path.parent] if path.name in (_METADATA, _HDF5) else [path / "data", path]:
+    candidates = [path.parent] if path.name in (_METADATA, _HDF5) else [path / "data", path]
+    for folder in candidates:
         if (folder / _HDF5).is_file() or ((folder / _METADATA).is_file() and (folder / "0").is_dir()):
             return folder
     return None

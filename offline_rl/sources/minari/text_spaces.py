@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Text, Tuple
 
 from offline_rl.episodes.spaces import AgentSpaces, Space, child_name, from_leaves, to_leaves
-from offline_rl.episodes.table_naming import TableNaming
+from offline_rl.episodes.table_metadata import TableNaming
 from offline_rl.sources.tables.partitioning import check_vocabulary
 
 _KEYS = {"obs": "observations", "action": "actions"}

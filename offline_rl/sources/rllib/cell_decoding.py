@@ -77,7 +77,8 @@ def _refuse_objects(value: Any) -> None:
     if isinstance(value, NotPlainArray):
         raise value
     if isinstance(value, dict | list):
-        for child in value.values() if isinstance(value, dict) else value:
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
             _refuse_objects(child)
 
 

@@ -21,7 +21,7 @@ from offline_rl.sources.tables.cells import innermost, is_numeric
 from offline_rl.sources.tables.nested_cells import from_numpy, from_python
 from offline_rl.sources.tables.reader import Workspace, read_table
 from offline_rl.sources.tables.streams import TableStream, parquet_streams
-from offline_rl.storage.source import PartContent, Source, SourcePart
+from offline_rl.storage.source_interface import PartContent, Source, SourcePart
 
 _COLUMN_BY_ROLE = {
     "episode": "eps_id",

@@ -13,12 +13,12 @@ from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces, Array, categories, shape_of
 from offline_rl.episodes.validation import Locate, any_in_row, as_leaf_values, first_row
 from offline_rl.errors import InputError
-from offline_rl.sources.tables.column_layout import ColumnLayout, Field
+from offline_rl.sources.tables.column_layout import ColumnLayout, StoredField
 from offline_rl.sources.tables.sorted_rows import Slice, SortedRows
 from offline_rl.sources.tables.timestamps import NO_TIME
 from offline_rl.sources.tables.trajectory_splitting import TrajectoryBounds, TrajectorySplitter
 from offline_rl.storage.index import codes
-from offline_rl.storage.source import PartContent
+from offline_rl.storage.source_interface import PartContent
 from offline_rl.storage.warning_counts import WarningCounts
 
 
@@ -78,7 +78,7 @@ class BlockBuilder:
         return PartContent([(EpisodeBlock(self.spaces, columns, offsets, bounds.ends, labels), locate)], warning_counts)
 
     def _block_columns(
-        self, field: Field, column: Column, converted: dict[str, Column], rows: SortedRows, locate: Locate
+        self, field: StoredField, column: Column, converted: dict[str, Column], rows: SortedRows, locate: Locate
     ) -> dict[str, Column]:
         """Converts a field to the block's columns. `converted` holds those of the fields before it."""
         values, present = column.values, column.present
@@ -107,7 +107,9 @@ class BlockBuilder:
             values = np.where(present, texts[values], 0)
         return {field.name: Column(values, present)}
 
-    def _log_probabilities(self, field: Field, column: Column, converted: dict[str, Column], locate: Locate) -> Column:
+    def _log_probabilities(
+        self, field: StoredField, column: Column, converted: dict[str, Column], locate: Locate
+    ) -> Column:
         values = column.values.reshape(len(column.values), -1)
         is_discrete = (
             not self.spaces.action.shape and "action" in converted and converted["action"].values.dtype.kind == "i"

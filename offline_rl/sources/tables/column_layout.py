@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from offline_rl.episodes.placeholders import PlaceholderCount
 from offline_rl.episodes.spaces import child_name
-from offline_rl.episodes.table_naming import PACKED_LEAF, column_key
+from offline_rl.episodes.table_metadata import PACKED_LEAF, column_key
 from offline_rl.episodes.validation import Locate
 from offline_rl.errors import InputError, suggestion
 from offline_rl.formatting import listing
@@ -40,7 +40,7 @@ Grouping = Literal["row", "episode", "time", "order"]
 
 
 @dataclass(frozen=True)
-class Field:
+class StoredField:
     """One stored column."""
 
     name: str
@@ -68,7 +68,7 @@ class Field:
 class ColumnLayout:
     options: ImportOptions
     roles: dict[str, list[str]]
-    fields: list[Field]
+    fields: list[StoredField]
     grouping: Grouping
     time_format: str | None
     columns: list[str]
@@ -79,7 +79,7 @@ class ColumnLayout:
     array_starts: list[int] | None = None
     """For arrays: how many rows come before each file, and how many there are in all."""
 
-    def of(self, role: str) -> list[Field]:
+    def of(self, role: str) -> list[StoredField]:
         return [field for field in self.fields if field.role == role]
 
     @property
@@ -180,7 +180,7 @@ def _for_arrays(layout: ColumnLayout, sample: Sample) -> ColumnLayout:
         if cells.is_numeric(data_type):
             is_info = name in named["info"] or (_is_info(name) and name not in named["extra"])
             stored = reduce(child_name, name.removeprefix("infos/").split("/"), "info") if is_info else f"extra.{name}"
-            (field,) = _leaf_fields(Field(stored, (name,)), values, False)
+            (field,) = _leaf_fields(StoredField(stored, (name,)), values, False)
             fields.append(replace(field, dtype=np.dtype(data_type.to_pandas_dtype()).name, exact=True))
     if extras := [field.columns[0] for field in fields if field.role == "extra" and field.columns[0] in by_default]:
         layout.warnings.append(f"These arrays have no role, and are kept as extra columns: {listing(extras)}.")
@@ -276,7 +276,7 @@ def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Groupin
     return "row"
 
 
-def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[str]) -> list[Field]:
+def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[str]) -> list[StoredField]:
     fields = []
     for name in names:
         values, locate = sample[name]
@@ -290,14 +290,14 @@ def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[s
             stem = role
         fields += [
             replace(field, name=reduce(child_name, field.path, stem))
-            for field in _leaf_fields(Field(role, (name,)), values, name in categorical)
+            for field in _leaf_fields(StoredField(role, (name,)), values, name in categorical)
         ]
     if len(names) > 1 and role not in ("info", "extra") and all(map(_is_scalar, fields)):
-        return [Field(role, tuple(names), (), (len(names),), max(field.dtype for field in fields))]
+        return [StoredField(role, tuple(names), (), (len(names),), max(field.dtype for field in fields))]
     scalars = [field for field in fields if _is_scalar(field)]
     if role == "obs" and len(scalars) > _MAX_SCALAR_LEAVES:
         columns = tuple(sorted((field.columns[0] for field in scalars), key=column_key))
-        packed = Field(PACKED_LEAF, columns, (), (len(columns),), max(field.dtype for field in scalars))
+        packed = StoredField(PACKED_LEAF, columns, (), (len(columns),), max(field.dtype for field in scalars))
         return [packed, *(field for field in fields if not _is_scalar(field))]
     if fields and role not in ("obs", "action", "info", "extra") and (len(fields) > 1 or fields[0].path):
         raise InputError(f"The {role} must be numbers, but {listing(names)} holds more than that.")
@@ -306,11 +306,11 @@ def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[s
     return fields
 
 
-def _is_scalar(field: Field) -> bool:
+def _is_scalar(field: StoredField) -> bool:
     return not (field.path or field.shape or field.dtype == "category")
 
 
-def _leaf_fields(field: Field, values: pa.Array, categorical: bool) -> Iterator[Field]:
+def _leaf_fields(field: StoredField, values: pa.Array, categorical: bool) -> Iterator[StoredField]:
     if pa.types.is_struct(values.type):
         for struct_field, child in zip(values.type, values.flatten(), strict=True):
             yield from _leaf_fields(replace(field, path=(*field.path, struct_field.name)), child.drop_null(), False)

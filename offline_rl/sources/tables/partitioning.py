@@ -13,12 +13,12 @@ from pydantic import BaseModel
 
 from offline_rl.episodes.placeholders import PlaceholderCounter, placeholder_mask
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.table_naming import column_key
+from offline_rl.episodes.table_metadata import column_key
 from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.errors import InputError
 from offline_rl.sources.size_limits import MAX_CATEGORIES
 from offline_rl.sources.tables import cells
-from offline_rl.sources.tables.column_layout import ColumnLayout, Field, by_key
+from offline_rl.sources.tables.column_layout import ColumnLayout, StoredField, by_key
 from offline_rl.sources.tables.nested_cells import is_text, leaves_of, parse_nested
 from offline_rl.sources.tables.placeholder_check import element_name
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES, INVERTED
@@ -27,7 +27,7 @@ from offline_rl.sources.tables.time_zones import HOUR, LocalClock, refuse_clock_
 from offline_rl.sources.tables.timestamps import NO_TIME, as_times
 from offline_rl.sources.tables.unassigned_columns import refuse_episode_column, refuse_group_column
 from offline_rl.storage.columns import from_binary, to_binary
-from offline_rl.storage.source import FILE_BYTES
+from offline_rl.storage.source_interface import FILE_BYTES
 from offline_rl.storage.warning_counts import WarningCounts
 from offline_rl.times import as_zone
 
@@ -114,7 +114,7 @@ class _RowBatch:
     def parsed(self, name: str) -> pa.Array:
         return self._parsed[name] if name in self._parsed else self.column(name, required=False)
 
-    def cells_of(self, field: Field, column_index: int) -> pa.Array:
+    def cells_of(self, field: StoredField, column_index: int) -> pa.Array:
         name = field.columns[column_index]
         values = self._parsed.get(name) or self.column(name, field.role not in _OPTIONAL_ROLES)
         if (field.path or (field.shape and len(field.columns) == 1)) and is_text(values.type):
@@ -300,7 +300,7 @@ class Partitioner:
         self._run_start = int(keys[-1])
         return (file << 40) + keys
 
-    def _convert_field(self, field: Field, rows: _RowBatch) -> pa.Array:
+    def _convert_field(self, field: StoredField, rows: _RowBatch) -> pa.Array:
         sources = [rows.cells_of(field, index) for index in range(len(field.columns))]
         if field.dtype == "category":
             if field.numeric:
@@ -331,7 +331,7 @@ class Partitioner:
             self._statistics.actions.setdefault(field.name, ActionStatistics()).add(values, sources)
         return to_binary(values, present if field.exact else None)
 
-    def _handle_placeholders(self, field: Field, values: Array, rows: _RowBatch) -> Array:
+    def _handle_placeholders(self, field: StoredField, values: Array, rows: _RowBatch) -> Array:
         """Counts possible placeholders or, once the placeholders are known, replaces them with NaN."""
         name = field.name.removeprefix("next_")
         if placeholders := self._layout.placeholders.get(name):

@@ -14,7 +14,7 @@ from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.placeholders import PlaceholderCounter
 from offline_rl.episodes.spaces import AgentSpaces
-from offline_rl.episodes.table_naming import column_key
+from offline_rl.episodes.table_metadata import column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ROLES, ImportOptions
@@ -27,12 +27,21 @@ from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES
 from offline_rl.sources.tables.sorted_rows import Slice
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.table_spaces import check_mask_width, has_few_levels, table_spaces
-from offline_rl.storage.source import FILE_BYTES, Source
+from offline_rl.storage.source_interface import FILE_BYTES, Source
 from offline_rl.storage.warning_counts import WarningCounts
 
 TABLE_OPTIONS = (
-    *("boundaries", "columns", "categorical", "episode_every", "episode_length", "max_gap", "reward_delay"),
-    *("missing", "placeholders", "time_format", "timezone"),
+    "boundaries",
+    "columns",
+    "categorical",
+    "episode_every",
+    "episode_length",
+    "max_gap",
+    "reward_delay",
+    "missing",
+    "placeholders",
+    "time_format",
+    "timezone",
 )
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.sources.files import natural_order
-from offline_rl.sources.tables.column_layout import ColumnLayout, Field
+from offline_rl.sources.tables.column_layout import ColumnLayout, StoredField
 from offline_rl.storage.columns import from_binary
 
 Slice = tuple[Path, int, int]
@@ -73,7 +73,7 @@ class SortedRows:
         order: Array = pc.sort_indices(table, [(name, "ascending") for name in keys]).to_numpy()
         return order
 
-    def _add_field(self, field: Field, column: pa.Array, order: Array, vocabulary: list[str] | None) -> None:
+    def _add_field(self, field: StoredField, column: pa.Array, order: Array, vocabulary: list[str] | None) -> None:
         if field.dtype != "category":
             self.values[field.name] = from_binary(column, np.dtype(field.dtype), field.shape).take(order, axis=0)
         elif vocabulary is None:
@@ -84,7 +84,7 @@ class SortedRows:
         if field.dtype == "category" or field.exact:
             self.present[field.name] = column.is_valid().to_numpy(zero_copy_only=False)[order]
 
-    def missing(self, field: Field) -> Array:
+    def missing(self, field: StoredField) -> Array:
         """Returns which values are missing: [rows, the field's columns]."""
         if field.name in self.present:
             return ~self.present[field.name][:, None]

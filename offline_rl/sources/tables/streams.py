@@ -20,7 +20,7 @@ from offline_rl.sources.untrusted_parquet import (
     unknown_extension,
     untrusted_arrow_batches,
 )
-from offline_rl.storage.source import FILE_BYTES
+from offline_rl.storage.source_interface import FILE_BYTES
 
 BATCH_BYTES = 8 * 2**20
 _MAX_BATCH_ROWS = 100_000

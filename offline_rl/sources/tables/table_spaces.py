@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe
-from offline_rl.episodes.table_naming import PACKED_LEAF, TableNaming, column_key
+from offline_rl.episodes.table_metadata import PACKED_LEAF, TableNaming, column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order

@@ -7,7 +7,7 @@ import numpy as np
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import any_in_row, first_row
 from offline_rl.errors import InputError
-from offline_rl.sources.tables.column_layout import ColumnLayout, Field
+from offline_rl.sources.tables.column_layout import ColumnLayout, StoredField
 from offline_rl.sources.tables.end_flags import NEXT_OBS_MISMATCH, end_kinds, flagged_ends
 from offline_rl.sources.tables.sorted_rows import SortedRows
 from offline_rl.sources.tables.time_zones import CLOCK_CHANGE, near_a_clock_change
@@ -297,7 +297,7 @@ class TrajectorySplitter:
         is_step: Array = ~incomplete & ~closing
         return is_step
 
-    def _forward_fill(self, field: Field, closing: Array, run_starts: Array, limit: int) -> None:
+    def _forward_fill(self, field: StoredField, closing: Array, run_starts: Array, limit: int) -> None:
         """Forward-fills up to `limit` rows, but never across the start of an episode or an outage."""
         rows = self._rows
         indices = np.arange(rows.count)

@@ -15,7 +15,7 @@ from support.tabular import DISCOUNT, GOOD, LOGGER, true_value
 
 def assess(run, dataset, discount=DISCOUNT, **settings):
     policy = orl.load_policy(run.path)
-    holdout_set = HoldoutSet(dataset, np.action_one_rates(len(dataset.index), bool))
+    holdout_set = HoldoutSet(dataset, np.ones(len(dataset.index), bool))
     return OffPolicyEvaluator(policy, holdout_set, EstimateSettings(**settings), discount, 10**9).assess(policy)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.episodes.spaces import AgentSpaces, from_leaves, leaves, map_values
-from offline_rl.evaluation.off_policy.ensemble import action_vectors
+from offline_rl.evaluation.off_policy.mlp_ensemble import action_vectors
 
 _MAX_LEVELS = 4
 """A numeric column with at most this many distinct values, such as a flag or a tariff, counts as categorical."""

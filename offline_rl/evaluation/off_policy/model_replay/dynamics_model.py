@@ -1,19 +1,23 @@
 """A dynamics and reward model, which predicts how a logged step would differ under another state and action."""
 
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from offline_rl.algorithms.base import Loss, Objective, Step
+from offline_rl.connectors.batch import Batch
 from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.off_policy.cross_fitting import Folds
-from offline_rl.evaluation.off_policy.ensemble import BATCH_SIZE, MEMBERS, Ensemble
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
-from offline_rl.evaluation.off_policy.progress_monitor import Tick
-from offline_rl.evaluation.off_policy.replay.step_matrices import ActionMatrix, StateMatrix
+from offline_rl.evaluation.off_policy.mlp_ensemble import BATCH_SIZE, MEMBERS, Ensemble
+from offline_rl.evaluation.off_policy.model_replay.step_matrices import ActionMatrix, StateMatrix
+from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.statistics import SPLITS
-from offline_rl.learning.supervised import fit_clone, run_adam
+from offline_rl.learning.supervised import AdamSettings, fit, fit_clone
 from offline_rl.models.behaviour_clone import BehaviourClone
 
 _LEARNING_RATE = 1e-2
@@ -37,6 +41,43 @@ class Prediction:
     termination_logit: Tensor
     change: Tensor
     logits: list[Tensor]
+
+
+class _DynamicsObjective(Objective):
+    """The ensemble and its losses. The batch's columns are [members, rows, ...]."""
+
+    mean_change: Tensor
+    change_scale: Tensor
+    base_logit: Tensor
+
+    def __init__(
+        self, inputs: int, mean_change: Tensor, change_scale: Tensor, level_counts: Sequence[int], base_logit: Tensor
+    ) -> None:
+        """`base_logit` is that of terminating, over the whole log."""
+        super().__init__()
+        self._widths = [1, 1, len(mean_change), *level_counts]
+        self.network = Ensemble(inputs, sum(self._widths), bounded=False)
+        self.weight_decays = dict.fromkeys(self.network.weights, _WEIGHT_DECAY)
+        self.register_buffer("mean_change", mean_change)
+        self.register_buffer("change_scale", change_scale)
+        self.register_buffer("base_logit", base_logit)
+
+    def predict(self, inputs: Tensor) -> Prediction:
+        reward, termination_logit, change, *logits = self.network(inputs).split(self._widths, dim=2)
+        change = self.mean_change + self.change_scale * change
+        return Prediction(reward[..., 0], termination_logit[..., 0] + self.base_logit, change, logits)
+
+    def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
+        predicted = self.predict(batch["inputs"])
+        state_loss = ((predicted.change - batch["changes"]) / self.change_scale).square().sum(dim=2)
+        for head, logits in enumerate(predicted.logits):
+            state_loss = state_loss - logits.log_softmax(dim=2).gather(2, batch["next_levels"][..., head, None])[..., 0]
+        losses = {"reward": (predicted.reward - batch["rewards"]).square(), "state": state_loss * batch["has_next"]}
+        if "terminal" in batch:
+            losses["termination"] = nn.functional.binary_cross_entropy_with_logits(
+                predicted.termination_logit, batch["terminal"], reduction="none"
+            )
+        return {name: Loss(values.mean(dim=0)) for name, values in losses.items()}
 
 
 class DynamicsModel:
@@ -71,8 +112,9 @@ class DynamicsModel:
             self.default_updates = min(self.default_updates, _ONE_STEP_UPDATES)
         self.updates = 0
 
-    def fit(self, seconds: float, tick: Tick) -> None:
-        fit_clone(self.behaviour, self.state_vectors, self.actions.logged, None, self.folds.steps[0], lambda _: tick(0))
+    def fit(self, seconds: float, tick: Tick, device: torch.device) -> None:
+        first_half = self.folds.steps[0]
+        fit_clone(self.behaviour, self.state_vectors, self.actions.logged, None, first_half, lambda _: tick(0), device)
         with torch.no_grad():
             numbers = self.actions.layout.split(self.actions.logged)[1]
             self._action_noise = numbers - self.actions.layout.split(self.behaviour(self.state_vectors).greedy())[1]
@@ -80,51 +122,51 @@ class DynamicsModel:
         first_share = _FIRST_FIT_RATIO / (1 + _FIRST_FIT_RATIO)
         if self.has_next.any():
             first_updates = round(_FIRST_FIT_RATIO * self.default_updates)
-            self._fit(first_updates, first_share * seconds, lambda share: tick(first_share * share))
+            self._fit(first_updates, first_share * seconds, lambda share: tick(first_share * share), device)
             self._find_controlled_columns()
         main_share = 1 - first_share
-        self._fit(self.default_updates, main_share * seconds, lambda share: tick(first_share + main_share * share))
+        self._fit(
+            self.default_updates, main_share * seconds, lambda share: tick(first_share + main_share * share), device
+        )
 
-    def _fit(self, updates: int, seconds: float, tick: Tick) -> None:
+    def _fit(self, updates: int, seconds: float, tick: Tick, device: torch.device) -> None:
         self.level_columns = self.controlled_levels.nonzero()[:, 0].tolist()
-        level_counts = [self.states.counts[column] for column in self.level_columns]
-        self._widths = [1, 1, int(self.controlled_numbers.sum()), *level_counts]
-        self._network = network = Ensemble(self.inputs.shape[1], sum(self._widths), bounded=False)
-        self._mean = self._mean_change[self.controlled_numbers]
-        self._scale = self.change_scale[self.controlled_numbers]
+        self._objective = _DynamicsObjective(
+            self.inputs.shape[1],
+            self._mean_change[self.controlled_numbers],
+            self.change_scale[self.controlled_numbers],
+            [self.states.counts[column] for column in self.level_columns],
+            self._base_termination_logit,
+        )
         changes = self.changes[:, self.controlled_numbers]
+        levels = self.states.levels[:, self.controlled_levels]
         may_terminate = bool(self.terminal.any() and self.has_next.any())
 
-        def loss() -> Tensor:
+        def draw_batch() -> Batch:
             rows = self.folds.draw()
-            predicted = self.predict(self.inputs[rows])
-            state_loss = ((predicted.change - changes[rows]) / self._scale).square().sum(dim=2)
-            for column, logits in zip(self.level_columns, predicted.logits, strict=True):
-                next_levels = self.next_levels(rows, column)
-                state_loss = state_loss - logits.log_softmax(dim=2).gather(2, next_levels[..., None])[..., 0]
-            total = ((predicted.reward - self.rewards[rows]).square() + state_loss * self.has_next[rows]).mean()
+            batch = {
+                "mask": torch.ones(rows.shape[1], dtype=torch.bool),
+                "inputs": self.inputs[rows],
+                "rewards": self.rewards[rows],
+                "changes": changes[rows],
+                "next_levels": levels[self.next_rows[rows]],
+                "has_next": self.has_next[rows],
+            }
             if may_terminate:
-                total = total + nn.functional.binary_cross_entropy_with_logits(
-                    predicted.termination_logit, self.terminal[rows].float()
-                )
-            return total
+                batch["terminal"] = self.terminal[rows].float()
+            return batch
 
-        decay = (network.weights, _WEIGHT_DECAY)
-        for done in run_adam(network, loss, updates, _LEARNING_RATE, decay=decay, seconds=seconds):
-            self.updates = done
-            tick(self.updates / updates)
+        settings = AdamSettings(_LEARNING_RATE)
+        with closing(fit(self._objective, draw_batch, updates, settings, device, seconds)) as progress:
+            for done in progress:
+                self.updates = done
+                tick(self.updates / updates)
 
     def next_levels(self, rows: Tensor, column: int) -> Tensor:
         return self.states.levels[self.next_rows[rows], column]
 
     def predict(self, inputs: Tensor) -> Prediction:
-        reward, termination_logit, change, *logits = self._network(inputs).split(self._widths, dim=2)
-        return Prediction(
-            reward[..., 0],
-            termination_logit[..., 0] + self._base_termination_logit,
-            self._mean + self._scale * change,
-            logits,
-        )
+        return self._objective.predict(inputs)
 
     def behaviour_actions(self, state_vectors: Tensor) -> Tensor:
         """[rows, ...]: samples of the cloned behaviour policy. Numbers get the residuals of random logged steps."""

@@ -6,8 +6,8 @@ from gymnasium.spaces import Box
 from offline_rl.connectors.action_pieces import ChooseAction, ClipActions, UnsquashActions
 from offline_rl.episodes.spaces import categories, leaves
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
+from offline_rl.evaluation.off_policy.model_replay.step_matrices import element_names
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
-from offline_rl.evaluation.off_policy.replay.step_matrices import element_names
 from offline_rl.evaluation.off_policy.results import ActionCounts
 from offline_rl.policy.module_policy import ModulePolicy
 

@@ -36,11 +36,10 @@ class Ensemble(nn.Module):
         self.linear = None if bounded else nn.Parameter(torch.zeros(MEMBERS, inputs, outputs))
         nn.init.zeros_(self.weights[-1])
         nn.init.zeros_(self.biases[-1])
-        self._layers = list(zip(self.weights, self.biases, strict=True))
 
     def _hidden(self, inputs: Tensor) -> Tensor:
         values = inputs
-        for weight, bias in self._layers[:-1]:
+        for weight, bias in list(zip(self.weights, self.biases, strict=True))[:-1]:
             values = torch.baddbmm(bias, values, weight)
             if self.linear is None:
                 values = nn.functional.layer_norm(values, values.shape[2:]).relu()
@@ -49,17 +48,16 @@ class Ensemble(nn.Module):
         return values
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weight, bias = self._layers[-1]
-        values = torch.baddbmm(bias, self._hidden(inputs), weight)
+        values = torch.baddbmm(self.biases[-1], self._hidden(inputs), self.weights[-1])
         return values if self.linear is None else torch.baddbmm(values, inputs, self.linear)
 
     def of_choices(self, inputs: Tensor, choices: Tensor, width: int) -> Tensor:
         """[members, rows, samples, width]: the outputs for `choices` of a bounded ensemble with `width` per choice."""
-        weight, bias = self._layers[-1]
+        weight, bias = self.weights[-1], self.biases[-1]
         if weight.shape[2] <= _MAX_DENSE_CHOICES * width:
             all_outputs = torch.unflatten(self.forward(inputs), 2, (-1, width))
             return all_outputs.gather(2, choices[..., None].expand(-1, -1, -1, width))
-        members = torch.arange(MEMBERS)[:, None, None]
+        members = torch.arange(MEMBERS, device=inputs.device)[:, None, None]
         weights, biases = (tensor.unflatten(2, (-1, width))[members, :, choices] for tensor in (weight, bias))
         return torch.einsum("mrh,mrshw->mrsw", self._hidden(inputs), weights).add(biases[:, :, :, 0])
 

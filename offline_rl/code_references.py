@@ -14,7 +14,7 @@ from pydantic import ValidationError, validate_call
 
 from offline_rl.errors import InputError, suggestion
 from offline_rl.restrictions import check_code, is_within
-from offline_rl.settings import explain
+from offline_rl.settings_base import explain
 
 Arguments = ParamSpec("Arguments")
 Spec = dict[str, Any]

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from offline_rl.code_references import Spec, resolve
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.piece import ActionPiece, InputPiece, Piece, PipelineName, Setup, TargetPiece
 from offline_rl.connectors.pipeline import DEFAULTS, Pipeline, as_piece
@@ -14,7 +15,6 @@ from offline_rl.connectors.target_pieces import NStep, Returns
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import AgentSpaces, Space
 from offline_rl.errors import InputError, warn
-from offline_rl.references import Spec, resolve
 
 Description = list[Spec] | dict[PipelineName, list[Spec]]
 """Specs of pieces to insert among the defaults, or of whole pipelines by name."""

@@ -8,14 +8,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from offline_rl.evaluation.off_policy.ensemble import MEMBERS
-from offline_rl.evaluation.off_policy.progress_monitor import ProgressMonitor, Tick
-from offline_rl.evaluation.off_policy.replay.dynamics_model import DynamicsModel
-from offline_rl.evaluation.off_policy.replay.simulation import ReplayActor, ReplayedStep, replay_step, start_at
+from offline_rl.evaluation.off_policy.mlp_ensemble import MEMBERS
+from offline_rl.evaluation.off_policy.model_replay.dynamics_model import DynamicsModel
+from offline_rl.evaluation.off_policy.model_replay.simulation import ReplayActor, ReplayedStep, replay_step, start_at
+from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor, Tick
 from offline_rl.evaluation.off_policy.results import Series
 from offline_rl.evaluation.statistics import SPLITS, Numbers
 from offline_rl.models.seen_states import SeenStates
-from offline_rl.storage.running_log import group_codes, in_time_order
+from offline_rl.storage.running_log_detection import group_codes, in_time_order
 
 _CHAINS = 32
 _BURN_IN_PERIODS = 2
@@ -55,14 +55,21 @@ class ReplayResult:
         self.visited.append((step.inputs[sampled], step.actions[sampled]))
 
 
+def fit_seen_states(dynamics: DynamicsModel) -> SeenStates:
+    seen_states = SeenStates(dynamics.states.width)
+    seen_states.fit(dynamics.state_vectors, _RARE_STATE_QUANTILE, torch.default_generator)
+    return seen_states
+
+
 class ReplayEstimator:
     """Each ensemble member replays its held-out half of the episodes."""
 
-    def __init__(self, dynamics: DynamicsModel, trajectories: pa.Table, running: bool) -> None:
-        self.dynamics, self._running = dynamics, running
+    def __init__(
+        self, dynamics: DynamicsModel, seen_states: SeenStates, trajectories: pa.Table, is_running_log: bool
+    ) -> None:
+        self.dynamics, self._is_running_log = dynamics, is_running_log
         episodes = dynamics.episodes
-        self._seen_states = SeenStates(dynamics.states.width)
-        self._seen_states.fit(dynamics.state_vectors, _RARE_STATE_QUANTILE, torch.default_generator)
+        self._seen_states = seen_states
         self._rewards, self._first_rows = torch.from_numpy(episodes.rewards), torch.from_numpy(episodes.first_rows)
         self._episode_of = torch.from_numpy(np.repeat(np.arange(len(episodes.lengths)), episodes.lengths))
         order, groups = in_time_order(trajectories), group_codes(trajectories)
@@ -77,7 +84,9 @@ class ReplayEstimator:
     def run(self, actor: ReplayActor, monitor: ProgressMonitor, title: str, *, extend: bool = True) -> ReplayResult:
         tick = monitor.stage(title)
         return (
-            self._replay_long_run(actor, tick, monitor, extend) if self._running else self._replay_episodes(actor, tick)
+            self._replay_long_run(actor, tick, monitor, extend)
+            if self._is_running_log
+            else self._replay_episodes(actor, tick)
         )
 
     def _pick_episodes(self, count: int) -> Tensor:
@@ -189,7 +198,7 @@ class ReplayEstimator:
         return result
 
     def _drifting(self, changes: Tensor, rows: Tensor, earlier_rows: Tensor, steps: int) -> list[str]:
-        """The controlled numbers that still trend one way across the chains, also with the log's trend removed."""
+        """The columns that still drift one way at the end of the replay, whether or not the log's trend is removed."""
         dynamics, numbers = self.dynamics, self.dynamics.states.numbers
         drifting = dynamics.controlled_numbers.clone()
         for drift in (changes, changes - (numbers[rows] - numbers[earlier_rows])):

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from offline_rl.connectors.features import is_image, vector_size
+import torch
+
+from offline_rl.connectors.feature_kinds import is_image, vector_size
 from offline_rl.episodes.spaces import leaves
 from offline_rl.evaluation.off_policy import doubts
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
-from offline_rl.evaluation.off_policy.progress_monitor import ProgressMonitor
-from offline_rl.evaluation.off_policy.replay.dynamics_model import DynamicsModel
-from offline_rl.evaluation.off_policy.replay.estimator import ReplayEstimator
-from offline_rl.evaluation.off_policy.replay.simulation import PolicyActor, behaviour_actor
-from offline_rl.evaluation.off_policy.replay.step_matrices import ActionMatrix, StateMatrix
+from offline_rl.evaluation.off_policy.model_replay.dynamics_model import DynamicsModel
+from offline_rl.evaluation.off_policy.model_replay.estimator import ReplayEstimator, fit_seen_states
+from offline_rl.evaluation.off_policy.model_replay.simulation import PolicyActor, behaviour_actor
+from offline_rl.evaluation.off_policy.model_replay.step_matrices import ActionMatrix, StateMatrix
+from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.results import Gain, Series
 from offline_rl.evaluation.statistics import Interval, SplitErrors, around, clipped
 from offline_rl.learning.supervised import seeded
@@ -35,7 +37,7 @@ class ReplayAssessment:
     stretches: list[list[Series]]
 
 
-def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, running: bool, memory: int) -> str | None:
+def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, is_running_log: bool, memory: int) -> str | None:
     """Why model replay cannot run, or None if it can."""
     leaf_spaces = leaves(module.spaces.observation, "obs").values()
     if any(map(is_image, leaf_spaces)) or sum(map(vector_size, leaf_spaces)) > _MAX_WIDTH:
@@ -46,7 +48,7 @@ def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, running: bool,
         return "The log cannot be replayed, since it does not say which actions other states would allow."
     if len(log.lengths) < _MIN_EPISODES:
         return f"Replaying the log needs {_MIN_EPISODES - len(log.lengths)} more episodes at least."
-    if not running and log.lengths.max() > _MAX_EPISODE_LENGTH:
+    if not is_running_log and log.lengths.max() > _MAX_EPISODE_LENGTH:
         return f"Episodes of over {_MAX_EPISODE_LENGTH:,} steps are too long to be replayed."
     needed = _BYTES_PER_VALUE * sum(map(vector_size, leaf_spaces)) * int(log.lengths.sum())
     if needed > memory:
@@ -54,11 +56,11 @@ def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, running: bool,
     return None
 
 
-class ReplayAssessor:
+class ReplayEvaluator:
     """The dynamics model depends on the log alone, so one fit serves every policy of a run."""
 
-    def __init__(self, module: ModulePolicy, log: LoggedEpisodes, episodes: EpisodeSteps, running: bool) -> None:
-        self._log, self._episodes, self._running = log, episodes, running
+    def __init__(self, module: ModulePolicy, log: LoggedEpisodes, episodes: EpisodeSteps, is_running_log: bool) -> None:
+        self._log, self._episodes, self._is_running_log = log, episodes, is_running_log
         columns = log.raw_steps()
         state_columns = {name: column for name, column in columns.items() if name in log.state_columns}
         self._masks = columns.get("action_mask")
@@ -67,16 +69,17 @@ class ReplayAssessor:
             self.actions = ActionMatrix(columns, module.spaces)
             self._dynamics = DynamicsModel(states, self.actions, episodes, log.terminated)
 
-    def fit(self, monitor: ProgressMonitor) -> None:
+    def fit(self, monitor: ProgressMonitor, device: torch.device) -> None:
         with seeded(0):
-            self._dynamics.fit(monitor.seconds_left(0.55), monitor.stage("fitting a model of the log"))
-            self._estimator = ReplayEstimator(self._dynamics, self._log.trajectories, self._running)
+            self._dynamics.fit(monitor.seconds_left(0.55), monitor.stage("fitting a model of the log"), device)
+            seen_states = fit_seen_states(self._dynamics)
+            self._estimator = ReplayEstimator(self._dynamics, seen_states, self._log.trajectories, self._is_running_log)
             actor = behaviour_actor(self._dynamics)
             self._behaviour_replay = self._estimator.run(actor, monitor, "replaying the log's own policy", extend=False)
 
     @property
     def was_cut_short(self) -> bool:
-        return bool(doubts.about_model(self._dynamics.updates, self._dynamics.default_updates))
+        return bool(doubts.check_model(self._dynamics.updates, self._dynamics.default_updates))
 
     def assess(self, module: ModulePolicy, monitor: ProgressMonitor) -> ReplayAssessment:
         estimator = self._estimator
@@ -88,12 +91,12 @@ class ReplayAssessor:
         value, on_log = float(replayed.gains.mean()), float(self._behaviour_replay.gains.mean())
         allowance = _BIAS_SHARE_OF_GAIN + outside
         errors = SplitErrors.from_halves(replayed.gains, abs(on_log) + abs(bias) + allowance * abs(value))
-        logged_values = episodes.returns / episodes.lengths if self._running else episodes.returns
-        bounds = episodes.reward_bounds if self._running else episodes.return_bounds
-        trajectory_doubts = doubts.about_replay(outside, rare, replayed.drifting, replayed.outlasting)
-        all_doubts = trajectory_doubts + doubts.about_model(self._dynamics.updates, self._dynamics.default_updates)
+        logged_values = episodes.returns / episodes.lengths if self._is_running_log else episodes.returns
+        bounds = episodes.reward_bounds if self._is_running_log else episodes.return_bounds
+        trajectory_doubts = doubts.check_replay(outside, rare, replayed.drifting, replayed.outlasting)
+        all_doubts = trajectory_doubts + doubts.check_model(self._dynamics.updates, self._dynamics.default_updates)
         on_log_margin = SplitErrors.from_halves(self._behaviour_replay.gains).margin
-        all_doubts += doubts.about_behaviour_check(on_log, on_log_margin, logged_values)
+        all_doubts += doubts.check_behaviour_value(on_log, on_log_margin, logged_values)
         interval = clipped(around(value, errors.margin), *(bound - logged_values.mean() for bound in bounds))
         first_period = None
         if replayed.first_period is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.episodes.spaces import leaves
-from offline_rl.evaluation.off_policy.replay.dynamics_model import DynamicsModel, counterfactual_draw
+from offline_rl.evaluation.off_policy.model_replay.dynamics_model import DynamicsModel, counterfactual_draw
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.step_graph import NEXT_STATE, STATE, StepGraph
 

@@ -4,7 +4,7 @@ import platform
 import traceback
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -14,6 +14,7 @@ import torch
 from pydantic_core import to_jsonable_python
 
 from offline_rl.algorithms.catalogue import name_of
+from offline_rl.code_references import PermissionNeeded, require_permission
 from offline_rl.config.job import Job
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.credentials import hide_in_document
@@ -36,7 +37,6 @@ from offline_rl.learning.worker import LearnerSpec
 from offline_rl.loading.data_loader import DataLoader
 from offline_rl.policy.preflight import check_can_act
 from offline_rl.policy.saving import Snapshot
-from offline_rl.references import PermissionNeeded, require_permission
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.home import storage_folder
 from offline_rl.registry.usage_locks import lock_version, record_run
@@ -48,7 +48,7 @@ from offline_rl.runs.run import ANIMATION_FILE, Run
 from offline_rl.runs.run_record import RunRecord
 from offline_rl.runs.tensorboard import check_tensorboard
 from offline_rl.runs.writer import RunWriter
-from offline_rl.settings import memory_bytes
+from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.evaluation_budget import EvaluationBudget
 from offline_rl.training.evaluation_scheduler import EvaluationScheduler, choose_measure
@@ -126,7 +126,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
         needs_ray = hardware.remote or has_runners or any(loader.streams_through_ray for loader in loaders.values())
         if setup.holdout is not None:
             stack.enter_context(lock_version(setup.holdout.dataset.name, setup.holdout.dataset.version))
-        off_policy_evaluator = _open_off_policy_evaluator(job, setup, record)
+        off_policy_evaluator = _open_off_policy_evaluator(job, setup, record, hardware.local_device)
         record.ranked_by = choose_measure(job.evaluation.rank_by, rollout_evaluator, off_policy_evaluator)
 
         if existing_run is None:
@@ -146,6 +146,9 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
                 gif = animation(loop.latest_snapshot.restore(), rollout_evaluator.rollouts)
                 write_atomically(run.path / ANIMATION_FILE, gif)
         except BaseException as error:
+            # Nothing may still be writing once the lock is released. The first error is the one to report.
+            with suppress(Exception):
+                loop.wait_for_checkpoint()
             check_lock()
             _record_failure(run, loop, error)
             raise
@@ -170,7 +173,9 @@ def _fit_and_load(
     return spec, loaders
 
 
-def _open_off_policy_evaluator(job: Job, setup: TrainingSetup, record: RunRecord) -> OffPolicyEvaluator | None:
+def _open_off_policy_evaluator(
+    job: Job, setup: TrainingSetup, record: RunRecord, device: torch.device
+) -> OffPolicyEvaluator | None:
     settings = job.evaluation.estimates
     if setup.holdout is None:
         if settings != EstimateSettings():
@@ -181,7 +186,7 @@ def _open_off_policy_evaluator(job: Job, setup: TrainingSetup, record: RunRecord
     memory = memory_bytes(job.resources.memory)
     holdout = exclude_trained_episodes(setup.holdout, policy, training_sets(record), memory)
     holdout = replace(holdout, running=record.terms.measure == "reward_per_step")
-    return OffPolicyEvaluator(policy, holdout, settings, discount, memory)
+    return OffPolicyEvaluator(policy, holdout, settings, discount, memory, device)
 
 
 def _new_folder(dataset: Dataset, algorithm: str) -> AnyPath:

@@ -42,7 +42,9 @@ def test_every_estimator_converges_on_the_true_value(good, behaviour):
 
 @pytest.mark.slow
 def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, monkeypatch):
-    # None of these four uses the replay, whose fit would take most of the time.
+    # These four intervals use neither the replay nor the behaviour model, whose fits would take most of the time.
+    monkeypatch.setattr(OffPolicyEvaluator, "_fit_behaviour", lambda *_: None)
+    monkeypatch.setattr(OffPolicyEvaluator, "_support_doubts", lambda *_: [])
     monkeypatch.setattr("offline_rl.evaluation.off_policy.evaluator.obstacle_to_replay", lambda *_: "left out")
     truth = true_value(GOOD)
     covered = dict.fromkeys(["is", "pdis", "wis", "dr"], 0)

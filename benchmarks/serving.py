@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +103,19 @@ def measure(port, seconds):
     )
 
 
+@contextmanager
+def running_server():
+    """Yields its port."""
+    command = [Path(sys.executable).with_name("offline-rl"), "serve", "--port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(re.search(r":(\d+)$", server.stderr.readline())[1])
+            send_request(http.client.HTTPConnection("127.0.0.1", port), "/healthz")
+            yield port
+        finally:
+            server.terminate()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=30)
@@ -109,12 +123,8 @@ def main():
     with tempfile.TemporaryDirectory() as home:
         os.environ["OFFLINE_RL_HOME"] = home
         fill_registry()
-        command = [Path(sys.executable).with_name("offline-rl"), "serve", "--port=0"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                passed = measure(int(re.search(r":(\d+)$", server.stderr.readline())[1]), seconds)
-            finally:
-                server.terminate()
+        with running_server() as port:
+            passed = measure(port, seconds)
     sys.exit(not passed)
 
 

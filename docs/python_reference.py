@@ -36,7 +36,10 @@ PUBLIC = {
     },
     "Judging and deploying": {
         **dict.fromkeys(["evaluate", "estimate", "report", "load_policy", "export_policy"], ""),
-        "Policy": "act act_batch updates",
+        "Policy": "act act_batch act_detailed updates provenance",
+        "DetailedActions": "actions probabilities outside states",
+        **dict.fromkeys(["promote", "rollback", "find_policy", "list_policies"], ""),
+        "PromotedPolicy": "name version path provenance rolled_back summary",
         "Evaluation": "mean_return low high episodes returns mean_length updates env modules tags metrics",
         "Assessment": "verdict estimates logged modules dataset episodes left_out discount updates",
         "Verdict": "decision measure gain reasons",
@@ -84,7 +87,7 @@ GIVEN_OUT = {
     "Setup",
     "Window",
 }
-GIVEN_OUT |= {"Networks", "Step", "History"}
+GIVEN_OUT |= {"Networks", "Step", "History", "DetailedActions", "PromotedPolicy"}
 """The library makes these, so their constructors are not public."""
 _INTERNAL_ARGUMENTS = {"self", "args", "kwargs"}
 

@@ -54,6 +54,7 @@ from .evaluation.rollouts.results import Evaluation as Evaluation
 from .evaluation.verdict import Verdict as Verdict
 from .jobs.estimate import estimate as estimate
 from .jobs.evaluate import evaluate as evaluate
+from .jobs.promote import promote as promote
 from .jobs.record import record as record
 from .jobs.sweep import sweep as sweep
 from .jobs.train import train as train
@@ -61,6 +62,7 @@ from .loading.offline_data import OfflineData as OfflineData
 from .models.networks import Networks as Networks
 from .policy.actor_protocol import Decision as Decision
 from .policy.onnx_export import export_policy as export_policy
+from .policy.policy import DetailedActions as DetailedActions
 from .policy.policy import Policy as Policy
 from .policy.saving import load_policy as load_policy
 from .recording.env_wrapper import RecordEpisodes as RecordEpisodes
@@ -76,6 +78,10 @@ from .registry.datasets import verify_dataset as verify_dataset
 from .registry.exporting import export_dataset as export_dataset
 from .registry.importing import import_dataset as import_dataset
 from .registry.importing import preview_import as preview_import
+from .registry.promoted_policies import PromotedPolicy as PromotedPolicy
+from .registry.promoted_policies import find_policy as find_policy
+from .registry.promoted_policies import list_policies as list_policies
+from .registry.promoted_policies import rollback as rollback
 from .registry.version_queries import list_datasets as list_datasets
 from .reports.dataset_report import report_dataset as report_dataset
 from .reports.run_report import report as report

@@ -1,8 +1,11 @@
 """What a server needs from the library besides its top-level names. The REST service imports nothing else."""
 
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
 from offline_rl.errors import describe_error
 from offline_rl.formatting import number as format_number
-from offline_rl.fs.paths import locate
+from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.registry.database import Tables
 from offline_rl.registry.home import home_folder, storage_folder
 from offline_rl.registry.version_queries import NAME
@@ -10,6 +13,10 @@ from offline_rl.restrictions import restrict
 from offline_rl.sources.allowed_roots import check_source
 from offline_rl.sources.options import ImportOptions
 
+if TYPE_CHECKING:
+    from offline_rl.policy.serving import ServedPolicy
+
+# These are public. Any other name here is for the service alone.
 __all__ = [
     "ImportOptions",
     "Tables",
@@ -28,6 +35,13 @@ __all__ = [
 def dataset_name_pattern() -> str:
     """The regular expression that a dataset's name must match."""
     return NAME.pattern
+
+
+def serve_policy(folder: AnyPath, allow: Collection[str]) -> "ServedPolicy":
+    """Loads a promoted policy, to answer rows of JSON."""
+    from offline_rl.policy.serving import ServedPolicy
+
+    return ServedPolicy(folder, allow)
 
 
 def algorithm_names() -> list[str]:

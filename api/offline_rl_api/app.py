@@ -20,8 +20,9 @@ from offline_rl_api.error_responses import ErrorBody, as_http_error, error_body
 from offline_rl_api.jobs.queue import JobQueue
 from offline_rl_api.pages import forms, sign_in, views
 from offline_rl_api.pages.rendering import error_page
+from offline_rl_api.policy_batcher import PolicyBatcher
 from offline_rl_api.request_guards import RequestGuards
-from offline_rl_api.rest import datasets, jobs, runs, uploading
+from offline_rl_api.rest import datasets, jobs, policies, runs, uploading
 from offline_rl_api.settings import ServiceSettings
 
 _ERROR_RESPONSE = {
@@ -32,7 +33,7 @@ _ERROR_RESPONSE = {
 
 def create_app(settings: ServiceSettings) -> FastAPI:
     sessions = None if settings.token is None else Sessions(settings.token)
-    service = Service(settings, JobQueue(settings), sessions)
+    service = Service(settings, JobQueue(settings), sessions, PolicyBatcher(settings.modules))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -52,7 +53,7 @@ def create_app(settings: ServiceSettings) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for module in (datasets, uploading, jobs, runs, monitoring, views, forms, sign_in):
+    for module in (datasets, uploading, jobs, runs, policies, monitoring, views, forms, sign_in):
         app.include_router(module.router)
     for error_type in (HTTPException, RequestValidationError, orl.OfflineRLError, Exception):
         app.add_exception_handler(error_type, _error_response)

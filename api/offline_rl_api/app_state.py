@@ -6,6 +6,7 @@ from starlette.requests import Request
 
 from offline_rl_api.authentication import Sessions
 from offline_rl_api.jobs.queue import JobQueue
+from offline_rl_api.policy_batcher import PolicyBatcher
 from offline_rl_api.settings import ServiceSettings
 
 
@@ -14,6 +15,7 @@ class Service:
     settings: ServiceSettings
     queue: JobQueue
     sessions: Sessions | None
+    policies: PolicyBatcher
 
 
 def service_of(request: Request) -> Service:

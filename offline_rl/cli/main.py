@@ -7,7 +7,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli import datasets, serve
+from offline_rl.cli import datasets, policies, serve
 from offline_rl.cli import runs as run_commands
 from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, Force, MaxSteps, Name
 from offline_rl.cli.output import (
@@ -33,6 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(datasets.app, name="datasets")
+app.add_typer(policies.app, name="policies")
 
 
 def _print_version(requested: bool) -> None:

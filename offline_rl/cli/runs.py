@@ -114,7 +114,7 @@ def report(
 
 
 def export(
-    run: RunArgument,
+    run: Annotated[str, typer.Argument(help="A run's folder, a policy's, or a promoted NAME or NAME@VERSION.")],
     out: Annotated[str, typer.Option(metavar="FILE.onnx", help="Where the model goes.")],
     module: Annotated[str | None, typer.Option(metavar="NAME", help="Which one, if the policy has several.")] = None,
     best: Best = False,

@@ -156,7 +156,7 @@ class Job(Settings):
     ] = []
     """Each as `module:Class` or `{type: module:Class, ...}`."""
     init: Location | None = None
-    """A run to start from. It applies to every module that has no `init` of its own."""
+    """A run, or a promoted policy, to start from. It applies to every module that has no `init` of its own."""
     modules: dict[Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")], ModuleSettings] = {}
     """By name. Without any, agents with the same spaces share a module."""
     sweep: SweepSettings | None = None

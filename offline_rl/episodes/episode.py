@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from offline_rl.episodes.spaces import Array
+from offline_rl.errors import InputError
 
 End = Literal["terminated", "truncated", "unfinished"]
 ENDS: tuple[End, ...] = ("terminated", "truncated", "unfinished")
@@ -98,4 +99,10 @@ def flat_mask(mask: Any) -> Array:
         mask = tuple(mask[key] for key in sorted(mask))
     if isinstance(mask, tuple) and not np.isscalar(mask[0]):
         return np.concatenate([flat_mask(part) for part in mask if part is not None])
-    return np.asarray(mask).astype(bool).ravel()
+    flags = np.asarray(mask)
+    # As a flag, the text "false" would be true.
+    if flags.dtype.kind in "US":
+        raise InputError(
+            f"An action mask holds flags or the numbers 0 and 1, not text such as {flags.flat[0].item()!r}."
+        )
+    return flags.astype(bool).ravel()

@@ -75,7 +75,10 @@ def _actor(policy: Any, allow: Collection[str]) -> tuple[Actor, str]:
         return FunctionActor(function), policy
     if isinstance(policy, Run | AnyPath | str):
         folder = policy.path if isinstance(policy, Run) else locate(policy)
-        return load_policy(folder, allow=allow), str(folder.resolve())
+        loaded = load_policy(folder, allow=allow)
+        if loaded.provenance is not None:
+            return loaded, f"{loaded.provenance['name']}@{loaded.provenance['version']}"
+        return loaded, str(folder.resolve())
     if not callable(policy):
         raise InputError(f"policy must be 'random', a run, a Policy or a function, got {policy!r}.")
     return FunctionActor(policy), getattr(policy, "__qualname__", type(policy).__name__)

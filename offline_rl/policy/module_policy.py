@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from offline_rl.connectors.action_pieces import OutputWindow
+from offline_rl.connectors.action_pieces import ChooseAction, OutputWindow
 from offline_rl.connectors.module_pipelines import Connectors, run_stages, total_context
 from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.episode import find_action_mask, flat_mask
@@ -34,6 +34,7 @@ from offline_rl.models.distributions import ActionDistribution
 from offline_rl.models.networks import PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.actor_protocol import ActorInput, Decision
+from offline_rl.policy.exploration import Exploration, ExploringDistribution
 from offline_rl.policy.fallback import Fallback, SwitchedDistribution
 
 
@@ -87,8 +88,13 @@ class ModulePolicy(nn.Module):
             None if memory is None else torch.zeros(memory.state_shape),
         )
 
+    @property
+    def samples(self) -> bool:
+        """Whether it draws its actions, unless it is told otherwise."""
+        return any(isinstance(piece, ChooseAction) and piece.sample for piece in self.connectors.module_to_env)
+
     @torch.no_grad()
-    def decide(self, inputs: Sequence[ActorInput], sample: bool | None) -> list[Decision]:
+    def decide(self, inputs: Sequence[ActorInput], sample: bool | None, explore: float = 0) -> list[Decision]:
         states = [self._state_of(actor_input) for actor_input in inputs]
         columns = self._append_step(inputs, states)
         memories = [state.memory for state in states if state.memory is not None]
@@ -97,7 +103,10 @@ class ModulePolicy(nn.Module):
         memory = torch.stack(memories) if memories else None
         action_masks = self._action_masks(inputs)
         noise = np.stack([actor_input.rng.standard_normal(width, np.float32) for actor_input in inputs])
-        output, memory = self.forward_window(window, memory, action_masks, torch.from_numpy(noise), sample)
+        exploration = None
+        if explore:
+            exploration = Exploration(explore, torch.tensor([row.rng.random() < explore for row in inputs]))
+        output, memory = self.forward_window(window, memory, action_masks, torch.from_numpy(noise), sample, exploration)
         actions = self._environment_actions(output["action"])
         for name, values in actions.items():
             columns[name][:, -1] = values
@@ -118,7 +127,13 @@ class ModulePolicy(nn.Module):
         ]
 
     def forward_window(
-        self, window: Window, memory: Tensor | None, action_mask: Tensor | None, noise: Tensor, sample: bool | None
+        self,
+        window: Window,
+        memory: Tensor | None,
+        action_mask: Tensor | None,
+        noise: Tensor,
+        sample: bool | None,
+        exploration: Exploration | None = None,
     ) -> tuple[OutputWindow, Tensor | None]:
         """Runs the pieces and the network on a window that ends with the current step. ONNX export traces this."""
         processed = run_stages(self.connectors.input_stages, window)
@@ -129,8 +144,13 @@ class ModulePolicy(nn.Module):
         output = OutputWindow(
             {name: column for name, column in processed.columns.items() if name != "action"}, self.agents
         )
-        output.distribution = self.distribution(observations, features, action_mask)
-        output.noise, output.sample = noise, sample
+        distribution = self.distribution(observations, features, action_mask)
+        output.distribution, output.noise, output.sample = distribution, noise, sample
+        if exploration is not None:
+            samples = self.samples if sample is None else sample
+            layout = self.connectors.layout
+            output.distribution = ExploringDistribution(distribution, samples, layout, action_mask, exploration)
+            output.sample = True
         for piece in self.connectors.module_to_env:
             piece.forward(output)
         if "action" not in output:

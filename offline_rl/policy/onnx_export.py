@@ -40,7 +40,7 @@ class ExportedModel:
 def export_policy(
     policy: Any, out: AnyPath | str, *, module: str | None = None, allow: Collection[str] = (), force: bool = False
 ) -> ExportedModel:
-    """Writes one module as ONNX, with its connectors inside. `policy` is a Policy, a run, or the folder of either."""
+    """Writes one module as ONNX, with its connectors inside. `policy` is a Policy, a run or as for `load_policy`."""
     if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         raise InputError(f"Exporting needs more packages: pip install {' '.join(missing)}")
     path = locate(out).resolve()
@@ -62,6 +62,8 @@ def export_policy(
     _check_matches_torch(graph, model, rows)
     _add_vocabularies(model, module_policy)
     metadata = {"updates": policy.updates, "agents": module_policy.agents, "spaces": module_policy.spaces.to_json()}
+    if policy.provenance is not None:
+        metadata["provenance"] = policy.provenance
     model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(metadata))
     session = _session(model)
     try:

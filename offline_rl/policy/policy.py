@@ -1,6 +1,8 @@
 """`Policy`: the trained policy that users load and deploy."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -12,17 +14,40 @@ from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.policy.actor_protocol import ActorInput, Decision
 from offline_rl.policy.module_policy import ModulePolicy, PolicyState
+from offline_rl.policy.observation_ranges import Ranges, outside_ranges
 from offline_rl.policy.vocabulary import decode_action, encode_observation
+
+
+@dataclass(frozen=True)
+class DetailedActions:
+    """What `Policy.act_detailed` returns. Each member has an entry per row."""
+
+    actions: list[Any]
+    probabilities: list[float | None]
+    """With which the action was taken; a density if it is continuous, or None if such an action was not drawn."""
+    outside: list[bool | None]
+    """Whether a number of the observation is outside the log's range. None unless the policy is a promoted one."""
+    states: list[PolicyState]
 
 
 class Policy:
     """Raw observation in, environment action out, for one agent or many. It acts on the CPU."""
 
-    def __init__(self, modules: Mapping[str, ModulePolicy], mapping: AgentToModule, updates: int) -> None:
+    def __init__(
+        self,
+        modules: Mapping[str, ModulePolicy],
+        mapping: AgentToModule,
+        updates: int,
+        provenance: dict[str, Any] | None = None,
+        ranges: Mapping[str, Ranges] | None = None,
+    ) -> None:
         self.modules = {name: module.eval() for name, module in modules.items()}
         self.mapping = mapping
         self.updates = updates
         """The number of training updates behind these weights."""
+        self.provenance = provenance
+        """For a promoted policy: its name, version, run, dataset, fingerprint and verdict."""
+        self._ranges = ranges or {}
         self._rng = np.random.default_rng()
         self._deferred_errors: dict[str, InputError] = {}
 
@@ -50,8 +75,8 @@ class Policy:
         the observation. `sample` overrides the policy's choice between sampling and acting greedily. A policy that was
         trained on a table also takes `{column: value}`, and takes and returns categories as the table wrote them.
         """
-        actions, states = self._act(agent, [observation], [state], [reward], [info], [action_mask], sample, rng)
-        return actions[0], states[0]
+        result = self._act(agent, [observation], [state], [reward], [info], [action_mask], sample, rng)
+        return result.actions[0], result.states[0]
 
     def act_batch(
         self,
@@ -69,6 +94,37 @@ class Policy:
 
         `observations` is a list, a DataFrame, or an array (or a dict or tuple of arrays) with a row for each.
         """
+        result = self.act_detailed(
+            observations,
+            states,
+            rewards=rewards,
+            infos=infos,
+            action_masks=action_masks,
+            agent=agent,
+            sample=sample,
+            rng=rng,
+        )
+        return map_values(lambda *rows: np.stack(rows), *result.actions), result.states
+
+    def act_detailed(
+        self,
+        observations: Any,
+        states: Sequence[PolicyState | None] | None = None,
+        *,
+        rewards: Sequence[float | None] | None = None,
+        infos: Sequence[Mapping[str, Any] | None] | None = None,
+        action_masks: Any = None,
+        agent: str | None = None,
+        sample: bool | None = None,
+        explore: float = 0,
+        rng: np.random.Generator | None = None,
+    ) -> DetailedActions:
+        """As `act_batch`, with each action's probability, and a flag for rows outside the log's range.
+
+        `explore` is the share of rows that get a random action, uniform over those that are allowed.
+        """
+        if not 0 <= explore <= 1:
+            raise InputError(f"explore is a share, from 0 to 1, unlike {explore}.")
         if hasattr(observations, "to_dict"):
             observations = observations.to_list() if observations.ndim == 1 else observations.to_dict("records")
         elif isinstance(observations, dict | tuple):
@@ -87,8 +143,16 @@ class Policy:
             if values is not None and len(values) != count:
                 raise InputError(f"There are {count} observations, but {len(values)} {name}.")
         states, rewards, infos, masks = ([None] * count if values is None else values for values in per_row.values())
-        actions, next_states = self._act(agent, observations, states, rewards, infos, masks, sample, rng)
-        return map_values(lambda *rows: np.stack(rows), *actions), next_states
+        return self._act(agent, observations, states, rewards, infos, masks, sample, rng, explore)
+
+    def module_for(self, agent: str | None) -> tuple[str, str]:
+        """The agent, which need not be named if there is only one, and the name of its module."""
+        if agent is None:
+            agents = [name for module in self.modules.values() for name in module.agents]
+            if len(agents) > 1:
+                raise InputError(f"This policy acts for several agents; pass agent=, one of: {', '.join(agents)}.")
+            agent = agents[0]
+        return str(agent), self.mapping.module_of(str(agent))
 
     def _act(
         self,
@@ -100,28 +164,32 @@ class Policy:
         masks: Any,
         sample: bool | None,
         rng: np.random.Generator | None,
-    ) -> tuple[list[Any], list[PolicyState]]:
-        if agent is None:
-            agents = [name for module in self.modules.values() for name in module.agents]
-            if len(agents) > 1:
-                raise InputError(f"This policy acts for several agents; pass agent=, one of: {', '.join(agents)}.")
-            agent = agents[0]
-        spaces = self.modules[self.mapping.module_of(str(agent))].spaces
+        explore: float = 0,
+    ) -> DetailedActions:
+        agent, module = self.module_for(agent)
+        spaces = self.modules[module].spaces
         inputs = [
-            ActorInput(str(agent), encode_observation(observation, spaces), rng or self._rng, *fields)
+            ActorInput(agent, encode_observation(observation, spaces), rng or self._rng, *fields)
             for observation, *fields in zip(observations, states, rewards, infos, masks, strict=True)
         ]
-        decisions = self.decide(inputs, sample)
-        actions = [decode_action(decision.action, spaces) for decision in decisions]
-        return actions, [decision.state for decision in decisions]
+        decisions = self.decide(inputs, sample, explore)
+        outside: list[bool | None] = [None] * len(inputs)
+        if module in self._ranges:
+            outside = [*outside_ranges([row.observation for row in inputs], spaces, self._ranges[module])]
+        return DetailedActions(
+            actions=[decode_action(decision.action, spaces) for decision in decisions],
+            probabilities=[_probability(decision.log_prob) for decision in decisions],
+            outside=outside,
+            states=[decision.state for decision in decisions],
+        )
 
-    def decide(self, inputs: Sequence[ActorInput], sample: bool | None = None) -> list[Decision]:
+    def decide(self, inputs: Sequence[ActorInput], sample: bool | None = None, explore: float = 0) -> list[Decision]:
         for actor_input in inputs:
             if actor_input.agent in self._deferred_errors:
                 raise self._deferred_errors[actor_input.agent]
         positions = self.mapping.to_modules(actor_input.agent for actor_input in inputs)
         decisions = {
-            name: self.modules[name].decide([inputs[position] for position in module_positions], sample)
+            name: self.modules[name].decide([inputs[position] for position in module_positions], sample, explore)
             for name, module_positions in positions.items()
         }
         return self.mapping.to_agents(positions, decisions)
@@ -150,3 +218,7 @@ class Policy:
                 f"The environment's spaces differ from the dataset's{agent_phrase}: {problem}. "
                 "Use the environment that the data came from, or import the data with its spaces (--env)."
             )
+
+
+def _probability(log_probability: float | None) -> float | None:
+    return None if log_probability is None or math.isnan(log_probability) else math.exp(log_probability)

@@ -86,7 +86,8 @@ class Snapshot:
             weights = tensors_with_prefix(self.weights, f"{entry['name']}/")
             module.load_state_dict(_upgrade_weights(weights, module, self.description["format_version"]))
         mapping = AgentToModule({entry["name"]: entry["serves"] for entry in self.description["modules"]})
-        return Policy(modules, mapping, self.updates)
+        provenance, ranges = self.description.get("provenance"), self.description.get("observation_ranges")
+        return Policy(modules, mapping, self.updates, provenance, ranges)
 
 
 def tensors_with_prefix(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -134,8 +135,17 @@ def _rebuild(entry: dict[str, Any]) -> ModulePolicy:
 
 
 def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
-    """Loads a policy from a run's folder or a policy folder. `allow` lists the modules of yours that it may import."""
+    """Loads a policy from a run's folder, from a policy folder, or by its promoted `NAME` or `NAME@2`.
+
+    `allow` lists the modules of yours that it may import.
+    """
     location = locate(path)
+    if not any((candidate / DESCRIPTION).is_file() for candidate in (location, location / "policy")):
+        # Imported here, so that loading a folder needs no database.
+        from offline_rl.registry.promoted_policies import promoted_unless_path
+
+        if (promoted := promoted_unless_path(path)) is not None:
+            location = promoted.path
     folder = next(
         (candidate for candidate in (location, location / "policy") if (candidate / DESCRIPTION).is_file()), None
     )
@@ -153,6 +163,15 @@ def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
             return Snapshot(description, read_tensors(folder / WEIGHTS, _RESTORE_HINT)).restore()
         except RuntimeError as error:
             raise _damaged_error(folder, error) from None
+
+
+def stored_provenance(folder: AnyPath) -> dict[str, Any] | None:
+    """That of the promoted policy in this folder, or None if the folder holds none."""
+    if not (folder / DESCRIPTION).is_file():
+        return None
+    with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
+        provenance: dict[str, Any] | None = description.get("provenance")
+        return provenance
 
 
 def stored_spaces(folder: AnyPath) -> dict[str, AgentSpaces]:

@@ -1,5 +1,7 @@
 """One step of a module as a function of plain tensors, the form that ONNX export needs."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -28,6 +30,10 @@ class StepGraph(nn.Module):
             name: torch.zeros(past.shape[1:], dtype=past.dtype) for name, past in self._initial_history.items()
         }
         self._omitted: set[str] = set()
+        # A greedy continuous action has no density, and a piece of the user's own need not give one.
+        has_probability = module.samples or not module.connectors.layout.dimensions
+        is_built_in = any(type(piece) is ChooseAction for piece in module.connectors.module_to_env)
+        self._probability = ["probability"] if has_probability and is_built_in else []
         # A column that the pieces run without is omitted from both the inputs and the state.
         for name in ("reward", "step", "agent"):
             self._omitted.add(name)
@@ -49,7 +55,7 @@ class StepGraph(nn.Module):
         layout = module.connectors.layout
         if module.masked:
             inputs["action_mask"] = torch.ones(sum(layout.choices), dtype=torch.bool)
-        if any(isinstance(piece, ChooseAction) and piece.sample for piece in module.connectors.module_to_env):
+        if module.samples:
             inputs["noise"] = torch.zeros(layout.width)
         if self._look_back:
             inputs |= {STATE + name: self._initial_history[name] for name in columns}
@@ -61,7 +67,7 @@ class StepGraph(nn.Module):
 
     def output_names(self) -> list[str]:
         states = [name.removeprefix(STATE) for name in self.examples(1) if name.startswith(STATE)]
-        return [*self._action_leaves, *(NEXT_STATE + name for name in states), "valid"]
+        return [*self._action_leaves, *(NEXT_STATE + name for name in states), *self._probability, "valid"]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         module = self.module
@@ -91,6 +97,8 @@ class StepGraph(nn.Module):
             tensor = tensor.to(dtype)
             results[name] = tensor[:, 0]
             results[NEXT_STATE + name] = torch.cat([columns[name][:, :-1], tensor.to(columns[name])], dim=1)[:, 1:]
+        if self._probability:
+            results["probability"] = output["action_logp"][:, 0].exp()
         if memory is not None:
             results[NEXT_STATE + "memory"] = memory
         if "step" in current:
@@ -101,6 +109,8 @@ class StepGraph(nn.Module):
         for name in self.output_names()[:-1]:
             if name.startswith(NEXT_STATE):
                 default = inputs[STATE + name.removeprefix(NEXT_STATE)]
+            elif name == "probability":
+                default = torch.tensor(math.nan)
             else:
                 default = _no_action(self._action_leaves[name])
             results[name] = _select_rows(valid, results[name], default)

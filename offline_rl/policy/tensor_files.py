@@ -24,14 +24,21 @@ def read_tensors(path: AnyPath, hint: str) -> dict[str, Tensor]:
     """Reads a file, and verifies its checksum if it has one: format 1 had none. `hint` ends any error message."""
     try:
         content = path.read_bytes()
-        tensors = safetensors.torch.load(content)
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise InputError(f"{path} is missing or damaged ({error}). {hint}") from None
+    return decode_tensors(content, str(path), hint)
+
+
+def decode_tensors(content: bytes, source: str, hint: str) -> dict[str, Tensor]:
+    try:
+        tensors = safetensors.torch.load(content)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{source} is missing or damaged ({error}). {hint}") from None
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     checksum = header.get("__metadata__", {}).get("sha256")
     if (
         checksum
         and hashlib.sha256(content.replace(checksum.encode(), _BLANK_CHECKSUM.encode(), 1)).hexdigest() != checksum
     ):
-        raise InputError(f"{path} is damaged: it does not match its checksum. {hint}")
+        raise InputError(f"{source} is damaged: it does not match its checksum. {hint}")
     return tensors

@@ -23,10 +23,10 @@ _IS_NEWEST = ~sa.exists().where(
 )
 
 
-def check_name(name: str) -> None:
+def check_name(name: str, kind: str = "dataset") -> None:
     if not NAME.fullmatch(name):
         raise InputError(
-            f"{name!r} cannot name a dataset. Use up to 100 letters, digits, dots, dashes and underscores, "
+            f"{name!r} cannot name a {kind}. Use up to 100 letters, digits, dots, dashes and underscores, "
             "starting with a letter or a digit."
         )
 

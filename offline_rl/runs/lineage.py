@@ -12,8 +12,9 @@ from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet, as_holdout, ids_digest, seen_in, split_holdout
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
 from offline_rl.evaluation.off_policy.training_overlap import copied_episodes, repeated_steps
-from offline_rl.fs.paths import locate
+from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.policy.policy import Policy
+from offline_rl.policy.saving import stored_provenance
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.runs.run import Run
 from offline_rl.runs.run_record import RunRecord, TrainingSet
@@ -28,15 +29,21 @@ def ancestors_of(job: Mapping[str, Any], visited: frozenset[str] = frozenset()) 
     """The training sets of the runs that a resolved job is initialised from, and of their ancestors."""
     ancestors: list[TrainingSet] = []
     for init in {job["init"], *(module["init"] for module in job["modules"].values())} - {None, *visited}:
-        # `init` may name a run, its policy, its best weights or a checkpoint.
-        folder = locate(init).resolve()
-        run = next((Run(path) for path in (folder, folder.parent, folder.parent.parent) if Run.is_at(path)), None)
-        if run is not None:
-            inherited = training_sets(run.record, visited | {init})
+        inherited = _training_sets_at(locate(init).resolve(), visited | {init})
+        if inherited is not None:
             ancestors += [training_set for training_set in inherited if training_set not in ancestors]
         elif job["evaluation"]["holdout"] is not None:
             warn(f"{init} is not in a run's folder, so what it was trained on cannot be kept out of the verdict.")
     return ancestors
+
+
+def _training_sets_at(folder: AnyPath, visited: frozenset[str]) -> list[TrainingSet] | None:
+    """The folder is a promoted policy's, or a run's, or that of a run's policy, best weights or checkpoint."""
+    provenance = stored_provenance(folder)
+    if provenance is not None:
+        return [TrainingSet(**training_set) for training_set in provenance["training_sets"]]
+    run = next((Run(path) for path in (folder, folder.parent, folder.parent.parent) if Run.is_at(path)), None)
+    return None if run is None else training_sets(run.record, visited)
 
 
 def training_sets(record: RunRecord, visited: frozenset[str] = frozenset()) -> list[TrainingSet]:

@@ -55,6 +55,7 @@ from offline_rl.training.evaluation_scheduler import EvaluationScheduler, choose
 from offline_rl.training.format_upgrades import upgraded_state, with_stored_defaults
 from offline_rl.training.loop import TrainingLoop
 from offline_rl.training.setup import TrainingSetup
+from offline_rl.training.warm_start import with_pinned_policies
 
 _RETURN_QUANTILES = 2000
 
@@ -100,6 +101,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
             job, existing_run.record.job = with_stored_defaults(job, existing_run.record.job)
         else:
             RunWriter.check_free(folder, resume)
+        job = with_pinned_policies(job, None if existing_run is None else existing_run.record.job)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(job.training.seed)
         hardware = Hardware.find(job.resources)

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from offline_rl.algorithms.base import Objective
-from offline_rl.config.job import ModuleSettings
+from offline_rl.config.job import Job, ModuleSettings
 from offline_rl.connectors.agent_mapping import matches
 from offline_rl.connectors.module_pipelines import Connectors
 from offline_rl.episodes.space_merging import aligned_to
@@ -18,7 +19,8 @@ from offline_rl.fs.paths import locate
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.models.networks import PolicyNetwork
 from offline_rl.policy.module_policy import ModulePolicy
-from offline_rl.policy.saving import load_policy
+from offline_rl.policy.saving import load_policy, stored_provenance
+from offline_rl.registry.promoted_policies import promoted_unless_path
 from offline_rl.runs.writer import checkpoint_folder
 
 
@@ -138,3 +140,22 @@ def find_warm_start(
     if state is not None and sources[0] not in state.progress.modules:
         state = None
     return WarmStart(module, sources[0], state)
+
+
+def with_pinned_policies(job: Job, resumed: Mapping[str, Any] | None) -> Job:
+    """The job with each `init` that is a promoted name replaced by that version's folder.
+
+    `resumed` is the stored job of the run that it resumes. A bare name then means the version that the run began with.
+    """
+    began_with = {}
+    if resumed is not None:
+        for init in {resumed["init"], *(module["init"] for module in resumed["modules"].values())} - {None}:
+            if (provenance := stored_provenance(locate(init))) is not None:
+                began_with[provenance["name"]] = init
+
+    def pinned(init: str | None) -> str | None:
+        promoted = None if init is None else promoted_unless_path(init)
+        return init if promoted is None else began_with.get(init, str(promoted.path))
+
+    modules = {name: module.model_copy(update={"init": pinned(module.init)}) for name, module in job.modules.items()}
+    return job.model_copy(update={"init": pinned(job.init), "modules": modules})

@@ -51,6 +51,7 @@ class OnnxPolicy:
         outputs = dict(zip(names, self.session.run(None, inputs), strict=True))
         self.state = {name: outputs.pop(f"next_{name}") for name in self.state}
         self.valid = outputs.pop("valid")
+        self.probability = outputs.pop("probability", None)
         return outputs
 
 
@@ -89,7 +90,7 @@ def test_a_table_goes_in_and_out_as_words(cli):
     result = cli("export", run.path, "--out", "out/policy.onnx", "--json").json
     assert (result["inputs"]["obs.sky"], result["outputs"]) == (
         "string [batch]",
-        {"action": "string [batch]", "valid": "bool [batch]"},
+        {"action": "string [batch]", "probability": "float [batch]", "valid": "bool [batch]"},
     )
     actions = OnnxPolicy("out/policy.onnx", 40).act(
         {"obs.sky": frame["sky"], "obs.level": frame["level"].to_numpy()[:, None]}

@@ -76,7 +76,7 @@ def _commands(command, name="offline-rl"):
 
 
 def _routes():
-    document = create_app(ServiceSettings.model_construct(token=None, host="localhost")).openapi()
+    document = create_app(ServiceSettings.model_construct(token=None, host="localhost", modules=[])).openapi()
 
     def fields(schema, prefix=""):
         if (name := schema.get("$ref", "").rpartition("/")[2]) and name != "JobFile":

@@ -37,6 +37,7 @@ def public_instances():
         *(writer, writer.dataset, data, data.connectors, data.connectors.setup, next(data.batches(2))["obs"]),
         *(networks, orl.BC().build(networks), sweep, sweep.runs[0], sweep.runs[0].evaluation),
         *(orl.load_policy(sweep.runs[0].path), events.contexts("train_result")[0]),
+        *(orl.promote(sweep.runs[0], name="live", force=True), orl.load_policy("live").act_detailed([[0]])),
         *(assessment, assessment.verdict, assessment.estimates["is"]),
     ]
 

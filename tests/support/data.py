@@ -5,6 +5,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import torch
 from gymnasium.spaces import Box, Discrete
 
@@ -116,3 +117,13 @@ def table(text, path="log.csv", name="data", **options):
 def outline(dataset):
     """Each episode's observations and end, by id."""
     return {stored.id: (stored.observations.ravel().tolist(), stored.end) for stored in dataset.episodes()}
+
+
+def valve_run(action="open", dataset="valves", **settings):
+    """A clone of a log that opens the valve when it rains, or with `action="shut"` when it does not."""
+    other = "shut" if action == "open" else "open"
+    frame = pd.DataFrame(
+        {"sky": ["wet", "dry"] * 20, "level": np.arange(40) / 10 + 0.1, "action": [action, other] * 20}
+    )
+    log = orl.import_dataset(frame.assign(reward=1.0), name=dataset, columns={"obs": "sky,level"}, episode_length=4)
+    return orl.train(small_job(log, {"name": "bc", "learning_rate": 0.05}, 40, **settings), progress=False)

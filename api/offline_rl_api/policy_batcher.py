@@ -13,6 +13,8 @@ import offline_rl as orl
 from offline_rl import hosting
 
 _LOADED_VERSIONS = 16
+_MAX_BATCHED_ROWS = 64
+"""A larger request is answered on its own, so that small ones do not queue behind it."""
 
 
 class ActingOptions(NamedTuple):
@@ -44,6 +46,11 @@ class PolicyBatcher:
 
     async def act(self, reference: str, rows: list[dict[str, Any]], options: ActingOptions) -> Answers:
         request = _Waiting(rows, options, asyncio.get_running_loop().create_future())
+        if len(rows) > _MAX_BATCHED_ROWS:
+            (outcome,) = await run_in_threadpool(self._answer, reference, [request])
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
         if reference not in self._waiting:
             self._waiting[reference] = []
             task = asyncio.create_task(self._answer_until_idle(reference))
@@ -80,7 +87,11 @@ class PolicyBatcher:
         return [outcomes[id(request)] for request in batch]
 
     def _answer_alike(self, promoted: orl.PromotedPolicy, requests: list[_Waiting]) -> list[Answers | Exception]:
-        served = self._load(promoted.path)
+        try:
+            served = self._load(promoted.path)
+        except orl.InputError as error:
+            # It is not the client's fault, and the server's folders are not its business.
+            raise orl.OfflineRLError(str(error).replace(str(promoted.path), promoted.reference)) from error
         try:
             answers = iter(served.answer([row for request in requests for row in request.rows], *requests[0].options))
         except Exception as error:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from offline_rl.cli.output import JsonFlag, format_table, print_result, stdout_to_stderr
-from offline_rl.cli.runs import Best, RunArgument
+from offline_rl.cli.runs import RunArgument
 
 app = typer.Typer(help="Promote policies under a name, list them and roll them back.", no_args_is_help=True)
 
@@ -31,7 +31,6 @@ def _description(summary: Mapping[str, Any]) -> str:
 def promote(
     run: RunArgument,
     name: Annotated[str, typer.Option(help="The policy's name. An existing one gets a new version.")],
-    best: Best = False,
     force: Annotated[bool, typer.Option("--force", help="Also if its verdict is worse, or it is unfinished.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -39,7 +38,7 @@ def promote(
     from offline_rl.jobs.promote import promote as run_promote
 
     with stdout_to_stderr():
-        summary = run_promote(run, name=name, best=best, force=force).summary()
+        summary = run_promote(run, name=name, force=force).summary()
     print_result(summary, as_json, _description(summary))
 
 

@@ -101,8 +101,8 @@ def flat_mask(mask: Any) -> Array:
         return np.concatenate([flat_mask(part) for part in mask if part is not None])
     flags = np.asarray(mask)
     # As a flag, the text "false" would be true.
-    if flags.dtype.kind in "US":
-        raise InputError(
-            f"An action mask holds flags or the numbers 0 and 1, not text such as {flags.flat[0].item()!r}."
-        )
+    if flags.dtype.kind in "USO" and not all(
+        isinstance(flag, int | float | np.bool_ | np.number) for flag in flags.flat
+    ):
+        raise InputError(f"An action mask holds flags or the numbers 0 and 1, unlike {str(mask)[:60]}.")
     return flags.astype(bool).ravel()

@@ -10,18 +10,19 @@ from offline_rl.fs.atomic import write_folder
 from offline_rl.fs.paths import AnyPath
 from offline_rl.fs.versioned_json import versioned_json
 from offline_rl.learning.checkpoint import TrainingState
-from offline_rl.policy.observation_ranges import Ranges, ranges_in
+from offline_rl.policy.observation_ranges import Ranges
 from offline_rl.policy.saving import DESCRIPTION, FORMAT_VERSION, WEIGHTS
 from offline_rl.policy.tensor_files import decode_tensors
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.promoted_policies import PromotedPolicy, add_policy_version
 from offline_rl.registry.version_queries import check_name
 from offline_rl.runs.lineage import training_sets
+from offline_rl.runs.logged_ranges import ranges_in
 from offline_rl.runs.run import Run, open_run
 from offline_rl.runs.writer import checkpoint_folder
 
 
-def promote(run: Run | AnyPath | str, *, name: str, best: bool = False, force: bool = False) -> PromotedPolicy:
+def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> PromotedPolicy:
     """Copies a run's policy to the next version of `name`, which the name then means.
 
     Without `force`, it refuses a run that has not finished, and a policy whose verdict is `worse`.
@@ -31,12 +32,12 @@ def promote(run: Run | AnyPath | str, *, name: str, best: bool = False, force: b
     run = Run(open_run(run).path)
     if run.record.status != "finished" and not force:
         raise InputError(f"{run.path} has not finished: it is {run.record.status}. Pass --force to promote it anyway.")
-    source = run.policy_folder(best)
+    source = run.policy_folder()
     with versioned_json(source / DESCRIPTION, FORMAT_VERSION) as description:
         updates = description["updates"]
         files = {WEIGHTS: (source / WEIGHTS).read_bytes()}
     decode_tensors(files[WEIGHTS], str(source / WEIGHTS), "Restore it from a copy or a checkpoint.")
-    verdict = run.verdict_by(run.evaluation_at(updates), run.assessment_at(updates))
+    verdict = run.verdict_by(run.evaluation, run.assessment)
     if verdict["verdict"] is not None and verdict["verdict"]["decision"] == "worse" and not force:
         raise InputError(f"{verdict['verdict_text']} Pass --force to promote it anyway.")
     # With the critics, a run that starts from this policy goes on as it would from the run.
@@ -74,7 +75,5 @@ def _observation_ranges(run: Run, modules: list[dict[str, Any]]) -> dict[str, Ra
     for module in modules:
         if run.record.modules[module["name"]]["frozen"]:
             continue
-        logged = dataset.spaces[module["agents"][0]]
-        blocks = (unit.read(logged.columns()) for unit in dataset.read_units() if unit.spaces == logged)
-        ranges[module["name"]] = ranges_in(blocks, AgentSpaces.from_json(module["spaces"]))
+        ranges[module["name"]] = ranges_in(dataset, module["agents"], AgentSpaces.from_json(module["spaces"]))
     return ranges

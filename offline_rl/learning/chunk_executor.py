@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.batch import Batch, map_tensors, tensors_in
+from offline_rl.errors import warn
 from offline_rl.learning.cuda_graphs import GraphCapturer
 from offline_rl.learning.flat_state import BLOCK, FlatState, Untraceable
 from offline_rl.learning.learner import Learner
@@ -87,7 +88,7 @@ class ChunkExecutor:
             if self._capturer is not None:
                 self._capturer.warm_up(partial(self._call, updates))
                 self.state.restore(before)
-            self._launch(updates)
+            self._launcher(updates)()
             return self.state.copy()
         finally:
             self.state.restore(before)
@@ -98,7 +99,13 @@ class ChunkExecutor:
 
     def run(self, chunks: Sequence[Batch], length: int) -> None:
         updates = self._load(chunks, length)
-        self._launch(updates)
+        try:
+            launch = self._launcher(updates)
+        # The same updates have been checked in a shorter graph, so they are still right without one.
+        except Exception as error:
+            warn(f"Some updates are made without a CUDA graph, which is slower: {type(error).__name__}.")
+            launch = self._graphs[updates] = partial(self._call, updates)
+        launch()
         for update in updates:
             update.count += 1
         for learner in self._learners:
@@ -117,12 +124,12 @@ class ChunkExecutor:
         torch.add(self._offsets, first, out=self._update_numbers)
         return updates
 
-    def _launch(self, updates: tuple[PureUpdate, ...]) -> None:
+    def _launcher(self, updates: tuple[PureUpdate, ...]) -> Callable[[], None]:
         if self._capturer is None:
-            return self._call(updates)
+            return partial(self._call, updates)
         if updates not in self._graphs:
             self._graphs[updates] = self._capturer.capture(partial(self._call, updates))
-        return self._graphs[updates]()
+        return self._graphs[updates]
 
     def _call(self, updates: Sequence[PureUpdate]) -> None:
         for row, update in enumerate(updates):

@@ -10,6 +10,7 @@ from torch import Tensor
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.errors import InputError
 from offline_rl.models.distributions import ActionDistribution, per_choice
+from offline_rl.policy.clipped_actions import ClippedDistribution
 from offline_rl.policy.fallback import SwitchedDistribution
 
 
@@ -23,7 +24,7 @@ class Exploration(NamedTuple):
 class ExploringDistribution:
     """The policy's action, or in the random rows one that is uniform over the allowed actions."""
 
-    policy: ActionDistribution | SwitchedDistribution
+    policy: ActionDistribution | SwitchedDistribution | ClippedDistribution
     samples: bool
     """Whether the policy draws its action. If not, a continuous action has no density, and gets NaN."""
     layout: ActionLayout
@@ -41,7 +42,7 @@ class ExploringDistribution:
         if self.samples:
             policy_probability = self.policy.log_prob(actions).exp()
             # An unsquashed Gaussian may draw beyond the bounds, where no random action lies.
-            uniform_probability = uniform_probability * (self.layout.split(actions)[1].abs() <= 1).all(dim=1)
+            uniform_probability = uniform_probability * (self.layout.split(actions)[1].abs() < 1).all(dim=1)
         elif self.layout.dimensions:
             policy_probability = torch.full_like(uniform_probability, math.nan)
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from offline_rl.connectors.action_pieces import ChooseAction, OutputWindow
+from offline_rl.connectors.action_pieces import ChooseAction, ClipActions, OutputWindow
 from offline_rl.connectors.module_pipelines import Connectors, run_stages, total_context
 from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.episode import find_action_mask, flat_mask
@@ -34,6 +35,7 @@ from offline_rl.models.distributions import ActionDistribution
 from offline_rl.models.networks import PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.actor_protocol import ActorInput, Decision
+from offline_rl.policy.clipped_actions import ClippedDistribution, network_action_bounds
 from offline_rl.policy.exploration import Exploration, ExploringDistribution
 from offline_rl.policy.fallback import Fallback, SwitchedDistribution
 
@@ -93,6 +95,17 @@ class ModulePolicy(nn.Module):
         """Whether it draws its actions, unless it is told otherwise."""
         return any(isinstance(piece, ChooseAction) and piece.sample for piece in self.connectors.module_to_env)
 
+    @property
+    def _clips(self) -> bool:
+        """Whether a drawn action can lie beyond a bound, and is then clipped."""
+        is_gaussian = self.connectors.layout.dimensions > 0 and (not self.network.squashed or self.fallback is not None)
+        return is_gaussian and any(isinstance(piece, ClipActions) for piece in self.connectors.module_to_env)
+
+    @cached_property
+    def action_bounds(self) -> tuple[Tensor, Tensor]:
+        """Of packed actions, as the network sees them. The pieces must be fitted."""
+        return network_action_bounds(self.connectors)
+
     @torch.no_grad()
     def decide(self, inputs: Sequence[ActorInput], sample: bool | None, explore: float = 0) -> list[Decision]:
         states = [self._state_of(actor_input) for actor_input in inputs]
@@ -144,11 +157,13 @@ class ModulePolicy(nn.Module):
         output = OutputWindow(
             {name: column for name, column in processed.columns.items() if name != "action"}, self.agents
         )
-        distribution = self.distribution(observations, features, action_mask)
+        samples, layout = self.samples if sample is None else sample, self.connectors.layout
+        unclipped = self.distribution(observations, features, action_mask)
+        distribution = (
+            ClippedDistribution(unclipped, layout, self.action_bounds) if samples and self._clips else unclipped
+        )
         output.distribution, output.noise, output.sample = distribution, noise, sample
         if exploration is not None:
-            samples = self.samples if sample is None else sample
-            layout = self.connectors.layout
             output.distribution = ExploringDistribution(distribution, samples, layout, action_mask, exploration)
             output.sample = True
         for piece in self.connectors.module_to_env:

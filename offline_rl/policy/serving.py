@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import Dict
 
 from offline_rl.episodes.episode import find_action_mask
 from offline_rl.episodes.spaces import map_values
@@ -52,6 +53,8 @@ class ServedPolicy:
         module = self._policy.modules[name]
         if module.masked and any(_lacks_mask(row) for row in rows):
             raise InputError("This policy was trained with action masks, so every row needs one.")
+        if not isinstance(module.spaces.action, Dict) and any(isinstance(row.action_mask, Mapping) for row in rows):
+            raise InputError("This policy's action mask is a list, with a flag for each choice in order.")
         states = [self._state_of(row, module) for row in rows]
         try:
             result = self._policy.act_detailed(

@@ -50,10 +50,7 @@ class Run:
     @property
     def evaluation(self) -> Evaluation | None:
         """The saved policy's newest evaluation under the job's conditions, or else under those of the earliest."""
-        return self.evaluation_at(self.record.updates)
-
-    def evaluation_at(self, updates: int) -> Evaluation | None:
-        results = [result for result in self.evaluations() if result.updates == updates]
+        results = [result for result in self.evaluations() if result.updates == self.record.updates]
         preferred = [result for result in results if result.asked_by == self.record.evaluation_digest] + results
         return next((result for result in reversed(results) if result.conditions == preferred[0].conditions), None)
 
@@ -64,10 +61,7 @@ class Run:
     @property
     def assessment(self) -> Assessment | None:
         """The saved policy's newest assessment on the job's holdout, or else on the first data not trained on."""
-        return self.assessment_at(self.record.updates)
-
-    def assessment_at(self, updates: int) -> Assessment | None:
-        results = [result for result in self.assessments() if result.updates == updates]
+        results = [result for result in self.assessments() if result.updates == self.record.updates]
         preferred = sorted(
             results, key=lambda result: (result.asked_by != self.record.evaluation_digest, result.trained_on)
         )

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from threading import Event
 from typing import NamedTuple
 
@@ -250,6 +250,12 @@ class TrainingLoop:
         )
         keep = self._job.training.keep_checkpoints
         self._checkpoint_in_progress = self._run.start_checkpoint(_snapshot_in(reports), state, keep)
+
+    def outlast_checkpoint(self) -> None:
+        """For a run that is ending anyway: nothing may be writing once its lock is released."""
+        while self._checkpoint_in_progress is not None and not self._checkpoint_in_progress.done():
+            with suppress(KeyboardInterrupt):
+                self._checkpoint_in_progress.exception()
 
     def wait_for_checkpoint(self) -> AnyPath | None:
         """Returns the folder of the checkpoint that was being written, if any, or raises the error of that write."""

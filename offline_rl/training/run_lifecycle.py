@@ -148,9 +148,7 @@ def opened_run(job: Job, out: AnyPath | str | None, resume: bool, allow: Collect
                 gif = animation(loop.latest_snapshot.restore(), rollout_evaluator.rollouts)
                 write_atomically(run.path / ANIMATION_FILE, gif)
         except BaseException as error:
-            # Nothing may still be writing once the lock is released. The first error is the one to report.
-            with suppress(Exception):
-                loop.wait_for_checkpoint()
+            loop.outlast_checkpoint()
             check_lock()
             _record_failure(run, loop, error)
             raise
@@ -270,12 +268,14 @@ def _record_failure(run: RunWriter, loop: TrainingLoop, error: BaseException) ->
     status = "diverged" if diverged else "failed"
     if isinstance(error, KeyboardInterrupt):
         status = "interrupted"
-    snapshot = loop.last_good_snapshot if diverged else loop.latest_snapshot
-    if snapshot is not None:
-        run.save_policy(snapshot)
     cause = str(error) if isinstance(error, OfflineRLError) else "".join(traceback.format_exception_only(error)).strip()
     if status == "interrupted":
         cause = f"Training was stopped. To go on, repeat the command with --out {run.path} --resume."
         error.add_note(cause)
     run.update(status=status, error=cause)
+    snapshot = loop.last_good_snapshot if diverged else loop.latest_snapshot
+    if snapshot is not None:
+        # The weights may be on the GPU whose fault ended the run.
+        with suppress(RuntimeError):
+            run.save_policy(snapshot)
     refresh_report(run)

@@ -26,6 +26,7 @@ from offline_rl.training.seed_group_loop import train_together
 from offline_rl.training.seed_groups import SeedGroup, needs_no_ray, seed_groups
 from offline_rl.training.single_run import train_run
 from offline_rl.training.stop_signals import interruptible
+from offline_rl.training.warm_start import with_pinned_policies
 
 FORMAT_VERSION = 1
 _SWEEP_FILE = "sweep.json"
@@ -67,7 +68,9 @@ def run_sweep(
 ) -> Sweep:
     jobs = _made_comparable(job.trials())
     digests = {name: _digest(trial.model_dump(mode="json", fallback=repr)) for name, trial in jobs.items()}
-    base_job = job.model_copy(update={"sweep": None, "dataset": next(iter(jobs.values())).dataset})
+    base_job = with_pinned_policies(job, None).model_copy(
+        update={"sweep": None, "dataset": next(iter(jobs.values())).dataset}
+    )
     folder = (
         storage_folder() / "runs" / f"sweep-{_digest(as_format_1(base_job))[:10]}" if out is None else locate(out)
     ).resolve()
@@ -105,7 +108,7 @@ def run_sweep(
 
 
 def _made_comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
-    """Pins each trial to dataset versions. If their algorithms' discounts differ, all estimates use the largest."""
+    """Pins each trial's dataset and policy versions. If their discounts differ, all estimates use the largest."""
     discounts = {discount_for(EstimateSettings(), job.algorithm.model_dump().get("discount")) for job in jobs.values()}
     pinned = {}
     for name, job in jobs.items():
@@ -115,7 +118,9 @@ def _made_comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
         if len(discounts) > 1 and evaluation.holdout is not None and evaluation.estimates.discount is None:
             estimates = evaluation.estimates.model_copy(update={"discount": max(discounts)})
             evaluation = evaluation.model_copy(update={"estimates": estimates})
-        pinned[name] = job.model_copy(update={"dataset": open_dataset(job.dataset).reference, "evaluation": evaluation})
+        pinned[name] = with_pinned_policies(job, None).model_copy(
+            update={"dataset": open_dataset(job.dataset).reference, "evaluation": evaluation}
+        )
     return pinned
 
 

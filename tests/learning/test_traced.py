@@ -137,6 +137,20 @@ def test_a_failure_to_compile_leaves_the_graphs(train_traced, monkeypatch):
     assert train_traced.replays
 
 
+def test_a_long_graph_that_cannot_be_captured_runs_without_one(train_traced, monkeypatch):
+    job, capture = small_job(data(), "bc", 40), FakeCapturer.capture
+    expected = train_traced(job)
+
+    def capture_only_short(self, function):
+        if len(function.args[0]) > 2:
+            raise torch.OutOfMemoryError
+        return capture(self, function)
+
+    monkeypatch.setattr(FakeCapturer, "capture", capture_only_short)
+    with pytest.warns(orl.OfflineRLWarning, match="without a CUDA graph"):
+        assert_identical(train_traced(job).path, expected.path)
+
+
 def test_the_update_makes_no_cpu_tensor_and_reads_nothing_back():
     """A fake tensor has no values to read back, and refuses to meet one from another device."""
     learner, batch = learner_for(random_dataset(REAL), orl.IQL(max_gradient_norm=1))

@@ -46,6 +46,8 @@ def test_a_drawn_continuous_action_has_its_density_in_the_logs_units():
     actions, densities = np.ravel(result.actions), np.array(result.probabilities)
     # Weighing by the inverse density measures the length of an interval.
     assert np.mean(((actions > 310) & (actions < 390)) / densities) == pytest.approx(80, rel=0.08)
+    # At a bound it is the share of such actions, over half of the range.
+    assert 100 * densities[actions == 500] == pytest.approx(np.mean(actions == 500), abs=0.015)
 
 
 def test_a_greedy_continuous_action_has_no_density_with_or_without_exploring():

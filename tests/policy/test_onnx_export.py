@@ -83,6 +83,17 @@ def test_onnx_acts_as_the_policy_over_whole_episodes(case, recwarn):
     assert np.ptp(all_actions, axis=0).max() > 0
 
 
+def test_a_drawn_continuous_action_has_its_probability_also_at_a_bound():
+    dataset = random_dataset(orl.AgentSpaces(NUMBER, Box(0, 5, (1,))))
+    run = orl.train(small_job(dataset, connectors=[orl.ChooseAction(sample=True)]))
+    exported = OnnxPolicy(orl.export_policy(run, "policy.onnx").path, 40)
+    observations, noise = np.zeros((40, 1)), np.random.default_rng(0).standard_normal((40, 1), np.float32)
+    actions = exported.act({"obs": observations, "noise": noise})["action"]
+    expected = orl.load_policy(run.path).act_detailed(observations, rng=np.random.default_rng(0))
+    assert {0, 5} <= set(actions.ravel())
+    assert exported.probability == pytest.approx(expected.probabilities, rel=1e-3)
+
+
 def test_a_table_goes_in_and_out_as_words(cli):
     frame = pd.DataFrame({"sky": ["wet", "dry"] * 20, "level": np.arange(40.0), "action": ["open", "shut"] * 20})
     dataset = orl.import_dataset(frame, name="data", columns={"obs": "sky,level"})

@@ -100,6 +100,26 @@ def test_rows_outside_the_logs_range_are_flagged():
     assert orl.load_policy(run.path).act_detailed(rows).outside == [None] * 4
 
 
+def test_each_module_has_the_range_of_its_own_agents_without_placeholders():
+    readings = {"a": [*np.linspace(15, 25, 30), -9999, 20], "b": np.linspace(100, 101, 32)}
+    agents = {agent: episode(values) for agent, values in readings.items()}
+    dataset = orl.create_dataset(
+        [orl.MultiAgentEpisode(agents=agents)], name="two", spaces=dict.fromkeys(agents, SIMPLE)
+    )
+    orl.promote(orl.train(small_job(dataset, modules={agent: {"agents": agent} for agent in agents})), name="two")
+    rows = [[-200], [20], [50], [100.5]]
+    assert orl.load_policy("two").act_detailed(rows, agent="a").outside == [True, False, True, True]
+    assert orl.load_policy("two").act_detailed(rows, agent="b").outside == [True, True, True, False]
+
+
+def test_a_sweeps_trials_all_start_from_the_version_that_it_began_with():
+    run = valve_run()
+    first = orl.promote(run, name="valve")
+    job = small_job("valves", init="valve", sweep={"seeds": [0, 1], "at_once": 1})
+    sweep = orl.sweep(job, progress=False, on_progress=lambda *_: orl.promote(run, name="valve"))
+    assert [trial.record.job["init"] for trial in sweep.runs] == [str(first.path)] * 2
+
+
 def test_a_job_starts_from_a_name_as_from_its_run_and_resumes_with_that_version():
     dataset = random_dataset(SIMPLE)
     first = orl.train(small_job(dataset, "cql"))

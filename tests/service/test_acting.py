@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict
 
 import offline_rl as orl
 from support.data import NUMBER, dataset_of, episode, random_dataset, small_job, valve_run
-from support.service import Server, error_of
+from support.service import Server, error_of, job_of
 
 WET, DRY = {"sky": "wet", "level": 1}, {"sky": "dry", "level": 9, "note": "not an observation"}
 
@@ -42,6 +42,14 @@ def test_rows_in_the_logs_columns_get_actions_from_the_version_that_the_name_mea
     assert act(server, "valve", observation=WET)["version"] == server.get_json("/v1/policies/valve")["version"] == 1
     assert "valve" in [policy["name"] for policy in server.all_items("/v1/policies", 1)]
     assert str(server.home) not in server.get("/v1/policies").text
+    job = server.wait_until_ended(server.submit("/v1/runs", job_of("valves", init="valve", model={"hidden": [16]})))
+    assert orl.Run(job["result"]["run"]).record.job["init"] == str(orl.find_policy("valve@1").path)
+
+
+def test_a_damaged_policy_is_the_servers_fault_and_shows_no_path(server):
+    (orl.promote(valve_run(), name="damaged").path / "weights.safetensors").unlink()
+    status, message = error_of(server.post("/v1/policies/damaged/act", json={"observation": WET}))
+    assert (status, "damaged@1" in message, str(server.home) in message) == (503, True, False)
 
 
 def test_concurrent_clients_each_get_their_own_answer_or_error(server):
@@ -100,7 +108,15 @@ def test_a_bad_request_is_refused_with_its_cause(server):
         *(({"observation": WET | {"level": junk}}, "") for junk in (10**400, [1, 2], "high")),
         *(
             ({"observation": WET, "action_mask": junk}, "")
-            for junk in ("ab", {"a": None}, [[1], [1, 1]], 5, ["true", "false"])
+            for junk in (
+                "ab",
+                {"a": None},
+                [[1], [1, 1]],
+                5,
+                ["true", "false"],
+                ["false", None],
+                {"open": 0, "shut": 1},
+            )
         ),
     ]:
         status, message = error_of(server.post("/v1/policies/strict/act", json=body))

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 import offline_rl as orl
@@ -49,9 +50,12 @@ class PinnedJob:
                 self.datasets.append(reference)
             return reference
         if _RUN_KEY.fullmatch(key) and isinstance(value, str):
+            with suppress(orl.NotFound):
+                self._run_folders.append(str(orl.find_policy(value).path))
+                return self._run_folders[-1]
             run_id, _, trial = value.partition("/")
             if not run_id.isalnum():
-                raise orl.NotAllowed(f"Here {key} is a run's id, or ID/TRIAL, unlike {value!r}.")
+                raise orl.NotAllowed(f"Here {key} is a run's id, ID/TRIAL or a promoted policy, unlike {value!r}.")
             self.warm_start_runs.append(run_id)
             self._run_folders.append(str(run_folder(policy_location(find_run(run_id), trial or None))))
             return self._run_folders[-1]

@@ -1,13 +1,15 @@
 """Promoted policies, and their actions."""
 
-from typing import Any, Self
+import re
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 import offline_rl as orl
 from offline_rl_api.app_state import service_of
 from offline_rl_api.policy_batcher import ActingOptions
+from offline_rl_api.request_models import REFERENCE
 from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, offset_page
 
 router = APIRouter(prefix="/v1/policies", tags=["policies"])
@@ -21,12 +23,17 @@ _PLURALS = {
 }
 
 
+def _if_registered(dataset: str | None) -> str | None:
+    return dataset if dataset is not None and re.fullmatch(REFERENCE, dataset) else None
+
+
 class PolicyVersion(BaseModel):
     name: str
     version: int
     promoted: str
     updates: int
-    dataset: str
+    dataset: Annotated[str | None, AfterValidator(_if_registered)]
+    """Null if the run named a folder."""
     fingerprint: str
     verdict: dict[str, Any] | None
     verdict_text: str | None

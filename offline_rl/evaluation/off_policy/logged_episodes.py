@@ -10,12 +10,11 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.action_pieces import UnsquashActions
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.space_merging import merged_spaces
-from offline_rl.episodes.spaces import AgentSpaces, Space, describe, leaves, shape_of, to_leaves
+from offline_rl.episodes.spaces import AgentSpaces, describe, leaves, to_leaves
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.off_policy.training_overlap import Hashes, row_hashes
@@ -59,7 +58,7 @@ class LoggedEpisodes:
         self._loader = self._open_loader()
         self.has_action_masks = self._loader.spec.has_action_masks
         self.state_columns = [*leaves(module.spaces.observation, "obs"), *self._loader.spec.connectors.reads]
-        self.action_bounds = _action_bounds(module)
+        self.action_bounds = module.action_bounds
 
     def _open_loader(self) -> DataLoader:
         module, memory = self._module, self._module.model.memory
@@ -146,22 +145,6 @@ def _to_environment(module: ModulePolicy, actions: Tensor) -> dict[str, Tensor]:
     for piece in _unsquash_pieces(module):
         piece.forward(window)
     return to_leaves(module.connectors.layout.space, window["action"], "action")
-
-
-def _action_bounds(module: ModulePolicy) -> tuple[Tensor, Tensor]:
-    """The low and high bounds of packed actions. A half-bounded number is standardised, and its bound with it."""
-
-    def shapes(space: Space) -> dict[str, tuple[int, ...]]:
-        return {name: shape_of(leaf) for name, leaf in leaves(space, "action").items()}
-
-    layout, recorded = module.connectors.layout, ActionLayout(module.spaces.action)
-    if layout.within_unit_box or shapes(layout.space) != shapes(recorded.space):
-        return layout.bounds()
-    window = Window({"mask": torch.ones(2, 1), "action": recorded.unpack(torch.stack(recorded.bounds())[:, None])})
-    for piece in _unsquash_pieces(module):
-        piece.inverse(window)
-    low, high = layout.pack(window["action"])[:, 0]
-    return low, high
 
 
 def check_covers(policy: AgentSpaces, logged: AgentSpaces, dataset: str) -> None:

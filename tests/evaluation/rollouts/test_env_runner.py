@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-import torch
+from scipy.stats import norm
 
 import offline_rl as orl
 from support.acting import untrained_policy
@@ -67,7 +67,9 @@ def test_a_live_episode_keeps_the_unscaled_action_and_a_recording_stores_the_sca
     assert live.state.steps == 40
 
     means = np.array([(policy.act(observation)[0] - 400) / 100 for observation in stored.observations[:-1]])
-    in_unit_box = torch.distributions.Normal(torch.tensor(means), 1).log_prob(torch.tensor(sampled))[:, 0].numpy()
+    # A clipped action has the probability of all that lies beyond its bound.
+    beyond = norm.logsf(1, np.sign(sampled) * means)
+    in_unit_box = np.where(abs(sampled) >= 1, beyond, norm.logpdf(sampled, means))[:, 0]
     assert stored.action_logps == pytest.approx(in_unit_box - math.log(100), abs=1e-4)
 
 

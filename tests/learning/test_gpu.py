@@ -90,8 +90,8 @@ def test_estimates_fitted_on_the_gpu_agree_with_those_on_the_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize("learners", [1, 2])
-@pytest.mark.parametrize("name", ["bc", "iql", "cql"])
-def test_learners_on_ray_train_stream_to_their_gpus_and_resume_exactly(name, learners, monkeypatch):
+@pytest.mark.parametrize(("name", "compiled"), [("bc", True), ("iql", False), ("cql", False)])
+def test_learners_on_ray_train_stream_to_their_gpus_and_resume_exactly(name, compiled, learners, monkeypatch):
     pytest.importorskip("ray")
     if torch.cuda.device_count() < learners:
         pytest.skip(f"it needs {learners} GPUs")
@@ -100,7 +100,9 @@ def test_learners_on_ray_train_stream_to_their_gpus_and_resume_exactly(name, lea
     resources = STREAMING | ON_GPU | {"learners": learners}
 
     def job(*callbacks):
-        return small_job(dataset, name, 40, {"log_every": 11}, resources=resources, callbacks=callbacks)
+        return small_job(
+            dataset, name, 40, {"log_every": 11, "compile": compiled}, resources=resources, callbacks=callbacks
+        )
 
     assert orl.train(job(), out="whole").record.software["device"] == "cuda"
     with pytest.raises(KeyboardInterrupt):

@@ -114,11 +114,3 @@ def test_if_one_rank_cannot_trace_both_go_on_eagerly(pair, sabotage, reason):
     assert any(reason in str(warning.message) for warning in warnings)
     assert_ranks_are_identical(pair)
     assert_identical(run.path, orl.train(job).path)
-
-
-@pytest.mark.slow
-def test_two_compiled_learners_end_where_two_eager_ones_do(pair):
-    dataset = data()
-    compiled = orl.train(job_for_two(dataset, "marwil", 12, {"compile": True}, LOCAL))
-    assert_ranks_are_identical(pair)
-    assert_close_runs(compiled, orl.train(job_for_two(dataset, "marwil", 12, resources=LOCAL)))

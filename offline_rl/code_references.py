@@ -12,8 +12,8 @@ from typing import Any, ParamSpec, Self, cast
 
 from pydantic import ValidationError, validate_call
 
+from offline_rl.allow_lists import check_code, is_within
 from offline_rl.errors import InputError, suggestion
-from offline_rl.restrictions import check_code, is_within
 from offline_rl.settings_base import explain
 
 Arguments = ParamSpec("Arguments")

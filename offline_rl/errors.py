@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable
 
-from offline_rl.credentials import hide_in_text
+from offline_rl.secret_redaction import hide_in_text
 
 
 class OfflineRLError(Exception):

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from offline_rl.allow_lists import restrict
 from offline_rl.errors import describe_error
 from offline_rl.formatting import number as format_number
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.registry.database import Tables
 from offline_rl.registry.home import home_folder, storage_folder
 from offline_rl.registry.version_queries import NAME
-from offline_rl.restrictions import restrict
 from offline_rl.sources.allowed_roots import check_source
 from offline_rl.sources.options import ImportOptions
 

@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, Step
-from offline_rl.algorithms.td3 import TD3Objective, TD3Settings
+from offline_rl.algorithms.td3_base import TD3Objective, TD3Settings
 from offline_rl.models.networks import Networks
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli import datasets, policies, serve
-from offline_rl.cli import runs as run_commands
+from offline_rl.cli.evaluate_report_export import evaluate, export, report
 from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, Force, MaxSteps, Name
 from offline_rl.cli.output import (
     JsonFlag,
@@ -194,7 +194,7 @@ def _train_sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> 
         raise OfflineRLError("\n".join(f"The trial {name} {reason}" for name, reason in result["failed"].items()))
 
 
-for command in (run_commands.evaluate, run_commands.report, run_commands.export, serve.serve):
+for command in (evaluate, report, export, serve.serve):
     app.command()(command)
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from offline_rl.cli.evaluate_report_export import RunArgument
 from offline_rl.cli.output import JsonFlag, format_table, print_result, stdout_to_stderr
-from offline_rl.cli.runs import RunArgument
 
 app = typer.Typer(help="Promote policies under a name, list them and roll them back.", no_args_is_help=True)
 

@@ -15,6 +15,7 @@ from pydantic import (
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.catalogue import as_algorithm, name_of
+from offline_rl.allow_lists import check_environment
 from offline_rl.code_references import Spec, reference_to
 from offline_rl.config.trials import SweepSettings, expand_trials
 from offline_rl.connectors.module_pipelines import as_function, describe
@@ -25,7 +26,6 @@ from offline_rl.evaluation.rollouts.callbacks import Callback, as_callback
 from offline_rl.fs.paths import AnyPath
 from offline_rl.learning.settings import ResourceSettings, Seed, TrainingSettings
 from offline_rl.models.settings import ModelSettings
-from offline_rl.restrictions import check_environment
 from offline_rl.settings_base import Settings
 from offline_rl.storage.dataset import Dataset
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from offline_rl.connectors.window import Window
-from offline_rl.episodes.placeholders import PlaceholderCounter, placeholder_mask
+from offline_rl.episodes.sentinel_values import PlaceholderCounter, placeholder_mask
 from offline_rl.episodes.spaces import Space, to_leaves
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import gymnasium as gym
 
+from offline_rl.allow_lists import check_environment
 from offline_rl.code_references import import_module, is_known, resolve
-from offline_rl.credentials import HIDDEN, hide_arguments
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
-from offline_rl.restrictions import check_environment
+from offline_rl.secret_redaction import HIDDEN, hide_arguments
 
 WRAPPERS = "gymnasium_wrappers"
 """The key of the environment argument that lists wrappers to apply, as (name, arguments) pairs."""

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offline_rl.episodes.block import Column, EpisodeBlock
+from offline_rl.episodes.source_table_naming import TableNaming, column_key
 from offline_rl.episodes.spaces import (
     AgentSpaces,
     Array,
@@ -21,7 +22,6 @@ from offline_rl.episodes.spaces import (
     map_space,
     shape_of,
 )
-from offline_rl.episodes.table_metadata import TableNaming, column_key
 from offline_rl.episodes.validation import first_row, stored_dtype
 from offline_rl.episodes.wide_table_packing import packed_like, repacked
 from offline_rl.errors import InputError

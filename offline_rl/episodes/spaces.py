@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from numpy.typing import NDArray
 
-from offline_rl.episodes.table_metadata import TableNaming
+from offline_rl.episodes.source_table_naming import TableNaming
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 

@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 
 from offline_rl.episodes.block import Column, EpisodeBlock
+from offline_rl.episodes.source_table_naming import PACKED, PACKED_LEAF
 from offline_rl.episodes.spaces import AgentSpaces, child_name
-from offline_rl.episodes.table_metadata import PACKED, PACKED_LEAF
 
 
 def packed_like(reference: AgentSpaces, spaces: AgentSpaces) -> AgentSpaces:

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 
 from offline_rl.evaluation.statistics import Interval, episodes_to_settle, rescaled
 from offline_rl.formatting import number
+from offline_rl.storage.continuing_task_detection import group_codes, is_running_log
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.running_log_detection import group_codes, is_running_log
-from offline_rl.times import duration_in_microseconds
+from offline_rl.time_parsing import duration_in_microseconds
 
 VerdictMeasure = Literal["return", "reward_per_step"]
 

@@ -11,8 +11,8 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import parse_qsl
 
-from offline_rl.credentials import HIDDEN, hide_in_text
 from offline_rl.errors import InputError, StorageError, suggestion
+from offline_rl.secret_redaction import HIDDEN, hide_in_text
 
 _S3_VARIABLES = {
     "access_key": ["AWS_ACCESS_KEY_ID"],

@@ -10,14 +10,14 @@ from offline_rl.fs.atomic import write_folder
 from offline_rl.fs.paths import AnyPath
 from offline_rl.fs.versioned_json import versioned_json
 from offline_rl.learning.checkpoint import TrainingState
-from offline_rl.policy.observation_ranges import Ranges
+from offline_rl.policy.out_of_range_check import Ranges
 from offline_rl.policy.saving import DESCRIPTION, FORMAT_VERSION, WEIGHTS
 from offline_rl.policy.tensor_files import decode_tensors
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.promoted_policies import PromotedPolicy, add_policy_version
 from offline_rl.registry.version_queries import check_name
+from offline_rl.runs.dataset_observation_ranges import ranges_in
 from offline_rl.runs.lineage import training_sets
-from offline_rl.runs.logged_ranges import ranges_in
 from offline_rl.runs.run import Run, open_run
 from offline_rl.runs.writer import checkpoint_folder
 

@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from offline_rl.allow_lists import check_code
 from offline_rl.code_references import Spec, reference_to
 from offline_rl.connectors.batch import Sequences
 from offline_rl.errors import suggestion
-from offline_rl.restrictions import check_code
 from offline_rl.settings_base import Settings
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.errors import InputError
 from offline_rl.models.distributions import ActionDistribution, per_choice
-from offline_rl.policy.clipped_actions import ClippedDistribution
+from offline_rl.policy.clipped_distribution import ClippedDistribution
 from offline_rl.policy.fallback import SwitchedDistribution
 
 

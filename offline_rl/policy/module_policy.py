@@ -15,6 +15,7 @@ from offline_rl.connectors.module_pipelines import Connectors, run_stages, total
 from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.episode import find_action_mask, flat_mask
 from offline_rl.episodes.infos import info_leaves
+from offline_rl.episodes.source_table_naming import TableNaming
 from offline_rl.episodes.spaces import (
     AgentSpaces,
     Array,
@@ -28,14 +29,13 @@ from offline_rl.episodes.spaces import (
     shape_of,
     to_leaves,
 )
-from offline_rl.episodes.table_metadata import TableNaming
 from offline_rl.episodes.validation import as_leaf_values, finite_numbers, first_row, stored_dtype, tensor_dtype
 from offline_rl.errors import InputError, warn
 from offline_rl.models.distributions import ActionDistribution
 from offline_rl.models.networks import PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.actor_protocol import ActorInput, Decision
-from offline_rl.policy.clipped_actions import ClippedDistribution, network_action_bounds
+from offline_rl.policy.clipped_distribution import ClippedDistribution, network_action_bounds
 from offline_rl.policy.exploration import Exploration, ExploringDistribution
 from offline_rl.policy.fallback import Fallback, SwitchedDistribution
 

@@ -14,7 +14,7 @@ from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.policy.actor_protocol import ActorInput, Decision
 from offline_rl.policy.module_policy import ModulePolicy, PolicyState
-from offline_rl.policy.observation_ranges import Ranges, outside_ranges
+from offline_rl.policy.out_of_range_check import Ranges, outside_ranges
 from offline_rl.policy.vocabulary import decode_action, encode_observation
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict
 
+from offline_rl.episodes.source_table_naming import FLAG_WORDS, PACKED, column_key
 from offline_rl.episodes.spaces import AgentSpaces, from_leaves, to_leaves
-from offline_rl.episodes.table_metadata import FLAG_WORDS, PACKED, column_key
 from offline_rl.errors import InputError, suggestion
 
 

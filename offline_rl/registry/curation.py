@@ -21,12 +21,12 @@ from offline_rl.registry.datasets import Reference, open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
 from offline_rl.registry.version_queries import check_name
 from offline_rl.sources.repairs import common_spaces, read_for_merging
+from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes, episode_table
 from offline_rl.storage.reader import ReadUnit, read_together
-from offline_rl.storage.running_log_detection import is_running_log
 from offline_rl.storage.source_interface import PartContent, Source, SourcePart
-from offline_rl.times import as_datetime
+from offline_rl.time_parsing import as_datetime
 
 _ORIGIN_KEYS_FOR_APPEND = ("options", "resolved", "time_limit", "files", "contents")
 

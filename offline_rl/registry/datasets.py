@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from offline_rl.allow_lists import Restrictions
 from offline_rl.distributed.engine import Engine
 from offline_rl.errors import InputError, NotFound, warn
 from offline_rl.formatting import listing
@@ -13,7 +14,6 @@ from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.cleanup import ScratchFolder, clear_leftovers
 from offline_rl.registry.usage_locks import runs_that_used
 from offline_rl.registry.version_queries import NAME, find_by_fingerprint, find_version, remove_versions
-from offline_rl.restrictions import Restrictions
 from offline_rl.storage import verification
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.manifest import MANIFEST

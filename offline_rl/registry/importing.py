@@ -20,7 +20,7 @@ from offline_rl.sources.format_detection import open_source
 from offline_rl.sources.options import ROLES, ImportOptions
 from offline_rl.sources.repairs import common_spaces, read_for_merging, read_repaired
 from offline_rl.sources.tables.reader import Workspace
-from offline_rl.sources.time_limits import find_time_limit
+from offline_rl.sources.truncation_detection import find_time_limit
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import content_hash
 from offline_rl.storage.manifest import EnvironmentSpec

@@ -7,12 +7,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from offline_rl.credentials import hide_in_text
 from offline_rl.errors import InputError, InUse, NotFound, suggestion
 from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.home import folder_at, home_folder, location_of
 from offline_rl.registry.schema import registry, versions
 from offline_rl.registry.usage_locks import is_in_use
+from offline_rl.secret_redaction import hide_in_text
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _MAX_SUGGESTION_CANDIDATES = 1000

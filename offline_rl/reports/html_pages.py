@@ -9,12 +9,12 @@ from typing import Any
 import jinja2
 
 from offline_rl.config.job_file import dump_job
-from offline_rl.credentials import hide_in_document
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.results import GAIN_TITLES, TITLES
 from offline_rl.formatting import number, sentence
 from offline_rl.fs.atomic import write_atomically
 from offline_rl.fs.paths import AnyPath, locate, open_input
+from offline_rl.secret_redaction import hide_in_document
 
 _REPORT_MARKER = {"offline_rl_report": 1}
 

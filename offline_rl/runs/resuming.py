@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from offline_rl.credentials import hide_in_document
 from offline_rl.errors import InputError
 from offline_rl.runs.run_record import RunRecord
+from offline_rl.secret_redaction import hide_in_document
 
 _CHANGEABLE_KEYS = (
     "training.updates",

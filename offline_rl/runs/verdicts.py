@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.credentials import hide_arguments
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.evaluation.statistics import around, margin_of_mean, rescaled
 from offline_rl.evaluation.verdict import Verdict, decide, more_episodes, unclear, verdict_sentence
 from offline_rl.runs.run_record import RunRecord
+from offline_rl.secret_redaction import hide_arguments
 
 _MIN_ROLLOUTS = 5
 _NEGLIGIBLE_TRUNCATED_SHARE = 0.01

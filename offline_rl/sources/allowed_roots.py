@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from offline_rl.allow_lists import Restrictions
 from offline_rl.errors import InputError, NotAllowed
 from offline_rl.fs.paths import AnyPath, locate
-from offline_rl.restrictions import Restrictions
 
 _CATALOGUES = ("d4rl", "minari")
 

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
+from offline_rl.allow_lists import check_environment
 from offline_rl.errors import InputError, suggestion
-from offline_rl.restrictions import check_environment
 from offline_rl.settings_base import Settings
-from offline_rl.times import as_zone, duration_in_microseconds
+from offline_rl.time_parsing import as_zone, duration_in_microseconds
 
 Format = Literal["minari", "d4rl", "d3rlpy", "npz", "rllib", "parquet", "csv", "jsonl", "json", "xlsx", "arrow"]
 BoundaryRule = Literal["any", "last-terminal", "timeouts"]

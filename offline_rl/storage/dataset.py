@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from offline_rl.credentials import hide_in_document
 from offline_rl.episodes.block_conversion import from_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.errors import NotFound
 from offline_rl.fs.paths import AnyPath, locate
+from offline_rl.secret_redaction import hide_in_document
 from offline_rl.storage.index import codes, episode_returns
 from offline_rl.storage.manifest import MANIFEST, DataFile, read_manifest
 from offline_rl.storage.parquet import open_parquet

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from pydantic import BaseModel
 
 from offline_rl.episodes.block import EpisodeBlock
-from offline_rl.episodes.placeholders import MIN_PLACEHOLDER_MAGNITUDE, PlaceholderCounter, placeholder_mask
+from offline_rl.episodes.sentinel_values import MIN_PLACEHOLDER_MAGNITUDE, PlaceholderCounter, placeholder_mask
 from offline_rl.episodes.spaces import AgentSpaces, Array, categories, leaves
 from offline_rl.episodes.validation import Locate, mask_positions
 from offline_rl.formatting import listing

@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
-from offline_rl.credentials import hide_in_document
 from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.block import EpisodeBlock, cut_by_size
 from offline_rl.episodes.space_merging import check_masks_fit
@@ -19,6 +18,7 @@ from offline_rl.episodes.validation import Locate, validate
 from offline_rl.errors import InputError
 from offline_rl.fs.atomic import write_atomically
 from offline_rl.fs.paths import AnyPath, share_file
+from offline_rl.secret_redaction import hide_in_document
 from offline_rl.storage.columns import block_to_table
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.fingerprint import fingerprint

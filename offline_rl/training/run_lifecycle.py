@@ -17,7 +17,6 @@ from offline_rl.algorithms.catalogue import name_of
 from offline_rl.code_references import PermissionNeeded, require_permission
 from offline_rl.config.job import Job
 from offline_rl.connectors.pipeline import DEFAULTS
-from offline_rl.credentials import hide_in_document
 from offline_rl.episodes.environments import EnvironmentUnavailable, WrongArguments
 from offline_rl.errors import InputError, NotAllowed, OfflineRLError, TrainingDiverged, warn
 from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
@@ -48,6 +47,7 @@ from offline_rl.runs.run import ANIMATION_FILE, Run
 from offline_rl.runs.run_record import RunRecord
 from offline_rl.runs.tensorboard import check_tensorboard
 from offline_rl.runs.writer import RunWriter
+from offline_rl.secret_redaction import hide_in_document
 from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.evaluation_budget import EvaluationBudget

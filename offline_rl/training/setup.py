@@ -30,8 +30,8 @@ from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.preflight import check_saved_form
 from offline_rl.policy.saving import Snapshot, load_fitted_state, stored_spaces
 from offline_rl.settings_base import memory_bytes
+from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
-from offline_rl.storage.running_log_detection import is_running_log
 from offline_rl.training.format_upgrades import models_agree, rescale_format_1_critics
 from offline_rl.training.scale_and_fallback_fitting import fit_fallback, fit_reward_scales
 from offline_rl.training.warm_start import WarmStart, find_warm_start, matched_by_name

@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import offline_rl as orl
 from offline_rl.algorithms.bc import BCObjective
-from offline_rl.algorithms.td3 import TD3Objective
+from offline_rl.algorithms.td3_base import TD3Objective
 from offline_rl.connectors.batch import map_tensors, tensors_in
 from offline_rl.learning import compiling
 from offline_rl.learning.flat_state import FlatState

@@ -8,7 +8,7 @@ import torch
 
 import offline_rl as orl
 from offline_rl.models.seen_states import SeenStates
-from offline_rl.storage.running_log_detection import is_running_log
+from offline_rl.storage.continuing_task_detection import is_running_log
 from support import reservoir
 from support.data import small_job
 from support.runs import Signals, assert_identical

@@ -11,8 +11,8 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import offline_rl as orl
-from offline_rl.credentials import HIDDEN, hide_arguments
 from offline_rl.fs.paths import locate
+from offline_rl.secret_redaction import HIDDEN, hide_arguments
 from support.data import small_job
 from support.runs import data
 

@@ -14,8 +14,8 @@ from filelock import Timeout
 import offline_rl as orl
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store, worker
-from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.jobs.store import StoredJob
+from offline_rl_api.jobs.worker_exchange_files import JobFiles
 from offline_rl_api.service_folders import remove_stale, service_folder
 from offline_rl_api.settings import ServiceSettings
 

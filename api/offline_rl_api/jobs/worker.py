@@ -18,8 +18,8 @@ import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store
-from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.jobs.tasks import run_job
+from offline_rl_api.jobs.worker_exchange_files import JobFiles
 
 STOPPED = 75
 """The exit status after a request to stop."""

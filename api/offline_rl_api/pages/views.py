@@ -8,8 +8,8 @@ from starlette.responses import Response
 import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api.jobs import store
-from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.jobs.run_folders import folder_of
+from offline_rl_api.jobs.worker_exchange_files import JobFiles
 from offline_rl_api.pages.rendering import redirect, render_page
 from offline_rl_api.rest import datasets, jobs, runs
 from offline_rl_api.rest.pagination import NameCursor, NumberCursor

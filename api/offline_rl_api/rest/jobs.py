@@ -7,7 +7,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from offline_rl_api.app_state import service_of
 from offline_rl_api.jobs import store
-from offline_rl_api.jobs.job_files import JobFiles
+from offline_rl_api.jobs.worker_exchange_files import JobFiles
 from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, page_of
 from offline_rl_api.rest.response_models import JobDetail, JobSummary, job_details
 

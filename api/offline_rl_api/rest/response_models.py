@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Json
 
-from offline_rl_api.jobs.job_files import JobFiles
 from offline_rl_api.jobs.store import Kind, Status, StoredJob
+from offline_rl_api.jobs.worker_exchange_files import JobFiles
 
 
 class _ResponseModel(BaseModel):

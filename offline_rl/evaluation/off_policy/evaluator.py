@@ -16,7 +16,7 @@ from offline_rl.evaluation.off_policy.gain_verdict import Gains, describe_gain, 
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
-from offline_rl.evaluation.off_policy.model_replay.evaluator import (
+from offline_rl.evaluation.off_policy.model_replay.checked_estimate import (
     ReplayAssessment,
     ReplayEvaluator,
     obstacle_to_replay,

@@ -16,7 +16,7 @@ from offline_rl.registry.datasets import open_dataset
 from offline_rl.settings_base import Settings
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes
-from offline_rl.times import duration_in_microseconds
+from offline_rl.time_parsing import duration_in_microseconds
 
 _NEGLIGIBLE_SHARE = 0.05
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel
 
-from offline_rl.credentials import hide_arguments
 from offline_rl.evaluation.statistics import mean_interval
+from offline_rl.secret_redaction import hide_arguments
 
 
 class Score(BaseModel):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.table_metadata import column_key
 from offline_rl.episodes.validation import first_row
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, Text, Tuple
 
+from offline_rl.episodes.source_table_naming import TableNaming
 from offline_rl.episodes.spaces import AgentSpaces, Space, child_name, from_leaves, to_leaves
-from offline_rl.episodes.table_metadata import TableNaming
-from offline_rl.sources.tables.partitioning import check_vocabulary
+from offline_rl.sources.tables.spill_by_episode import check_vocabulary
 
 _KEYS = {"obs": "observations", "action": "actions"}
 

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.episodes.source_table_naming import FLAG_WORDS
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.table_metadata import FLAG_WORDS
 from offline_rl.episodes.validation import Locate, any_in_row, first_row
 from offline_rl.errors import InputError
 from offline_rl.sources.size_limits import MAX_CELL_BYTES, too_large

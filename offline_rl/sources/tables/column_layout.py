@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.episodes.placeholders import PlaceholderCount
+from offline_rl.episodes.sentinel_values import PlaceholderCount
+from offline_rl.episodes.source_table_naming import PACKED_LEAF, column_key
 from offline_rl.episodes.spaces import child_name
-from offline_rl.episodes.table_metadata import PACKED_LEAF, column_key
 from offline_rl.episodes.validation import Locate
 from offline_rl.errors import InputError, suggestion
 from offline_rl.formatting import listing

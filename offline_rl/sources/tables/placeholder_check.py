@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from offline_rl.episodes.placeholders import PlaceholderCount, PlaceholderCounter
+from offline_rl.episodes.sentinel_values import PlaceholderCount, PlaceholderCounter
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ImportOptions

@@ -12,19 +12,19 @@ import numpy as np
 
 from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.episode import SINGLE_AGENT
-from offline_rl.episodes.placeholders import PlaceholderCounter
+from offline_rl.episodes.sentinel_values import PlaceholderCounter
+from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import AgentSpaces
-from offline_rl.episodes.table_metadata import column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ROLES, ImportOptions
 from offline_rl.sources.space_inference import DeclaredSpaces, resolve_spaces
 from offline_rl.sources.tables.block_building import BlockBuilder
 from offline_rl.sources.tables.column_layout import ColumnLayout, plan_layout
-from offline_rl.sources.tables.partitioning import PARTITIONS, Partitioner, Spill, TableStatistics
 from offline_rl.sources.tables.placeholder_check import check_placeholders
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES
 from offline_rl.sources.tables.sorted_rows import Slice
+from offline_rl.sources.tables.spill_by_episode import PARTITIONS, Partitioner, Spill, TableStatistics
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.table_spaces import check_mask_width, has_few_levels, table_spaces
 from offline_rl.storage.source_interface import FILE_BYTES, Source

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from offline_rl.episodes.table_metadata import column_key
+from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.errors import InputError, suggestion
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order

@@ -9,14 +9,14 @@ from urllib.parse import unquote
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
+from offline_rl.episodes.source_table_naming import PACKED_LEAF, TableNaming, column_key
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe
-from offline_rl.episodes.table_metadata import PACKED_LEAF, TableNaming, column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
 from offline_rl.sources.space_inference import DeclaredSpaces, action_leaf, observation_leaf
 from offline_rl.sources.tables.column_layout import ColumnLayout
-from offline_rl.sources.tables.partitioning import ActionStatistics, TableStatistics, check_vocabulary
+from offline_rl.sources.tables.spill_by_episode import ActionStatistics, TableStatistics, check_vocabulary
 
 _MAX_INTEGER_LEVELS = 100
 _MIN_SPAN_PER_LEVEL = 10

@@ -13,7 +13,7 @@ from offline_rl.sources.tables.sorted_rows import SortedRows
 from offline_rl.sources.tables.time_zones import CLOCK_CHANGE, near_a_clock_change
 from offline_rl.sources.tables.timestamps import NO_TIME
 from offline_rl.storage.warning_counts import WarningCounts
-from offline_rl.times import duration_in_microseconds
+from offline_rl.time_parsing import duration_in_microseconds
 
 _REQUIRED_ROLES = ("obs", "action", "reward", "cost")
 _LONG_GAP_FACTOR = 20

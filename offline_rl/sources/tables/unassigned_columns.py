@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.table_metadata import column_key
 from offline_rl.errors import InputError
 
 _EPISODE_WORDS = (

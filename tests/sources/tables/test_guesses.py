@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from offline_rl.storage.running_log_detection import is_running_log
+from offline_rl.storage.continuing_task_detection import is_running_log
 from support.data import outline, small_job, table, warned
 
 RANDOM = np.random.default_rng(0)

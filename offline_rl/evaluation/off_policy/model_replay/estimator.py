@@ -15,7 +15,7 @@ from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonit
 from offline_rl.evaluation.off_policy.results import Series
 from offline_rl.evaluation.statistics import SPLITS, Numbers
 from offline_rl.models.seen_states import SeenStates
-from offline_rl.storage.running_log_detection import group_codes, in_time_order
+from offline_rl.storage.continuing_task_detection import group_codes, in_time_order
 
 _CHAINS = 32
 _BURN_IN_PERIODS = 2

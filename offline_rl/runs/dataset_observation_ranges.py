@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from offline_rl.connectors.feature_kinds import is_image
-from offline_rl.episodes.placeholders import PlaceholderCounter, placeholder_mask
+from offline_rl.episodes.sentinel_values import PlaceholderCounter, placeholder_mask
 from offline_rl.episodes.space_merging import convert_block
 from offline_rl.episodes.spaces import AgentSpaces, Array, leaves
-from offline_rl.policy.observation_ranges import Ranges
+from offline_rl.policy.out_of_range_check import Ranges
 from offline_rl.storage.dataset import Dataset
 
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from offline_rl.episodes.placeholders import PlaceholderCounter, placeholder_mask
+from offline_rl.episodes.sentinel_values import PlaceholderCounter, placeholder_mask
+from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import Array
-from offline_rl.episodes.table_metadata import column_key
 from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.errors import InputError
 from offline_rl.sources.size_limits import MAX_CATEGORIES
@@ -29,7 +29,7 @@ from offline_rl.sources.tables.unassigned_columns import refuse_episode_column, 
 from offline_rl.storage.columns import from_binary, to_binary
 from offline_rl.storage.source_interface import FILE_BYTES
 from offline_rl.storage.warning_counts import WarningCounts
-from offline_rl.times import as_zone
+from offline_rl.time_parsing import as_zone
 
 PARTITIONS = 4096
 _ROWS_PER_KEY = 4096

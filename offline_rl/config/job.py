@@ -6,6 +6,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    FiniteFloat,
     NonNegativeInt,
     PlainSerializer,
     PositiveInt,
@@ -147,6 +148,8 @@ class Job(Settings):
     """Lets every input and target piece view at least this many earlier steps."""
     fallback: bool | Literal["auto"] = "auto"
     """Outside the log's states, act as a clone of the log. `auto` is true for a running log, except with `bc`."""
+    limits: dict[str, FiniteFloat | Literal["log"]] = {}
+    """For an outcome column, the most that the policy may cause: a number, or `log` for no more than the log does."""
     training: TrainingSettings = TrainingSettings()
     resources: ResourceSettings = ResourceSettings()
     evaluation: EvaluationSettings = EvaluationSettings()

@@ -57,7 +57,9 @@ def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[st
     algorithm = job.algorithm
     fields = type(algorithm).model_fields
     new_defaults = {key: fields[key].default for key in _ADDED_TO_ALGORITHMS if key in fields}
-    stored = {"fallback": False} | stored | {"algorithm": new_defaults | old_defaults | stored["algorithm"]}
+    stored = (
+        {"fallback": False, "limits": {}} | stored | {"algorithm": new_defaults | old_defaults | stored["algorithm"]}
+    )
     inherited = {key: stored["algorithm"][key] for key in old_defaults.keys() - algorithm.model_fields_set}
     update: dict[str, Any] = {"algorithm": algorithm.model_copy(update=inherited)}
     update["model"] = _model_as_stored(job.model, stored["model"])
@@ -74,7 +76,7 @@ def as_format_1(job: Job) -> dict[str, Any]:
     """The job as format 1 wrote it, by which a sweep of that format recognises its finished trials."""
     document = job.model_dump(mode="json", fallback=repr)
     added_settings: list[tuple[Settings, dict[str, Any], Sequence[str]]] = [
-        (job, document, ["fallback"]),
+        (job, document, ["fallback", "limits"]),
         (job.algorithm, document["algorithm"], _ADDED_TO_ALGORITHMS),
         (job.evaluation.estimates, document["evaluation"]["estimates"], ["max_seconds"]),
         (job.training, document["training"], ["compile"]),

@@ -18,8 +18,8 @@ _SOURCE_HELP = (
 )
 _COLUMN_HELP = (
     "Which columns or arrays play a role: episode, step, time, group, agent, obs, next_obs, action, reward, cost, "
-    "terminated, truncated, done, start, action_prob, action_logp, action_mask, info or extra. COLUMNS is a name, a "
-    "comma list or a glob; not:NAME inverts a flag. Repeatable."
+    "outcome, terminated, truncated, done, start, action_prob, action_logp, action_mask, info or extra. COLUMNS is a "
+    "name, a comma list or a glob; not:NAME inverts a flag. Repeatable."
 )
 
 

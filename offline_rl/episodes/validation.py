@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
 from offline_rl.episodes.block import EpisodeBlock
+from offline_rl.episodes.outcomes import OUTCOME_PREFIX
 from offline_rl.episodes.spaces import Array, Leaf, categories, leaves
 from offline_rl.errors import InputError
 
@@ -67,9 +68,13 @@ def validate(block: EpisodeBlock, locate: Locate) -> None:
     for name, column in block.columns.items():
         values = column.values
         leaf = space_columns.get(name)
+        is_outcome = name.startswith(OUTCOME_PREFIX)
+        if is_outcome and (values.ndim > 1 or (column.present != block.columns["env_step"].present).any()):
+            raise InputError(f"{name} is an outcome, so every step of every episode needs one number for it.")
         # Learners work in float32, where a larger number is infinite too.
-        must_be_finite = values.dtype.kind == "f" and (leaf is not None or name in ("reward", "action_logp"))
-        if must_be_finite and (row := first_row(~(np.abs(values) <= np.float64(_FLOAT32_MAX)))) is not None:
+        must_be_finite = leaf is not None or is_outcome or name in ("reward", "action_logp")
+        is_checked = must_be_finite and values.dtype.kind == "f"
+        if is_checked and (row := first_row(~(np.abs(values) <= np.float64(_FLOAT32_MAX)))) is not None:
             problem = "NaN" if np.isnan(values[row]).any() else "infinite"
             raise InputError(f"{name} is {problem} at {locate(row)}. Mend or remove that step, then try again.")
         if leaf is not None and not isinstance(leaf, Box):

@@ -160,6 +160,11 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
     warnings = []
     if not agree:
         warnings.append("The datasets name different environments or reference scores, so the merged one has none.")
+    outcomes = [set(parent.outcomes) for parent in parents]
+    if unshared := sorted(set.union(*outcomes) - set.intersection(*outcomes)):
+        warnings.append(
+            f"Only some of the datasets have these outcomes, so the merged one lacks them: {listing(unshared)}."
+        )
     origin: dict[str, Any] = {"format": "merge", "parents": [parent_record(parent) for parent in parents]}
     source = Source(
         parts=parts,

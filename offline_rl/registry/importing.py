@@ -1,6 +1,7 @@
 """Imports a source as a new version, or appends it to the newest one."""
 
 import difflib
+import fnmatch
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from offline_rl.distributed.engine import Engine
+from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, warn
 from offline_rl.fs.paths import AnyPath
@@ -99,6 +101,8 @@ def _write_source(
         warn(f"There is no dataset {name!r} to append to, so this starts one.{hint}")
     parent_origin = {} if parent is None else parent.manifest.origin
     settings = _with_saved_options(user_options, parent_origin)
+    if parent is not None:
+        settings = _with_outcomes_of(parent, settings, user_options.columns.get("outcome", []))
     workspace = Workspace(description, draft.scratch, draft.runner, None if parent is None else parent.spaces)
     opened = open_source(source, settings, workspace, parent_origin.get("files", []))
     if opened is None:
@@ -172,6 +176,20 @@ def _with_saved_options(user_options: ImportOptions, origin: dict[str, Any]) -> 
         # A role that is newer than the dataset has no column in it.
         resolved = resolved | {"columns": {role: [] for role in ROLES} | resolved["columns"]}
     return ImportOptions(**origin["options"] | resolved | overrides)
+
+
+def _with_outcomes_of(parent: Dataset, options: ImportOptions, requested: list[str]) -> ImportOptions:
+    """New episodes get the parent's outcomes, even where its other columns are found anew, as for arrays or a merge."""
+    outcomes = list(parent.outcomes)
+    keys = list(map(column_key, outcomes))
+    for pattern in requested:
+        for key in filter(None, map(column_key, [] if column_key(pattern) in keys else pattern.split(","))):
+            if key not in keys and not fnmatch.filter(keys, key):
+                raise InputError(
+                    f"The episodes of {parent.reference} have no outcome {key!r}, so new ones cannot add it. Import "
+                    "everything again without --append."
+                )
+    return options.model_copy(update={"columns": options.columns | {"outcome": outcomes}}) if outcomes else options
 
 
 def _prepare_append(parent: Dataset, source: Source, draft: Draft) -> Source:

@@ -23,6 +23,7 @@ ROLES = (
     "action",
     "reward",
     "cost",
+    "outcome",
     "terminated",
     "truncated",
     "done",

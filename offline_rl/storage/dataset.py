@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from offline_rl.episodes.block_conversion import from_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
+from offline_rl.episodes.outcomes import OUTCOME_PREFIX
 from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.errors import NotFound
 from offline_rl.fs.paths import AnyPath, locate
@@ -54,6 +55,16 @@ class Dataset:
         """The spaces of each agent. The one agent of a single-agent dataset is called "agent"."""
         pairs = [AgentSpaces.from_json(pair) for pair in self.manifest.spaces]
         return {agent: pairs[spaces_index] for agent, spaces_index in self.manifest.agents.items()}
+
+    @property
+    def outcomes(self) -> dict[str, str]:
+        """The stored column of each outcome that every step has, by the outcome's name."""
+        files = self.manifest.files
+        return {
+            column.removeprefix(OUTCOME_PREFIX): column
+            for column in files[0].columns
+            if column.startswith(OUTCOME_PREFIX) and all(column in file.columns for file in files)
+        }
 
     @cached_property
     def index(self) -> pa.Table:
@@ -149,6 +160,7 @@ class Dataset:
                 }
                 for agent, spaces in self.spaces.items()
             },
+            "outcomes": self.outcomes,
             "environment": hide_in_document(environment),
             "reference_scores": None if manifest.reference_scores is None else manifest.reference_scores.model_dump(),
             "bytes": sum(file.bytes for file in manifest.files),

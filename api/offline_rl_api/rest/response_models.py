@@ -39,6 +39,8 @@ class VersionDetail(Version, extra="allow"):
     lengths: Spread
     ends: dict[str, int]
     agents: dict[str, dict[str, Any]]
+    outcomes: dict[str, str]
+    """The stored column of each outcome, by its name."""
     origin: dict[str, Any]
     warnings: list[str]
 

@@ -14,7 +14,7 @@ from offline_rl.connectors.action_pieces import UnsquashActions
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.space_merging import merged_spaces
-from offline_rl.episodes.spaces import AgentSpaces, describe, leaves, to_leaves
+from offline_rl.episodes.spaces import AgentSpaces, Array, describe, leaves, to_leaves
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.off_policy.training_overlap import Hashes, row_hashes
@@ -106,6 +106,22 @@ class LoggedEpisodes:
         if self.has_action_masks:
             names.append("action_mask")
         return self._per_raw_step(lambda window: self._recorded(window) | {name: window[name] for name in names})
+
+    def outcome_steps(self) -> dict[str, Array]:
+        """Each of the dataset's outcomes by its name, as float64 [steps]."""
+        columns = self._dataset.outcomes
+        if not columns:
+            return {}
+        chunks: dict[str, list[Array]] = {name: [] for name in columns}
+        start = 0
+        for unit in self._dataset.read_units():
+            chosen = self.chosen[start : start + len(unit.trajectories)]
+            start += len(chosen)
+            if chosen.any():
+                block = unit.read(columns.values()).select(chosen)
+                for name, stored in columns.items():
+                    chunks[name].append(block.columns[stored].values[block.columns[stored].present])
+        return {name: np.concatenate(values, dtype=np.float64) for name, values in chunks.items()}
 
     def step_hashes(self) -> Hashes:
         """[steps]: a hash of each step's observation and action."""

@@ -21,7 +21,7 @@ from offline_rl.sources.tables.streams import BATCH_BYTES
 _NESTABLE_ROLES = ("obs", "next_obs", "action")
 _ESSENTIAL_ROLES = (*_NESTABLE_ROLES, "reward", "cost", *FLAG_ROLES)
 _SCALAR_ROLES = ("episode", "step", "time", "group", "agent", "action_logp", "cost")
-_UNSQUEEZED_ROLES = ("obs", "next_obs", "action_mask", "info", "extra")
+_UNSQUEEZED_ROLES = ("obs", "next_obs", "action_mask", "outcome", "info", "extra")
 
 
 class ArrayColumns:

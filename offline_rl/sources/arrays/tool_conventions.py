@@ -37,7 +37,7 @@ class StepArrays:
     def with_roles(self, **roles: str) -> "StepArrays":
         """Adds default roles; the user's choice of a role or an array wins. An empty name means no array has it."""
         user_columns = self.options.columns
-        user_arrays = {name for names in user_columns.values() for name in names}
+        user_arrays = {name for role, names in user_columns.items() if role != "outcome" for name in names}
         columns = {role: [name] if name else [] for role, name in roles.items() if name not in user_arrays}
         return replace(self, options=self.options.model_copy(update={"columns": columns | user_columns}))
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from offline_rl.episodes.block import Column, EpisodeBlock, label_table
 from offline_rl.episodes.episode import SINGLE_AGENT
+from offline_rl.episodes.outcomes import OUTCOME_PREFIX
 from offline_rl.episodes.spaces import AgentSpaces, Array, categories, shape_of
 from offline_rl.episodes.validation import Locate, any_in_row, as_leaf_values, first_row
 from offline_rl.errors import InputError
@@ -67,7 +68,7 @@ class BlockBuilder:
                 final_rows = closing[bounds.has_next_obs]
                 values[final_rows] = rows.values[f"next_{field.name}"][bounds.lasts[bounds.has_next_obs]]
                 present[final_rows] = True
-            elif field.role not in ("obs", "action", "reward", "cost"):
+            elif field.role not in ("obs", "action", "reward", "cost", "outcome"):
                 present &= ~any_in_row(rows.missing(field))[sources]
             values[~present] = 0
             columns |= self._block_columns(field, Column(values, present), columns, rows, locate)
@@ -92,6 +93,8 @@ class BlockBuilder:
             case "reward" | "cost":
                 # Adding zero turns -0.0 into 0.0, which the fingerprint would tell apart.
                 return {"reward": Column(values.ravel() * (1 if field.role == "reward" else -1) + 0.0, present)}
+            case "outcome":
+                return {OUTCOME_PREFIX + field.name.removeprefix("outcome."): Column(values.ravel() + 0.0, present)}
             case "action_logp":
                 return {"action_logp": Column(values.ravel(), present)}
             case "action_prob":

@@ -152,6 +152,15 @@ def as_flags(column: pa.Array, name: str, locate: Locate, inverted: bool) -> Arr
     return flags
 
 
+def as_outcomes(column: pa.Array, name: str, locate: Locate) -> Array:
+    """Returns floats, with 0 and 1 for flags, and NaN for missing cells."""
+    if is_text(column.type):
+        is_number = pc.match_substring_regex(number_text(column, _ALL_FLAG_WORDS), _NUMBER)
+        problem = "but an outcome is a number or a flag. Mend it, or keep the column with --column info=."
+        refuse(column, pc.invert(is_number), name, locate, problem)
+    return as_numbers(column, name, locate, _ALL_FLAG_WORDS).astype(np.float64)
+
+
 def as_strings(column: pa.Array, name: str, locate: Locate) -> pa.Array:
     """Returns strings, with null for blanks. A whole number gives the same string whether it is written 7 or 7.0."""
     if pa.types.is_null(column.type):

@@ -23,7 +23,7 @@ from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.size_limits import MAX_CELL_BYTES, too_large
 from offline_rl.sources.tables import cells
 from offline_rl.sources.tables.nested_cells import check_depth, is_list, is_text, looks_nested, parse_nested
-from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, pair_next_obs
+from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, pair_next_obs, spellings
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.timestamps import guess_format
 
@@ -150,6 +150,7 @@ def plan_layout(
     fields = []
     for role in ("obs", "action", "action_mask", "action_prob", "action_logp", "reward", "cost", "info", "extra"):
         fields += _role_fields(role, roles.get(role, []), sample, categorical)
+    fields += [_outcome_field(name, sample, options) for name in roles.get("outcome", [])]
     successors = pair_next_obs(roles["obs"], roles.get("next_obs", []))
     fields += [
         replace(field, name=f"next_{field.name}", columns=tuple(successors[column] for column in field.columns))
@@ -304,6 +305,18 @@ def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[s
     if fields and role in ("reward", "cost", "action_logp") and math.prod(fields[0].shape) > 1:
         raise InputError(f"The {role} must be one number per row, but {names[0]!r} has the shape {fields[0].shape}.")
     return fields
+
+
+def _outcome_field(column: str, sample: Sample, options: ImportOptions) -> StoredField:
+    values, locate = sample[column]
+    if len(values) and looks_nested(values):
+        values = parse_nested(values, column, locate)
+    # The option's spelling names the outcome, since files may differ in their letter case.
+    name = spellings(options.columns["outcome"]).get(column_key(column), column)
+    fields = list(_leaf_fields(StoredField(f"outcome.{name}", (column,)), values, False))
+    if len(fields) != 1 or fields[0].path or math.prod(fields[0].shape) > 1:
+        raise InputError(f"An outcome is one number or flag per row, but {column!r} holds more than that.")
+    return fields[0]
 
 
 def _is_scalar(field: StoredField) -> bool:

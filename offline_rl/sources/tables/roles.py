@@ -13,7 +13,7 @@ from offline_rl.sources.files import natural_order
 INVERTED = "not:"
 END_ROLES = ("terminated", "truncated", "done")
 FLAG_ROLES = (*END_ROLES, "start")
-_MULTI_COLUMN_ROLES = ("obs", "next_obs", "action", "action_mask", "info", "extra")
+_MULTI_COLUMN_ROLES = ("obs", "next_obs", "action", "action_mask", "outcome", "info", "extra")
 _ALTERNATIVES = (("reward", "cost"), ("action_logp", "action_prob"))
 
 # In order of preference. ReAgent's tables have a `step` that is not the step's number.
@@ -57,7 +57,8 @@ def assign_roles(names: Sequence[str], user_columns: Mapping[str, list[str]], so
             raise InputError(f"Give either {pair[0]} or {pair[1]}, not both.")
     for role in _ALIASES:
         if role not in roles and not any(role in pair and any(map(roles.get, pair)) for pair in _ALTERNATIVES):
-            taken = {name.removeprefix(INVERTED) for columns in roles.values() for name in columns}
+            # Naming a column as an outcome does not take it from the role that its name suggests.
+            taken = {name.removeprefix(INVERTED) for other in roles.keys() - {"outcome"} for name in roles[other]}
             # A time or a group may be an observation too, but only if the user says so.
             roles[role] = _match_aliases([name for name in names if name not in taken], role, names, source)
     if lacking := [role for role in ("obs", "action") if not roles[role]]:
@@ -79,12 +80,18 @@ def aliases(role: str) -> list[str]:
 
 
 def role_of(name: str, user_columns: Mapping[str, list[str]]) -> str | None:
-    """The role for which a column is named exactly, by the user or by an alias."""
+    """The role, other than outcome, for which a column is named exactly, by the user or by an alias."""
     key = column_key(name)
     for role, patterns in user_columns.items():
-        if key in {column_key(part) for pattern in patterns for part in pattern.split(",")}:
+        if role != "outcome" and key in spellings(patterns):
             return role
     return next((role for role in _ALIASES if role not in user_columns and key in aliases(role)), None)
+
+
+def spellings(patterns: Sequence[str]) -> dict[str, str]:
+    """How the user wrote each column's name, by its key."""
+    names = [name.strip() for pattern in patterns for name in (pattern, *pattern.split(","))]
+    return {column_key(name): name for name in names}
 
 
 def pair_next_obs(observations: list[str], successors: list[str]) -> dict[str, str]:

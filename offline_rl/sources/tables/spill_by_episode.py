@@ -34,7 +34,7 @@ from offline_rl.time_parsing import as_zone
 PARTITIONS = 4096
 _ROWS_PER_KEY = 4096
 _MAX_DISTINCT_ACTIONS = 1000
-_PLACEHOLDER_ROLES = ("obs", "next_obs", "action", "reward", "cost")
+_PLACEHOLDER_ROLES = ("obs", "next_obs", "action", "reward", "cost", "outcome")
 _OPTIONAL_ROLES = ("info", "extra", "action_prob", "action_logp", "action_mask")
 
 
@@ -314,7 +314,9 @@ class Partitioner:
                 vocabulary.update(pc.unique(strings).drop_null().to_pylist())
                 check_vocabulary(field.source(), vocabulary)
             return strings
-        if len(sources) == 1:
+        if field.role == "outcome" and not field.shape:
+            values, present = cells.as_outcomes(sources[0], field.source(), rows.locate), None
+        elif len(sources) == 1:
             values, present = cells.as_arrays(
                 sources[0], field.shape, field.dtype, field.exact, field.source(), rows.locate
             )
@@ -342,7 +344,7 @@ class Partitioner:
                 return repr(field.source(element))
             return element_name(field.source(), field.shape, element)
 
-        counter = PlaceholderCounter(is_reward=field.role in ("reward", "cost"))
+        counter = PlaceholderCounter(is_reward=field.role in ("reward", "cost", "outcome"))
         self._statistics.placeholder_counters.setdefault(name, counter).add(values, column_name, rows.locate)
         return values
 

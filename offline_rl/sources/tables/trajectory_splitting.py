@@ -15,7 +15,7 @@ from offline_rl.sources.tables.timestamps import NO_TIME
 from offline_rl.storage.warning_counts import WarningCounts
 from offline_rl.time_parsing import duration_in_microseconds
 
-_REQUIRED_ROLES = ("obs", "action", "reward", "cost")
+_REQUIRED_ROLES = ("obs", "action", "reward", "cost", "outcome")
 _LONG_GAP_FACTOR = 20
 _MAX_FILE_SWITCHES = 10
 
@@ -139,7 +139,7 @@ class TrajectorySplitter:
         return full
 
     def _undo_reward_delay(self, linked: Array, closing: Array) -> Array:
-        """Moves each reward back to its action's row. Returns the rows whose reward lies past their episode's end."""
+        """Moves rewards and outcomes back to their action's row. Returns the rows whose reward lies past the end."""
         if not (delay := self._options.reward_delay):
             return self._all_false
         rows = self._rows
@@ -154,8 +154,9 @@ class TrajectorySplitter:
         self._warning_counts.add_rows(
             "Rewards that follow no action of their episode, left out: {}.", orphaned, rows.locate
         )
-        rows.values[field.name] = rewards[reward_rows]
-        self._missing[field] = self._missing[field][reward_rows]
+        for delayed in (field, *self._layout.of("outcome")):
+            rows.values[delayed.name] = rows.values[delayed.name][reward_rows]
+            self._missing[delayed] = self._missing[delayed][reward_rows]
         unrewarded: Array = ~has_reward & ~closing
         self._warning_counts.add_rows("Actions whose reward was not logged, left out: {}.", unrewarded, rows.locate)
         return unrewarded

@@ -5,6 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 FLAG_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+CATEGORY_BLANKS = ("", "n/a", "#n/a", "nan", "<na>", "null", "\\n")
+"""In lower case, how a missing category is written. NA, none and - may well be categories."""
+OTHER = "<other>"
+"""The word of the category that an observation's unknown and rarest values share."""
 PACKED = "Numbers"
 """The observation key of the vector that holds a wide table's numeric columns. No `column_key` has a capital."""
 PACKED_LEAF = f"obs.{PACKED}"
@@ -25,6 +29,14 @@ class TableNaming:
     """The categorical leaves whose words are numbers, such as prices."""
     packed: list[str] = field(default_factory=list)
     """The keys of the columns that make up the observation's `PACKED` vector, in its order."""
+
+    def observed_vocabularies(self) -> dict[str, list[str]]:
+        return {leaf: words for leaf, words in self.vocabularies.items() if leaf.startswith("obs")}
+
+    def other_codes(self) -> dict[str, int]:
+        """The code of `OTHER` in each of the observation's leaves that has it."""
+        observed = sorted(self.observed_vocabularies().items())
+        return {leaf: words.index(OTHER) for leaf, words in observed if OTHER in words}
 
     def values_of(self, leaf: str) -> Sequence[str | int | float]:
         """The original value of each code of a categorical leaf."""

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from offline_rl.episodes.block import Column, EpisodeBlock
-from offline_rl.episodes.source_table_naming import TableNaming, column_key
+from offline_rl.episodes.source_table_naming import OTHER, TableNaming, column_key
 from offline_rl.episodes.spaces import (
     AgentSpaces,
     Array,
@@ -54,7 +54,7 @@ def merged_spaces(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
         if not compatible:
             raise InputError(f"The {role} spaces cannot be combined: {describe(left)} and {describe(right)}.")
         merged_leaves = (
-            Discrete(len(vocabularies[name])) if name in vocabularies else _covering_leaf(leaf, right_leaves[name])
+            Discrete(len(vocabularies[name])) if name in vocabularies else covering_leaf(leaf, right_leaves[name])
             for name, leaf in left_leaves.items()
         )
         return map_space(lambda _: next(merged_leaves), left)
@@ -144,7 +144,7 @@ def _leaf_signature(leaf: Leaf) -> object:
     return type(leaf), leaf.shape, "float" if dtype.kind == "f" else dtype
 
 
-def _covering_leaf(left: Leaf, right: Leaf) -> Leaf:
+def covering_leaf(left: Leaf, right: Leaf) -> Leaf:
     if isinstance(left, Box) and isinstance(right, Box):
         low, high = np.minimum(left.low, right.low), np.maximum(left.high, right.high)
         return Box(low, high, left.shape, low.dtype.type)
@@ -158,8 +158,14 @@ def _covering_leaf(left: Leaf, right: Leaf) -> Leaf:
     return MultiDiscrete(count.reshape(left.shape), start=start.reshape(left.shape))
 
 
+def codes_in(words: pa.Array, vocabulary: list[str]) -> pa.Array:
+    """Each word's code. An unknown word gets that of `OTHER`, or null if the vocabulary has none."""
+    codes = pc.index_in(words, pa.array(vocabulary, pa.string()))
+    return codes.fill_null(vocabulary.index(OTHER)) if OTHER in vocabulary else codes
+
+
 def convert_block(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
-    """Re-encodes a block for `spaces`, which must cover the block's spaces."""
+    """Re-encodes a block for `spaces`, which must cover the block's spaces, if only by `OTHER`."""
     if "action_mask" in block.columns:
         check_masks_fit(block.spaces, spaces)
     columns = repacked(block, spaces)
@@ -173,8 +179,7 @@ def convert_block(block: EpisodeBlock, spaces: AgentSpaces) -> EpisodeBlock:
             values = _as_choices(columns[name], spaces.naming.values_of(name))
         elif name in spaces.naming.vocabularies:
             old_vocabulary = pa.array(block.spaces.naming.vocabularies[name])
-            new_vocabulary = pa.array(spaces.naming.vocabularies[name])
-            values = pc.index_in(old_vocabulary, new_vocabulary).to_numpy()[values] * present
+            values = codes_in(old_vocabulary, spaces.naming.vocabularies[name]).to_numpy()[values] * present
         elif name in block.spaces.naming.numeric:
             numbers = np.array(block.spaces.naming.values_of(name))[values] * present
             values = numbers.reshape(len(numbers), *shape_of(leaf))

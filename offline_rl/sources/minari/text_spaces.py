@@ -9,7 +9,7 @@ from gymnasium.spaces import Dict, Discrete, Text, Tuple
 
 from offline_rl.episodes.source_table_naming import TableNaming
 from offline_rl.episodes.spaces import AgentSpaces, Space, child_name, from_leaves, to_leaves
-from offline_rl.sources.tables.spill_by_episode import check_vocabulary
+from offline_rl.sources.tables.vocabularies import refuse_too_many
 
 _KEYS = {"obs": "observations", "action": "actions"}
 
@@ -38,7 +38,7 @@ def with_categories(declared: AgentSpaces, episodes: Iterable[Mapping[str, Any]]
         values = _by_leaf(episode, structure)
         for name, vocabulary in vocabularies.items():
             vocabulary.update(map(_normalise, values[name]))
-            check_vocabulary(name, vocabulary)
+            refuse_too_many(name, vocabulary)
     return spaces()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from offline_rl.episodes.source_table_naming import FLAG_WORDS
+from offline_rl.episodes.source_table_naming import CATEGORY_BLANKS, FLAG_WORDS
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate, any_in_row, first_row
 from offline_rl.errors import InputError
@@ -16,8 +16,7 @@ from offline_rl.sources.tables.nested_cells import is_list, is_text
 
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)$"
 _BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-"])
-# NA, none and - may well be categories.
-_CATEGORY_BLANKS = pa.array(["", "n/a", "#n/a", "nan", "<na>", "null", "\\n"])
+_CATEGORY_BLANKS = pa.array(CATEGORY_BLANKS)
 _ALL_FLAG_WORDS = FLAG_WORDS | {"t": 1, "y": 1, "f": 0, "n": 0}
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.episodes.space_merging import codes_in
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.sources.files import natural_order
@@ -79,7 +80,7 @@ class SortedRows:
         elif vocabulary is None:
             self.values[field.name] = self._encode_labels(field.name, pa.chunked_array([column]))[order]
         else:
-            codes = pc.index_in(column, pa.array(vocabulary, pa.string())).fill_null(-1)
+            codes = pc.if_else(column.is_valid(), codes_in(column, vocabulary), -1)
             self.values[field.name] = codes.to_numpy().astype(np.int64)[order]
         if field.dtype == "category" or field.exact:
             self.present[field.name] = column.is_valid().to_numpy(zero_copy_only=False)[order]

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.time_zones import HOUR, LocalClock, refuse_clock_change, written_offsets
 from offline_rl.sources.tables.timestamps import NO_TIME, as_times
 from offline_rl.sources.tables.unassigned_columns import refuse_episode_column, refuse_group_column
+from offline_rl.sources.tables.vocabularies import count_categories, refuse_too_many
 from offline_rl.storage.columns import from_binary, to_binary
 from offline_rl.storage.source_interface import FILE_BYTES
 from offline_rl.storage.warning_counts import WarningCounts
@@ -69,7 +71,8 @@ class TableStatistics(BaseModel):
     """What the first pass learned about some streams."""
 
     spills: list[Spill] = []
-    vocabularies: dict[str, set[str]] = {}
+    categories: dict[str, Counter[str]] = {}
+    """How often each word occurs, by field."""
     actions: dict[str, ActionStatistics] = {}
     placeholder_counters: dict[str, PlaceholderCounter] = {}
     """By field. A next observation counts with its observation."""
@@ -310,9 +313,10 @@ class Partitioner:
                 ]
             strings = cells.as_strings(sources[0], field.source(), rows.locate)
             if field.role != "info":
-                vocabulary = self._statistics.vocabularies.setdefault(field.name.removeprefix("next_"), set())
-                vocabulary.update(pc.unique(strings).drop_null().to_pylist())
-                check_vocabulary(field.source(), vocabulary)
+                counts = self._statistics.categories.setdefault(field.name.removeprefix("next_"), Counter())
+                count_categories(counts, strings)
+                if field.role == "action":
+                    refuse_too_many(field.source(), counts)
             return strings
         if field.role == "outcome" and not field.shape:
             values, present = cells.as_outcomes(sources[0], field.source(), rows.locate), None
@@ -366,10 +370,3 @@ class Partitioner:
 def _refuse_missing(missing: Array, name: str, locate: Locate) -> None:
     if missing.any():
         raise InputError(f"{name!r} is missing at {locate(int(missing.argmax()))}, so the row belongs to no episode.")
-
-
-def check_vocabulary(column: str, vocabulary: set[str]) -> None:
-    if len(vocabulary) > MAX_CATEGORIES:
-        raise InputError(
-            f"{column!r} holds text with more than {MAX_CATEGORIES:,} different values, which is the limit."
-        )

@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -16,7 +17,8 @@ from offline_rl.formatting import listing
 from offline_rl.sources.files import natural_order
 from offline_rl.sources.space_inference import DeclaredSpaces, action_leaf, observation_leaf
 from offline_rl.sources.tables.column_layout import ColumnLayout
-from offline_rl.sources.tables.spill_by_episode import ActionStatistics, TableStatistics, check_vocabulary
+from offline_rl.sources.tables.spill_by_episode import ActionStatistics, TableStatistics
+from offline_rl.sources.tables.vocabularies import refuse_too_many, within_limit
 
 _MAX_INTEGER_LEVELS = 100
 _MIN_SPAN_PER_LEVEL = 10
@@ -40,10 +42,16 @@ def table_spaces(
     warnings = []
     for field in layout.of("obs") + layout.of("action"):
         if field.dtype == "category":
-            categories = {
-                category for statistics in task_statistics for category in statistics.vocabularies.get(field.name, ())
-            }
-            check_vocabulary(field.source(), categories)
+            counts: Counter[str] = Counter()
+            for statistics in task_statistics:
+                counts.update(statistics.categories.get(field.name))
+            if field.role == "action":
+                refuse_too_many(field.source(), counts)
+                categories = set(counts)
+            else:
+                stored = [] if parent_spaces is None else parent_spaces.naming.vocabularies.get(field.name, [])
+                categories, limit_warnings = within_limit(field.source(), counts, stored)
+                warnings += limit_warnings
             if not categories:
                 raise InputError(f"{field.source()!r} is empty.")
             vocabularies[field.name] = sorted(

@@ -163,7 +163,7 @@ class TestLimits:
 
     def test_categories(self):
         with pytest.raises(orl.InputError, match="more than 10,000 different values"):
-            orl.import_dataset(pd.DataFrame({"obs": [f"id{index}" for index in range(10_001)], "action": 0}), name="x")
+            orl.import_dataset(pd.DataFrame({"action": [f"id{index}" for index in range(10_001)], "obs": 0}), name="x")
 
     def test_expansion(self, home):
         zeros = bytes(100 * 2**20)

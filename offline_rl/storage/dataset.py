@@ -1,7 +1,7 @@
 """One immutable version of a dataset."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import pairwise
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from offline_rl.episodes.block import EpisodeBlock
 from offline_rl.episodes.block_conversion import from_block
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.outcomes import OUTCOME_PREFIX
@@ -98,6 +99,26 @@ class Dataset:
 
     def read_units(self) -> list[ReadUnit]:
         return [unit for units in self.units_by_file() for unit in units]
+
+    def step_values(self, columns: Collection[str], chosen: Array) -> dict[str, Array]:
+        """Stored columns of one number per step, each as float64 [steps]. `chosen` masks the index.
+
+        A step that lacks a column is left out of it.
+        """
+        chunks: dict[str, list[Array]] = {name: [np.zeros(0)] for name in columns}
+        for block in self.chosen_blocks(columns, chosen):
+            for name, column in block.columns.items():
+                chunks[name].append(column.values[column.present])
+        return {name: np.concatenate(values) for name, values in chunks.items()}
+
+    def chosen_blocks(self, columns: Collection[str], chosen: Array) -> Iterator[EpisodeBlock]:
+        """These columns of the trajectories that `chosen` flags in the index, in order."""
+        start = 0
+        for unit in self.read_units() if columns else []:
+            flags = chosen[start : start + len(unit.trajectories)]
+            start += len(flags)
+            if flags.any():
+                yield unit.read(columns).select(flags)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """The stored rows, closing rows included, with categories as their words instead of their codes."""

@@ -33,6 +33,8 @@ class ActionLayout:
         self._continuous = {name: leaf for name, leaf in action_leaves.items() if isinstance(leaf, Box)}
         self.choices = category_counts(space)
         """How many values each choice has."""
+        self.starts = [int(start) for leaf in self._discrete.values() for start in categories(leaf)[1]]
+        """Each choice's first value."""
         self.dimensions = sum(math.prod(shape_of(leaf)) for leaf in self._continuous.values())
         self.width = len(self.choices) + self.dimensions
         self.within_unit_box = all(
@@ -83,3 +85,13 @@ class ActionLayout:
                 tensors[name] = tensor.reshape(tensor.shape[:-1] + shape_of(leaf))
                 start = stop
         return from_leaves(self.space, tensors, "action")
+
+
+def added_choices(known: ActionLayout, wider: ActionLayout) -> list[tuple[int, int]]:
+    """For each choice, how many values `wider` has before those that are `known`, and how many after them."""
+    return [
+        (start - wider_start, wider_start + wider_count - start - count)
+        for start, count, wider_start, wider_count in zip(
+            known.starts, known.choices, wider.starts, wider.choices, strict=True
+        )
+    ]

@@ -163,6 +163,23 @@ class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
                 window["action_logp"] = window["action_logp"] + sign * log_jacobian
 
 
+def rescaling(source: UnsquashActions, wider: UnsquashActions) -> tuple[Tensor, Tensor] | None:
+    """The offset and scale [dimensions] at which the network's actions mean to `wider` what they meant to `source`.
+
+    None unless its bounds cover the source's.
+    """
+    offsets, scales = [torch.zeros(0)], [torch.zeros(0)]
+    for key in source.bounds:
+        old, new = cast(_Bounds, source.bounds[key]), cast(_Bounds, wider.bounds[key])
+        if not (
+            old.bounded.equal(new.bounded) and ((new.low <= old.low) & (new.high >= old.high) | ~new.bounded).all()
+        ):
+            return None
+        offsets.append(torch.where(new.radius > 0, (old.centre - new.centre) / new.radius, 0).flatten().float())
+        scales.append(torch.where(new.radius > 0, old.radius / new.radius, 1).flatten().float())
+    return torch.cat(offsets), torch.cat(scales)
+
+
 class ClipActions(_BoxPiece, built_in="clip_actions"):
     """Clips actions to their bounds, both those sent to the environment and the recorded ones."""
 

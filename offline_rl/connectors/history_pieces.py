@@ -1,5 +1,9 @@
 """Input pieces that add earlier steps to the observation."""
 
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiDiscrete
@@ -16,6 +20,7 @@ from offline_rl.connectors.feature_kinds import (
     vector_size,
     vector_space,
 )
+from offline_rl.connectors.feature_labels import Label, leaf_labels, number_labels, repeated
 from offline_rl.connectors.observation_pieces import ExtendingPiece
 from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window, zero_unless
@@ -75,6 +80,18 @@ class FrameStacking(InputPiece, built_in="frame_stacking"):
 
         window["obs"] = map_leaves(stack, self._space, window.view("obs", shifts))
 
+    def rearrange(self, labels: Any) -> Any:
+        """Does to the features' labels what `forward` does to their values."""
+
+        def stack(index: int, leaf: Leaf, frame: list[Label]) -> list[Label]:
+            if is_embedded(leaf, self._one_hot_up_to):
+                # Each element's table begins with a row for the padding.
+                tables = groupby(frame, attrgetter("slot"))
+                frame = [label for slot, table in tables for label in (Label(slot, None), *table)]
+            return repeated(frame, self.frames)
+
+        return map_leaves(stack, self._space, labels)
+
 
 class PreviousActionsAndRewards(ExtendingPiece, built_in="previous_actions_rewards"):
     """Adds the last `actions` actions (categories one-hot) and `rewards` rewards, oldest first, zero at the start."""
@@ -105,3 +122,12 @@ class PreviousActionsAndRewards(ExtendingPiece, built_in="previous_actions_rewar
         if self.rewards:
             features["previous_rewards"] = window.view("reward", range(-self.rewards, 0))
         self.extend(window, features)
+
+    def rearrange(self, labels: Any) -> Any:
+        action_leaves = leaves(self._action_space, "action")
+        action = [label for name, leaf in action_leaves.items() for label in leaf_labels(name, leaf)]
+        added = {
+            "previous_actions": repeated(action, self.actions),
+            "previous_rewards": number_labels("reward", self.rewards),
+        }
+        return self.extended(labels, {key: added[key] for key in self._keys})

@@ -107,16 +107,22 @@ class Connectors(nn.Module):
                     f"The algorithm needs {key!r}, but the learner pipeline has no {piece_class.type_name()} piece."
                 )
 
-    def build(self, setup: Setup, look_back: int = 0) -> None:
-        """Builds each piece with its spaces. Every input and target piece may look at least `look_back` steps back."""
+    def build(self, setup: Setup, look_back: int = 0, input_action_space: Space | None = None) -> None:
+        """Builds each piece with its spaces. Every input and target piece may look at least `look_back` steps back.
+
+        `input_action_space` is the one that the input pieces were trained with, if `setup` has more choices.
+        """
+        self.input_action_space = setup.action_space if input_action_space is None else input_action_space
+        self.observation_spaces = [setup.observation_space]
+        """Before each input piece, and after the last."""
         self.setup, self.look_back = setup, look_back
         observation_space, action_space = setup.observation_space, setup.action_space
         for piece in self.env_to_module:
             if piece.look_ahead or any(not name.startswith("info.") for name in piece.reads):
                 raise InputError(f"{piece.name} is an input piece, so it can read only the past and the present info.")
-            observation_space = _build_piece(
-                cast(InputPiece, piece), replace(setup, observation_space=observation_space)
-            )
+            piece_setup = replace(setup, observation_space=observation_space, action_space=self.input_action_space)
+            observation_space = _build_piece(cast(InputPiece, piece), piece_setup)
+            self.observation_spaces.append(observation_space)
         for piece in reversed(list(self.module_to_env)):
             if piece.look_back or piece.look_ahead or piece.reads:
                 raise InputError(f"{piece.name} is an action piece, so it can read only the present step.")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from offline_rl.code_references import checked
 from offline_rl.connectors.feature_kinds import as_vector, is_embedded, is_image, map_leaves, vector_size, vector_space
+from offline_rl.connectors.feature_labels import number_labels
 from offline_rl.connectors.moments import Moments, fit_moments
 from offline_rl.connectors.piece import InputPiece, Setup
 from offline_rl.connectors.window import Window
@@ -103,9 +104,19 @@ class FlattenObservations(InputPiece, built_in="flatten_observations"):
             return
         tensors = to_leaves(self._space, window["obs"], "obs")
         flat = torch.cat([as_vector(leaf, tensors[name]) for name, leaf in self._joined.items()], dim=-1)
-        unflattened = {key: window["obs"][key] for key in self._untouched}
-        unflattened |= {key: tensors[name] for key, name in self._separate.items()}
-        window["obs"] = {self._flat_key: flat, **unflattened} if unflattened else flat
+        window["obs"] = self._output(flat, window["obs"], tensors)
+
+    def rearrange(self, labels: Any) -> Any:
+        """Does to the features' labels what `forward` does to their values."""
+        if not self._joined:
+            return labels
+        by_leaf = to_leaves(self._space, labels, "obs")
+        return self._output([label for name in self._joined for label in by_leaf[name]], labels, by_leaf)
+
+    def _output(self, flat: Any, observation: Any, by_leaf: dict[str, Any]) -> Any:
+        unflattened = {key: observation[key] for key in self._untouched}
+        unflattened |= {key: by_leaf[name] for key, name in self._separate.items()}
+        return {self._flat_key: flat, **unflattened} if unflattened else flat
 
 
 def free_key(key: str, existing_keys: Iterable[str]) -> str:
@@ -123,8 +134,11 @@ class ExtendingPiece(InputPiece):
         return Dict(subspaces | {self._keys[key]: vector_space(size) for key, size in sizes.items()})
 
     def extend(self, window: Window, vectors: dict[str, Tensor]) -> None:
-        observation: dict[str, Any] = window["obs"] if self._is_dict else {"observation": window["obs"]}
-        window["obs"] = observation | {self._keys[key]: vector for key, vector in vectors.items()}
+        window["obs"] = self.extended(window["obs"], vectors)
+
+    def extended(self, observation: Any, vectors: dict[str, Any]) -> dict[str, Any]:
+        entries: dict[str, Any] = observation if self._is_dict else {"observation": observation}
+        return entries | {self._keys[key]: vector for key, vector in vectors.items()}
 
 
 class InfoToObservation(ExtendingPiece, built_in="info_to_observation"):
@@ -136,7 +150,13 @@ class InfoToObservation(ExtendingPiece, built_in="info_to_observation"):
         self.reads = [f"info.{key}" for key in keys]
 
     def build(self, setup: Setup) -> Space:
-        return self.extend_space(setup.observation_space, {name: math.prod(setup.columns[name]) for name in self.reads})
+        self._sizes = {name: math.prod(setup.columns[name]) for name in self.reads}
+        return self.extend_space(setup.observation_space, self._sizes)
 
     def forward(self, window: Window) -> None:
         self.extend(window, {name: window[name].reshape(*window["mask"].shape, -1) for name in self.reads})
+
+    def rearrange(self, labels: Any) -> Any:
+        return self.extended(
+            labels, {name: number_labels(self._keys[name], size) for name, size in self._sizes.items()}
+        )

@@ -12,6 +12,7 @@ from offline_rl.connectors.target_pieces import Returns
 from offline_rl.connectors.window import Window, zero_unless
 from offline_rl.episodes.spaces import map_values
 from offline_rl.errors import InputError
+from offline_rl.loading.category_dropout import CategoryDropout
 from offline_rl.loading.episode_pool import EpisodePool
 from offline_rl.loading.shards import SampleContext
 from offline_rl.private_apis import torch_private
@@ -30,9 +31,11 @@ class BatchMaker:
         row_bytes: int,
         has_open_ends: bool,
         next_actions: bool,
+        dropout: CategoryDropout | None = None,
     ) -> None:
         """`has_open_ends` says whether any trajectory ends without terminating, so that its return is bootstrapped."""
         self._connectors = connectors
+        self._dropout = dropout
         self._sequences = sequences
         self._row_bytes = row_bytes
         self._needs_next_actions = next_actions
@@ -57,9 +60,22 @@ class BatchMaker:
             window = run_stages(stages, pool.window(chunk, back, ahead))
             yield next_stage.focus(window) if next_stage else window
 
-    def gather(self, pool: EpisodePool, rows: Tensor) -> Batch:
-        """A batch of the steps, or the sequences, that start at the given rows."""
-        raw = pool.window(rows, self._input_back + self._lead_in, self.length - 1 + self._ahead)
+    def gather(self, pool: EpisodePool, rows: Tensor, entropy: Sequence[int] | None = None) -> Batch:
+        """A batch of the steps, or the sequences, that start at the given rows.
+
+        A batch for training has `entropy`, which seeds the category dropout.
+        """
+        draws = None
+        if self._dropout is not None and entropy is not None:
+            draws = self._dropout.draw(len(rows), entropy, pool.device)
+
+        def window_at(centres: Tensor, back: int, ahead: int) -> Window:
+            window = pool.window(centres, self._input_back + back, ahead)
+            if self._dropout is not None and draws is not None:
+                self._dropout.apply(window, draws)
+            return window
+
+        raw = window_at(rows, self._lead_in, self.length - 1 + self._ahead)
         inputs = run_stages(self._connectors.input_stages, raw)
         targets = run_stages(self._connectors.target_stages, inputs.focus(self._lead_in - self._target_back, 0))
         self._refuse_changed_observations(inputs, targets)
@@ -84,7 +100,7 @@ class BatchMaker:
             if self._needs_next_actions:
                 batch |= self._next_actions_at(inputs, times + targets["successor"])
         if self.context.needs_final_obs:
-            final_window = pool.window(pool.last_observed(rows), self._input_back + self._burn_in, 0)
+            final_window = window_at(pool.last_observed(rows), self._burn_in, 0)
             batch["final_obs"] = self._observations(
                 run_stages(self._connectors.input_stages, final_window), torch.full_like(times, self._burn_in)
             )

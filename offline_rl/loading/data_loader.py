@@ -74,16 +74,17 @@ class DataLoader:
             yield from self._batch_maker.steps(pool, torch.nonzero(pool.is_owned).squeeze(1), applied, next_stage)
             del pool
 
-    def in_order(self) -> Iterator[Batch]:
-        """Every step exactly once, in batches of no particular size."""
+    def in_order(self, dropout_seed: int | None = None) -> Iterator[Batch]:
+        """Every step exactly once, in batches of no particular size. With a seed, categories are dropped out."""
         samples = max(
             1, min(CHUNK_BYTES // self._batch_maker.sample_bytes, _MAX_ROWS_IN_ORDER // self._batch_maker.length)
         )
-        for slices in self._plan.shard_groups(0):
+        for group, slices in enumerate(self._plan.shard_groups(0)):
             pool = self._read(slices, len(self._batch_maker.stages))
-            for rows in pool.starts(self._batch_maker.length).split(samples):
+            for index, rows in enumerate(pool.starts(self._batch_maker.length).split(samples)):
                 if len(rows):
-                    yield self._batch_maker.gather(pool, rows)
+                    entropy = None if dropout_seed is None else [dropout_seed, 3, group, index]
+                    yield self._batch_maker.gather(pool, rows, entropy)
 
     def chunks(self, batch_size: int, seed: int, start: ReadPosition, epochs: int | None = None) -> Generator[Chunk]:
         """The batches from `start` on, several at a time."""
@@ -139,9 +140,11 @@ class DataLoader:
             skipped = max(served - first, 0)
             if skipped >= len(sample_indices):
                 continue
+            # A function of the position, like the order, so that a resumed run drops out the same categories.
+            entropy = [plan.seed, 2, epoch, group, plan.rank_info.rank, first]
             with CAPTURE_LOCK if sample_indices.is_cuda else nullcontext():
                 batches = stack_batches(
-                    self._batch_maker.gather(pool, starts.take(sample_indices.flatten())), len(sample_indices)
+                    self._batch_maker.gather(pool, starts.take(sample_indices.flatten()), entropy), len(sample_indices)
                 )
             positions = [
                 ReadPosition(epoch, group, first + offset + 1) for offset in range(skipped, len(sample_indices))

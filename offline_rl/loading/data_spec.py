@@ -15,9 +15,10 @@ from offline_rl.connectors.module_pipelines import Connectors, make_connectors
 from offline_rl.connectors.piece import Setup
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.distributed.engine import Engine
-from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.episodes.spaces import AgentSpaces, Space
 from offline_rl.errors import InputError
 from offline_rl.loading.batching import BatchMaker
+from offline_rl.loading.category_dropout import CategoryDropout
 from offline_rl.loading.episode_selection import EpisodeSelection
 from offline_rl.loading.read_plan import RankInfo
 from offline_rl.loading.row_decoding import row_format
@@ -70,8 +71,13 @@ def describe_data(
     engine: Engine,
     memory: int,
     selection: EpisodeSelection | None = None,
+    trains_other: bool = False,
+    input_action_space: Space | None = None,
 ) -> DataSpec:
-    """Builds copies of the pieces, and checks all that can be checked without reading a data file."""
+    """Builds copies of the pieces, and checks all that can be checked without reading a data file.
+
+    With `trains_other`, shuffled batches have category dropout. `input_action_space` is as for `Connectors.build`.
+    """
     agents = _matching_agents(dataset, agents)
     selection = selection or EpisodeSelection(np.ones(len(dataset.index), bool))
     spaces = selection.spaces or dataset.spaces[agents[0]]
@@ -82,7 +88,8 @@ def describe_data(
     if "reward" not in pool_format.columns:
         pipelines.drop_unneeded_targets(())
     shapes = {name: pool_format.columns[name][1] for name in pipelines.reads}
-    pipelines.build(Setup(spaces.observation, spaces.action, agents, discount, shapes, one_hot_up_to), look_back)
+    setup = Setup(spaces.observation, spaces.action, agents, discount, shapes, one_hot_up_to)
+    pipelines.build(setup, look_back, input_action_space)
     pipelines.requires_grad_(False)
 
     index = dataset.index.filter(selection.mask)
@@ -90,7 +97,8 @@ def describe_data(
     if len(ends) == 0:
         raise InputError(f"None of the chosen episodes has the agent {agents[0]!r}.")
     has_open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
-    batch_maker = BatchMaker(pipelines, sequences, pool_format.row_bytes, has_open_ends, next_actions)
+    dropout = CategoryDropout(spaces) if trains_other and spaces.naming.other_codes() else None
+    batch_maker = BatchMaker(pipelines, sequences, pool_format.row_bytes, has_open_ends, next_actions, dropout)
     reader = ShardReader.of(selection.apply_to(dataset), pool_format, batch_maker.context, memory, engine)
     # Raises now, before anything is read, if the memory budget is too small.
     reader.plan(RankInfo())

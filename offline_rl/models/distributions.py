@@ -10,6 +10,8 @@ from offline_rl.connectors.action_layout import ActionLayout
 
 MASKED_SCORE = -1e9
 """The score of a masked action: finite, so that it can be multiplied by zero."""
+_LOG_PROBABILITY_FLOOR = math.log(1e-6)
+_BOUND_TOLERANCE = 1e-4
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
 
@@ -106,3 +108,29 @@ class ActionDistribution:
                 log_density = torch.where(continuous >= bounds[1], torch.special.log_ndtr(-z_scores), log_density)
             terms.append(log_density.sum(dim=-1))
         return terms[0] if len(terms) == 1 else terms[0] + terms[1]
+
+
+class RestrictedDistribution(ActionDistribution):
+    """A policy's distribution in a wider action space than its own."""
+
+    def __init__(self, known: ActionDistribution, layout: ActionLayout, added: list[tuple[int, int]]) -> None:
+        """`added` says for each choice how many values come before the known ones, and how many after."""
+        logits = None
+        if layout.choices:
+            padded = [
+                functional.pad(known.logits[:, index, :count], added[index], value=MASKED_SCORE)
+                for index, count in enumerate(known._layout.choices)
+            ]
+            logits = per_choice(torch.cat(padded, dim=1), layout.choices)
+        mean, log_std = known._gaussian or (None, None)
+        super().__init__(layout, logits, mean, log_std, known._squashed)
+
+    def log_prob(self, actions: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """With `bounds`, -inf for an action that the policy cannot take. Without, finite, as a loss must be."""
+        log_probabilities = super().log_prob(actions, bounds)
+        impossible = log_probabilities < MASKED_SCORE / 2
+        if bounds is None:
+            return log_probabilities.masked_fill(impossible, _LOG_PROBABILITY_FLOOR)
+        continuous = self._layout.split(actions)[1]
+        beyond = (continuous < bounds[0] - _BOUND_TOLERANCE) | (continuous > bounds[1] + _BOUND_TOLERANCE)
+        return log_probabilities.masked_fill(impossible | beyond.any(dim=1), -math.inf)

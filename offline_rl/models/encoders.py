@@ -60,6 +60,12 @@ class DefaultEncoder(nn.Module):
             }
         )
 
+    def learned_size(self, index: int) -> int | None:
+        """How many features an image or an embedded leaf has. None for a leaf that is passed on as a vector."""
+        if str(index) not in self.images and str(index) not in self.embeddings:
+            return None
+        return int(self._features(index, torch.zeros(1, *shape_of(self._leaves[index]))).shape[1])
+
     def _features(self, index: int, values: Tensor) -> Any:
         if str(index) in self.embeddings:
             return self.embeddings[str(index)](values[..., None].flatten(1))

@@ -20,6 +20,7 @@ from offline_rl.models.settings import LSTMSettings, ModelSettings
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _DETERMINISTIC_STD = 0.1
+_BELOW_ONE = 1 - 1e-6
 _MAX_REPEATED_FEATURES = 64
 """Up to this many features, repeating them for each action is cheaper than splitting the first layer's matmul."""
 
@@ -64,9 +65,14 @@ class PolicyNetwork(nn.Module):
 
     A squashed policy maps continuous actions into [-1, 1] by tanh, and its standard deviation depends on the state.
     An unsquashed one learns one standard deviation per dimension, so that fitting its mean is least squares.
+
+    A `rescaled` squashed policy began from one with narrower bounds, which no change of the weights before a tanh
+    could keep. Its greedy action lies within `mean_range`, which starts at those bounds and is trained.
     """
 
-    def __init__(self, space: Space, layout: ActionLayout, settings: ModelSettings, squashed: bool) -> None:
+    def __init__(
+        self, space: Space, layout: ActionLayout, settings: ModelSettings, squashed: bool, rescaled: bool = False
+    ) -> None:
         super().__init__()
         self.layout, self.squashed = layout, squashed
         self.trunk = Trunk(space, settings)
@@ -74,6 +80,8 @@ class PolicyNetwork(nn.Module):
         self._output_sizes = [sum(layout.choices), layout.dimensions, layout.dimensions if squashed else 0]
         self.head = MLP([self.trunk.size, *settings.hidden], sum(self._output_sizes))
         self.log_std = nn.Parameter(torch.zeros(layout.dimensions)) if layout.dimensions and not squashed else None
+        ends = torch.tensor([[-1.0], [1.0]]).repeat(1, layout.dimensions)
+        self.mean_range = nn.Parameter(ends) if squashed and rescaled else None
 
     def forward(
         self, observations: Any, action_mask: Tensor | None = None, dropout_masks: Sequence[Tensor] = ()
@@ -95,6 +103,9 @@ class PolicyNetwork(nn.Module):
         logits = per_choice(scores, self.layout.choices, action_mask) if self.layout.choices else None
         if self.log_std is not None:
             log_std = self.log_std.expand_as(mean)
+        if self.mean_range is not None:
+            low, high = self.mean_range.clamp(-1, 1)
+            mean = ((high + low) / 2 + (high - low) / 2 * mean.tanh()).clamp(-_BELOW_ONE, _BELOW_ONE).atanh()
         return ActionDistribution(self.layout, logits, mean, log_std.clamp(*_LOG_STD_RANGE), self.squashed)
 
 
@@ -164,9 +175,11 @@ class Networks:
     observation_space: Space
     actions: ActionLayout
     settings: ModelSettings
+    rescaled: bool = False
+    """Whether the policy will start from one that had narrower action bounds."""
 
     def policy(self, *, squashed: bool = False) -> PolicyNetwork:
-        return PolicyNetwork(self.observation_space, self.actions, self.settings, squashed)
+        return PolicyNetwork(self.observation_space, self.actions, self.settings, squashed, self.rescaled)
 
     def deterministic_policy(self) -> PolicyNetwork:
         """A squashed policy of which only `greedy()` is trained. Sampling from it adds a little fixed noise."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.episodes.source_table_naming import CATEGORY_BLANKS
 from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, OfflineRLError, suggestion, warn
 from offline_rl.fs.atomic import write_atomically
@@ -171,7 +172,7 @@ def _check_matches_torch(graph: StepGraph, model: Any, rows: int) -> None:
 def _add_vocabularies(model: Any, module: ModulePolicy) -> None:
     """Makes the model take and return the table's category values in place of their indices.
 
-    An unknown word is read as -1, and "no action" is an empty string.
+    An unknown word is read as "other" or else as -1, which is invalid. "No action" is an empty string.
     """
     from onnx import TensorProto, helper
 
@@ -188,7 +189,13 @@ def _add_vocabularies(model: Any, module: ModulePolicy) -> None:
             for names in (node.input, node.output):
                 names[:] = [index_name if name == tensor.name else name for name in names]
         if tensor.name in observation_leaves:
-            mapping: dict[str, Any] = {"keys_strings": words, "values_int64s": indices, "default_int64": -1}
+            # A missing value is not a new category.
+            blanks = sorted({*CATEGORY_BLANKS, *map(str.upper, CATEGORY_BLANKS), "NaN", "Null"} - set(words))
+            mapping: dict[str, Any] = {
+                "keys_strings": [*words, *blanks],
+                "values_int64s": indices + [-1] * len(blanks),
+                "default_int64": naming.other_codes().get(tensor.name, -1),
+            }
             model.graph.node.insert(
                 0, helper.make_node("LabelEncoder", [tensor.name], [index_name], None, None, "ai.onnx.ml", **mapping)
             )

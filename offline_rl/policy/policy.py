@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from offline_rl.connectors.agent_mapping import AgentToModule
+from offline_rl.episodes.space_growth import without_other
 from offline_rl.episodes.spaces import AgentSpaces, map_values, space_mismatch
 from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.policy.actor_protocol import ActorInput, Decision
 from offline_rl.policy.module_policy import ModulePolicy, PolicyState
 from offline_rl.policy.out_of_range_check import Ranges, outside_ranges
-from offline_rl.policy.vocabulary import decode_action, encode_observation
+from offline_rl.policy.vocabulary import decode_action, encode_observation, has_other
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class DetailedActions:
     outside: list[bool | None]
     """Whether a number of the observation is outside the log's range. None unless the policy is a promoted one."""
     states: list[PolicyState]
+    unknown: list[bool]
+    """Whether the observation has a category that the policy was not trained on, and treated as "other"."""
 
 
 class Policy:
@@ -76,6 +79,7 @@ class Policy:
         trained on a table also takes `{column: value}`, and takes and returns categories as the table wrote them.
         """
         result = self._act(agent, [observation], [state], [reward], [info], [action_mask], sample, rng)
+        _warn_of_unknown(result)
         return result.actions[0], result.states[0]
 
     def act_batch(
@@ -104,6 +108,7 @@ class Policy:
             sample=sample,
             rng=rng,
         )
+        _warn_of_unknown(result)
         return map_values(lambda *rows: np.stack(rows), *result.actions), result.states
 
     def act_detailed(
@@ -119,7 +124,7 @@ class Policy:
         explore: float = 0,
         rng: np.random.Generator | None = None,
     ) -> DetailedActions:
-        """As `act_batch`, with each action's probability, and a flag for rows outside the log's range.
+        """As `act_batch`, with each action's probability, and flags for rows that are unlike the log.
 
         `explore` is the share of rows that get a random action, uniform over those that are allowed.
         """
@@ -181,6 +186,7 @@ class Policy:
             probabilities=[_probability(decision.log_prob) for decision in decisions],
             outside=outside,
             states=[decision.state for decision in decisions],
+            unknown=has_other([row.observation for row in inputs], spaces),
         )
 
     def decide(self, inputs: Sequence[ActorInput], sample: bool | None = None, explore: float = 0) -> list[Decision]:
@@ -209,15 +215,23 @@ class Policy:
                     raise
                 self._deferred_errors[agent] = error
         for module in self.modules.values():
-            for name, words in module.spaces.naming.vocabularies.items():
+            for name, words in without_other(module.spaces).naming.vocabularies.items():
                 warn(f"The environment's {name} must count from 0 through these words: {listing(words)}.")
 
     def _check_agent(self, agent: str, spaces: AgentSpaces, agent_phrase: str) -> None:
-        if problem := space_mismatch(self.modules[self.mapping.module_of(agent)].spaces, spaces):
+        if problem := space_mismatch(without_other(self.modules[self.mapping.module_of(agent)].spaces), spaces):
             raise InputError(
                 f"The environment's spaces differ from the dataset's{agent_phrase}: {problem}. "
                 "Use the environment that the data came from, or import the data with its spaces (--env)."
             )
+
+
+def _warn_of_unknown(result: DetailedActions) -> None:
+    if any(result.unknown):
+        warn(
+            'An observation has a category that the policy was not trained on, which it treated as "other". '
+            "act_detailed flags such rows."
+        )
 
 
 def _probability(log_probability: float | None) -> float | None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -115,6 +115,7 @@ def _describe(module: ModulePolicy) -> dict[str, Any]:
         "discount": connectors.setup.discount,
         "model": module.model.model_dump(),
         "squashed": module.network.squashed,
+        "rescaled": module.network.mean_range is not None,
         "masked": module.masked,
         "fallback": module.fallback is not None,
     }
@@ -128,7 +129,7 @@ def _rebuild(entry: dict[str, Any]) -> ModulePolicy:
     columns = {name: tuple(shape) for name, shape in entry["columns"].items()}
     setup = Setup(spaces.observation, spaces.action, entry["agents"], entry["discount"], columns, model.one_hot_limit)
     connectors.build(setup, entry["look_back"])
-    networks = Networks(connectors.network_spaces.observation, connectors.layout, model)
+    networks = Networks(connectors.network_spaces.observation, connectors.layout, model, entry.get("rescaled", False))
     network = networks.policy(squashed=entry["squashed"])
     with_fallback = entry.get("fallback", False)
     return ModulePolicy(connectors, network, model, spaces.naming, entry["masked"], with_fallback)
@@ -174,10 +175,18 @@ def stored_provenance(folder: AnyPath) -> dict[str, Any] | None:
         return provenance
 
 
-def stored_spaces(folder: AnyPath) -> dict[str, AgentSpaces]:
-    """The spaces of each module of a saved policy, read without loading its weights."""
+class StoredModule(NamedTuple):
+    spaces: AgentSpaces
+    rescaled: bool
+
+
+def stored_modules(folder: AnyPath) -> dict[str, StoredModule]:
+    """What a saved policy's modules were built with, read without loading their weights."""
     with versioned_json(folder / DESCRIPTION, FORMAT_VERSION) as description:
-        return {module["name"]: AgentSpaces.from_json(module["spaces"]) for module in description["modules"]}
+        return {
+            module["name"]: StoredModule(AgentSpaces.from_json(module["spaces"]), module.get("rescaled", False))
+            for module in description["modules"]
+        }
 
 
 def load_fitted_state(module: ModulePolicy, name: str, folder: AnyPath) -> None:

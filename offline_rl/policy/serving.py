@@ -29,6 +29,7 @@ class RowAnswer(NamedTuple):
     action: Any
     probability: float | None
     outside: bool | None
+    unknown: bool
     state: str | None
     """None if the policy remembers nothing."""
     restarted: bool
@@ -77,11 +78,19 @@ class ServedPolicy:
                 action=map_values(lambda leaf: np.asarray(leaf).tolist(), action),
                 probability=probability,
                 outside=outside,
+                unknown=unknown,
                 state=self._state_prefix + state_to_text(next_state) if name in self._stateful else None,
                 restarted=row.state is not None and state is None,
             )
-            for row, state, action, probability, outside, next_state in zip(
-                rows, states, result.actions, result.probabilities, result.outside, result.states, strict=True
+            for row, state, action, probability, outside, unknown, next_state in zip(
+                rows,
+                states,
+                result.actions,
+                result.probabilities,
+                result.outside,
+                result.unknown,
+                result.states,
+                strict=True,
             )
         ]
 

@@ -1,6 +1,7 @@
 """One step of a module as a function of plain tensors, the form that ONNX export needs."""
 
 import math
+from functools import reduce
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ class StepGraph(nn.Module):
         has_probability = module.samples or not module.connectors.layout.dimensions
         is_built_in = any(type(piece) is ChooseAction for piece in module.connectors.module_to_env)
         self._probability = ["probability"] if has_probability and is_built_in else []
+        self._other_codes = module.spaces.naming.other_codes()
         # A column that the pieces run without is omitted from both the inputs and the state.
         for name in ("reward", "step", "agent"):
             self._omitted.add(name)
@@ -67,7 +69,8 @@ class StepGraph(nn.Module):
 
     def output_names(self) -> list[str]:
         states = [name.removeprefix(STATE) for name in self.examples(1) if name.startswith(STATE)]
-        return [*self._action_leaves, *(NEXT_STATE + name for name in states), *self._probability, "valid"]
+        flags = ["unknown", "valid"] if self._other_codes else ["valid"]
+        return [*self._action_leaves, *(NEXT_STATE + name for name in states), *self._probability, *flags]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         module = self.module
@@ -106,7 +109,9 @@ class StepGraph(nn.Module):
 
         # A row with invalid inputs keeps its state and gets no action.
         valid = self._valid(inputs, rows)
-        for name in self.output_names()[:-1]:
+        for name in self.output_names():
+            if name in ("unknown", "valid"):
+                continue
             if name.startswith(NEXT_STATE):
                 default = inputs[STATE + name.removeprefix(NEXT_STATE)]
             elif name == "probability":
@@ -114,7 +119,12 @@ class StepGraph(nn.Module):
             else:
                 default = _no_action(self._action_leaves[name])
             results[name] = _select_rows(valid, results[name], default)
-        return *(results[name] for name in self.output_names()[:-1]), valid
+        if self._other_codes:
+            results["unknown"] = reduce(
+                torch.logical_or, (inputs[name] == code for name, code in self._other_codes.items())
+            )
+        results["valid"] = valid
+        return tuple(results[name] for name in self.output_names())
 
     def _valid(self, inputs: dict[str, Tensor], rows: int) -> Tensor:
         """[rows]: false where `act` would refuse the inputs."""

@@ -1,14 +1,15 @@
 """Converts between a table's rows and category words, and the numeric observations and actions of its policy."""
 
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Dict
 
-from offline_rl.episodes.source_table_naming import FLAG_WORDS, PACKED, column_key
+from offline_rl.episodes.source_table_naming import CATEGORY_BLANKS, FLAG_WORDS, OTHER, PACKED, column_key
 from offline_rl.episodes.spaces import AgentSpaces, from_leaves, to_leaves
 from offline_rl.errors import InputError, suggestion
 
@@ -55,9 +56,22 @@ def _index_of(value: Any, words: list[str], name: str) -> int:
     word = unicodedata.normalize("NFC", word)
     if isinstance(value, bool | np.bool_):
         word = next((candidate for candidate in words if candidate.lower() == word.lower()), word)
-    if word not in words:
+    # The import reads 7.0 as 7.
+    for spelling in (word, re.sub(r"^(-?\d+)\.0$", r"\1", word)):
+        with suppress(ValueError):
+            return words.index(spelling)
+    if OTHER not in words:
         raise InputError(f"{name} is {word!r}, which the training data never had. {suggestion(word, words)}")
-    return words.index(word)
+    if value is None or word.lower() in CATEGORY_BLANKS or isinstance(value, list | tuple | Mapping) or np.ndim(value):
+        raise InputError(f"{name} is {value!r}, but it needs one category.")
+    return words.index(OTHER)
+
+
+def has_other(observations: Sequence[Any], spaces: AgentSpaces) -> list[bool]:
+    """For each encoded observation, whether one of its categories was read as "other"."""
+    codes = spaces.naming.other_codes()
+    rows = (to_leaves(spaces.observation, observation, "obs") if codes else {} for observation in observations)
+    return [any(row[name] == code for name, code in codes.items()) for row in rows]
 
 
 def decode_action(action: Any, spaces: AgentSpaces) -> Any:

@@ -15,6 +15,7 @@ from offline_rl.evaluation.off_policy.training_overlap import copied_episodes, r
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import stored_provenance
+from offline_rl.policy.widening import widened_for
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.runs.run import Run
 from offline_rl.runs.run_record import RunRecord, TrainingSet
@@ -107,6 +108,8 @@ def _open_training_sets(trained_sets: Sequence[TrainingSet], evaluated: Dataset)
 
 def _seen_by_content(evaluated: Dataset, earlier: Dataset, trained: Array, policy: Policy, memory: int) -> Array:
     """A mask of the rows of `evaluated` whose steps repeat those of the `trained` rows of `earlier`."""
+    # Both are read in one pair of spaces, so that equal steps have equal hashes.
+    policy = widened_for(widened_for(policy, earlier.spaces), evaluated.spaces)
 
     def logs_by_module(dataset: Dataset) -> dict[str, LoggedEpisodes]:
         agents = pc.unique(dataset.index["agent"]).to_pylist()

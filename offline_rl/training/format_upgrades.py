@@ -44,8 +44,10 @@ def _model_as_stored(model: ModelSettings, stored: dict[str, Any]) -> ModelSetti
     return model.model_copy(update={"one_hot_up_to": None}) if is_unset else model
 
 
-def models_agree(first: ModelSettings, second: ModelSettings) -> bool:
-    return _model_as_stored(first, second.model_dump()) == _model_as_stored(second, first.model_dump())
+def models_agree(requested: ModelSettings, model: ModelSettings) -> bool:
+    """A module's `one_hot_up_to` may be format 1's, or have grown with a category, so it counts only if requested."""
+    ignored = {"one_hot_up_to"} - requested.model_fields_set
+    return requested.model_dump(exclude=ignored) == model.model_dump(exclude=ignored)
 
 
 def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[str, Any]]:
@@ -57,9 +59,8 @@ def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[st
     algorithm = job.algorithm
     fields = type(algorithm).model_fields
     new_defaults = {key: fields[key].default for key in _ADDED_TO_ALGORITHMS if key in fields}
-    stored = (
-        {"fallback": False, "limits": {}} | stored | {"algorithm": new_defaults | old_defaults | stored["algorithm"]}
-    )
+    added_keys: dict[str, Any] = {"fallback": False, "limits": {}}
+    stored = added_keys | stored | {"algorithm": new_defaults | old_defaults | stored["algorithm"]}
     inherited = {key: stored["algorithm"][key] for key in old_defaults.keys() - algorithm.model_fields_set}
     update: dict[str, Any] = {"algorithm": algorithm.model_copy(update=inherited)}
     update["model"] = _model_as_stored(job.model, stored["model"])

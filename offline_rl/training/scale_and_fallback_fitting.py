@@ -35,7 +35,7 @@ def fit_fallback(fallback: Fallback, loader: DataLoader, steps: int, seed: int) 
     """Fits the fallback's novelty test and its clone, on a sample if the log is long. `steps` is the log's length."""
     generator = torch.Generator().manual_seed(seed)
     columns: dict[str, list[Tensor]] = {}
-    for batch in loader.in_order():
+    for batch in loader.in_order(dropout_seed=seed):
         sampled = batch["mask"].cpu() & (
             torch.rand(len(batch["mask"]), generator=generator) * steps < _MAX_FALLBACK_ROWS
         )

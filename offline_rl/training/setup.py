@@ -11,6 +11,7 @@ from offline_rl.config.periods import Periods
 from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.connectors.module_pipelines import Description, describe, make_connectors
 from offline_rl.connectors.pipeline import DEFAULTS
+from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.off_policy.holdout import split_holdout
 from offline_rl.fs.paths import AnyPath
@@ -23,22 +24,24 @@ from offline_rl.loading.data_loader import DataLoader
 from offline_rl.loading.data_spec import DataSpec, describe_data
 from offline_rl.loading.episode_selection import EpisodeSelection
 from offline_rl.loading.piece_fitting import fit_pieces
+from offline_rl.loading.seen_categories import seen_categories
 from offline_rl.models.networks import Networks, PolicyNetwork
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.fallback import vector_leaves
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.preflight import check_saved_form
-from offline_rl.policy.saving import Snapshot, load_fitted_state, stored_spaces
+from offline_rl.policy.saving import Snapshot, load_fitted_state, stored_modules
 from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.format_upgrades import models_agree, rescale_format_1_critics
+from offline_rl.training.module_spaces import grown_model, grown_spaces, matched_by_name, new_spaces
 from offline_rl.training.scale_and_fallback_fitting import fit_fallback, fit_reward_scales
-from offline_rl.training.warm_start import WarmStart, find_warm_start, matched_by_name
+from offline_rl.training.warm_start import WarmStart, find_warm_start
 
 
 class TrainingSetup:
-    """Builds a job's modules, and checks all that can be checked without reading the data. `fit` then reads it."""
+    """Builds a job's modules and checks them, reading no more of the data than its categories. `fit` reads the rest."""
 
     def __init__(
         self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware, checkpoint: AnyPath | None = None
@@ -50,7 +53,7 @@ class TrainingSetup:
         self._device = hardware.local_device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
         self._training_mask, self.holdout = split_holdout(dataset, job.evaluation.holdout)
-        self._resumed_spaces = {} if checkpoint is None else stored_spaces(checkpoint)
+        self._resumed = {} if checkpoint is None else stored_modules(checkpoint)
         self._warm_starts: dict[str, WarmStart | None] = {}
         self._module_settings = {
             name: settings.model_copy(update={"init": settings.init or job.init})
@@ -68,7 +71,7 @@ class TrainingSetup:
             if name in positions:
                 self._add_module(name, settings, [agents[index] for index in positions[name]])
             elif settings.frozen and settings.init is not None:
-                self.modules[name] = find_warm_start(name, settings, {}, allow).module
+                self.modules[name] = find_warm_start(name, settings, [], allow).module
             else:
                 raise InputError(f"modules.{name} gets no agent. The dataset's agents are: {', '.join(agents)}.")
         if job.fallback is True and all(self.modules[name].fallback is None for name in self.trainable_modules):
@@ -95,22 +98,20 @@ class TrainingSetup:
 
     def _add_module(self, name: str, settings: ModuleSettings, agents: list[str]) -> None:
         job = self._job
-        spaces = self._dataset.spaces[agents[0]]
-        by_agent = {agent: self._dataset.spaces[agent] for agent in agents}
-        resumed_spaces = self._resumed_spaces.get(name)
-        warm_start = None
-        if settings.init is not None:
-            warm_start = find_warm_start(name, settings, by_agent, self._allow, resumed_spaces)
+        resumed = self._resumed.get(name)
+        warm_start = None if settings.init is None else find_warm_start(name, settings, agents, self._allow)
         source_module = None if warm_start is None else warm_start.module
         if settings.frozen and source_module is not None:
+            for agent in agents if resumed is None else []:
+                matched_by_name(source_module.spaces, self._dataset.spaces[agent], str(settings.init))
             self.modules[name] = source_module
             return
         if settings.frozen:
             warn(f"modules.{name} is frozen and has no init, so it acts with untrained weights.")
 
-        if source_module is not None:
-            spaces = matched_by_name(resumed_spaces or source_module.spaces, spaces, str(settings.init))
-        model = source_module.model if source_module is not None else settings.model or job.model
+        # A run goes on in the spaces that it began with, whatever this release would choose.
+        spaces = self._choose_spaces(agents, warm_start) if resumed is None else resumed.spaces
+        model = grown_model(source_module, spaces) if source_module is not None else settings.model or job.model
         defaults = [pipeline for pipeline in DEFAULTS if getattr(job.default_connectors, pipeline)]
         pieces = job.connectors if settings.connectors is None else settings.connectors
         connectors = make_connectors(pieces, spaces, defaults)
@@ -132,6 +133,7 @@ class TrainingSetup:
             engine=self._engine,
             memory=memory_bytes(job.resources.memory) // trainable_count,
             selection=EpisodeSelection(self._training_mask, spaces),
+            trains_other=True,
         )
         if job.algorithm.needs and not data.has_rewards:
             raise InputError(
@@ -139,13 +141,19 @@ class TrainingSetup:
             )
 
         algorithm = job.algorithm.for_actions(data.connectors.layout)
-        objective = algorithm.build(Networks(data.connectors.network_spaces.observation, data.connectors.layout, model))
+        growth = None
+        rescaled = resumed is not None and resumed.rescaled
+        if warm_start is not None and resumed is None:
+            growth = warm_start.load_pieces(data.connectors, spaces.naming)
+            rescaled = growth.rescales or warm_start.module.network.mean_range is not None
+        networks = Networks(data.connectors.network_spaces.observation, data.connectors.layout, model, rescaled)
+        objective = algorithm.build(networks)
         if not isinstance(getattr(objective, "policy", None), PolicyNetwork):
             raise InputError(
                 f"{type(algorithm).__name__}.build must return an Objective whose policy is from networks.policy()."
             )
-        if warm_start is not None:
-            warm_start.load_into(objective, name_of(algorithm))
+        if warm_start is not None and growth is not None:
+            warm_start.load_into(objective, name_of(algorithm), growth)
         # Initialising the fallback's clone must not shift the random weights of the modules after it.
         with seeded(job.training.seed):
             uses_fallback = not settings.frozen and self._uses_fallback(data)
@@ -155,6 +163,18 @@ class TrainingSetup:
         if not settings.frozen:
             self.trainable_modules[name] = TrainableModule(data, objective, algorithm)
             self._warm_starts[name] = warm_start
+
+    def _choose_spaces(self, agents: list[str], warm_start: WarmStart | None) -> AgentSpaces:
+        dataset = self._dataset
+        logged = dataset.spaces[agents[0]]
+        # An environment gives a category as its place in the dataset's vocabulary, so then that is kept whole.
+        if self._job.evaluation.env is not None or dataset.manifest.environment is not None:
+            seen = logged.naming.observed_vocabularies()
+        else:
+            seen = seen_categories(dataset, agents, self._training_mask)
+        if warm_start is None:
+            return new_spaces(logged, seen)
+        return grown_spaces(warm_start.module, logged, seen, warm_start.init)
 
     def _uses_fallback(self, data: DataSpec) -> bool:
         possible = bool(vector_leaves(data.connectors))
@@ -181,7 +201,7 @@ class TrainingSetup:
             loader = fit_pieces(data, self._device)
         else:
             target_state = warm_start.target_state(data.connectors)
-            loader = fit_pieces(data, self._device, warm_start.module.connectors, target_state)
+            loader = fit_pieces(data, self._device, data.connectors, target_state)
         fit_reward_scales(trainable, loader)
         if warm_start is not None and warm_start.state is not None:
             rescale_format_1_critics(trainable, warm_start.state, warm_start.name)

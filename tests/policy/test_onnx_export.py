@@ -101,14 +101,20 @@ def test_a_table_goes_in_and_out_as_words(cli):
     result = cli("export", run.path, "--out", "out/policy.onnx", "--json").json
     assert (result["inputs"]["obs.sky"], result["outputs"]) == (
         "string [batch]",
-        {"action": "string [batch]", "probability": "float [batch]", "valid": "bool [batch]"},
+        {
+            "action": "string [batch]",
+            "probability": "float [batch]",
+            "unknown": "bool [batch]",
+            "valid": "bool [batch]",
+        },
     )
-    actions = OnnxPolicy("out/policy.onnx", 40).act(
+    frame.loc[38:, "sky"] = ["hail", "snow"]
+    outputs = OnnxPolicy("out/policy.onnx", 40).act(
         {"obs.sky": frame["sky"], "obs.level": frame["level"].to_numpy()[:, None]}
     )
-    assert (
-        actions["action"].tolist() == orl.load_policy(run.path).act_batch(frame)[0].tolist() == frame["action"].tolist()
-    )
+    expected = orl.load_policy(run.path).act_detailed(frame)
+    assert (outputs["action"].tolist(), expected.actions[:38]) == (expected.actions, frame["action"][:38].tolist())
+    assert outputs["unknown"].tolist() == expected.unknown == [False] * 38 + [True] * 2
 
 
 @pytest.mark.parametrize(("actions", "no_action"), [(["open", "shut"], ""), ([0, 1], -1), ([0.25, 0.5], np.nan)])
@@ -117,7 +123,7 @@ def test_a_row_that_act_would_refuse_gets_no_action_and_keeps_its_state(actions,
     dataset = orl.import_dataset(frame, name="data", columns={"obs": "sky,level"})
     run = orl.train(small_job(dataset, connectors=[orl.FrameStacking(2)]))
     deployed = OnnxPolicy(orl.export_policy(run, "a.onnx").path, 4)
-    outputs = deployed.act({"obs.sky": ["wet", "snow", "wet", "dry"], "obs.level": [[1], [1], [np.nan], [np.inf]]})
+    outputs = deployed.act({"obs.sky": ["wet", "", "wet", "dry"], "obs.level": [[1], [1], [np.nan], [np.inf]]})
     assert deployed.valid.tolist() == [True, False, False, False]
     np.testing.assert_equal(outputs["action"].ravel().tolist()[1:], [no_action] * 3)
     assert min(actions) <= outputs["action"].ravel()[0] <= max(actions)

@@ -51,6 +51,23 @@ def test_policies_act_as_they_did(expected):
         assert tree_leaves(decisions_of(Path("runs", name))) == pytest.approx(tree_leaves(decisions), abs=1e-4), name
 
 
+def test_a_policy_refuses_new_categories_and_one_that_starts_from_it_takes_them():
+    Path("3.csv").write_text("size,kind,action,reward,action_prob,time\n4,lost,visit,1,0.5,2024-01-03 00:00:00\n")
+    grown = orl.import_dataset("3.csv", name="words", append=True)
+    resumed = orl.train(orl.load_job("runs/marwil/job.yaml", {"training.updates": 5}), out="runs/marwil", resume=True)
+    with pytest.raises(orl.InputError, match=r"'nwe', which the training data never had\. Did you mean 'new'"):
+        orl.load_policy(resumed.path).act({"size": 1, "kind": "nwe"})
+    with pytest.raises(orl.InputError, match="values that the policy does not know: lost"):
+        orl.estimate(resumed, grown)
+    still = {"name": "marwil", "learning_rate": 1e-30}
+    run = orl.train(
+        orl.Job(dataset=grown, init="runs/marwil", algorithm=still, fallback=False, training={"updates": 1})
+    )
+    rows = [{"size": size, "kind": kind} for kind in ("new", "known", "lost", "nwe") for size in range(-20, 20, 4)]
+    before, after = orl.load_policy(resumed.path).act_detailed(rows[:20]), orl.load_policy(run.path).act_detailed(rows)
+    assert (after.actions[:20], after.unknown) == (before.actions, [False] * 30 + [True] * 10)
+
+
 def test_runs_are_reported_and_go_on_from_their_checkpoints():
     for folder in Path("runs").iterdir():
         assert orl.report(folder).is_file()

@@ -27,10 +27,11 @@ def act(server, name, **body):
 
 def test_rows_in_the_logs_columns_get_actions_from_the_version_that_the_name_means_now(server):
     orl.promote(valve_run("open"), name="valve")
-    details = {"probability": 1, "outside": False, "state": None, "restarted": False}
+    details = {"probability": 1, "outside": False, "unknown": False, "state": None, "restarted": False}
     assert act(server, "valve", observation=WET) == {"name": "valve", "version": 1, "action": "open"} | details
     many = act(server, "valve", observations=[WET, DRY | {"level": 2}, DRY], explore=0)
     assert (many["actions"][:2], many["outside"]) == (["open", "shut"], [False, False, True])
+    assert act(server, "valve", observations=[WET, WET | {"sky": "hail"}])["unknown"] == [False, True]
     explored = act(server, "valve", observations=[WET] * 200, explore=0.5)
     assert dict(zip(explored["actions"], explored["probabilities"], strict=True)) == pytest.approx(
         {"open": 0.75, "shut": 0.25}
@@ -100,7 +101,7 @@ def test_a_bad_request_is_refused_with_its_cause(server):
         ({"observations": [WET], "rewards": [1, 2]}, "1 observations, but 2 rewards"),
         ({"observation": WET, "explore": 2}, "explore"),
         ({"observation": {"sky": "wet"}}, "no 'level'"),
-        ({"observation": WET | {"sky": "hail"}}, "never had"),
+        ({"observation": WET | {"sky": None}}, "needs one category"),
         ({"observation": WET | {"level": None}}, "level"),
         ({"observation": WET, "action_mask": [0, 0]}, "allows no action"),
         ({"observation": WET, "agent": "other", "state": "x"}, "state"),

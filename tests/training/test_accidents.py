@@ -49,8 +49,7 @@ def test_a_run_whose_init_was_matched_by_position_resumes(monkeypatch):
     renamed = imported("other", "left,depth", frame=FRAME.rename(columns={"right": "depth"}))
     # Format 1 did not match columns by name.
     with monkeypatch.context() as patch:
-        for module in ("setup", "warm_start"):
-            patch.setattr(f"offline_rl.training.{module}.matched_by_name", lambda policy, logged, source: logged)
+        patch.setattr("offline_rl.training.module_spaces.matched_by_name", lambda policy, logged, source: logged)
         orl.train(small_job(renamed, init=init), out="run")
     assert orl.train(small_job(renamed, updates=8, init=init), out="run", resume=True).record.updates == 8
 
@@ -63,7 +62,7 @@ def test_init_matches_categories_by_name():
     reimported = imported("apart", "left,sky", "push", not_dry)
     assert first_loss(reimported, run) == pytest.approx(first_loss(filtered, run), rel=1e-6)
     with pytest.raises(orl.InputError, match=r"other categories of obs\.sky"):
-        first_loss(imported("more", "left,sky", "push", FRAME.replace("fog", "hail")), run)
+        first_loss(imported("numbers", "left,sky", "push", FRAME.assign(sky=FRAME["left"])), run)
 
 
 def test_datasets_with_their_columns_in_another_order_merge_by_name():

@@ -44,8 +44,8 @@ class TestLargeCategory:
         assert [policy.act(row)[0] for _, row in rows.iterrows()] == rows["action"].tolist()
         session = onnxruntime.InferenceSession(str(orl.export_policy(policy, "policy.onnx").path))
         inputs = {"obs.customer": np.array([*rows["customer"][:3], "new"]), "obs.size": np.zeros((4, 1))}
-        actions, valid = session.run(["action", "valid"], inputs)
-        assert (actions[:3].tolist(), valid.tolist()) == ([0, 1, 0], [True, True, True, False])
+        actions, unknown = session.run(["action", "unknown"], inputs)
+        assert (actions[:3].tolist(), unknown.tolist()) == ([0, 1, 0], [False, False, False, True])
 
     def test_reaches_the_clone_of_a_running_log_and_the_estimators(self):
         evaluation = {"holdout": 0.3, "estimates": {"fqe_updates": 5}}
@@ -78,9 +78,9 @@ class TestLargeCategory:
             for section in document["modules"] if path.name == "policy.json" else [document["job"]]:
                 del section["model"]["one_hot_up_to"]
             path.write_text(json.dumps(document))
-        assert widest_input(orl.load_policy(run.path)) == 301
+        assert widest_input(orl.load_policy(run.path)) == 302
         resumed = orl.train(small_job(dataset, updates=6), out="run", resume=True)
-        assert widest_input(orl.load_policy(resumed.path)) == 301
+        assert widest_input(orl.load_policy(resumed.path)) == 302
 
 
 def test_fqe_computes_only_the_outputs_of_the_choices_that_it_needs():

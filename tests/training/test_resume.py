@@ -160,4 +160,4 @@ class TestWarmStart:
 
     def test_other_spaces_are_refused(self):
         with pytest.raises(orl.InputError, match="trained on other spaces"):
-            self.started_from(orl.train(small_job(data())), "bc", Discrete(3))
+            self.started_from(orl.train(small_job(data())), "bc", Box(-1, 1, (1,)))

@@ -84,6 +84,7 @@ class OneAction(BaseModel):
     action: Any
     probability: float | None
     outside: bool | None
+    unknown: bool
     state: str | None
     restarted: bool
 
@@ -94,6 +95,7 @@ class ManyActions(BaseModel):
     actions: list[Any]
     probabilities: list[float | None]
     outside: list[bool | None]
+    unknown: list[bool]
     states: list[str | None]
     restarted: list[bool]
 
@@ -117,13 +119,14 @@ async def act(name: str, body: ActRequest, request: Request) -> OneAction | Many
     policy, rows = await service_of(request).policies.act(name, body.rows(), options)
     if body.observations is None:
         return OneAction(name=policy.name, version=policy.version, **rows[0]._asdict())
-    actions, probabilities, outside, states, restarted = map(list, zip(*rows, strict=True))
+    actions, probabilities, outside, unknown, states, restarted = map(list, zip(*rows, strict=True))
     return ManyActions(
         name=policy.name,
         version=policy.version,
         actions=actions,
         probabilities=probabilities,
         outside=outside,
+        unknown=unknown,
         states=states,
         restarted=restarted,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from offline_rl.connectors.action_pieces import UnsquashActions
+from offline_rl.connectors.action_pieces import ClipActions, UnsquashActions
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.space_merging import merged_spaces
@@ -83,7 +84,15 @@ class LoggedEpisodes:
             engine="local",
             memory=self._memory,
             selection=self._selection,
+            input_action_space=connectors.input_action_space,
         )
+        last_piece = next(reversed(list(spec.connectors.module_to_env)), None)
+        if isinstance(last_piece, ClipActions):
+            # A logged action beyond the policy's bounds must not pass for one at them.
+            logged = (self._dataset.spaces[agent] for agent in self._agents)
+            last_piece.build(
+                replace(connectors.setup, action_space=reduce(merged_spaces, logged, module.spaces).action)
+            )
         return fit_pieces(spec, torch.device("cpu"), connectors, {})
 
     @torch.no_grad()
@@ -110,18 +119,8 @@ class LoggedEpisodes:
     def outcome_steps(self) -> dict[str, Array]:
         """Each of the dataset's outcomes by its name, as float64 [steps]."""
         columns = self._dataset.outcomes
-        if not columns:
-            return {}
-        chunks: dict[str, list[Array]] = {name: [] for name in columns}
-        start = 0
-        for unit in self._dataset.read_units():
-            chosen = self.chosen[start : start + len(unit.trajectories)]
-            start += len(chosen)
-            if chosen.any():
-                block = unit.read(columns.values()).select(chosen)
-                for name, stored in columns.items():
-                    chunks[name].append(block.columns[stored].values[block.columns[stored].present])
-        return {name: np.concatenate(values, dtype=np.float64) for name, values in chunks.items()}
+        values = self._dataset.step_values(columns.values(), self.chosen)
+        return {name: values[stored] for name, stored in columns.items()}
 
     def step_hashes(self) -> Hashes:
         """[steps]: a hash of each step's observation and action."""
@@ -164,14 +163,15 @@ def _to_environment(module: ModulePolicy, actions: Tensor) -> dict[str, Tensor]:
 
 
 def check_covers(policy: AgentSpaces, logged: AgentSpaces, dataset: str) -> None:
-    """Refuses data that the policy cannot read. Other bounds, fewer choices or a reordered vocabulary are fine."""
+    """Refuses data that the policy cannot read. Other bounds, fewer choices and what it reads as "other" are fine."""
     try:
         merged = merged_spaces(policy, logged)
     except InputError as error:
         raise InputError(f"{dataset} does not fit the policy. {error}") from None
+    open_ended = policy.naming.other_codes()
     for name, vocabulary in merged.naming.vocabularies.items():
-        if unknown := vocabulary[len(policy.naming.vocabularies[name]) :]:
+        if name not in open_ended and (unknown := vocabulary[len(policy.naming.vocabularies[name]) :]):
             raise InputError(f"In {dataset}, {name} has values that the policy does not know: {listing(unknown)}.")
     for name, leaf in policy.columns().items():
-        if not isinstance(leaf, Box) and merged.columns()[name] != leaf:
+        if not isinstance(leaf, Box) and name not in open_ended and merged.columns()[name] != leaf:
             raise InputError(f"In {dataset}, {name} is {describe(logged.columns()[name])}, beyond {describe(leaf)}.")

@@ -95,8 +95,8 @@ def test_a_log_imported_separately_is_read_with_the_policys_vocabulary_and_bound
     assert fit.agreement == 1
     narrow = orl.estimate(run, imported("narrow", ["dry", "snow"] * 2, [19.5, 22.5] * 2), **QUICK).modules["default"]
     assert (narrow.agreement, narrow.outside_range) == (0, 0.5)
-    with pytest.raises(orl.InputError, match="values that the policy does not know: hail"):
-        orl.estimate(run, imported("odd", ["hail", "wet"], [11.5, 12.5]))
+    odd = orl.estimate(run, imported("odd", ["hail", "wet"], [41.5, 30.5]), **QUICK).modules["default"]
+    assert odd.agreement == 0.5
 
 
 def test_a_log_larger_than_memory_gives_the_same_results():

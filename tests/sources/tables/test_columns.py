@@ -123,7 +123,7 @@ class TestPoliciesUseTheTablesColumnsAndCategories:
         }
         assert [policy.act(row)[0] for row in [*rows, pd.Series(rows[0])]] == ["stay in", "walk", "stay in"]
         assert dataset.to_pandas()["action"].dropna().tolist()[:2] == ["stay in", "walk"]
-        with pytest.raises(orl.InputError, match=r"'rian', which the training data never had\. Did you mean 'rain'"):
+        with pytest.warns(orl.OfflineRLWarning, match="a category that the policy was not trained on"):
             policy.act({"Sky": "rian", "Temp": 1})
         with pytest.raises(orl.InputError, match="has no 'Temp'"):
             policy.act({"Sky": "sun"})

@@ -35,14 +35,16 @@ PUBLIC = {
         "Sequences": "",
     },
     "Judging and deploying": {
-        **dict.fromkeys(["evaluate", "estimate", "report", "load_policy", "export_policy"], ""),
+        **dict.fromkeys(["evaluate", "estimate", "compare", "report", "load_policy", "export_policy"], ""),
         "Policy": "act act_batch act_detailed updates provenance",
         "DetailedActions": "actions probabilities outside states",
         **dict.fromkeys(["promote", "rollback", "find_policy", "list_policies"], ""),
         "PromotedPolicy": "name version path provenance rolled_back summary",
         "Evaluation": "mean_return low high episodes returns mean_length updates env modules tags metrics",
-        "Assessment": "verdict estimates logged modules dataset episodes left_out discount updates",
-        "Verdict": "decision measure gain reasons",
+        "Assessment": "verdict estimates outcomes logged modules dataset episodes left_out discount updates",
+        "Comparison": "verdict verdict_text outcomes new old meets",
+        "Verdict": "decision against measure gain reasons",
+        "OutcomeEstimate": "logged policy change doubts limit status",
         "Estimate": "value low high gain doubts effective_sample_size policy",
         "EnvRunner": "evaluate",
         "Callback": " ".join(name for name in vars(orl.Callback) if name.startswith("on_")),
@@ -87,7 +89,7 @@ GIVEN_OUT = {
     "Setup",
     "Window",
 }
-GIVEN_OUT |= {"Networks", "Step", "History", "DetailedActions", "PromotedPolicy"}
+GIVEN_OUT |= {"Networks", "Step", "History", "DetailedActions", "PromotedPolicy", "Comparison", "OutcomeEstimate"}
 """The library makes these, so their constructors are not public."""
 _INTERNAL_ARGUMENTS = {"self", "args", "kwargs"}
 

@@ -45,6 +45,8 @@ from .errors import NotFound as NotFound
 from .errors import OfflineRLError as OfflineRLError
 from .errors import OfflineRLWarning as OfflineRLWarning
 from .errors import TrainingDiverged as TrainingDiverged
+from .evaluation.limits import OutcomeEstimate as OutcomeEstimate
+from .evaluation.off_policy.comparison import Comparison as Comparison
 from .evaluation.off_policy.results import Assessment as Assessment
 from .evaluation.off_policy.results import Estimate as Estimate
 from .evaluation.rollouts.callbacks import Callback as Callback
@@ -52,6 +54,7 @@ from .evaluation.rollouts.callbacks import Context as Context
 from .evaluation.rollouts.env_runner import EnvRunner as EnvRunner
 from .evaluation.rollouts.results import Evaluation as Evaluation
 from .evaluation.verdict import Verdict as Verdict
+from .jobs.compare import compare as compare
 from .jobs.estimate import estimate as estimate
 from .jobs.evaluate import evaluate as evaluate
 from .jobs.promote import promote as promote

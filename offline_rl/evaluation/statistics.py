@@ -11,6 +11,7 @@ Numbers = NDArray[np.float64]
 
 SPLITS = 4
 """How many times a set of episodes is split into random halves."""
+MIN_EVENTS = 10
 _RESAMPLES = 2000
 _MAX_GROUPS = 1000
 _IQM_ERROR_RATIO = 1.1
@@ -39,6 +40,10 @@ def around(value: float, margin: float) -> Interval:
 def rescaled(interval: Interval, factor: float = 1, shift: float = 0) -> Interval:
     value, *ends = (number * factor + shift for number in (interval.value, interval.low, interval.high))
     return Interval(value=value, low=min(ends), high=max(ends))
+
+
+def widened(interval: Interval, margin: float) -> Interval:
+    return Interval(value=interval.value, low=interval.low - margin, high=interval.high + margin)
 
 
 def clipped(interval: Interval, minimum: float, maximum: float) -> Interval:
@@ -83,6 +88,16 @@ def mean_interval(values: ArrayLike) -> Interval:
 def margin_of_mean(deviation: float, count: int) -> float:
     """Half the width of Student's t interval, from a sample's standard deviation. 0 for a single value."""
     return _students_t(count - 1) * deviation / math.sqrt(count) if count > 1 else 0.0
+
+
+def rare_event_margin(values: Numbers, events: int, trials: float) -> float:
+    """How far a mean may be off if only a few of its `trials` showed an event, which is a value other than 0.
+
+    Resampling cannot show what was never seen. By the rule of three, three more events could well have come.
+    """
+    if events >= MIN_EVENTS or not values.any():
+        return 0.0
+    return 3 * float(np.abs(values[values != 0]).mean()) / max(trials, 1)
 
 
 def cross_fitting_splits(episodes: int) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""The verdict on whether a policy is better than the log, and its wording."""
+"""The verdict on whether a policy is better than the log or than another policy, and its wording."""
 
 import math
 from collections.abc import Sequence
@@ -22,10 +22,11 @@ _MAX_EPISODE_FACTOR = 100
 
 
 class Verdict(BaseModel):
-    """Whether a policy is better than the one that made the log."""
+    """Whether a policy is better than the one that made the log, or than another."""
 
     decision: Literal["better", "worse", "unclear"]
-    against: Literal["log"] = "log"
+    against: str = "log"
+    """What the policy was compared with: the log, or the name of another policy."""
     measure: VerdictMeasure
     """An episode's return, or for a running log the reward per step in the long run."""
     gain: Interval | None
@@ -104,18 +105,15 @@ def _gain_text(gain: Interval, terms: VerdictTerms, lost: bool) -> str:
 
 def verdict_sentence(verdict: Verdict, terms: VerdictTerms) -> str:
     """The verdict as one sentence, which includes only its first reason."""
-    opening = {
-        "better": "Better than the log",
-        "worse": "Worse than the log",
-        "unclear": "Unclear whether it is better than the log",
-    }[verdict.decision]
+    openings = {"better": "Better", "worse": "Worse", "unclear": "Unclear whether it is better"}
+    opening = f"{openings[verdict.decision]} than {'the log' if verdict.against == 'log' else verdict.against}"
     clauses = [] if verdict.gain is None else [_gain_text(verdict.gain, terms, verdict.gain.value < 0)]
     if verdict.reasons:
-        clauses += [_as_clause(sentence) for sentence in verdict.reasons[0].rstrip(".").split(". ")]
+        clauses += [as_clause(sentence) for sentence in verdict.reasons[0].rstrip(".").split(". ")]
     return f"{opening}: {'; '.join(clauses)}."
 
 
-def _as_clause(sentence: str) -> str:
+def as_clause(sentence: str) -> str:
     """Lowers the first letter, unless it is a symbol such as Q."""
     starts_with_symbol = sentence[1:2] == " " and sentence[0] != "A"
     return sentence if starts_with_symbol else sentence[:1].lower() + sentence[1:]

@@ -1,71 +1,54 @@
 """The `estimate` verb."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Literal
-
-import numpy as np
-import torch
 
 from offline_rl.config.job import EvaluationSettings
 from offline_rl.errors import InputError
-from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
-from offline_rl.evaluation.off_policy.holdout import Holdout, HoldoutSet, ids_digest, split_holdout
-from offline_rl.evaluation.off_policy.progress_and_deadline import BASE_BUDGET_SECONDS, ProgressMonitor
+from offline_rl.evaluation.limits import Limits
+from offline_rl.evaluation.off_policy.holdout import HoldoutSet, ids_digest, split_holdout
+from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.results import Assessment
-from offline_rl.evaluation.off_policy.settings import EstimateSettings, discount_for
-from offline_rl.fs.paths import AnyPath
 from offline_rl.jobs.evaluate import adding_to
-from offline_rl.policy.saving import load_policy
+from offline_rl.jobs.judging_setup import all_episodes, judging_setup, unseen_episodes
+from offline_rl.jobs.policy_source import AnyPolicy, PolicySource, open_policy
 from offline_rl.progress import stages
 from offline_rl.registry.datasets import Reference, open_dataset, open_pinned
-from offline_rl.runs.lineage import exclude_trained_episodes, training_sets
 from offline_rl.runs.resuming import check_same_split
-from offline_rl.runs.run import Run, open_run
+from offline_rl.runs.run import Run
 from offline_rl.runs.writer import RunWriter
-from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
 
 
 def estimate(
-    run: Run | AnyPath | str,
+    run: AnyPolicy,
     dataset: Reference | None = None,
     *,
     discount: float | None = None,
     behaviour: Literal["logged", "fitted"] | None = None,
     fqe_updates: int | None = None,
     max_seconds: float | None = None,
+    limits: Limits | None = None,
     best: bool = False,
     allow: Collection[str] = (),
     progress: bool = True,
 ) -> Assessment:
-    """Judges a run's policy by logged episodes, with no environment, and adds the result to its report.
+    """Judges a run, a policy's folder, a promoted name, a Policy or a function by logged episodes.
 
-    The episodes are those of `dataset`, or else the run's holdout. What is not given comes from the run's job.
+    The episodes are those of `dataset`, or else a run's holdout. What is not given comes from a run's job, and the
+    result is added to its report. `limits` are added to the policy's own, and the result is then only returned.
     """
-    run = open_run(run)
-    job = run.record.job
-    run_settings = EvaluationSettings(**job["evaluation"])
+    source = open_policy(run, allow, best)
     arguments = {"discount": discount, "behaviour": behaviour, "fqe_updates": fqe_updates, "max_seconds": max_seconds}
-    overrides = {key: value for key, value in arguments.items() if value is not None}
-    settings = EstimateSettings(**run_settings.estimates.model_dump() | overrides)
-    policy = load_policy(run.policy_folder(best), allow=allow)
-    memory = memory_bytes(job["resources"]["memory"])
-    record = run.record
-    training_seconds = record.updates / record.updates_per_second if record.updates_per_second else 0
     with stages("judging", progress) as on_progress:
-        holdout_set = _holdout_set(run, run_settings.holdout, dataset)
-        holdout_set = exclude_trained_episodes(holdout_set, policy, training_sets(record), memory)
-        holdout_set = replace(holdout_set, running=record.terms.measure == "reward_per_step")
-        discount = discount_for(settings, job["algorithm"].get("discount"))
-        # The run may have been trained on a GPU that this machine lacks.
-        use_gpu = job["resources"]["device"] != "cpu" and torch.cuda.is_available()
-        device = torch.device("cuda" if use_gpu else "cpu")
-        evaluator = OffPolicyEvaluator(policy, holdout_set, settings, discount, memory, device)
-        monitor = ProgressMonitor(on_progress, settings.max_seconds or BASE_BUDGET_SECONDS + training_seconds)
-        assessment = evaluator.assess(policy, monitor=monitor)
-    with adding_to(run):
-        RunWriter(run.path).add_assessment(assessment)
+        holdout_set = _holdout_of(source) if dataset is None else all_episodes(open_dataset(dataset))
+        setup = judging_setup(source, holdout_set.dataset, arguments, limits)
+        evaluator = setup.evaluator(setup.policy, unseen_episodes(holdout_set, [setup]))
+        assessment = evaluator.assess(setup.policy, monitor=ProgressMonitor(on_progress, setup.seconds))
+    # The report's verdict is under the job's own limits.
+    if source.run is not None and source.is_run and not limits:
+        with adding_to(source.run):
+            RunWriter(source.run.path).add_assessment(assessment)
     return assessment
 
 
@@ -77,12 +60,10 @@ def _training_data(run: Run) -> Dataset:
     return dataset
 
 
-def _holdout_set(run: Run, holdout: Holdout, reference: Reference | None) -> HoldoutSet:
-    if reference is None:
-        if holdout is None:
-            raise InputError(f"{run.path} has no holdout. Name the episodes to judge it by with --dataset.")
-        holdout_set = split_holdout(_training_data(run), holdout)[1]
-        assert holdout_set is not None
-        return holdout_set
-    dataset = open_dataset(reference)
-    return HoldoutSet(dataset, np.ones(len(dataset.index), bool))
+def _holdout_of(source: PolicySource) -> HoldoutSet:
+    holdout = None if source.run is None else EvaluationSettings(**source.run.record.job["evaluation"]).holdout
+    if source.run is None or holdout is None:
+        raise InputError(f"{source.name} has no holdout. Name the episodes to judge it by with --dataset.")
+    holdout_set = split_holdout(_training_data(source.run), holdout)[1]
+    assert holdout_set is not None
+    return holdout_set

@@ -56,6 +56,7 @@ def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> Prom
         "dataset": run.record.job["dataset"],
         "fingerprint": run.record.job["fingerprint"],
         **verdict,
+        "limits": run.record.job.get("limits", {}),
         "training_sets": [training_set.model_dump(mode="json") for training_set in training_sets(run.record)],
     }
     return add_policy_version(name, provenance, write_files)

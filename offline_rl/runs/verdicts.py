@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from offline_rl.evaluation.limits import with_limits
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.evaluation.statistics import around, margin_of_mean, rescaled
-from offline_rl.evaluation.verdict import Verdict, decide, more_episodes, unclear, verdict_sentence
+from offline_rl.evaluation.verdict import Verdict, VerdictTerms, decide, more_episodes, unclear, verdict_sentence
 from offline_rl.runs.run_record import RunRecord
 from offline_rl.secret_redaction import hide_arguments
 
@@ -66,6 +67,15 @@ def verdict_fields(record: RunRecord, evaluation: Evaluation | None, assessment:
         rollout_verdict = _rollout_verdict(record, evaluation)
         if rollout_verdict.gain is not None or verdict is None:
             verdict, terms = rollout_verdict, record.terms
+    if verdict is not None:
+        # Rollouts do not measure outcomes, so limits are always judged by the log.
+        outcomes = {} if assessment is None else assessment.outcomes
+        checked = {name: outcome.limit for name, outcome in outcomes.items() if outcome.limit is not None}
+        verdict = with_limits(verdict, checked | record.job.get("limits", {}), outcomes)
+    return as_fields(verdict, terms)
+
+
+def as_fields(verdict: Verdict | None, terms: VerdictTerms) -> dict[str, Any]:
     if verdict is None:
         return {"verdict": None, "verdict_text": None}
     return {"verdict": verdict.model_dump(mode="json"), "verdict_text": verdict_sentence(verdict, terms)}

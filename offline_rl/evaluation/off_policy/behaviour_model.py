@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.episodes.spaces import Array
-from offline_rl.evaluation.off_policy.mlp_ensemble import standardized
+from offline_rl.evaluation.off_policy.mlp_ensemble import nearly_equal, standardized
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
 from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.statistics import cross_fitting_splits
@@ -22,10 +22,18 @@ class BehaviourModel:
         self._features = standardized(outputs.steps["features"])
         self._masks = outputs.steps.get("action_mask")
         self._logged = outputs.steps["logged"]
-        self._bounds = outputs.continuous_bounds
+        self._choices, self._bounds = outputs.layout.choices, outputs.continuous_bounds
         self._first_half = torch.from_numpy(np.repeat(cross_fitting_splits(len(lengths))[0], lengths))
         self._clones = [BehaviourClone(self._features.shape[1], outputs.layout) for _ in range(2)]
         self._chunk_rows = max(1, _MAX_LOGITS_PER_CHUNK // (1 + sum(outputs.layout.choices)))
+
+    def serves(self, outputs: PolicyOutputs) -> bool:
+        """Whether another policy's outputs on the same episodes would give this same model."""
+        return (
+            self._choices == outputs.layout.choices
+            and nearly_equal(self._logged, outputs.steps["logged"])
+            and nearly_equal(self._features, standardized(outputs.steps["features"]))
+        )
 
     def fit(self, tick: Tick, device: torch.device) -> None:
         """Each clone stops early on its held-out half, since overconfident propensities give extreme weights."""

@@ -8,10 +8,10 @@ import numpy as np
 from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps, effective_sample_size
 from offline_rl.evaluation.off_policy.results import TITLES, Estimate, Estimator, Unavailable
+from offline_rl.evaluation.statistics import MIN_EVENTS
 from offline_rl.formatting import listing, number
 
 _MIN_EPISODES = 30
-_MIN_REWARDED = 10
 _MEAN_WEIGHT_RANGE = (0.5, 2)
 _MEAN_WEIGHT_STANDARD_ERRORS = 4
 _MEAN_WEIGHT_SLACK = 0.1
@@ -25,14 +25,14 @@ _TOLERATED_ERROR = 0.2
 TRAINED_ON = "The policy was trained on these episodes, or some of them, so it can look better than it is. Use others."
 
 
-def check_weights(episodes: EpisodeSteps, weights: Array) -> list[str]:
-    """`weights` has one importance weight per episode."""
+def check_weights(weights: Array, returns: Array | None) -> list[str]:
+    """Both are [episodes]. Without `returns`, rare rewards are no reason for doubt."""
     doubts = []
     size = effective_sample_size(weights)
     mean = float(weights.mean())
     if size < _MIN_EPISODES:
         doubts.append(f"The {len(weights):,} logged episodes are worth only {size:.1f} of the policy's own.")
-    elif (rewarded := effective_sample_size(weights * episodes.returns)) < _MIN_REWARDED:
+    elif returns is not None and (rewarded := effective_sample_size(weights * returns)) < MIN_EVENTS:
         doubts.append(f"Rewards are rare, and it rests on about {rewarded:.0f} episodes that had one.")
     tolerance = max(_MEAN_WEIGHT_STANDARD_ERRORS * float(weights.std()) / math.sqrt(len(weights)), _MEAN_WEIGHT_SLACK)
     if not _MEAN_WEIGHT_RANGE[0] <= mean <= _MEAN_WEIGHT_RANGE[1] or abs(mean - 1) > tolerance:
@@ -43,24 +43,31 @@ def check_weights(episodes: EpisodeSteps, weights: Array) -> list[str]:
     return doubts
 
 
-def check_support(
-    episodes: EpisodeSteps, policy_log_probs: Array, logged_log_probs: Array, outside_range: float, agrees: Array | None
-) -> list[str]:
-    """Whether the log supports the policy, by the behaviour model's log-probabilities of its and the logged actions.
+def check_episode_count(count: int) -> list[str]:
+    if count >= _MIN_EPISODES:
+        return []
+    return [f"There are only {count} episodes to fit to, and {_MIN_EPISODES - count} more are needed."]
 
-    For discrete actions, `agrees` is a mask of the steps at which the two are the same.
-    """
-    doubts = []
-    if (count := len(episodes.lengths)) < _MIN_EPISODES:
-        doubts.append(f"There are only {count} episodes to fit to, and {_MIN_EPISODES - count} more are needed.")
-    elif (rewarded := np.count_nonzero(episodes.returns)) < _MIN_REWARDED:
-        doubts.append(f"Rewards are rare: {rewarded} episodes had one.")
-    elif agrees is not None and (rewarded := np.count_nonzero(episodes.rewards[agrees])) < _MIN_REWARDED:
-        doubts.append(f"Rewards are rare: the log has {rewarded} for doing what the policy does.")
+
+def check_rare_rewards(episodes: EpisodeSteps, agrees: Array | None) -> list[str]:
+    """For discrete actions, `agrees` is a mask of the steps at which the policy's is the logged one."""
+    if (rewarded := np.count_nonzero(episodes.returns)) < MIN_EVENTS:
+        return [f"Rewards are rare: {rewarded} episodes had one."]
+    if agrees is not None and (rewarded := np.count_nonzero(episodes.rewards[agrees])) < MIN_EVENTS:
+        return [f"Rewards are rare: the log has {rewarded} for doing what the policy does."]
+    return []
+
+
+def check_support(policy_log_probs: Array, logged_log_probs: Array, outside_range: float) -> list[str]:
+    """Whether the log supports the policy, by the behaviour model's log-probabilities of its and the logged actions."""
     unsupported = max(float(np.mean(policy_log_probs < np.quantile(logged_log_probs, 0.01) - 1)), outside_range)
-    if unsupported > _MAX_UNSUPPORTED:
-        doubts.append(f"At {unsupported:.0%} of the steps the policy does what the log hardly ever did there.")
-    return doubts
+    if unsupported <= _MAX_UNSUPPORTED:
+        return []
+    return [f"At {unsupported:.0%} of the steps the policy does what the log hardly ever did there."]
+
+
+def check_hidden_inputs(hidden: Sequence[str]) -> list[str]:
+    return [f"The function may act on {' and '.join(hidden)}, which Q cannot see."] if hidden else []
 
 
 def check_fit(updates: int, needed: int) -> list[str]:

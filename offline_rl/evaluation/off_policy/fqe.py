@@ -15,7 +15,7 @@ from offline_rl.connectors.target_pieces import discounted_sums
 from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.off_policy.cross_fitting import Folds
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
-from offline_rl.evaluation.off_policy.mlp_ensemble import MEMBERS, Ensemble, action_vectors, standardized
+from offline_rl.evaluation.off_policy.mlp_ensemble import MEMBERS, Ensemble, action_vectors, nearly_equal, standardized
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
 from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.statistics import SPLITS, SplitErrors
@@ -28,7 +28,7 @@ _DEFAULT_UPDATES_RANGE = (600, 3000)
 _UPDATES_PER_STEP = 30
 _MIN_UPDATES_PER_STEP = 10
 _CHUNK_ROWS = 2048
-_BIAS_SHARE_OF_GAIN = 0.1
+BIAS_SHARE_OF_GAIN = 0.1
 """Intervals widen by this share of the gain: bias common to all members grows with the distance from the log."""
 
 
@@ -91,11 +91,20 @@ class FittedQ:
     """
 
     def __init__(
-        self, outputs: PolicyOutputs, episodes: EpisodeSteps, terminated: Array, discounts: Sequence[float]
+        self,
+        outputs: PolicyOutputs,
+        episodes: EpisodeSteps,
+        terminated: Array,
+        discounts: Sequence[float],
+        rewards_by_head: Sequence[Array] | None = None,
     ) -> None:
+        """`rewards_by_head` gives each discount factor a column [steps] of its own, in place of the rewards."""
+        columns = [episodes.rewards] * len(discounts) if rewards_by_head is None else rewards_by_head
+        self._heads = [EpisodeSteps(episodes.lengths, *head) for head in zip(columns, discounts, strict=True)]
         self._outputs, self._episodes, self._layout = outputs, episodes, outputs.layout
         self._discounts = torch.tensor(discounts, dtype=torch.float64)
         lengths = episodes.lengths
+        self.is_one_step = bool(lengths.max() == 1)
         finite_horizon = np.mean(~terminated) > _NEGLIGIBLE_TRUNCATED_SHARE
         limits = np.repeat(np.where(terminated.any(), lengths.max(), lengths), lengths)
         remaining = torch.from_numpy(limits - episodes.steps).double()[:, None]
@@ -105,18 +114,19 @@ class FittedQ:
         self._folds = Folds(lengths, usable)
 
         # The networks learn Q minus a baseline that pays the mean reward at every step, so a reward offset is harmless.
-        rewards = torch.from_numpy(episodes.rewards)[:, None]
+        rewards = torch.from_numpy(np.stack(columns, axis=1))
         step_discounts = self._has_next[:, None] * self._discounts
         survival_discounts = self._discounts * (1 - terminated.sum() / lengths.sum())
         baseline_steps = remaining if finite_horizon else torch.full_like(remaining, np.inf)
-        baseline = rewards.mean() * _geometric_sum(survival_discounts, baseline_steps)
-        returns = discounted_sums(rewards.expand_as(step_discounts), step_discounts)
+        baseline = rewards.mean(dim=0) * _geometric_sum(survival_discounts, baseline_steps)
+        returns = discounted_sums(rewards, step_discounts)
         self._scale = (returns - baseline).square().mean(dim=0).sqrt()
-        self._scale = torch.where(self._scale > 1e-9 * rewards.abs().max(), self._scale, rewards.abs().max() + 1e-30)
+        largest = rewards.abs().amax(dim=0)
+        self._scale = torch.where(self._scale > 1e-9 * largest, self._scale, largest + 1e-30)
         self._baseline = baseline
         self._rewards = ((rewards + step_discounts * baseline.roll(-1, 0) - baseline) / self._scale).float()
         self._step_discounts = step_discounts.float()
-        q_bounds = [episodes.with_discount(discount).return_bounds for discount in discounts]
+        q_bounds = [head.return_bounds for head in self._heads]
         self._low, self._high = (((bound - baseline) / self._scale).float() for bound in torch.tensor(q_bounds).T)
         self._horizons = _geometric_sum(self._discounts, torch.tensor(float(lengths.max()))).tolist()
 
@@ -154,7 +164,7 @@ class FittedQ:
             "actions": self._action_inputs(actions[:, :1][rows]),
             "rewards": self._rewards[rows],
         }
-        if self._episodes.lengths.max() > 1:
+        if not self.is_one_step:
             next_rows = rows + self._has_next[rows]
             batch |= {
                 "next_states": self._states[next_rows],
@@ -173,6 +183,22 @@ class FittedQ:
             for done in progress:
                 self.updates = done
                 tick(self.updates / updates)
+
+    def take_fit_of(self, other: "FittedQ") -> bool:
+        """Takes the network of a fit to the same single decisions, where Q does not depend on the policy.
+
+        Returns False, and takes nothing, if episodes are longer or the other's inputs differ.
+        """
+        same_problem = (
+            self.is_one_step
+            and self._layout.choices == other._layout.choices
+            and nearly_equal(self._states, other._states)
+            and nearly_equal(self._outputs.steps["logged"], other._outputs.steps["logged"])
+            and self._rewards.equal(other._rewards)
+        )
+        if same_problem:
+            self._network, self.updates = other._network, other.updates
+        return same_problem
 
     @torch.no_grad()
     def _values(self, rows: Tensor, actions: Tensor) -> Tensor:
@@ -199,8 +225,8 @@ class FittedQ:
         behaviour_starts = self._values(first_rows, steps["logged"][:, None])[:, :, 1].numpy()
         fold_weights = self._folds.episodes / self._folds.episodes.sum(axis=1, keepdims=True)
         results = []
-        for index, discount in enumerate(self._discounts.tolist()):
-            returns = self._episodes.with_discount(discount).returns
+        for index, head in enumerate(self._heads):
+            returns = head.returns
             # A fold's estimate varies with its own fit, and with the initial states that it happens to hold.
             policy_values, behaviour_values = (
                 starts.mean(axis=1) + fold_weights @ starts.mean(axis=0) - starts.mean()
@@ -208,7 +234,7 @@ class FittedQ:
             )
             value = float(policy_starts[..., index].mean())
             on_log = float(behaviour_starts[..., index].mean() - returns.mean())
-            shared_error = abs(on_log) + _BIAS_SHARE_OF_GAIN * abs(value - returns.mean())
+            shared_error = abs(on_log) + BIAS_SHARE_OF_GAIN * abs(value - returns.mean())
             results.append(
                 FittedValue(
                     value=value,

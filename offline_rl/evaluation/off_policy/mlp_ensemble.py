@@ -69,6 +69,11 @@ def action_vectors(layout: ActionLayout, actions: Tensor) -> Tensor:
     return torch.cat([*one_hots, numbers.float()], dim=-1)
 
 
+def nearly_equal(first: Tensor, second: Tensor) -> bool:
+    """For standardised values, which two policies' pieces give alike but for rounding."""
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), atol=1e-3)
+
+
 def standardized(values: Tensor) -> Tensor:
     deviation, mean = torch.std_mean(values, dim=0, correction=0)
     return (values - mean) / torch.where(deviation > 0, deviation, 1)

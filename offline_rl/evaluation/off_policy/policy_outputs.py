@@ -17,7 +17,7 @@ from offline_rl.models.distributions import ActionDistribution
 from offline_rl.policy.fallback import SwitchedDistribution
 from offline_rl.policy.module_policy import ModulePolicy
 
-_SAMPLES = 4
+SAMPLES = 4
 _AGREEMENT_TOLERANCE = 0.1
 """5% of the normalised action range, -1 to 1."""
 _BOUND_TOLERANCE = 0.02
@@ -53,6 +53,14 @@ class PolicyOutputs:
 
     def _batch_outputs(self, batch: Batch) -> dict[str, Tensor]:
         features = self._module.network.trunk(batch["obs"])
+        return {
+            "features": features if self._projection is None else features @ self._projection,
+            "logged": batch["action"],
+            **{name: batch[name] for name in ("reward", "action_logp", "action_mask") if name in batch},
+            **self._policy_outputs(batch, features),
+        }
+
+    def _policy_outputs(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
         logged = batch["action"]
         distribution = self._module.distribution(batch["obs"], features, batch.get("action_mask"))
         greedy = self._clipped(distribution.greedy())
@@ -60,22 +68,19 @@ class PolicyOutputs:
             weighted_log_probability = distribution.log_prob(logged, self.continuous_bounds)
         else:
             weighted_log_probability = torch.where((greedy == logged).reshape(len(logged), -1).all(dim=1), 0, -math.inf)
-        outputs = {
-            "features": features if self._projection is None else features @ self._projection,
-            "logged": logged,
+        return {
             "greedy": greedy,
             "log_probability": distribution.log_prob(logged),
             "weighted_log_probability": weighted_log_probability,
             "deployed": self._actions(distribution, self.deployed_is_stochastic),
             "weighted": self._actions(distribution, self.weighted_is_stochastic),
         }
-        return outputs | {name: batch[name] for name in ("reward", "action_logp", "action_mask") if name in batch}
 
     def _actions(self, distribution: ActionDistribution | SwitchedDistribution, sample: bool) -> Tensor:
         greedy = distribution.greedy()
         if not sample:
             return self._clipped(greedy)[:, None]
-        noises = torch.randn(_SAMPLES, len(greedy), self.layout.width, generator=self._generator)
+        noises = torch.randn(SAMPLES, len(greedy), self.layout.width, generator=self._generator)
         return torch.stack([self._clipped(distribution.sample(noise)[0]) for noise in noises], dim=1)
 
     def _clipped(self, actions: Tensor) -> Tensor:
@@ -85,13 +90,17 @@ class PolicyOutputs:
     def fit_metrics(self) -> ActionAgreement:
         logged, greedy = self.steps["logged"], self.steps["greedy"]
         agrees = ((greedy - logged).abs() <= _AGREEMENT_TOLERANCE).reshape(len(logged), -1).all(dim=1)
+        log_probabilities = self.steps.get("log_probability")
         return ActionAgreement(
             steps=len(logged),
-            loss=float(-self.steps["log_probability"].double().mean()),
+            loss=None if log_probabilities is None else float(-log_probabilities.double().mean()),
             agreement=float(agrees.double().mean()),
-            outside_range=float(_outside_logged_range(self.layout, greedy, logged).double().mean()),
+            outside_range=float(self._outside_range().double().mean()),
             at_bound=self._share_at_bound() if self.layout.dimensions else None,
         )
+
+    def _outside_range(self) -> Tensor:
+        return outside_logged_range(self.layout, self.steps["greedy"], self.steps["logged"])
 
     def _share_at_bound(self) -> float:
         def shares(actions: Tensor) -> Tensor:
@@ -101,7 +110,7 @@ class PolicyOutputs:
         return float((shares(self.steps["greedy"]) * (shares(self.steps["logged"]) < 0.5)).max())
 
 
-def _outside_logged_range(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:
+def outside_logged_range(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:
     """bool [steps]. Random continuous actions never quite reach their bounds, so the range gets a 1% margin."""
     choices, numbers = layout.split(actions)
     logged_choices, logged_numbers = layout.split(logged)

@@ -20,6 +20,10 @@ class ProgressMonitor:
         self._report(title, 0)
         return lambda share: self._report(title, share)
 
+    def part(self, share: float) -> "ProgressMonitor":
+        """A monitor whose deadline comes after that share of the time that is left."""
+        return ProgressMonitor(self._report, self.seconds_left(share))
+
     def seconds_left(self, share: float = 1) -> float:
         """That share of the time until the deadline. Always above 0."""
         return max(self._deadline - time.monotonic(), 1e-3) * share

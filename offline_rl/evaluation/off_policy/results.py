@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from offline_rl.evaluation.limits import OutcomeEstimate
 from offline_rl.evaluation.statistics import Interval, SplitErrors
 from offline_rl.evaluation.verdict import Verdict, VerdictTerms
 
@@ -15,6 +16,7 @@ TITLES: dict[Estimator, str] = {
     "dr": "the doubly robust estimator",
     "fqe": "fitted Q evaluation",
 }
+IMPORTANCE_WEIGHTED: tuple[Estimator, ...] = ("is", "pdis", "wis", "dr")
 GainEstimator = Literal["dr", "fqe", "replay"]
 GAIN_TITLES: dict[GainEstimator, str] = {"dr": TITLES["dr"], "fqe": TITLES["fqe"], "replay": "model replay"}
 
@@ -48,8 +50,8 @@ class ActionAgreement(BaseModel):
     """How one module's greedy actions relate to the logged ones."""
 
     steps: int
-    loss: float
-    """The mean negative log-likelihood of the logged actions."""
+    loss: float | None
+    """The mean negative log-likelihood of the logged actions. None for a function."""
     agreement: float
     """The share of steps with the same choices, and with every number within 5% of its range."""
     outside_range: float
@@ -99,6 +101,8 @@ class Assessment(BaseModel):
     """Each estimate's errors, for a paired comparison with another policy's."""
     gains: dict[GainEstimator, Gain | Unavailable] = {}
     """The undiscounted gains on which the verdict is based."""
+    outcomes: dict[str, OutcomeEstimate] = {}
+    """By the name of each outcome column."""
     verdict: Verdict | None = None
     terms: VerdictTerms = VerdictTerms()
     stretches: list[list[Series]] = []

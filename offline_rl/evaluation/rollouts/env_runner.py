@@ -7,6 +7,7 @@ import torch
 
 from offline_rl.episodes.environments import make_environment, spaces_of
 from offline_rl.errors import InputError, warn
+from offline_rl.evaluation.function_actor import FunctionActor
 from offline_rl.evaluation.rollouts.callbacks import CallbackList
 from offline_rl.evaluation.rollouts.env_adapters import GymAdapter, adapt
 from offline_rl.evaluation.rollouts.live_episode import LiveEpisode
@@ -116,7 +117,7 @@ class EnvRunner:
     def _call(self, hook: str, env_index: int, episode: LiveEpisode) -> None:
         self.hooks.call(hook, env=self._adapters[env_index].env, env_index=env_index, episode=episode)
 
-    def evaluate(self, policy: Policy, episodes: int, seed: int) -> Evaluation:
+    def evaluate(self, policy: Policy | FunctionActor, episodes: int, seed: int) -> Evaluation:
         _check_request(episodes, seed)
         rounds = [begin_evaluation(self.hooks, policy.updates)]
         rounds += [self.play(policy, indices, seed) for indices in split_into_rounds(episodes, self._max_envs)]
@@ -125,7 +126,7 @@ class EnvRunner:
     def conditions(self, seed: int) -> dict[str, Any]:
         return {"env": self.env, "env_args": self.env_args, "max_steps": self._requested_max_steps, "seed": seed}
 
-    def play(self, policy: Policy, episodes: range, seed: int) -> Round:
+    def play(self, policy: Policy | FunctionActor, episodes: range, seed: int) -> Round:
         """Plays one round on a single thread, as a remote runner does: the thread count affects float rounding."""
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -136,7 +137,9 @@ class EnvRunner:
         return Round(summaries, self.hooks.take_values())
 
 
-def _summarise(episode: LiveEpisode, policy: Policy) -> EpisodeSummary:
+def _summarise(episode: LiveEpisode, policy: Policy | FunctionActor) -> EpisodeSummary:
+    if isinstance(policy, FunctionActor):
+        return EpisodeSummary(episode.total_reward, episode.steps, episode.tags, {}, {})
     returns = dict.fromkeys(policy.modules, 0.0)
     discounted: dict[str, list[float]] = {name: [] for name in policy.modules}
     for agent, trajectory in episode.trajectories.items():

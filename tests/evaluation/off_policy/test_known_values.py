@@ -43,8 +43,8 @@ def test_every_estimator_converges_on_the_true_value(good, behaviour):
 @pytest.mark.slow
 def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, monkeypatch):
     # These four intervals use neither the replay nor the behaviour model, whose fits would take most of the time.
-    monkeypatch.setattr(OffPolicyEvaluator, "_fit_behaviour", lambda *_: None)
-    monkeypatch.setattr(OffPolicyEvaluator, "_support_doubts", lambda *_: [])
+    monkeypatch.setattr("offline_rl.evaluation.off_policy.shared_models.SharedModels.behaviour", lambda *_: None)
+    monkeypatch.setattr("offline_rl.evaluation.off_policy.policy_on_log.PolicyOnLog.support_doubts", [])
     monkeypatch.setattr("offline_rl.evaluation.off_policy.evaluator.obstacle_to_replay", lambda *_: "left out")
     truth = true_value(GOOD)
     covered = dict.fromkeys(["is", "pdis", "wis", "dr"], 0)

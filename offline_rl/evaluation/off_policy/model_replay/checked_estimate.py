@@ -1,21 +1,26 @@
 """Runs model replay on one set of logged episodes: its preconditions, its behaviour-policy check, and its doubts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
+from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.feature_kinds import is_image, vector_size
-from offline_rl.episodes.spaces import leaves
+from offline_rl.episodes.spaces import Array, leaves
 from offline_rl.evaluation.off_policy import doubts
+from offline_rl.evaluation.off_policy.functions.module import FunctionModule
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
 from offline_rl.evaluation.off_policy.model_replay.dynamics_model import DynamicsModel
-from offline_rl.evaluation.off_policy.model_replay.estimator import ReplayEstimator, fit_seen_states
-from offline_rl.evaluation.off_policy.model_replay.simulation import PolicyActor, behaviour_actor
+from offline_rl.evaluation.off_policy.model_replay.estimator import ReplayEstimator, ReplayResult, fit_seen_states
+from offline_rl.evaluation.off_policy.model_replay.function_actor import FunctionReplayActor
+from offline_rl.evaluation.off_policy.model_replay.outcome_model import OutcomeMeter, OutcomeModel
+from offline_rl.evaluation.off_policy.model_replay.simulation import PolicyActor, ReplayActor, behaviour_actor
 from offline_rl.evaluation.off_policy.model_replay.step_matrices import ActionMatrix, StateMatrix
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.results import Gain, Series
-from offline_rl.evaluation.statistics import Interval, SplitErrors, around, clipped
+from offline_rl.evaluation.statistics import Interval, Numbers, SplitErrors, around, clipped
 from offline_rl.learning.supervised import seeded
 from offline_rl.policy.module_policy import ModulePolicy
 
@@ -23,7 +28,7 @@ _MIN_EPISODES = 10
 _MAX_WIDTH = 512
 _MAX_EPISODE_LENGTH = 3000
 _BYTES_PER_VALUE = 48
-_BIAS_SHARE_OF_GAIN = 0.15
+BIAS_SHARE_OF_GAIN = 0.15
 """Intervals widen by this share of the gain: all ensemble members over-smooth the dynamics in the same way."""
 
 
@@ -35,6 +40,7 @@ class ReplayAssessment:
     first_period: Interval | None
     """For a running log, the gain that FQE also estimates."""
     stretches: list[list[Series]]
+    outcomes: dict[str, Gain]
 
 
 def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, is_running_log: bool, memory: int) -> str | None:
@@ -46,6 +52,8 @@ def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, is_running_log
         return f"The log can be replayed only if its actions have at most {_MAX_WIDTH} choices."
     if log.has_action_masks and log.lengths.max() > 1:
         return "The log cannot be replayed, since it does not say which actions other states would allow."
+    if isinstance(module, FunctionModule) and module.reads_infos and log.lengths.max() > 1:
+        return "The log cannot be replayed, since it does not say what `info` the function would get in other states."
     if len(log.lengths) < _MIN_EPISODES:
         return f"Replaying the log needs {_MIN_EPISODES - len(log.lengths)} more episodes at least."
     if not is_running_log and log.lengths.max() > _MAX_EPISODE_LENGTH:
@@ -57,11 +65,21 @@ def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, is_running_log
 
 
 class ReplayEvaluator:
-    """The dynamics model depends on the log alone, so one fit serves every policy of a run."""
+    """The dynamics model depends on the log alone, so one fit serves every policy that reads the log alike."""
 
-    def __init__(self, module: ModulePolicy, log: LoggedEpisodes, episodes: EpisodeSteps, is_running_log: bool) -> None:
+    def __init__(
+        self,
+        module: ModulePolicy,
+        log: LoggedEpisodes,
+        episodes: EpisodeSteps,
+        is_running_log: bool,
+        outcomes: Mapping[str, Array] | None = None,
+    ) -> None:
+        """`outcomes` are further columns [steps], each of which gets a gain as the reward does."""
         self._log, self._episodes, self._is_running_log = log, episodes, is_running_log
-        columns = log.raw_steps()
+        self._outcomes = dict(outcomes or {})
+        self._outcome_model: OutcomeModel | None = None
+        self._columns = columns = log.raw_steps()
         state_columns = {name: column for name, column in columns.items() if name in log.state_columns}
         self._masks = columns.get("action_mask")
         with seeded(0):
@@ -69,39 +87,84 @@ class ReplayEvaluator:
             self.actions = ActionMatrix(columns, module.spaces)
             self._dynamics = DynamicsModel(states, self.actions, episodes, log.terminated)
 
+    def serves(self, module: ModulePolicy, log: LoggedEpisodes) -> bool:
+        """Whether another policy reads the same episodes with the same columns, order and codes."""
+        if log is self._log:
+            return True
+        columns = log.raw_steps()
+        return (
+            ActionLayout(module.spaces.action).choices == self.actions.layout.choices
+            and list(columns) == list(self._columns)
+            and all(column.equal(self._columns[name]) for name, column in columns.items())
+        )
+
     def fit(self, monitor: ProgressMonitor, device: torch.device) -> None:
         with seeded(0):
-            self._dynamics.fit(monitor.seconds_left(0.55), monitor.stage("fitting a model of the log"), device)
+            seconds = monitor.seconds_left(0.45 if self._outcomes else 0.55)
+            self._dynamics.fit(seconds, monitor.stage("fitting a model of the log"), device)
             seen_states = fit_seen_states(self._dynamics)
             self._estimator = ReplayEstimator(self._dynamics, seen_states, self._log.trajectories, self._is_running_log)
+            if self._outcomes:
+                with seeded(0):
+                    self._outcome_model = OutcomeModel(self._dynamics, list(self._outcomes.values()))
+                    self._outcome_model.fit(monitor.seconds_left(0.55), monitor.stage("modelling outcomes"), device)
             actor = behaviour_actor(self._dynamics)
-            self._behaviour_replay = self._estimator.run(actor, monitor, "replaying the log's own policy", extend=False)
+            _, self._behaviour_gains = self._run(actor, monitor, "replaying the log's own policy", extend=False)
 
     @property
     def was_cut_short(self) -> bool:
-        return bool(doubts.check_model(self._dynamics.updates, self._dynamics.default_updates))
+        return bool(self._fit_doubts(with_outcomes=True))
+
+    def _fit_doubts(self, with_outcomes: bool) -> list[str]:
+        updates = self._dynamics.updates
+        if with_outcomes and self._outcome_model is not None:
+            updates = min(updates, self._outcome_model.updates)
+        return doubts.check_model(updates, self._dynamics.default_updates)
+
+    def _run(
+        self, actor: ReplayActor, monitor: ProgressMonitor, title: str, extend: bool = True
+    ) -> tuple[ReplayResult, list[Numbers]]:
+        """The replay, and the members' gains in the reward and then in each outcome."""
+        meter = None if self._outcome_model is None else OutcomeMeter(actor, self._outcome_model)
+        replayed = self._estimator.run(meter or actor, monitor, title, extend=extend)
+        return replayed, [replayed.gains, *([] if meter is None else meter.gains(self._is_running_log).T)]
+
+    def _actor(self, module: ModulePolicy) -> ReplayActor:
+        if isinstance(module, FunctionModule):
+            return FunctionReplayActor(module, self._dynamics, self._log, self._is_running_log)
+        return PolicyActor(module, self._dynamics, self._masks)
 
     def assess(self, module: ModulePolicy, monitor: ProgressMonitor) -> ReplayAssessment:
         estimator = self._estimator
-        episodes = self._episodes.with_discount(1)
         with seeded(0):
-            replayed = estimator.run(PolicyActor(module, self._dynamics, self._masks), monitor, "replaying the policy")
+            replayed, member_gains = self._run(self._actor(module), monitor, "replaying the policy")
             outside, rare = estimator.out_of_support(replayed)
-            bias = estimator.reward_bias(replayed)
-        value, on_log = float(replayed.gains.mean()), float(self._behaviour_replay.gains.mean())
-        allowance = _BIAS_SHARE_OF_GAIN + outside
-        errors = SplitErrors.from_halves(replayed.gains, abs(on_log) + abs(bias) + allowance * abs(value))
-        logged_values = episodes.returns / episodes.lengths if self._is_running_log else episodes.returns
-        bounds = episodes.reward_bounds if self._is_running_log else episodes.return_bounds
+            biases = [estimator.reward_bias(replayed)]
+            if self._outcome_model is not None:
+                biases += self._outcome_model.bias(replayed).tolist()
+        allowance = BIAS_SHARE_OF_GAIN + outside
         trajectory_doubts = doubts.check_replay(outside, rare, replayed.drifting, replayed.outlasting)
-        all_doubts = trajectory_doubts + doubts.check_model(self._dynamics.updates, self._dynamics.default_updates)
-        on_log_margin = SplitErrors.from_halves(self._behaviour_replay.gains).margin
-        all_doubts += doubts.check_behaviour_value(on_log, on_log_margin, logged_values)
-        interval = clipped(around(value, errors.margin), *(bound - logged_values.mean() for bound in bounds))
+        gains = []
+        for index, values in enumerate([self._episodes.rewards, *self._outcomes.values()]):
+            gain = self._gain(values, member_gains[index], self._behaviour_gains[index], biases[index], allowance)
+            gain.doubts[:0] = trajectory_doubts + self._fit_doubts(with_outcomes=index > 0)
+            gains.append(gain)
         first_period = None
         if replayed.first_period is not None:
             first_gain = float(replayed.first_period.mean())
             first_errors = SplitErrors.from_halves(replayed.first_period, allowance * abs(first_gain))
             first_period = around(first_gain, first_errors.margin)
-        gain = Gain(**interval.model_dump(), on_log=on_log, errors=errors, doubts=all_doubts)
-        return ReplayAssessment(gain, trajectory_doubts, first_period, replayed.stretches)
+        outcomes = dict(zip(self._outcomes, gains[1:], strict=True))
+        return ReplayAssessment(gains[0], trajectory_doubts, first_period, replayed.stretches, outcomes)
+
+    def _gain(self, values: Array, gains: Numbers, behaviour_gains: Numbers, bias: float, allowance: float) -> Gain:
+        """The gain in one column [steps], from the members' gains for the policy and for the log's clone."""
+        episodes = EpisodeSteps(self._episodes.lengths, values, 1)
+        value, on_log = float(gains.mean()), float(behaviour_gains.mean())
+        errors = SplitErrors.from_halves(gains, abs(on_log) + abs(bias) + allowance * abs(value))
+        logged_values = episodes.returns / episodes.lengths if self._is_running_log else episodes.returns
+        bounds = episodes.reward_bounds if self._is_running_log else episodes.return_bounds
+        interval = clipped(around(value, errors.margin), *(bound - logged_values.mean() for bound in bounds))
+        on_log_margin = SplitErrors.from_halves(behaviour_gains).margin
+        check_doubts = doubts.check_behaviour_value(on_log, on_log_margin, logged_values)
+        return Gain(**interval.model_dump(), on_log=on_log, errors=errors, doubts=check_doubts)

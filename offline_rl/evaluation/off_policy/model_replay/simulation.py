@@ -28,6 +28,8 @@ class ReplayState:
     """Whether an episode or a period begins here."""
     previous_reward: Tensor
     """In the log's units."""
+    ended: Tensor
+    """Whether an earlier step terminated."""
 
 
 ReplayActor = Callable[[ReplayState], Tensor]
@@ -83,7 +85,8 @@ def behaviour_actor(dynamics: DynamicsModel) -> ReplayActor:
 
 def start_at(dynamics: DynamicsModel, rows: Tensor) -> ReplayState:
     states = dynamics.states
-    return ReplayState(states.numbers[rows], states.levels[rows], rows, torch.ones_like(rows).bool(), rows * 0.0)
+    everywhere = torch.ones_like(rows).bool()
+    return ReplayState(states.numbers[rows], states.levels[rows], rows, everywhere, rows * 0.0, ~everywhere)
 
 
 def replay_step(
@@ -116,5 +119,7 @@ def replay_step(
 
     extra_reward = reward - logged_reward
     earned = torch.from_numpy(dynamics.episodes.rewards)[rows] + dynamics.reward_scale * extra_reward
-    next_state = ReplayState(numbers.clamp(states.low, states.high), levels, next_rows, ~has_next & ~past_end, earned)
+    ended = state.ended | (terminated & dynamics.terminal.any())
+    numbers = numbers.clamp(states.low, states.high)
+    next_state = ReplayState(numbers, levels, next_rows, ~has_next & ~past_end, earned, ended)
     return ReplayedStep(state, actions, inputs, extra_reward, terminated), next_state

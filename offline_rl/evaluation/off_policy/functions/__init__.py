@@ -1,0 +1,1 @@
+"""Judges a function of the user's own by logged episodes."""

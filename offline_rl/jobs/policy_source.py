@@ -1,0 +1,63 @@
+"""Opens what a verb was given as a policy: a run, a folder, a promoted name, a Policy or a function."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from offline_rl.code_references import resolve
+from offline_rl.errors import InputError
+from offline_rl.evaluation.function_actor import FunctionActor
+from offline_rl.fs.paths import AnyPath, locate
+from offline_rl.policy.policy import Policy
+from offline_rl.policy.saving import load_policy
+from offline_rl.runs.run import Run
+
+AnyPolicy = Run | Policy | AnyPath | str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class PolicySource:
+    actor: Policy | FunctionActor
+    name: str
+    run: Run | None = None
+    """The run in whose folder the policy lies."""
+    is_run: bool = False
+    """Whether that run itself was named, so that results are added to its report."""
+
+    @property
+    def provenance(self) -> dict[str, Any] | None:
+        return self.actor.provenance if isinstance(self.actor, Policy) else None
+
+
+def open_policy(policy: AnyPolicy, allow: Collection[str], best: bool = False) -> PolicySource:
+    if isinstance(policy, AnyPath | str) and not _names_function(policy) and Run.is_at(policy):
+        policy = Run(policy)
+    if isinstance(policy, Run):
+        return PolicySource(load_policy(policy.policy_folder(best), allow=allow), str(policy.path), policy, is_run=True)
+    if best:
+        raise InputError("Only a run has best weights. Name the run's folder.")
+    if isinstance(policy, Policy):
+        return PolicySource(policy, _promoted_name(policy) or f"a policy after {policy.updates} updates")
+    if _names_function(policy):
+        function = resolve(str(policy))
+        if not callable(function):
+            raise InputError(f"{policy!r} is not a function.")
+        return PolicySource(FunctionActor(function), str(policy))
+    if isinstance(policy, AnyPath | str):
+        loaded, folder = load_policy(policy, allow=allow), locate(policy).resolve()
+        if name := _promoted_name(loaded):
+            return PolicySource(loaded, name)
+        # A run keeps policies in policy/, best/ and checkpoints/N/.
+        run = next((Run(path) for path in (folder.parent, folder.parent.parent) if Run.is_at(path)), None)
+        return PolicySource(loaded, str(folder), run)
+    if not callable(policy):
+        raise InputError(f"A policy is a run, a folder, a promoted name, a Policy or a function, unlike {policy!r}.")
+    return PolicySource(FunctionActor(policy), getattr(policy, "__qualname__", type(policy).__name__))
+
+
+def _names_function(policy: object) -> bool:
+    return isinstance(policy, str) and ":" in policy and "://" not in policy and not locate(policy).exists()
+
+
+def _promoted_name(policy: Policy) -> str | None:
+    return None if policy.provenance is None else f"{policy.provenance['name']}@{policy.provenance['version']}"

@@ -1,10 +1,21 @@
-"""The commands that act on a trained run: evaluate, report and export."""
+"""The commands that act on one policy or run: evaluate, report and export."""
 
 from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli.options import Allow, Callbacks, EnvArgs, Force, MaxSteps
+from offline_rl.cli.options import (
+    POLICY_HELP,
+    Allow,
+    Behaviour,
+    Callbacks,
+    EnvArgs,
+    Force,
+    FQEUpdates,
+    LimitOptions,
+    MaxSeconds,
+    MaxSteps,
+)
 from offline_rl.cli.output import (
     JsonFlag,
     assessment_text,
@@ -21,7 +32,7 @@ Best = Annotated[bool, typer.Option("--best", help="Take the run's best weights,
 
 
 def evaluate(
-    run: RunArgument,
+    run: Annotated[str, typer.Argument(metavar="POLICY", help=POLICY_HELP)],
     env: Annotated[str | None, typer.Option(metavar="ID", help="By default the run's, or its dataset's.")] = None,
     env_args: EnvArgs = None,
     episodes: Annotated[int | None, typer.Option(min=1, help="By default as in the run's job.")] = None,
@@ -34,43 +45,44 @@ def evaluate(
     animate: Annotated[bool, typer.Option("--animate", help="Put the first episode in the report.")] = False,
     dataset: Annotated[str | None, typer.Option(help="Logged episodes from which to estimate its value.")] = None,
     discount: Annotated[float | None, typer.Option(help="Of the estimates. By default as in the job.")] = None,
-    behaviour: Annotated[
-        str | None, typer.Option(metavar="logged|fitted", help="Where the logged actions' probabilities come from.")
-    ] = None,
-    fqe_updates: Annotated[int | None, typer.Option(min=1, help="For fitting Q.")] = None,
-    max_seconds: Annotated[float | None, typer.Option(help="For the estimates. By default as in the job.")] = None,
+    behaviour: Behaviour = None,
+    fqe_updates: FQEUpdates = None,
+    max_seconds: MaxSeconds = None,
+    limits: LimitOptions = None,
     best: Best = False,
     allow: Allow = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Judge a policy by rollouts or by logs. The result is added to its run's report."""
+    """Judge a policy by rollouts or by logs. For a run, the result is added to its report."""
     with importing_torch():
         from offline_rl.jobs.estimate import estimate
         from offline_rl.jobs.evaluate import evaluate as run_evaluate
     from offline_rl.config.job_file import parse_assignments, parse_yaml
     from offline_rl.runs.run import Run
+    from offline_rl.runs.verdicts import as_fields
 
-    trained_run = Run(run)
+    trained_run = Run(run) if Run.is_at(run) else None
     rollout_flags = (env, env_args, episodes, seed, max_steps, runners, callbacks)
-    estimate_flags = (dataset, discount, behaviour, fqe_updates, max_seconds)
+    estimate_flags = (dataset, discount, behaviour, fqe_updates, max_seconds, limits)
     run_rollouts = animate or any(flag is not None for flag in rollout_flags)
     run_estimates = any(flag is not None for flag in estimate_flags)
     if not run_rollouts and not run_estimates:
-        has_holdout = trained_run.record.job["evaluation"]["holdout"] is not None
-        run_rollouts = not has_holdout or bool(trained_run.evaluations())
-        run_estimates = has_holdout
-    result: dict[str, Any] = {"run": str(trained_run.path)}
+        run_rollouts = True
+        if trained_run is not None and trained_run.record.job["evaluation"]["holdout"] is not None:
+            run_rollouts, run_estimates = bool(trained_run.evaluations()), True
+    result: dict[str, Any] = {"policy": run, "run": None if trained_run is None else str(trained_run.path)}
     texts = []
     assessment = evaluation = None
     with stdout_to_stderr():
         if run_estimates:
             assessment = estimate(
-                trained_run,
+                trained_run or run,
                 dataset,
                 discount=discount,
                 behaviour=cast(Any, behaviour),
                 fqe_updates=fqe_updates,
                 max_seconds=max_seconds,
+                limits=parse_assignments(limits or ()),
                 best=best,
                 allow=allow or (),
             )
@@ -79,7 +91,7 @@ def evaluate(
             texts.append(assessment_text(assessment_json))
         if run_rollouts:
             evaluation = run_evaluate(
-                trained_run,
+                trained_run or run,
                 env=env,
                 env_args=parse_assignments(env_args or ()),
                 episodes=episodes,
@@ -94,7 +106,15 @@ def evaluate(
             evaluation_json = evaluation.model_dump(mode="json")
             result |= {"evaluation": evaluation_json}
             texts.insert(0, format_table(evaluation_rows(evaluation_json)))
-    result |= trained_run.verdict_by(evaluation, assessment)
+    if trained_run is not None and (evaluation is not None or not limits):
+        if assessment is None and trained_run.record.job.get("limits") and not best:
+            # Rollouts do not measure outcomes, so the limits are judged by the run's own estimates.
+            assessment = trained_run.assessment
+        result |= trained_run.verdict_by(evaluation, assessment)
+    elif assessment is not None:
+        result |= as_fields(assessment.verdict, assessment.terms)
+    else:
+        result |= {"verdict": None, "verdict_text": None}
     print_result(result, as_json, "\n\n".join(texts) + verdict_text(result))
 
 

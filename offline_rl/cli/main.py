@@ -8,6 +8,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from offline_rl.cli import datasets, policies, serve
+from offline_rl.cli.compare import compare
 from offline_rl.cli.evaluate_report_export import evaluate, export, report
 from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, Force, MaxSteps, Name
 from offline_rl.cli.output import (
@@ -122,7 +123,7 @@ def record(
     print_dataset(dataset.summary(), as_json)
 
 
-for command in (train, evaluate, report, export, serve.serve):
+for command in (train, evaluate, compare, report, export, serve.serve):
     app.command()(command)
 
 

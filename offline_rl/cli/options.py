@@ -24,4 +24,14 @@ Allow = Annotated[
         "--allow-module", metavar="MODULE", help="Let a dataset, run or policy import this module. Repeatable."
     ),
 ]
+POLICY_HELP = "A run, a policy's folder, a promoted NAME or NAME@VERSION, or MODULE:FUNCTION."
+Behaviour = Annotated[
+    str | None, typer.Option(metavar="logged|fitted", help="Where the logged actions' probabilities come from.")
+]
+FQEUpdates = Annotated[int | None, typer.Option(min=1, help="For fitting Q.")]
+MaxSeconds = Annotated[float | None, typer.Option(help="For the estimates. By default as in the job.")]
+LimitOptions = Annotated[
+    list[str] | None,
+    typer.Option("--limit", metavar="OUTCOME=log|NUMBER", help="A limit, beside the policy's own. Repeatable."),
+]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite a file that offline-rl did not write.")]

@@ -59,6 +59,30 @@ def _interval_text(interval: Mapping[str, Any]) -> str:
     return f"{number(interval['low'])} to {number(interval['high'])}"
 
 
+def estimate_text(interval: Mapping[str, Any] | None) -> str:
+    return "unknown" if interval is None else f"{number(interval['value'])} ({_interval_text(interval)})"
+
+
+def measure_text(assessment: Mapping[str, Any]) -> str:
+    return "per episode" if assessment["terms"]["measure"] == "return" else "per step"
+
+
+def limit_text(outcome: Mapping[str, Any]) -> str:
+    limit = outcome["limit"]
+    return "" if limit is None else f"{limit if limit == 'log' else number(limit)}: {outcome['status']}"
+
+
+def _outcomes_text(assessment: Mapping[str, Any]) -> str:
+    rows: list[Sequence[str]] = [(f"Outcome {measure_text(assessment)}", "Log", "Policy", "Change", "Limit")]
+    doubts = []
+    for name, outcome in assessment["outcomes"].items():
+        rows.append(
+            (name, *(estimate_text(outcome[key]) for key in ("logged", "policy", "change")), limit_text(outcome))
+        )
+        doubts += [f"Do not trust: {name}. {doubt}" for doubt in outcome["doubts"]]
+    return "\n".join([format_table(rows, right=(1, 2, 3)), *doubts])
+
+
 def assessment_text(assessment: Mapping[str, Any]) -> str:
     held_out = "held-out " if assessment["held_out"] else ""
     lines = [f"From {assessment['episodes']:,} {held_out}episodes of {assessment['dataset']}:"]
@@ -66,8 +90,9 @@ def assessment_text(assessment: Mapping[str, Any]) -> str:
         lines.append(f"{assessment['left_out']:,} more were left out, since the policy was trained on them.")
     for name, fit in assessment["modules"].items():
         prefix = f"{name}: " if len(assessment["modules"]) > 1 else ""
+        loss = "" if fit["loss"] is None else f"loss {number(fit['loss'])}, "
         lines.append(
-            f"{prefix}loss {number(fit['loss'])}, agrees with the log at "
+            f"{prefix}{loss}agrees with the log at "
             f"{fit['agreement']:.1%} of the steps, outside its range at {fit['outside_range']:.1%}"
         )
     rows = [(f"Discount {assessment['discount']:g}", "Value", "95% interval", "Effective episodes", "Policy")]
@@ -93,7 +118,10 @@ def assessment_text(assessment: Mapping[str, Any]) -> str:
         lines += ["", format_table(rows, right=(1, 2, 3))]
     if assessment["behaviour"] == "fitted":
         lines.append("The logged actions' probabilities come from a fitted behaviour model.")
-    return "\n".join(lines + [f"{kind}: {', '.join(names)}. {reason}" for (kind, reason), names in remarks.items()])
+    lines += [f"{kind}: {', '.join(names)}. {reason}" for (kind, reason), names in remarks.items()]
+    if assessment["outcomes"]:
+        lines += ["", _outcomes_text(assessment)]
+    return "\n".join(lines)
 
 
 def verdict_text(result: Mapping[str, Any]) -> str:

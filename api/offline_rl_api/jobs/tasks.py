@@ -19,7 +19,12 @@ def run_job(job: StoredJob, modules: Sequence[str], on_progress: Callable[[int, 
     arguments = job.work["arguments"]
     if job.kind == "evaluate":
         evaluation = orl.evaluate(folder, allow=allow, **arguments)
-        return {"evaluation": evaluation.model_dump(mode="json"), **orl.Run(folder).verdict_by(evaluation, None)}
+        run = orl.Run(folder)
+        # Rollouts do not measure outcomes, so the limits are judged by the run's own estimates.
+        stored = None if arguments.get("best") else run.assessment
+        has_limits = stored is not None and any(outcome.limit is not None for outcome in stored.outcomes.values())
+        verdict = run.verdict_by(evaluation, stored if has_limits else None)
+        return {"evaluation": evaluation.model_dump(mode="json"), **verdict}
     if job.kind == "estimate":
         assessment = orl.estimate(folder, allow=allow, **arguments)
         document = assessment.model_dump(mode="json")

@@ -1,5 +1,6 @@
 """The public names. docs/python.md describes them."""
 
+from .algorithms.auto import Auto as Auto
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.base import Loss as Loss
 from .algorithms.base import Objective as Objective
@@ -10,6 +11,7 @@ from .algorithms.cql import CQL as CQL
 from .algorithms.iql import IQL as IQL
 from .algorithms.marwil import MARWIL as MARWIL
 from .algorithms.rebrac import ReBRAC as ReBRAC
+from .algorithms.reward_model import RewardModel as RewardModel
 from .algorithms.reward_scale import RewardScale as RewardScale
 from .algorithms.td3_bc import TD3BC as TD3BC
 from .config.job import Job as Job
@@ -31,6 +33,7 @@ from .connectors.piece import Setup as Setup
 from .connectors.piece import TargetPiece as TargetPiece
 from .connectors.pipeline import Pipeline as Pipeline
 from .connectors.target_pieces import NStep as NStep
+from .connectors.target_pieces import OutcomePenalty as OutcomePenalty
 from .connectors.target_pieces import Returns as Returns
 from .connectors.target_pieces import RewardClipping as RewardClipping
 from .connectors.target_pieces import RewardScaling as RewardScaling

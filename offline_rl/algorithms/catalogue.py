@@ -3,23 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
+from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC
 from offline_rl.algorithms.cql import CQL
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.rebrac import ReBRAC
+from offline_rl.algorithms.reward_model import RewardModel
 from offline_rl.algorithms.td3_bc import TD3BC
 from offline_rl.code_references import find_class, reference_to
 from offline_rl.errors import InputError
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
+    "auto": Auto,
     "bc": BC,
     "marwil": MARWIL,
     "cql": CQL,
     "iql": IQL,
     "td3_bc": TD3BC,
     "rebrac": ReBRAC,
+    "reward_model": RewardModel,
 }
 
 

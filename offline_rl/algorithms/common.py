@@ -17,6 +17,14 @@ def require_bounds(algorithm: Algorithm, actions: ActionLayout) -> None:
         )
 
 
+def require_unmixed(algorithm: Algorithm, actions: ActionLayout) -> None:
+    if actions.choices and actions.dimensions:
+        raise InputError(
+            f"{type(algorithm).__name__} cannot learn actions that mix discrete and continuous parts: "
+            f"{describe(actions.space)}. Use iql, marwil or bc."
+        )
+
+
 def require_continuous(algorithm: Algorithm, actions: ActionLayout) -> None:
     if actions.choices:
         raise InputError(

@@ -8,11 +8,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step, frozen
-from offline_rl.algorithms.common import require_bounds
+from offline_rl.algorithms.common import require_bounds, require_unmixed
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
-from offline_rl.episodes.spaces import describe
 from offline_rl.errors import InputError
 from offline_rl.models.distributions import ActionDistribution, gather_choices
 from offline_rl.models.networks import Networks
@@ -51,11 +50,7 @@ class CQL(RewardAlgorithm):
     """Continuous only. Number of initial updates in which the actor does behaviour cloning instead of maximising Q."""
 
     def for_actions(self, actions: ActionLayout) -> Self:
-        if actions.choices and actions.dimensions:
-            raise InputError(
-                f"CQL cannot learn actions that mix discrete and continuous parts: {describe(actions.space)}. "
-                "Use iql, marwil or bc."
-            )
+        require_unmixed(self, actions)
         require_bounds(self, actions)
         resolved = {"conservative_weight": self.weight_for(actions)}
         if actions.choices:

@@ -173,6 +173,8 @@ def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
         suffix = f" of {agent}" if len(summary["agents"]) > 1 else ""
         rows += [(f"Observations{suffix}", spaces["observation_space"]), (f"Actions{suffix}", spaces["action_space"])]
     roles = summary.get("roles") or next(iter(summary["agents"].values()))["columns"]
+    if summary["outcomes"]:
+        roles = roles | {"outcome": list(summary["outcomes"])}
     for role, columns in roles.items():
         rows.append((f"Columns of {role}", listing(columns)))
     rows += [("Made from", parent["dataset"]) for parent in summary["origin"].get("parents", ())]

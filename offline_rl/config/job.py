@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.catalogue import as_algorithm, name_of
 from offline_rl.allow_lists import check_environment
@@ -138,8 +139,8 @@ class Job(Settings):
         Algorithm,
         BeforeValidator(as_algorithm, json_schema_input_type=str | Spec),
         PlainSerializer(lambda algorithm: {"name": name_of(algorithm), **algorithm.model_dump(mode="json")}),
-    ]
-    """`bc`, `marwil`, `cql`, `iql`, `td3_bc`, `rebrac` or `module:Class`, alone or as `{name: ..., setting: ...}`."""
+    ] = Auto()
+    """A built-in algorithm, such as `iql`, or `module:Class`; alone or as `{name: ..., setting: ...}`."""
     model: ModelSettings = ModelSettings()
     connectors: Pieces = []
     """Pieces to add to the defaults, whole pipelines by name, or `module:function` of the two spaces."""

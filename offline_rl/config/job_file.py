@@ -70,7 +70,7 @@ def load_job(path: AnyPath | str, overrides: Mapping[str, Any] | None = None) ->
     except OSError as error:
         raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
     if not isinstance(document, dict):
-        raise InputError(f"{path} is not a job file. It needs at least `dataset: NAME` and `algorithm: NAME`.")
+        raise InputError(f"{path} is not a job file. It needs at least `dataset: NAME`.")
     document = {str(key): value for key, value in document.items() if value is not None}
     for key, value in (overrides or {}).items():
         assign(document, key, value)

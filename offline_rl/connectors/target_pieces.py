@@ -55,6 +55,21 @@ class RewardClipping(TargetPiece, built_in="reward_clipping"):
         window["reward"] = window["reward"].clamp(self.low, self.high)
 
 
+class OutcomePenalty(TargetPiece, built_in="outcome_penalty"):
+    """Learns from `reward - weight * column`, where `column` is a stored one such as `extra.violations`."""
+
+    needed_for = _KEYS_FROM_REWARDS
+
+    @checked
+    def __init__(self, column: str, weight: FiniteFloat) -> None:
+        super().__init__()
+        self.column, self.weight = column, weight
+        self.reads = (column,)
+
+    def forward(self, window: Window) -> None:
+        window["reward"] = window["reward"] - self.weight * window[self.column].float()
+
+
 def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
     """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, all [rows, ...]. A zero discount ends a sum.
 

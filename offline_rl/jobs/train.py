@@ -8,8 +8,8 @@ from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
 from offline_rl.runs.run import Run
-from offline_rl.training.single_run import train_run
 from offline_rl.training.stop_signals import interruptible
+from offline_rl.training.trainers import trainer_for
 
 
 def train(
@@ -33,4 +33,4 @@ def train(
     if job.sweep is not None:
         raise InputError("This job has a `sweep`, so it is many runs. Use offline_rl.sweep.")
     with interruptible(), ray_session():
-        return train_run(job, out, resume, allow, progress, on_progress)
+        return trainer_for(job)(job, out, resume, allow, progress, on_progress)

@@ -91,7 +91,9 @@ class PolicyNetwork(nn.Module):
     def distribution(
         self, features: Tensor, action_mask: Tensor | None, dropout_masks: Sequence[Tensor] = ()
     ) -> ActionDistribution:
-        outputs = self.head(features, dropout_masks=dropout_masks)
+        return self.from_outputs(self.head(features, dropout_masks=dropout_masks), action_mask)
+
+    def from_outputs(self, outputs: Tensor, action_mask: Tensor | None) -> ActionDistribution:
         if not self.layout.dimensions:
             return ActionDistribution(
                 self.layout, per_choice(outputs, self.layout.choices, action_mask), None, None, squashed=False

@@ -25,7 +25,7 @@ def score_by(measure: Measure, evaluation: Evaluation | None, assessment: Assess
     if assessment is None:
         return None
     if measure == "loss":
-        loss = fmean(fit.loss for fit in assessment.modules.values())
+        loss = fmean(fit.loss for fit in assessment.modules.values() if fit.loss is not None)
         return Interval(value=loss, low=loss, high=loss)
     if measure == "gain" and assessment.verdict is not None and assessment.verdict.gain is not None:
         return assessment.verdict.gain

@@ -8,6 +8,7 @@ from offline_rl.runs.run_record import RunRecord
 from offline_rl.secret_redaction import hide_in_document
 
 _CHANGEABLE_KEYS = (
+    "algorithm.at_once",
     "training.updates",
     "training.log_every",
     "training.checkpoint_every",
@@ -34,8 +35,7 @@ def check_resumable(earlier: RunRecord, current: RunRecord, updates_done: int) -
             "with init."
         )
     check_same_split(earlier, current.job["dataset"], current.episode_ids)
-    had_checkpoints = earlier.updates >= earlier.job["training"]["checkpoint_every"]
-    if not updates_done and (earlier.status == "finished" or had_checkpoints):
+    if not updates_done and (earlier.status == "finished" or _had_checkpoints(earlier)):
         raise InputError(
             f"The run has had {earlier.updates:,} updates, but its checkpoints are gone, so it would start again over "
             "its policy. Start a new run, with init to begin from that policy."
@@ -53,6 +53,12 @@ def check_resumable(earlier: RunRecord, current: RunRecord, updates_done: int) -
     planned = current.job["training"]["updates"]
     if planned < updates_done:
         raise InputError(f"The run has had {updates_done:,} updates already, more than training.updates ({planned:,}).")
+
+
+def _had_checkpoints(record: RunRecord) -> bool:
+    """In a run of `auto` the period is still `auto`, and only the candidates have checkpoints."""
+    period = record.job["training"]["checkpoint_every"]
+    return isinstance(period, int) and record.updates >= period
 
 
 def _training_split(record: RunRecord) -> Any:

@@ -6,11 +6,12 @@ from typing import Any
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
+from offline_rl.evaluation.verdict import unclear
 from offline_rl.fs.jsonl import JsonLinesFile
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.fs.versioned_json import versioned_json
 from offline_rl.runs.run_record import FORMAT_VERSION, RunRecord
-from offline_rl.runs.verdicts import mismatch_with_log, verdict_fields
+from offline_rl.runs.verdicts import as_fields, mismatch_with_log, verdict_fields
 from offline_rl.sources.d4rl.catalogue import scores_fit_rollouts
 
 RECORD_FILE = "run.json"
@@ -18,6 +19,7 @@ _METRICS_FILE = "metrics.jsonl"
 _EVALUATIONS_FILE = "evaluations.jsonl"
 _ASSESSMENTS_FILE = "assessments.jsonl"
 ANIMATION_FILE = "rollout.gif"
+_SUMMARY_FIELDS = {"status", "updates", "updates_per_second", "data_wait_fraction", "warnings", "best", "selection"}
 
 
 class Run:
@@ -80,9 +82,7 @@ class Run:
         return {
             "run": str(self.path),
             **self.verdict_by(evaluation, assessment),
-            **self.record.model_dump(
-                include={"status", "updates", "updates_per_second", "data_wait_fraction", "warnings", "best"}
-            ),
+            **self.record.model_dump(include=_SUMMARY_FIELDS),
             "evaluation": None if evaluation is None else evaluation.model_dump(mode="json"),
             "normalised_score": None if evaluation is None else self._normalised_score(evaluation),
             "estimates": None if assessment_json is None else assessment_json["estimates"],
@@ -92,7 +92,15 @@ class Run:
 
     def verdict_by(self, evaluation: Evaluation | None, assessment: Assessment | None) -> dict[str, Any]:
         """`verdict` and `verdict_text`, as in the summary, from these results. Rollouts decide if they can."""
-        return verdict_fields(self.record, evaluation, assessment)
+        fields = verdict_fields(self.record, evaluation, assessment)
+        selection = self.record.selection
+        if selection is None or not selection.fell_back or self.record.dataset["mean_return"] is None:
+            return fields
+        if fields["verdict"] is None:
+            return as_fields(unclear(self.record.terms.measure, selection.reason), self.record.terms)
+        if fields["verdict"]["decision"] == "unclear":
+            fields["verdict"]["reasons"].insert(0, selection.reason)
+        return fields | {"verdict_text": f"{selection.reason} {fields['verdict_text']}"}
 
     def _normalised_score(self, evaluation: Evaluation) -> dict[str, float] | None:
         """The D4RL scale: random play is 0 and the expert 100. Valid only in the log's environment and step limit."""

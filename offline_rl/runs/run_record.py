@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from offline_rl.evaluation.statistics import Interval
 from offline_rl.evaluation.verdict import VerdictTerms
 from offline_rl.runs.ranking_measures import Measure
+from offline_rl.runs.selection_record import Selection
 
 FORMAT_VERSION = 2
 
@@ -56,6 +57,8 @@ class RunRecord(BaseModel):
     data_wait_fraction: float | None = None
     ranked_by: Measure | None = None
     best: BestScore | None = None
+    selection: Selection | None = None
+    """Set once a run of `algorithm: auto` has its winner."""
 
     @property
     def evaluation_digest(self) -> str:

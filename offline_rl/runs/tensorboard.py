@@ -9,6 +9,8 @@ from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath, remove_tree
 from offline_rl.runs.run import Run
 
+TENSORBOARD_FOLDER = "tensorboard"
+
 MetricsRow = Mapping[str, float | None]
 
 
@@ -24,7 +26,7 @@ def tensorboard_events(run: Run) -> Iterator[Callable[[MetricsRow], None]]:
     """Yields a function that logs a row. Events are rebuilt from `metrics.jsonl`, so both agree after a rewind."""
     from torch.utils.tensorboard import SummaryWriter
 
-    folder = run.path / "tensorboard"
+    folder = run.path / TENSORBOARD_FOLDER
     remove_tree(folder)
     with SummaryWriter(str(folder), flush_secs=10) as writer:
 

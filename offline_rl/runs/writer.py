@@ -13,18 +13,20 @@ from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.evaluation.statistics import Interval
-from offline_rl.fs.atomic import remove_leftovers, write_atomically
+from offline_rl.fs.atomic import remove_leftovers, write_atomically, write_folder
 from offline_rl.fs.paths import AnyPath, entries, remove_tree
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import DESCRIPTION, Snapshot
 from offline_rl.runs.lock import LOCK_FILE
 from offline_rl.runs.run import RECORD_FILE, Run
 from offline_rl.runs.run_record import BestScore, RunRecord
+from offline_rl.runs.tensorboard import TENSORBOARD_FOLDER
 
 _RECORD_LOCK = threading.Lock()
 """The thread that writes a checkpoint updates the record too."""
 _JOB_FILE = "job.yaml"
 _CHECKPOINTS_FOLDER = "checkpoints"
+_TRAINING_FIELDS = ("modules", "updates", "updates_per_second", "data_wait_fraction")
 
 
 class RunWriter(Run):
@@ -97,6 +99,22 @@ class RunWriter(Run):
     def save_policy(self, snapshot: Snapshot) -> None:
         snapshot.save(self.path / "policy")
         self.update(updates=snapshot.updates)
+
+    def take_over(self, other: Run) -> None:
+        """Replaces this run's results with the metrics, the last checkpoint and the policy of a finished run."""
+        self.update(best=None)
+        self.rewind(0)
+        for old_folder in (*self._checkpoints(), self.path / "best", self.path / TENSORBOARD_FOLDER):
+            remove_tree(old_folder)
+        record = other.record
+        checkpoint = f"{_CHECKPOINTS_FOLDER}/{checkpoint_folder(other.path, record.updates).name}"
+        for name in (TENSORBOARD_FOLDER, checkpoint, "policy"):
+            files = sorted(entries(other.path / name), key=lambda file: file.name == DESCRIPTION)
+            if files:
+                write_folder(self.path / name, {file.name: file.read_bytes() for file in files})
+        for row in other.metrics():
+            self._metrics.append(json.dumps(row))
+        self.update(**{key: getattr(record, key) for key in _TRAINING_FIELDS})
 
     def start_checkpoint(self, snapshot: Snapshot, state: TrainingState, keep: int) -> Future[AnyPath]:
         """Writes a checkpoint and `policy/` in a thread. Wait for it before writing either again."""

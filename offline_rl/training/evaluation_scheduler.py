@@ -49,7 +49,10 @@ class EvaluationScheduler:
         rollout_evaluator: RolloutEvaluator | None,
         off_policy_evaluator: OffPolicyEvaluator | None,
         budget: EvaluationBudget,
+        amend: Callable[[Assessment], Assessment] = lambda assessment: assessment,
     ) -> None:
+        """`amend` may add to each assessment before it is stored."""
+        self._amend = amend
         self._run = run
         self._rollout_evaluator = rollout_evaluator
         self._off_policy_evaluator = off_policy_evaluator
@@ -88,7 +91,7 @@ class EvaluationScheduler:
         if not (fit_models or self.budget.allows(fit_models=False)):
             return
         with self.budget.charging(fit_models, on_progress) as monitor:
-            assessment = evaluator.assess(snapshot.restore(), fit_models, monitor)
+            assessment = self._amend(evaluator.assess(snapshot.restore(), fit_models, monitor))
         self._run.add_assessment(assessment.model_copy(update={"asked_by": record.evaluation_digest}))
         for name, estimate in assessment.estimates.items():
             if final and name == record.ranked_by and isinstance(estimate, Unavailable):
@@ -96,7 +99,7 @@ class EvaluationScheduler:
                 warn(message)
                 self._run.update(warnings=[*record.warnings, message])
         self._rows.setdefault(snapshot.updates, {}).update(_holdout_metrics(assessment))
-        self._update_best(snapshot, None, assessment)
+        self._update_best(snapshot, None, assessment, final)
 
     def collect(self, wait: bool) -> MetricsByUpdate:
         """Stores the rollouts that have finished, and returns all evaluation metrics since the last call."""
@@ -108,7 +111,9 @@ class EvaluationScheduler:
         rows, self._rows = self._rows, {}
         return rows
 
-    def _update_best(self, snapshot: Snapshot, evaluation: Evaluation | None, assessment: Assessment | None) -> None:
+    def _update_best(
+        self, snapshot: Snapshot, evaluation: Evaluation | None, assessment: Assessment | None, final: bool = False
+    ) -> None:
         measure = self._run.record.ranked_by
         if measure is None:
             return
@@ -125,7 +130,7 @@ class EvaluationScheduler:
             return
         self.status_text += " (doubted)"
         # Doubted scores are not compared. If no score was trusted, the final weights are kept as the best.
-        if not has_trusted_best and snapshot.updates == self._run.record.job["training"]["updates"]:
+        if not has_trusted_best and final:
             self._run.save_best(snapshot, score, doubted=True)
 
 

@@ -25,11 +25,15 @@ _CANCEL_TIMEOUT_SECONDS = 60
 
 
 def run_in_parallel(
-    trials: Mapping[str, Callable[[], Any]], jobs: Mapping[str, Job], settings: SweepSettings, folder: AnyPath
+    trials: Mapping[str, Callable[[], Any]],
+    jobs: Mapping[str, Job],
+    settings: SweepSettings,
+    folder: AnyPath,
+    on_wait: Callable[[], None] = lambda: None,
 ) -> Generator[tuple[str, Callable[[], Any]]]:
     """Yields each trial's name as it ends, with a function that returns its result or raises its error.
 
-    A trial whose process dies is retried, and resumes from its checkpoint.
+    A trial whose process dies is retried, and resumes from its checkpoint. `on_wait` is called about once a second.
     """
     ensure_ray()
     paths = [home_folder(), folder, *{open_dataset(job.dataset).path for job in jobs.values()}]
@@ -53,6 +57,7 @@ def run_in_parallel(
                 placed_task = task.options(label_selector=node_selector, **reservations[name])
                 running[placed_task.remote(shipped_code, variables, packed)] = name
             finished, _ = ray.wait(list(running), timeout=1)
+            on_wait()
             for result_ref in finished:
                 yield running.pop(result_ref), partial(_result, result_ref)
     finally:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from offline_rl.algorithms.auto import Auto
 from offline_rl.config.job import Job
 from offline_rl.config.trials import SweepSettings
 from offline_rl.distributed.ray_session import cluster_address
@@ -48,6 +49,10 @@ def _on_local_gpu(job: Job) -> bool:
 
 
 def _may_train_together(job: Job, settings: SweepSettings) -> bool:
+    if isinstance(job.algorithm, Auto):
+        if settings.together is True:
+            raise InputError("sweep.together needs a named algorithm: with auto, each seed may pick another.")
+        return False
     if settings.together == "auto":
         has_own_parallelism = settings.at_once is not None or settings.per_gpu > 1
         return (

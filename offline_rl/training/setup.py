@@ -8,10 +8,11 @@ from offline_rl.algorithms.catalogue import name_of
 from offline_rl.code_references import referenced_objects
 from offline_rl.config.job import Job, ModuleSettings
 from offline_rl.config.periods import Periods
+from offline_rl.connectors.action_pieces import ChooseAction
 from offline_rl.connectors.agent_mapping import AgentToModule
-from offline_rl.connectors.module_pipelines import Description, describe, make_connectors
-from offline_rl.connectors.pipeline import DEFAULTS
-from offline_rl.episodes.spaces import AgentSpaces
+from offline_rl.connectors.module_pipelines import Connectors, Description, describe, make_connectors
+from offline_rl.connectors.pipeline import DEFAULTS, Pipeline
+from offline_rl.episodes.spaces import AgentSpaces, Array
 from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.off_policy.holdout import split_holdout
 from offline_rl.fs.paths import AnyPath
@@ -44,8 +45,15 @@ class TrainingSetup:
     """Builds a job's modules and checks them, reading no more of the data than its categories. `fit` reads the rest."""
 
     def __init__(
-        self, job: Job, dataset: Dataset, allow: Collection[str], hardware: Hardware, checkpoint: AnyPath | None = None
+        self,
+        job: Job,
+        dataset: Dataset,
+        allow: Collection[str],
+        hardware: Hardware,
+        checkpoint: AnyPath | None = None,
+        candidate_rows: Array | None = None,
     ) -> None:
+        """A candidate of `auto` trains on the `candidate_rows` of the dataset's index."""
         check_device_fits(job.training, hardware.device)
         self._job = job
         self._dataset = dataset
@@ -53,6 +61,9 @@ class TrainingSetup:
         self._device = hardware.local_device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
         self._training_mask, self.holdout = split_holdout(dataset, job.evaluation.holdout)
+        self._is_candidate = candidate_rows is not None
+        if candidate_rows is not None:
+            self._training_mask = candidate_rows
         self._resumed = {} if checkpoint is None else stored_modules(checkpoint)
         self._warm_starts: dict[str, WarmStart | None] = {}
         self._module_settings = {
@@ -117,7 +128,7 @@ class TrainingSetup:
         connectors = make_connectors(pieces, spaces, defaults)
         if source_module is not None:
             connectors.env_to_module = source_module.connectors.env_to_module
-            connectors.module_to_env = source_module.connectors.module_to_env
+            connectors.module_to_env = self._inherited_action_pieces(source_module, connectors)
         self._connector_specs[name] = describe(connectors)
         connectors.drop_unneeded_targets(job.algorithm.needs)
         trainable_count = sum(not module.frozen for module in self._module_settings.values())
@@ -163,6 +174,14 @@ class TrainingSetup:
         if not settings.frozen:
             self.trainable_modules[name] = TrainableModule(data, objective, algorithm)
             self._warm_starts[name] = warm_start
+
+    def _inherited_action_pieces(self, source: ModulePolicy, connectors: Connectors) -> Pipeline:
+        """A candidate keeps its own `choose_action`, so that it does not sample because an earlier clone did."""
+        inherited = source.connectors.module_to_env
+        chooser = next((piece for piece in connectors.module_to_env if isinstance(piece, ChooseAction)), None)
+        if not self._is_candidate or chooser is None:
+            return inherited
+        return Pipeline("module_to_env", [chooser if isinstance(piece, ChooseAction) else piece for piece in inherited])
 
     def _choose_spaces(self, agents: list[str], warm_start: WarmStart | None) -> AgentSpaces:
         dataset = self._dataset

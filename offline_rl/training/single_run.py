@@ -5,11 +5,13 @@ from functools import partial
 
 from offline_rl.config.job import Job
 from offline_rl.distributed.ray_session import release_ray
+from offline_rl.episodes.spaces import Array
 from offline_rl.fs.paths import AnyPath
 from offline_rl.learning.group import started_group
 from offline_rl.progress import progress_bar
 from offline_rl.runs.run import Run
-from offline_rl.training.run_lifecycle import algorithm_title, opened_run
+from offline_rl.training.run_folder import algorithm_title
+from offline_rl.training.run_lifecycle import opened_run
 
 
 def train_run(
@@ -19,9 +21,11 @@ def train_run(
     allow: Collection[str],
     progress: bool = False,
     on_progress: Callable[[int, int], None] | None = None,
+    candidate_rows: Array | None = None,
 ) -> Run:
-    with opened_run(job, out, resume, allow) as opened:
-        if not opened.needs_ray:
+    with opened_run(job, out, resume, allow, candidate_rows) as opened:
+        # Later candidates may need Ray again.
+        if not opened.needs_ray and candidate_rows is None:
             release_ray()
         start_group = partial(started_group, opened.hardware, opened.loop.learner_spec, opened.loaders)
         show_progress = partial(

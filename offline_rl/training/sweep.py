@@ -24,8 +24,8 @@ from offline_rl.runs.run import Run
 from offline_rl.training.format_upgrades import as_format_1
 from offline_rl.training.seed_group_loop import train_together
 from offline_rl.training.seed_groups import SeedGroup, needs_no_ray, seed_groups
-from offline_rl.training.single_run import train_run
 from offline_rl.training.stop_signals import interruptible
+from offline_rl.training.trainers import trainer_for
 from offline_rl.training.warm_start import with_pinned_policies
 
 FORMAT_VERSION = 1
@@ -176,7 +176,7 @@ def _train_group(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[str
     ((name, job),) = jobs.items()
     # In a Ray task, no verb has set up the signal handlers.
     with interruptible():
-        train_run(job, folder / name, resume=True, allow=allow)
+        trainer_for(job)(job, folder / name, resume=True, allow=allow)
     return {}
 
 

@@ -67,7 +67,9 @@ def split_holdout(dataset: Dataset, holdout: Holdout) -> tuple[Array, HoldoutSet
     if isinstance(holdout, str):
         holdout_dataset = open_dataset(holdout)
         return all_rows, HoldoutSet(holdout_dataset, np.ones(len(holdout_dataset.index), bool), held_out=True)
-    held_out = _by_last_period(dataset, holdout) if isinstance(holdout, LastPeriod) else _by_hash(dataset, holdout)
+    held_out = (
+        _by_last_period(dataset, holdout) if isinstance(holdout, LastPeriod) else episode_positions(dataset) < holdout
+    )
     if held_out.all() or not held_out.any():
         raise InputError(
             f"evaluation.holdout would hold out {'all' if held_out.any() else 'none'} of the "
@@ -99,11 +101,11 @@ def seen_in(evaluated: pa.Table, trained: pa.Table) -> bool:
     return bool(share > min(0.5, 2 * by_chance + _NEGLIGIBLE_SHARE))
 
 
-def _by_hash(dataset: Dataset, fraction: float) -> Array:
-    """A mask of held-out rows. It depends only on each episode's id, so appending data moves no episode."""
+def episode_positions(dataset: Dataset, salt: bytes = b"") -> Array:
+    """A number from 0 to 1 for each row. It depends only on the episode's id, so appending data moves no episode."""
     ids = dataset.index["episode_id"].to_pylist()
-    digests = b"".join(hashlib.blake2b(episode_id.encode(), digest_size=8).digest() for episode_id in ids)
-    return np.asarray(np.frombuffer(digests, "<u8") / 2.0**64 < fraction)
+    digests = b"".join(hashlib.blake2b(episode_id.encode(), digest_size=8, salt=salt).digest() for episode_id in ids)
+    return np.asarray(np.frombuffer(digests, "<u8") / 2.0**64)
 
 
 def _by_last_period(dataset: Dataset, period: LastPeriod) -> Array:

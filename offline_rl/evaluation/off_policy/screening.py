@@ -1,0 +1,113 @@
+"""Estimates that are cheap enough for many policies: they fit nothing for any one of them, where that is possible."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_rl.episodes.spaces import Array
+from offline_rl.evaluation.limits import OutcomeEstimate
+from offline_rl.evaluation.off_policy import doubts
+from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
+from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps, errors_of
+from offline_rl.evaluation.off_policy.model_replay.checked_estimate import obstacle_to_replay
+from offline_rl.evaluation.off_policy.outcome_estimates import fit_outcome_q, outcome_estimate, outcome_tolerance
+from offline_rl.evaluation.off_policy.policy_on_log import ColumnGains, PolicyOnLog
+from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
+from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
+from offline_rl.evaluation.off_policy.results import Gain
+from offline_rl.evaluation.off_policy.reward_estimates import fit_reward_q
+from offline_rl.evaluation.statistics import Interval, around, margin_of_mean
+from offline_rl.policy.policy import Policy
+
+
+@dataclass(frozen=True)
+class Screening:
+    gain: Interval | None
+    """Over the log, in the verdict's measure."""
+    doubts: list[str] = field(default_factory=list)
+    outcomes: dict[str, OutcomeEstimate] = field(default_factory=dict)
+
+
+class DecisionTerms(NamedTuple):
+    """The doubly robust estimator's terms on single decisions. The reward is the first column, then the outcomes."""
+
+    estimated: Array
+    """[decisions, columns]"""
+    logged: Array
+    """[decisions, columns]"""
+    weights: Array
+    """[decisions]: importance weights."""
+    outcome_names: list[str]
+
+
+class ScreeningEvaluator(OffPolicyEvaluator):
+    def _case_of(self, policy: Policy, monitor: ProgressMonitor) -> PolicyOnLog:
+        ((name, log),) = self._logs.items()
+        module = policy.modules[name]
+        return self._case(module, log, PolicyOutputs(module, log, monitor.stage("acting on the log")), monitor)
+
+    @property
+    def _limited_outcomes(self) -> dict[str, Array]:
+        return {name: self._outcomes[name] for name in self._limits}
+
+    def agreement(self, policy: Policy, monitor: ProgressMonitor) -> float:
+        """The share of steps at which the policy's greedy action is the logged one."""
+        return self._case_of(policy, monitor).outputs.fit_metrics().agreement
+
+    def screen(self, policy: Policy, monitor: ProgressMonitor) -> Screening:
+        """By model replay, or where the log cannot be replayed, by all the estimators."""
+        case = self._case_of(policy, monitor)
+        if obstacle_to_replay(case.module, case.log, self.running, self._memory):
+            assessment = self.assess(policy, monitor=monitor)
+            verdict = assessment.verdict
+            assert verdict is not None
+            return Screening(verdict.gain, verdict.reasons[:1] if verdict.gain is None else [], assessment.outcomes)
+        outcomes = self._limited_outcomes
+        evaluator = self.models.replay(case.module, case.log, case.episodes, self.running, outcomes, monitor)
+        replay = evaluator.assess(case.module, monitor)
+        estimates = {
+            name: outcome_estimate(
+                case, ColumnGains(EpisodeSteps(case.log.lengths, values, 1), {"replay": replay.outcomes[name]})
+            )
+            for name, values in outcomes.items()
+        }
+        return Screening(replay.gain, replay.gain.doubts, estimates)
+
+    def decision_terms(self, policy: Policy, monitor: ProgressMonitor) -> DecisionTerms:
+        """For episodes of one step, with discrete actions."""
+        case, outcomes = self._case_of(policy, monitor), self._limited_outcomes
+        fits = fit_reward_q(case, 1).results() + (fit_outcome_q(case, outcomes, 1).results() if outcomes else [])
+        weights = case.deployed_weights
+        assert weights is not None
+        logged = np.stack([case.episodes.rewards, *outcomes.values()], axis=1)
+        q, v = np.stack([fit.q for fit in fits], axis=1), np.stack([fit.v for fit in fits], axis=1)
+        return DecisionTerms(v + weights[:, None] * (logged - q), logged, weights, list(outcomes))
+
+
+def _mean(values: Array) -> Interval:
+    return around(float(values.mean()), margin_of_mean(float(values.std()), len(values)))
+
+
+def pooled_gain(parts: Sequence[DecisionTerms]) -> Gain:
+    """The gain in reward over all parts, each of which may be another policy's on other decisions."""
+    rewards = np.concatenate([part.logged[:, 0] for part in parts])
+    differences = np.concatenate([part.estimated[:, 0] for part in parts]) - rewards
+    found_doubts = doubts.check_weights(np.concatenate([part.weights for part in parts]), rewards)
+    return Gain(**_mean(differences).model_dump(), on_log=0, errors=errors_of(differences), doubts=found_doubts)
+
+
+def pooled_screening(parts: Sequence[DecisionTerms]) -> Screening:
+    estimated, logged = (np.concatenate([getattr(part, name) for part in parts]) for name in ("estimated", "logged"))
+    outcomes = {
+        name: OutcomeEstimate(
+            logged=_mean(logged[:, column]),
+            policy=_mean(estimated[:, column]),
+            change=_mean(estimated[:, column] - logged[:, column]),
+            tolerance=outcome_tolerance(logged[:, column]),
+        )
+        for column, name in enumerate(parts[0].outcome_names, 1)
+    }
+    gain = pooled_gain(parts)
+    return Screening(gain, gain.doubts, outcomes)

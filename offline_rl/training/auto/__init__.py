@@ -1,0 +1,1 @@
+"""`algorithm: auto`: a field of candidates, narrowed in rounds to one policy."""

@@ -1,0 +1,117 @@
+"""Scores trained candidates: by rollouts where there is an environment, and otherwise by held-back episodes."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Literal
+
+import torch
+
+from offline_rl.config.job import Job
+from offline_rl.evaluation.limits import Limit, OutcomeEstimate
+from offline_rl.evaluation.off_policy.holdout import HoldoutSet
+from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
+from offline_rl.evaluation.off_policy.screening import DecisionTerms, Screening, ScreeningEvaluator, pooled_screening
+from offline_rl.evaluation.rollouts.evaluator import RolloutEvaluator
+from offline_rl.evaluation.statistics import Interval
+from offline_rl.policy.policy import Policy
+from offline_rl.policy.saving import Snapshot, load_policy
+from offline_rl.runs.selection_record import CandidateScore
+from offline_rl.settings_base import memory_bytes
+from offline_rl.storage.dataset import Dataset
+from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
+from offline_rl.training.auto.splits import Splits, has_single_choices
+
+LimitState = Literal["surely kept", "kept", "unclear", "broken"]
+LIMIT_STATES: tuple[LimitState, ...] = ("surely kept", "kept", "unclear", "broken")
+
+
+class Scorer:
+    def __init__(
+        self,
+        job: Job,
+        dataset: Dataset,
+        splits: Splits,
+        runs: CandidateRuns,
+        rollouts: RolloutEvaluator | None,
+        device: torch.device,
+        allow: Collection[str],
+        on_progress: Callable[[str], None],
+    ) -> None:
+        self._job, self._dataset, self._splits, self._runs = job, dataset, splits, runs
+        self._rollouts, self._device, self._allow, self._on_progress = rollouts, device, allow, on_progress
+        self._evaluators: dict[int, ScreeningEvaluator] = {}
+        self.terms_of = cache(self._terms_of)
+
+    def score(self, fits: Mapping[int | None, Fit]) -> CandidateScore:
+        """`fits` are one candidate's, each under the fold that is to score it. With no such fold, the key is None."""
+        first = next(iter(fits.values()))
+        name, updates = first.candidate.name, first.updates
+        if any(self._runs.run_of(fit).record.status == "diverged" for fit in fits.values()):
+            return CandidateScore(name=name, updates=updates, score=None, doubts=["Its training diverged."])
+        screening = self._screen({fold: fit for fold, fit in fits.items() if fold is not None})
+        if self._rollouts is not None:
+            screening = replace(screening, gain=self._mean_return(first), doubts=[])
+        states = [_limit_state(screening.outcomes.get(outcome), limit) for outcome, limit in self._job.limits.items()]
+        return CandidateScore(
+            name=name,
+            updates=updates,
+            score=None if screening.gain is None else Interval(**screening.gain.model_dump()),
+            doubts=screening.doubts,
+            outcomes={
+                outcome: estimate.policy
+                for outcome, estimate in screening.outcomes.items()
+                if outcome in self._job.limits and estimate.policy is not None
+            },
+            limits=max(states, key=LIMIT_STATES.index, default="surely kept"),
+        )
+
+    def agreement(self, fit: Fit, fold: int) -> float:
+        policy = self._policy(fit)
+        return self._evaluator(fold, policy).agreement(policy, self._monitor(fit))
+
+    def _screen(self, fits: Mapping[int, Fit]) -> Screening:
+        if not fits:
+            return Screening(None)
+        if has_single_choices(self._dataset):
+            return pooled_screening([self.terms_of(fit, fold) for fold, fit in fits.items()])
+        ((fold, fit),) = fits.items()
+        policy = self._policy(fit)
+        return self._evaluator(fold, policy).screen(policy, self._monitor(fit))
+
+    def _terms_of(self, fit: Fit, fold: int) -> DecisionTerms:
+        policy = self._policy(fit)
+        return self._evaluator(fold, policy).decision_terms(policy, self._monitor(fit))
+
+    def _mean_return(self, fit: Fit) -> Interval:
+        assert self._rollouts is not None
+        self._on_progress(f"trying {fit.candidate.name}")
+        policy = self._policy(fit)
+        self._rollouts.submit(Snapshot.take(policy.modules, policy.mapping, policy.updates))
+        (evaluation,) = self._rollouts.collect(wait=True)
+        return Interval(value=evaluation.mean_return, low=evaluation.low, high=evaluation.high)
+
+    def _policy(self, fit: Fit) -> Policy:
+        return load_policy(self._runs.path_of(fit), allow=self._allow)
+
+    def _monitor(self, fit: Fit) -> ProgressMonitor:
+        """It has no deadline, so that the winner does not depend on the machine's speed."""
+        return ProgressMonitor(lambda stage, share: self._on_progress(f"scoring {fit.candidate.name}: {stage}"))
+
+    def _evaluator(self, fold: int, policy: Policy) -> ScreeningEvaluator:
+        """Its reader has one policy's fitted pieces, so each policy gets a new one. The fold's models are shared."""
+        job = self._job
+        episodes = HoldoutSet(self._dataset, self._splits.folds == fold)
+        memory = memory_bytes(job.resources.memory)
+        evaluator = ScreeningEvaluator(
+            policy, episodes, job.evaluation.estimates, job.algorithm.discount, memory, self._device, job.limits
+        )
+        evaluator.models = self._evaluators.setdefault(fold, evaluator).models
+        return evaluator
+
+
+def _limit_state(outcome: OutcomeEstimate | None, limit: Limit) -> LimitState:
+    if outcome is None:
+        return "unclear"
+    is_sure = outcome.model_copy(update={"tolerance": 0.0}).status_under(limit) == "kept"
+    return "surely kept" if is_sure else outcome.status_under(limit)

@@ -28,7 +28,8 @@ PUBLIC = {
     },
     "Training": {
         "Job": "trials",
-        **dict.fromkeys(["load_job", "train", "sweep", "BC", "MARWIL", "CQL", "IQL", "TD3BC", "ReBRAC"], ""),
+        **dict.fromkeys(["load_job", "train", "sweep"], ""),
+        **dict.fromkeys(["Auto", "BC", "MARWIL", "CQL", "IQL", "TD3BC", "ReBRAC", "RewardModel"], ""),
         "Run": "path is_at summary verdict_by metrics evaluation evaluations assessment assessments",
         "Sweep": "path runs skipped failed summary",
         "OfflineData": "batches connectors",
@@ -54,7 +55,9 @@ PUBLIC = {
         "Connectors": "env_to_module module_to_env learner",
         "Pipeline": "append prepend insert_before insert_after remove",
         **dict.fromkeys(["FrameStacking", "PreviousActionsAndRewards", "InfoToObservation", "MeanStdFilter"], ""),
-        **dict.fromkeys(["FlattenObservations", "RewardScaling", "RewardClipping", "Returns", "NStep"], ""),
+        **dict.fromkeys(
+            ["FlattenObservations", "RewardScaling", "RewardClipping", "OutcomePenalty", "Returns", "NStep"], ""
+        ),
         **dict.fromkeys(["ChooseAction", "UnsquashActions", "ClipActions"], ""),
         "InputPiece": _PIECE,
         "TargetPiece": f"{_PIECE} look_ahead",

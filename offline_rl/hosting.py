@@ -47,6 +47,6 @@ def serve_policy(folder: AnyPath, allow: Collection[str]) -> "ServedPolicy":
 def algorithm_names() -> list[str]:
     """The names of the built-in algorithms."""
     # Imported lazily: the algorithms need torch, and most of a server's processes do not.
-    from offline_rl.algorithms.catalogue import ALGORITHMS
+    from offline_rl.algorithms.catalogue import NAMES
 
-    return list(ALGORITHMS)
+    return list(NAMES)

@@ -16,7 +16,6 @@ from offline_rl.code_references import find_class, reference_to
 from offline_rl.errors import InputError
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
-    "auto": Auto,
     "bc": BC,
     "marwil": MARWIL,
     "cql": CQL,
@@ -25,11 +24,13 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "rebrac": ReBRAC,
     "reward_model": RewardModel,
 }
+"""Those that have an objective."""
+NAMES: dict[str, type[Algorithm]] = {"auto": Auto, **ALGORITHMS}
 
 
 def name_of(algorithm: Algorithm) -> str:
     """A built-in algorithm's name, or `module:Class` for a user's."""
-    for name, algorithm_class in ALGORITHMS.items():
+    for name, algorithm_class in NAMES.items():
         if algorithm_class is type(algorithm):
             return name
     return reference_to(type(algorithm))
@@ -43,7 +44,7 @@ def as_algorithm(supplied: Any) -> Algorithm:
         supplied = {"name": supplied}
     if not isinstance(supplied, Mapping) or "name" not in supplied:
         raise InputError(f"expected an algorithm, its name or {{name: NAME, ...}}, got {supplied!r}")
-    algorithm_class: type[Algorithm] = find_class(supplied["name"], Algorithm, ALGORITHMS, "algorithm")
+    algorithm_class: type[Algorithm] = find_class(supplied["name"], Algorithm, NAMES, "algorithm")
     if algorithm_class.__abstractmethods__:
         raise InputError(f"{supplied['name']} has no build(self, networks) method.")
     return algorithm_class.model_validate({key: value for key, value in supplied.items() if key != "name"})

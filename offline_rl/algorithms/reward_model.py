@@ -27,7 +27,7 @@ class RewardModel(RewardAlgorithm):
 
     needs: ClassVar[frozenset[str]] = frozenset({"returns"})
 
-    prior_weight: NonNegativeFloat = 0.1
+    prior_weight: NonNegativeFloat = 0.03
     """Weight of the pessimistic prior, as a share of the log's rows, spread evenly over the actions."""
     weight_decay: NonNegativeFloat = 1.0
     """Decoupled weight decay of the model's weight matrices."""

@@ -1,5 +1,6 @@
 """The `train` command."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -16,12 +17,15 @@ from offline_rl.cli.output import (
     verdict_text,
 )
 from offline_rl.cli.torch_import import importing_torch
-from offline_rl.errors import OfflineRLError
+from offline_rl.errors import InputError, OfflineRLError
 from offline_rl.formatting import number
 
 
 def train(
-    job: Annotated[str, typer.Argument(help="A YAML job file.")],
+    job: Annotated[
+        str | None, typer.Argument(help="A YAML job file. Without one, every setting has its default.")
+    ] = None,
+    dataset: Annotated[str | None, typer.Option(metavar="D", help="What to train on, in place of the job's.")] = None,
     out: Annotated[
         str | None, typer.Option(metavar="RUN", help="The run's folder or URI. By default a new one under runs/.")
     ] = None,
@@ -38,16 +42,19 @@ def train(
     """Train a policy on a dataset, or every trial of a sweep."""
     with importing_torch():
         from offline_rl.jobs.train import train as run_train
-    from offline_rl.config.job_file import load_job, parse_assignments
+    from offline_rl.config.job_file import job_from, load_job, parse_assignments
     from offline_rl.fs.paths import locate
     from offline_rl.runs.run import Run
 
-    if resume and out is None:
+    if job is None and dataset is None:
+        raise InputError("Name a job file, or the data to train on with --dataset.")
+    if resume and out is None and job is not None:
         job_folder = locate(job).parent
         if Run.is_at(job_folder):
             out = str(job_folder)
+    overrides = parse_assignments(settings or ()) | ({} if dataset is None else {"dataset": dataset})
     with stdout_to_stderr():
-        loaded_job = load_job(job, parse_assignments(settings or ()))
+        loaded_job = job_from({}, overrides) if job is None else load_job(job, overrides)
     if loaded_job.sweep is not None:
         return _train_sweep(loaded_job, out, allow or [], as_json)
     with stdout_to_stderr():
@@ -60,6 +67,8 @@ def train(
     result = run.summary()
     speed = f"{number(result['updates_per_second'])} per second, {result['data_wait_fraction']:.1%} waiting for data"
     rows = [("Updates", f"{result['updates']:,} ({speed})")]
+    if result["selection"]:
+        rows.insert(0, ("Chosen", result["selection"]["winner"]))
     logged_rows = [("In the data", number(run.record.dataset["mean_return"]))]
     if result["evaluation"]:
         rows += evaluation_rows(result["evaluation"]) + logged_rows
@@ -70,7 +79,24 @@ def train(
         ]
     rows += [("Run", result["run"]), ("Report", result["report"])]
     estimates_text = f"{assessment_text(result['assessment'])}\n\n" if result["assessment"] else ""
-    return print_result(result, as_json, estimates_text + format_table(rows) + verdict_text(result))
+    return print_result(
+        result, as_json, _field_text(result["selection"]) + estimates_text + format_table(rows) + verdict_text(result)
+    )
+
+
+def _field_text(selection: Mapping[str, Any] | None) -> str:
+    """Each candidate of `auto` at its last round, and why the winner won."""
+    if selection is None or not selection["field"]:
+        return ""
+    rows = [("Candidate", "Updates", selection["measure"].capitalize(), "95% interval", "")]
+    for entry in {entry["name"]: entry for entry in selection["field"]}.values():
+        score = entry["score"] or dict.fromkeys(("value", "low", "high"))
+        remarks = ["doubted"] if entry["doubts"] else []
+        if entry["limits"] in ("unclear", "broken"):
+            remarks.append(f"limits {entry['limits']}")
+        interval = f"{number(score['low'])} to {number(score['high'])}"
+        rows.append((entry["name"], f"{entry['updates']:,}", number(score["value"]), interval, ", ".join(remarks)))
+    return f"{format_table(rows, right=(1, 2, 3))}\n{selection['reason']}\n\n"
 
 
 def _train_sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:

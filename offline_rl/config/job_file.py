@@ -71,15 +71,22 @@ def load_job(path: AnyPath | str, overrides: Mapping[str, Any] | None = None) ->
         raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} is not a job file. It needs at least `dataset: NAME`.")
-    document = {str(key): value for key, value in document.items() if value is not None}
-    for key, value in (overrides or {}).items():
-        assign(document, key, value)
     if isinstance(path, Path):
         add_import_path(path.parent)
     try:
-        return Job(**document)
+        return job_from(document, overrides or {})
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def job_from(document: Mapping[Any, Any], overrides: Mapping[str, Any]) -> Job:
+    """A key without a value has its default. `overrides` has dotted keys."""
+    settings = {str(key): value for key, value in document.items() if value is not None}
+    if "algorithm" not in settings and any(key.startswith("algorithm.") for key in overrides):
+        settings["algorithm"] = {"name": "auto"}
+    for key, value in overrides.items():
+        assign(settings, key, value)
+    return Job(**settings)
 
 
 def dump_job(document: Mapping[str, Any]) -> str:

@@ -26,4 +26,15 @@ class EpisodeSelection:
         view = copy.copy(dataset)
         numbers = np.where(self.mask, np.cumsum(self.mask) - 1, -1)
         view.index = dataset.index.append_column(TRAJECTORY_NUMBER, pa.array(numbers))
+        if _has_only_lone_decisions(dataset):
+            # Left open-ended, no step would have a target, and nothing would be learned from the rewards.
+            ends = pa.repeat("terminated", len(numbers)).cast(dataset.index["end"].type)
+            view.index = view.index.set_column(view.index.column_names.index("end"), "end", ends)
         return view
+
+
+def _has_only_lone_decisions(dataset: Dataset) -> bool:
+    """Whether every episode is one step with no next observation, as in a bandit log that has ids but no end flag."""
+    statistics = dataset.manifest.statistics
+    without_next = statistics.steps_without_successor + statistics.ends["terminated"]
+    return statistics.lengths.max == 1 and without_next == statistics.agent_steps

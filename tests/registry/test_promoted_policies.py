@@ -87,9 +87,9 @@ def test_the_policys_files_carry_its_provenance_and_onnx_gives_its_probabilities
     noise = np.random.default_rng(0).standard_normal((3, 1), np.float32)
     inputs = {"obs.sky": np.array(["wet", "wet", "hail"]), "obs.level": np.ones((3, 1)), "noise": noise}
     (probabilities,) = onnxruntime.InferenceSession("valve.onnx").run(["probability"], inputs)
-    expected = orl.load_policy("valve").act_detailed([WET, WET], rng=np.random.default_rng(0)).probabilities
-    assert probabilities[:2] == pytest.approx(expected, rel=1e-4)
-    assert np.isnan(probabilities[2])
+    rows = [WET, WET, WET | {"sky": "hail"}]
+    expected = orl.load_policy("valve").act_detailed(rows, rng=np.random.default_rng(0)).probabilities
+    assert probabilities == pytest.approx(expected, rel=1e-4)
 
 
 def test_rows_outside_the_logs_range_are_flagged():

@@ -8,7 +8,7 @@ from pathlib import Path
 import typer.main
 from pydantic import BaseModel
 
-from offline_rl.algorithms.catalogue import ALGORITHMS
+from offline_rl.algorithms.catalogue import NAMES
 from offline_rl.cli.main import app
 from offline_rl.connectors.piece import BUILT_IN
 from offline_rl_api.app import create_app
@@ -107,7 +107,7 @@ def current():
     parts = {
         "python": _python(),
         "job": _job_keys(REFERENCE["named"]("Job")),
-        "algorithm": ALGORITHMS,
+        "algorithm": NAMES,
         "piece": BUILT_IN,
         "command": _commands(typer.main.get_command(app)),
         "route": _routes(),

@@ -19,8 +19,8 @@ FEATURES = {
     "export": [None, "export"],
 }
 REFUSED = {
-    ("cql", "mixed"): "mix discrete and continuous parts",
-    **{(name, "unbounded"): "finite bounds" for name in ("cql", "td3_bc", "rebrac")},
+    **{(name, "mixed"): "mix discrete and continuous parts" for name in ("cql", "reward_model")},
+    **{(name, "unbounded"): "finite bounds" for name in ("cql", "td3_bc", "rebrac", "reward_model")},
     **{(name, kind): "is for continuous actions" for name in ("td3_bc", "rebrac") for kind in ("discrete", "mixed")},
 }
 PARTLY = {("agents", "estimates"): "the estimators judge one"}

@@ -16,7 +16,7 @@ _MEAN_WEIGHT_RANGE = (0.5, 2)
 _MEAN_WEIGHT_STANDARD_ERRORS = 4
 _MEAN_WEIGHT_SLACK = 0.1
 _MAX_UNSUPPORTED = 0.1
-_MAX_OUTSIDE = 0.25
+MAX_OUTSIDE = 0.25
 _MAX_OUTLASTING = 0.05
 _MAX_AT_BOUND = 0.95
 _TOLERATED_ERROR = 0.2
@@ -95,17 +95,21 @@ def check_behaviour_value(error: float, margin: float, returns: Array) -> list[s
 def check_replay(outside: float, rare: float, drifting: Sequence[str], outlasting: float) -> list[str]:
     """Where the policy would lead. `outside` and `rare` are shares of replayed steps, `outlasting` of episodes."""
     doubts = []
-    if outside > _MAX_OUTSIDE:
+    if outside > MAX_OUTSIDE:
         doubts.append(f"The policy would spend {outside:.0%} of the steps in states that the log has not seen.")
-    if rare > _MAX_OUTSIDE:
+    if rare > MAX_OUTSIDE:
         doubts.append(f"Where the policy would go, {rare:.0%} of its actions are ones that the log hardly ever took.")
     if drifting:
         doubts.append(
             f"Under the policy {listing(drifting)} would keep drifting, so what it gains at first may not last."
         )
-    if outlasting > _MAX_OUTLASTING:
-        doubts.append(f"{outlasting:.0%} of the policy's episodes would outlast the longest in the log.")
-    return doubts
+    return doubts + check_outlasting(outlasting)
+
+
+def check_outlasting(share: float) -> list[str]:
+    if share <= _MAX_OUTLASTING:
+        return []
+    return [f"{share:.0%} of the policy's episodes would outlast the longest in the log."]
 
 
 def check_bounds(at_bound: float | None) -> list[str]:

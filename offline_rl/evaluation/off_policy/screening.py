@@ -10,16 +10,19 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.limits import OutcomeEstimate
 from offline_rl.evaluation.off_policy import doubts
 from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
+from offline_rl.evaluation.off_policy.gain_verdict import Gains
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps, errors_of
 from offline_rl.evaluation.off_policy.model_replay.checked_estimate import obstacle_to_replay
 from offline_rl.evaluation.off_policy.outcome_estimates import fit_outcome_q, outcome_estimate, outcome_tolerance
 from offline_rl.evaluation.off_policy.policy_on_log import ColumnGains, PolicyOnLog
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
-from offline_rl.evaluation.off_policy.results import Gain
-from offline_rl.evaluation.off_policy.reward_estimates import fit_reward_q
+from offline_rl.evaluation.off_policy.results import Gain, Unavailable
+from offline_rl.evaluation.off_policy.reward_estimates import NOT_FITTED, fit_reward_q
 from offline_rl.evaluation.statistics import Interval, around, margin_of_mean
 from offline_rl.policy.policy import Policy
+
+_NOT_RUN: Gains = dict.fromkeys(("dr", "fqe"), Unavailable(unavailable=NOT_FITTED))
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,27 @@ class ScreeningEvaluator(OffPolicyEvaluator):
         replay = evaluator.assess(case.module, monitor)
         estimates = {
             name: outcome_estimate(
-                case, ColumnGains(EpisodeSteps(case.log.lengths, values, 1), {"replay": replay.outcomes[name]})
+                case,
+                ColumnGains(EpisodeSteps(case.log.lengths, values, 1), {**_NOT_RUN, "replay": replay.outcomes[name]}),
             )
             for name, values in outcomes.items()
         }
+        outlasting = doubts.check_outlasting(replay.outlasting)
+        # Where no step can cost anything, whatever comes after the replay's end can only add to the gain.
+        if outlasting and replay.gain.doubts == outlasting and case.episodes.rewards.min() >= 0:
+            return Screening(evaluator.gain_of_surviving(case.module, monitor, replay.gain), [], estimates)
+        # In states that the log has seldom seen, the model's errors add up step by step. Those of FQE do not.
+        if replay.leaves_the_log and not self.running and replay.gain.high > 0:
+            gain = self._fqe_gain(case)
+            return Screening(gain, gain.doubts, estimates)
         return Screening(replay.gain, replay.gain.doubts, estimates)
+
+    def _fqe_gain(self, case: PolicyOnLog) -> Gain:
+        episodes = case.episodes.with_discount(1)
+        fqe = fit_reward_q(case, 1)
+        fitted = fqe.results()[-1]
+        found = doubts.check_episode_count(len(episodes.lengths)) + case.support_doubts
+        return case.fqe_gain(episodes, fitted, found + case.q_doubts(fqe, fitted, episodes.returns))
 
     def decision_terms(self, policy: Policy, monitor: ProgressMonitor) -> DecisionTerms:
         """For episodes of one step, with discrete actions."""

@@ -55,7 +55,7 @@ def _by_caution(layout: ActionLayout, one_step: bool) -> Iterator[Candidate]:
         "constant": {"": ConstantAction()},
     }
     if one_step:
-        levels["reward_model"] = {"": RewardModel(), "bold": RewardModel(prior_weight=0.02, weight_decay=0.1)}
+        levels["reward_model"] = {"": RewardModel(), "bold": RewardModel(prior_weight=0.01, weight_decay=0.1)}
     for family, algorithms in levels.items():
         for level, algorithm in algorithms.items():
             yield Candidate(f"{level} {family}".strip(), algorithm, family)

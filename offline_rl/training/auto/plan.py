@@ -14,6 +14,12 @@ from offline_rl.training.auto.splits import HOLDOUT, Splits, split_episodes
 
 _DEFAULT_HOLDOUT = 0.2
 _MIN_PICKING_EPISODES = 10
+_SMALL_DATASET_BYTES = 50e6
+_NARROW_LAYERS = [128, 128]
+_TOO_FEW = (
+    "The policy is a clone of the log, which has too few episodes to tell a better one by. "
+    "About 100 are needed, or an environment."
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,18 @@ class Plan:
     @property
     def cross_fits_verdict(self) -> bool:
         """Not with a holdout by time, which is to test on later data, nor if `init` may have trained on other folds."""
-        job = self.job
-        has_init = job.init is not None or any(module.init for module in job.modules.values())
-        return self.splits.cross_fitted and isinstance(job.evaluation.holdout, float) and not has_init
+        return self.splits.cross_fitted and isinstance(self.job.evaluation.holdout, float) and not _has_init(self.job)
+
+
+def _has_init(job: Job) -> bool:
+    return job.init is not None or any(module.init for module in job.modules.values())
+
+
+def _with_model(job: Job, dataset: Dataset) -> Job:
+    """A small dataset gets narrower networks by default, which train a whole field in the time of one wide run."""
+    if "hidden" in job.model.model_fields_set or _has_init(job) or dataset.decoded_bytes > _SMALL_DATASET_BYTES:
+        return job
+    return job.model_copy(update={"model": job.model.model_copy(update={"hidden": _NARROW_LAYERS})})
 
 
 def make_plan(job: Job, dataset: Dataset, has_rollouts: bool) -> Plan:
@@ -47,15 +62,10 @@ def make_plan(job: Job, dataset: Dataset, has_rollouts: bool) -> Plan:
         splits = split_episodes(dataset, picking_holdout, picks_by_log)
         if all(np.count_nonzero(splits.folds == fold) >= _MIN_PICKING_EPISODES for fold in splits.picking):
             prices = outcome_prices(dataset, list(job.limits), splits.folds != HOLDOUT)
+            job = _with_model(job, dataset)
             return Plan(_pinned(job, dataset, picking_holdout), splits, challengers(job.algorithm, dataset, prices))
         obstacle = _TOO_FEW
     return Plan(_pinned(job, dataset, holdout), split_episodes(dataset, holdout, picks_by_log=False), [], obstacle)
-
-
-_TOO_FEW = (
-    "The policy is a clone of the log, which has too few episodes to tell a better one by. "
-    "About 100 are needed, or an environment."
-)
 
 
 def _obstacle(dataset: Dataset, picks_by_log: bool) -> str | None:

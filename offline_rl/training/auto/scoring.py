@@ -42,6 +42,8 @@ class Scorer:
         self._rollouts, self._device, self._allow, self._on_progress = rollouts, device, allow, on_progress
         self._evaluators: dict[int, ScreeningEvaluator] = {}
         self.terms_of = cache(self._terms_of)
+        self.log_breaks_a_limit = False
+        """Known once a candidate has been scored."""
 
     def score(self, fits: Mapping[int | None, Fit]) -> CandidateScore:
         """`fits` are one candidate's, each under the fold that is to score it. With no such fold, the key is None."""
@@ -53,6 +55,9 @@ class Scorer:
         if self._rollouts is not None:
             screening = replace(screening, gain=self._mean_return(first), doubts=[])
         states = [_limit_state(screening.outcomes.get(outcome), limit) for outcome, limit in self._job.limits.items()]
+        self.log_breaks_a_limit |= any(
+            _is_over(screening.outcomes.get(outcome), limit) for outcome, limit in self._job.limits.items()
+        )
         return CandidateScore(
             name=name,
             updates=updates,
@@ -108,6 +113,11 @@ class Scorer:
         )
         evaluator.models = self._evaluators.setdefault(fold, evaluator).models
         return evaluator
+
+
+def _is_over(outcome: OutcomeEstimate | None, limit: Limit) -> bool:
+    """Whether the log's own level is over the limit."""
+    return outcome is not None and outcome.logged is not None and limit != "log" and outcome.logged.value > limit
 
 
 def _limit_state(outcome: OutcomeEstimate | None, limit: Limit) -> LimitState:

@@ -8,15 +8,17 @@ from offline_rl.training.auto.candidate_runs import Fit
 from offline_rl.training.auto.field import CLONE, Candidate
 from offline_rl.training.auto.scoring import LIMIT_STATES, Scorer
 
-_SHARES_OF_UPDATES = (0.1, 0.3, 1.0)
-_SURVIVORS = (3, 1)
-"""How many go on to the second round, and to the third."""
+_ROUNDS = ((0.1, 3), (0.3, 1), (1.0, 0))
+"""Each round's share of `training.updates`, and how many candidates go on after it."""
+_CROSS_FITTED_ROUNDS = ((0.05, 2), (0.2, 0))
+"""Each candidate is trained six times over, and single decisions need no time for values to propagate."""
 _MIN_UPDATES = 100
 
 
-def round_lengths(updates: int) -> list[int]:
-    """The updates of a candidate in each round. A short job has fewer rounds."""
-    return [length for share in _SHARES_OF_UPDATES[:-1] if (length := int(share * updates)) >= _MIN_UPDATES] + [updates]
+def rounds_for(updates: int, cross_fitted: bool) -> list[tuple[int, int]]:
+    """Each round's updates and survivors. A short job has fewer rounds."""
+    rounds = [(int(share * updates), count) for share, count in (_CROSS_FITTED_ROUNDS if cross_fitted else _ROUNDS)]
+    return [(length, count) for length, count in rounds if length >= _MIN_UPDATES] or [(min(updates, _MIN_UPDATES), 0)]
 
 
 def _is_trusted(score: CandidateScore) -> bool:
@@ -39,8 +41,9 @@ class Tournament:
     ) -> None:
         self.unseen, self._picking_folds, self._by_rollouts = unseen, picking_folds, by_rollouts
         self._candidates = {candidate.name: candidate for candidate in (CLONE, *field)}
-        self._lengths = round_lengths(updates)
+        self._lengths, self._survivor_counts = zip(*rounds_for(updates, len(picking_folds) > 1), strict=True)
         self._round = 0
+        self._log_breaks_a_limit = False
         self._running = list(self._candidates.values())
         self.scores: list[CandidateScore] = []
 
@@ -58,12 +61,9 @@ class Tournament:
 
     def most_updates(self) -> int:
         """How many updates it takes if no round is skipped."""
-        counts = [len(self._candidates), *(count + self._by_rollouts for count in self._survivor_counts)]
-        return max(len(self._picking_folds), 1) * sum(map(math.prod, zip(counts, self._lengths, strict=True)))
-
-    @property
-    def _survivor_counts(self) -> Sequence[int]:
-        return _SURVIVORS[: len(self._lengths) - 1]
+        counts = [len(self._candidates), *(count + self._by_rollouts for count in self._survivor_counts[:-1])]
+        updates: int = sum(count * length for count, length in zip(counts, self._lengths, strict=True))
+        return max(len(self._picking_folds), 1) * updates
 
     def finish_round(self, scorer: Scorer) -> None:
         if not self._running:
@@ -71,7 +71,8 @@ class Tournament:
         earlier = {score.name: score for score in self.scores}
         scores = [scorer.score(self.fits_of(candidate, self._lengths[self._round])) for candidate in self._running]
         self.scores += scores
-        self._running = [] if self._round == len(self._survivor_counts) else self._survivors(scores, earlier)
+        self._log_breaks_a_limit = scorer.log_breaks_a_limit
+        self._running = self._survivors(scores, earlier) if self._survivor_counts[self._round] else []
         self._round += 1
 
     def _survivors(self, scores: list[CandidateScore], earlier: dict[str, CandidateScore]) -> list[Candidate]:
@@ -96,6 +97,9 @@ class Tournament:
         """The highest lower bound among those that are trusted, keep the limits, and are clearly above the bar."""
         clone = self.best_clone().score
         bar = clone.value if self._by_rollouts and clone is not None else 0.0
+        if self._log_breaks_a_limit:
+            # So would its clone, and a policy that earns less within the limits is what was asked for.
+            bar = -math.inf
         eligible = [
             score
             for score in self.scores

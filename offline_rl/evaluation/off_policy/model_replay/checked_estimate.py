@@ -41,6 +41,10 @@ class ReplayAssessment:
     """For a running log, the gain that FQE also estimates."""
     stretches: list[list[Series]]
     outcomes: dict[str, Gain]
+    outlasting: float
+    """The share of the policy's episodes that would outlast the log's longest."""
+    leaves_the_log: bool
+    """Whether the policy would spend so many steps in unseen states that the gain is doubted."""
 
 
 def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, is_running_log: bool, memory: int) -> str | None:
@@ -155,7 +159,18 @@ class ReplayEvaluator:
             first_errors = SplitErrors.from_halves(replayed.first_period, allowance * abs(first_gain))
             first_period = around(first_gain, first_errors.margin)
         outcomes = dict(zip(self._outcomes, gains[1:], strict=True))
-        return ReplayAssessment(gains[0], trajectory_doubts, first_period, replayed.stretches, outcomes)
+        leaves_the_log = outside > doubts.MAX_OUTSIDE
+        return ReplayAssessment(
+            gains[0], trajectory_doubts, first_period, replayed.stretches, outcomes, replayed.outlasting, leaves_the_log
+        )
+
+    def gain_of_surviving(self, module: ModulePolicy, monitor: ProgressMonitor, within_log: Gain) -> Interval:
+        """For a policy that outlasts the log's episodes, of which `within_log` is the gain up to their longest."""
+        with seeded(0):
+            gains = self._estimator.gains_of_surviving(self._actor(module), monitor.stage("replaying for longer"))
+        value = float(gains.mean())
+        shared = within_log.errors.shared + BIAS_SHARE_OF_GAIN * abs(value - within_log.value)
+        return around(value, SplitErrors.from_halves(gains, shared).margin)
 
     def _gain(self, values: Array, gains: Numbers, behaviour_gains: Numbers, bias: float, allowance: float) -> Gain:
         """The gain in one column [steps], from the members' gains for the policy and for the log's clone."""

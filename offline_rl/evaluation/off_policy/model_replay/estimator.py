@@ -24,6 +24,7 @@ _MAX_DOUBLINGS = 3
 _STEPS_PER_MEMBER = 12_000
 _EPISODES_PER_MEMBER_RANGE = (32, 4096)
 _SAMPLED_STEPS = 4096
+_SURVIVAL_FACTOR, _MAX_SURVIVAL = 8, 3000
 _RARE_STATE_QUANTILE, _RARE_ACTION_QUANTILE = 0.002, 0.01
 _DRIFT_STANDARD_ERRORS = 4
 _MIN_DRIFT = 0.005
@@ -89,26 +90,36 @@ class ReplayEstimator:
             else self._replay_episodes(actor, tick)
         )
 
+    @torch.no_grad()
+    def gains_of_surviving(self, actor: ReplayActor, tick: Tick) -> Numbers:
+        """[members]: the gains if episodes may run far past the log's longest, but earn only in states it has seen.
+
+        It tells apart policies that all outlast the log.
+        """
+        longest = int(self.dynamics.episodes.lengths.max())
+        return self._replay_episodes(actor, tick, max(longest, min(_SURVIVAL_FACTOR * longest, _MAX_SURVIVAL))).gains
+
     def _pick_episodes(self, count: int) -> Tensor:
         """[members, count]: evenly spaced episodes from each member's held-out half."""
         picks = [held_out[(np.arange(count) * len(held_out)) // count] for held_out in self._held_out]
         return torch.from_numpy(np.stack(picks))
 
-    def _replay_episodes(self, actor: ReplayActor, tick: Tick) -> ReplayResult:
+    def _replay_episodes(self, actor: ReplayActor, tick: Tick, horizon: int | None = None) -> ReplayResult:
         dynamics, episodes = self.dynamics, self.dynamics.episodes
         lengths = torch.from_numpy(episodes.lengths)
         longest = int(episodes.lengths.max())
+        horizon = horizon or longest
         available = min(map(len, self._held_out))
-        count = int(np.clip(_STEPS_PER_MEMBER // longest, *_EPISODES_PER_MEMBER_RANGE))
+        count = int(np.clip(_STEPS_PER_MEMBER // horizon, *_EPISODES_PER_MEMBER_RANGE))
         chosen = self._pick_episodes(count if count < available else available * min(count // available, 4))
         terminated = dynamics.terminal[torch.from_numpy(episodes.last_rows)]
-        limits = torch.where(terminated, longest, lengths)[chosen]
+        limits = torch.where(terminated, horizon, lengths)[chosen]
         state = start_at(dynamics, self._first_rows[chosen])
         alive = torch.ones_like(chosen).bool()
         result = ReplayResult(np.zeros(MEMBERS), steps=0)
         returns = torch.zeros(chosen.shape).double()
         trace = []
-        for step in range(longest):
+        for step in range(horizon):
             # An episode that outlasts the logged one continues with the noise of random held-out steps.
             past_end = step + 1 >= lengths[chosen]
             rows = torch.where(
@@ -116,7 +127,8 @@ class ReplayEstimator:
             )
             replayed, state = replay_step(dynamics, actor, state, rows, past_end)
             state.restarted.fill_(False)
-            returns += state.previous_reward * alive
+            earning = alive if step < longest else alive & ~self._outside(replayed.inputs)
+            returns += state.previous_reward * earning
             result.steps += float(alive.float().mean())
             result.sample(replayed, alive, chosen.numel() * float(episodes.lengths.mean()))
             if step < _STRETCH_STEPS:
@@ -133,7 +145,7 @@ class ReplayEstimator:
             alive = alive & (step + 1 < limits)
             if not alive.any():
                 break
-            tick((step + 1) / longest)
+            tick((step + 1) / horizon)
         logged_returns = torch.from_numpy(episodes.with_discount(1).returns)[chosen]
         result.gains = (returns - logged_returns).mean(dim=1).numpy()
         if longest > 1:
@@ -143,6 +155,11 @@ class ReplayEstimator:
             ]
             result.stretches = self._stretches(trace, logged_rows)
         return result
+
+    def _outside(self, inputs: Tensor) -> Tensor:
+        """Whether the state in each of the model's inputs [..., width] is one that the log has not seen."""
+        states = inputs[..., : self.dynamics.states.width]
+        return self._seen_states.outside(states.flatten(0, -2)).view(states.shape[:-1])
 
     def _replay_long_run(self, actor: ReplayActor, tick: Tick, monitor: ProgressMonitor, extend: bool) -> ReplayResult:
         """Replays chains of periods: the first half of each is burn-in, and the second is measured.
@@ -257,7 +274,7 @@ class ReplayEstimator:
         logged_log_probs = dynamics.behaviour.forward(dynamics.state_vectors).log_prob(dynamics.actions.logged)
         log_probs = dynamics.behaviour.forward(inputs[:, :width]).log_prob(actions)
         rare = log_probs < np.quantile(logged_log_probs, _RARE_ACTION_QUANTILE) - 1
-        return float(self._seen_states.outside(inputs[:, :width]).float().mean()), float(rare.float().mean())
+        return float(self._outside(inputs).float().mean()), float(rare.float().mean())
 
     @torch.no_grad()
     def reward_bias(self, replayed: ReplayResult) -> float:

@@ -62,8 +62,8 @@ def make_plan(job: Job, dataset: Dataset, has_rollouts: bool) -> Plan:
         splits = split_episodes(dataset, picking_holdout, picks_by_log)
         if all(np.count_nonzero(splits.folds == fold) >= _MIN_PICKING_EPISODES for fold in splits.picking):
             prices = outcome_prices(dataset, list(job.limits), splits.folds != HOLDOUT)
-            job = _with_model(job, dataset)
-            return Plan(_pinned(job, dataset, picking_holdout), splits, challengers(job.algorithm, dataset, prices))
+            field = challengers(job.algorithm, dataset, prices)
+            return Plan(_pinned(_with_model(job, dataset), dataset, picking_holdout), splits, field)
         obstacle = _TOO_FEW
     return Plan(_pinned(job, dataset, holdout), split_episodes(dataset, holdout, picks_by_log=False), [], obstacle)
 

@@ -6,6 +6,7 @@ from typing import Any
 from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC
+from offline_rl.algorithms.constant_action import ConstantAction
 from offline_rl.algorithms.cql import CQL
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
@@ -24,8 +25,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "rebrac": ReBRAC,
     "reward_model": RewardModel,
 }
-"""Those that have an objective."""
-NAMES: dict[str, type[Algorithm]] = {"auto": Auto, **ALGORITHMS}
+"""Those that learn a policy of the state."""
+NAMES: dict[str, type[Algorithm]] = {"auto": Auto, **ALGORITHMS, "constant": ConstantAction}
 
 
 def name_of(algorithm: Algorithm) -> str:

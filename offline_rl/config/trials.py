@@ -55,6 +55,7 @@ def expand_trials(job: JobT, sweep: SweepSettings) -> dict[str, JobT]:
         overrides = dict(zip(grid, values, strict=True))
         document = _explicit_settings(job)
         del document["sweep"]
+        document.setdefault("algorithm", {"name": "auto"})
         # A section is set before the keys within it.
         for key, value in sorted(overrides.items(), key=lambda pair: pair[0].count(".")):
             assign(document, key, copy.deepcopy(value))

@@ -31,9 +31,10 @@ def group_by_job(runs: Sequence[Run]) -> list[list[int]]:
     """Groups the indices of runs whose jobs differ only in their seed. Groups are in order of first appearance."""
     groups: dict[str, list[int]] = {}
     for index, run in enumerate(runs):
-        key = json.dumps(
-            [dict(_flatten(run.record.job)), run.record.job["fingerprint"], run.record.updates], sort_keys=True
-        )
+        record = run.record
+        # With `auto`, each seed's winner may come from another round.
+        updates = None if record.selection else record.updates
+        key = json.dumps([dict(_flatten(record.job)), record.job["fingerprint"], updates], sort_keys=True)
         groups.setdefault(key, []).append(index)
     return list(groups.values())
 

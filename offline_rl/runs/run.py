@@ -67,6 +67,9 @@ class Run:
         preferred = sorted(
             results, key=lambda result: (result.asked_by != self.record.evaluation_digest, result.trained_on)
         )
+        # A later assessment of the holdout alone knows less than the cross-fitted one.
+        if preferred and preferred[0].asked_by and self.record.selection and self.record.selection.verdict_episodes:
+            return preferred[0]
         data_key = attrgetter("fingerprint", "held_out", "discount")
         return next((result for result in reversed(results) if data_key(result) == data_key(preferred[0])), None)
 

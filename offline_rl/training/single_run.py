@@ -32,4 +32,7 @@ def train_run(
             progress_bar, algorithm_title(job), job.training.updates, "updates", progress, on_progress=on_progress
         )
         opened.loop.train(start_group, opened.state, show_progress)
+    # A request that came during the last updates is for the search that this candidate is part of.
+    if candidate_rows is not None and opened.loop.stop_requested.is_set():
+        raise KeyboardInterrupt
     return Run(opened.path)

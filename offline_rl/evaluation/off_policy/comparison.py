@@ -59,7 +59,7 @@ def compare_judgements(new: Judgement, old: Judgement, against: str, limits: Lim
         for name, column in new.outcomes.items():
             other = old.outcomes[name]
             change = _paired_verdict(new.case, column, other, paired_gains(column, other, distance)).gain
-            margin = max(rarity_margin(case, column.episodes) for case in (new.case, old.case)) if distance else 0
+            margin = max(rarity_margin(case, name, column.episodes) for case in (new.case, old.case)) if distance else 0
             outcomes[name] = None if change is None else widened(change, margin)
     if verdict is not None:
         verdict = with_limits(verdict, limits, assessment.outcomes).model_copy(update={"against": against})

@@ -190,7 +190,7 @@ class OffPolicyEvaluator:
             replay = evaluator.assess(module, monitor)
         reward = add_all_estimates(assessment, case, fqe, replay)
         columns = outcome_gains(case, outcomes, outcome_fqe, replay)
-        assessment.outcomes = {name: outcome_estimate(case, column) for name, column in columns.items()}
+        assessment.outcomes = {name: outcome_estimate(case, name, column) for name, column in columns.items()}
         assessment.actions = action_counts(module, log, case.outputs)
         return Judgement(assessment, case, reward, columns)
 

@@ -122,6 +122,12 @@ class LoggedEpisodes:
         values = self._dataset.step_values(columns.values(), self.chosen)
         return {name: values[stored] for name, stored in columns.items()}
 
+    def outcome_events(self, name: str) -> Array:
+        """An outcome's values other than 0 in the whole dataset. These episodes may happen to have none."""
+        stored = self._dataset.outcomes[name]
+        values = self._dataset.step_values([stored], np.ones_like(self.chosen))[stored]
+        return np.asarray(values[values != 0])
+
     def step_hashes(self) -> Hashes:
         """[steps]: a hash of each step's observation and action."""
 

@@ -62,10 +62,10 @@ def outcome_gains(
     return gains
 
 
-def rarity_margin(case: PolicyOnLog, episodes: EpisodeSteps) -> float:
+def rarity_margin(case: PolicyOnLog, name: str, episodes: EpisodeSteps) -> float:
     """In the verdict's measure, if the log has few events at the steps where it did what the policy does."""
     comparable = episodes.rewards if (agrees := case.agrees) is None else episodes.rewards[agrees]
-    per_step = rare_event_margin(episodes.rewards, int(np.count_nonzero(comparable)), len(comparable))
+    per_step = rare_event_margin(case.log.outcome_events(name), int(np.count_nonzero(comparable)), len(comparable))
     return per_step * (1 if case.running else float(episodes.lengths.mean()))
 
 
@@ -74,7 +74,7 @@ def outcome_tolerance(levels: Array) -> float:
     return _TOLERANCE * min(abs(float(levels.mean())), float(levels.std()))
 
 
-def outcome_estimate(case: PolicyOnLog, column: ColumnGains) -> OutcomeEstimate:
+def outcome_estimate(case: PolicyOnLog, name: str, column: ColumnGains) -> OutcomeEstimate:
     episodes, gains = column.episodes, column.gains
     divisors = episodes.lengths if case.running else np.ones(len(episodes.lengths))
     (logged,) = bootstrap(np.stack([episodes.returns, divisors]), lambda sums: sums[:1] / sums[1:])
@@ -95,7 +95,9 @@ def outcome_estimate(case: PolicyOnLog, column: ColumnGains) -> OutcomeEstimate:
         below, above = (math.hypot(end - change.value, logged.margin) for end in (change.low, change.high))
         level = Interval(value=value, low=value - below, high=value + above)
     low, high = episodes.reward_bounds if case.running else episodes.return_bounds
-    margin = rarity_margin(case, episodes)
+    margin = rarity_margin(case, name, episodes)
+    if not episodes.rewards.any():
+        high = margin
     if change.low <= low - logged.value + 1e-6 * abs(logged.value):
         # The most that can be saved is the log's true level, which may be above the one that was seen.
         change.low = low - logged.high

@@ -19,7 +19,7 @@ from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.results import Gain, Unavailable
 from offline_rl.evaluation.off_policy.reward_estimates import NOT_FITTED, fit_reward_q
-from offline_rl.evaluation.statistics import Interval, around, margin_of_mean
+from offline_rl.evaluation.statistics import Interval, around, margin_of_mean, rare_event_margin, widened
 from offline_rl.policy.policy import Policy
 
 _NOT_RUN: Gains = dict.fromkeys(("dr", "fqe"), Unavailable(unavailable=NOT_FITTED))
@@ -42,7 +42,8 @@ class DecisionTerms(NamedTuple):
     """[decisions, columns]"""
     weights: Array
     """[decisions]: importance weights."""
-    outcome_names: list[str]
+    outcome_events: dict[str, Array]
+    """By name, each outcome's values other than 0 in the whole dataset."""
 
 
 class ScreeningEvaluator(OffPolicyEvaluator):
@@ -73,10 +74,13 @@ class ScreeningEvaluator(OffPolicyEvaluator):
         estimates = {
             name: outcome_estimate(
                 case,
+                name,
                 ColumnGains(EpisodeSteps(case.log.lengths, values, 1), {**_NOT_RUN, "replay": replay.outcomes[name]}),
             )
             for name, values in outcomes.items()
         }
+        if data_doubts := doubts.check_rare_rewards(case.episodes, case.agrees) + case.support_doubts:
+            return Screening(replay.gain, data_doubts + replay.gain.doubts, estimates)
         outlasting = doubts.check_outlasting(replay.outlasting)
         # Where no step can cost anything, whatever comes after the replay's end can only add to the gain.
         if outlasting and replay.gain.doubts == outlasting and case.episodes.rewards.min() >= 0:
@@ -91,7 +95,7 @@ class ScreeningEvaluator(OffPolicyEvaluator):
         episodes = case.episodes.with_discount(1)
         fqe = fit_reward_q(case, 1)
         fitted = fqe.results()[-1]
-        found = doubts.check_episode_count(len(episodes.lengths)) + case.support_doubts
+        found = doubts.check_episode_count(len(episodes.lengths))
         return case.fqe_gain(episodes, fitted, found + case.q_doubts(fqe, fitted, episodes.returns))
 
     def decision_terms(self, policy: Policy, monitor: ProgressMonitor) -> DecisionTerms:
@@ -102,7 +106,8 @@ class ScreeningEvaluator(OffPolicyEvaluator):
         assert weights is not None
         logged = np.stack([case.episodes.rewards, *outcomes.values()], axis=1)
         q, v = np.stack([fit.q for fit in fits], axis=1), np.stack([fit.v for fit in fits], axis=1)
-        return DecisionTerms(v + weights[:, None] * (logged - q), logged, weights, list(outcomes))
+        events = {name: case.log.outcome_events(name) for name in outcomes}
+        return DecisionTerms(v + weights[:, None] * (logged - q), logged, weights, events)
 
 
 def _mean(values: Array) -> Interval:
@@ -119,14 +124,15 @@ def pooled_gain(parts: Sequence[DecisionTerms]) -> Gain:
 
 def pooled_screening(parts: Sequence[DecisionTerms]) -> Screening:
     estimated, logged = (np.concatenate([getattr(part, name) for part in parts]) for name in ("estimated", "logged"))
-    outcomes = {
-        name: OutcomeEstimate(
+    comparable = logged[np.concatenate([part.weights for part in parts]) > 0]
+    outcomes = {}
+    for column, (name, events) in enumerate(parts[0].outcome_events.items(), 1):
+        margin = rare_event_margin(events, int(np.count_nonzero(comparable[:, column])), len(comparable))
+        outcomes[name] = OutcomeEstimate(
             logged=_mean(logged[:, column]),
-            policy=_mean(estimated[:, column]),
-            change=_mean(estimated[:, column] - logged[:, column]),
+            policy=widened(_mean(estimated[:, column]), margin),
+            change=widened(_mean(estimated[:, column] - logged[:, column]), margin),
             tolerance=outcome_tolerance(logged[:, column]),
         )
-        for column, name in enumerate(parts[0].outcome_names, 1)
-    }
     gain = pooled_gain(parts)
     return Screening(gain, gain.doubts, outcomes)

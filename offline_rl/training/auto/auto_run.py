@@ -1,9 +1,10 @@
 """Trains a run of `algorithm: auto`: searches among the candidates, takes over the winner, and judges it."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from offline_rl.config.job import Job
 from offline_rl.errors import InputError
@@ -63,13 +64,12 @@ def train_auto_run(
         picking_seed = job.evaluation.seed + _PICKING_SEED_OFFSET
         picking_job = job.model_copy(update={"evaluation": job.evaluation.model_copy(update={"seed": picking_seed})})
         rollouts, warnings = open_rollout_evaluator(picking_job, dataset, allow, picking)
-        if job.evaluation.animate and rollouts is None:
-            raise InputError("evaluation.animate needs rollouts, and this job has none.")
         plan = make_plan(job, dataset, has_rollouts=rollouts is not None)
         record = initial_record(plan.job.model_dump(mode="json", fallback=repr), hardware, dataset, rollouts, warnings)
         if (existing := folder.existing) is not None:
             check_resumable(existing.record, record, existing.record.updates)
-            if existing.record.status == "finished" and existing.record.job == record.job:
+            if existing.record.status == "finished":
+                _refuse_another_search(existing.record.job, record.job)
                 remove_tree(existing.path / _CANDIDATES_FOLDER)
                 return Run(existing.path)
         run = folder.create_run(record)
@@ -101,6 +101,18 @@ def train_auto_run(
         remove_tree(runs.folder)
         refresh_report(run)
     return Run(run.path)
+
+
+def _refuse_another_search(finished: Mapping[str, Any], resumed: Mapping[str, Any]) -> None:
+    """A finished run has only its winner left, and a new search would replace that and all its results."""
+    if (
+        finished["training"]["updates"] != resumed["training"]["updates"]
+        or finished["evaluation"] != resumed["evaluation"]
+    ):
+        raise InputError(
+            "This run of auto has finished, so its training.updates and evaluation cannot change. "
+            "Use `evaluate` to judge it again, or start a new run, with init to begin from its policy."
+        )
 
 
 def _without_rollouts(job: Job) -> Job:

@@ -106,6 +106,8 @@ class CandidateRuns:
         """Each task trains several fits in turn, since its process takes seconds to start."""
         from offline_rl.training.parallel_trials import run_in_parallel
 
+        # Only nodes that see this folder get a task.
+        self.folder.mkdir(exist_ok=True)
         paths = sorted(fits, key=lambda path: fits[path].candidate.family)
         shares = {str(worker): paths[worker::workers] for worker in range(workers)}
         arguments = {name: {path: self._arguments(fits[path]) for path in share} for name, share in shares.items()}

@@ -6,7 +6,9 @@ import numpy as np
 
 from offline_rl.algorithms.auto import Auto
 from offline_rl.config.job import Job
-from offline_rl.errors import warn
+from offline_rl.episodes.space_merging import merged_spaces
+from offline_rl.errors import InputError, warn
+from offline_rl.evaluation.limits import check_limits
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.auto.field import Candidate, challengers, outcome_prices
@@ -16,10 +18,7 @@ _DEFAULT_HOLDOUT = 0.2
 _MIN_PICKING_EPISODES = 10
 _SMALL_DATASET_BYTES = 50e6
 _NARROW_LAYERS = [128, 128]
-_TOO_FEW = (
-    "The policy is a clone of the log, which has too few episodes to tell a better one by. "
-    "About 100 are needed, or an environment."
-)
+_CLONED = "The policy is a clone of the log"
 
 
 @dataclass(frozen=True)
@@ -50,13 +49,12 @@ def _with_model(job: Job, dataset: Dataset) -> Job:
 
 def make_plan(job: Job, dataset: Dataset, has_rollouts: bool) -> Plan:
     assert isinstance(job.algorithm, Auto)
-    if job.evaluation.every not in ("auto", 0):
-        warn("evaluation.every is not used, since auto scores its candidates after each round.")
+    _check_evaluation(job, dataset, has_rollouts)
     holdout = job.evaluation.holdout
     if isinstance(holdout, str):
         holdout = open_dataset(holdout).reference
     picks_by_log = not has_rollouts or bool(job.limits)
-    obstacle = _obstacle(dataset, picks_by_log)
+    obstacle = _obstacle(job, dataset, picks_by_log)
     if obstacle is None:
         picking_holdout = _DEFAULT_HOLDOUT if holdout is None and picks_by_log else holdout
         splits = split_episodes(dataset, picking_holdout, picks_by_log)
@@ -64,18 +62,43 @@ def make_plan(job: Job, dataset: Dataset, has_rollouts: bool) -> Plan:
             prices = outcome_prices(dataset, list(job.limits), splits.folds != HOLDOUT)
             field = challengers(job.algorithm, dataset, prices)
             return Plan(_pinned(_with_model(job, dataset), dataset, picking_holdout), splits, field)
-        obstacle = _TOO_FEW
+        obstacle = _too_few(job)
     return Plan(_pinned(job, dataset, holdout), split_episodes(dataset, holdout, picks_by_log=False), [], obstacle)
 
 
-def _obstacle(dataset: Dataset, picks_by_log: bool) -> str | None:
+def _check_evaluation(job: Job, dataset: Dataset, has_rollouts: bool) -> None:
+    """Raises now what judging the winner would raise after the whole search."""
+    settings = job.evaluation
+    if settings.every not in ("auto", 0):
+        warn("evaluation.every is not used, since auto scores its candidates after each round.")
+    if settings.rank_by != "auto":
+        raise InputError("auto has its own way to pick the winner. Remove evaluation.rank_by, or name an algorithm.")
+    if settings.animate and not has_rollouts:
+        raise InputError("evaluation.animate needs rollouts, and this job has none.")
+    if isinstance(settings.holdout, str):
+        holdout = open_dataset(settings.holdout)
+        check_limits(job.limits, holdout.outcomes, holdout.reference)
+        for agent in dataset.spaces.keys() & holdout.spaces.keys():
+            try:
+                merged_spaces(dataset.spaces[agent], holdout.spaces[agent])
+            except InputError as error:
+                raise InputError(f"The holdout {holdout.reference} does not fit {dataset.reference}. {error}") from None
+
+
+def _too_few(job: Job) -> str:
+    alternative = "to check limits by" if job.limits else "or an environment"
+    return f"{_CLONED}, which has too few episodes to tell a better one by. About 200 are needed, {alternative}."
+
+
+def _obstacle(job: Job, dataset: Dataset, picks_by_log: bool) -> str | None:
     statistics = dataset.manifest.statistics
     if statistics.returns is None:
-        return "The policy is a clone of the log, which has no rewards."
+        return f"{_CLONED}, which has no rewards."
     if picks_by_log and (len(dataset.index) > statistics.episodes or len(dataset.manifest.spaces) > 1):
-        return "The policy is a clone of the log, since only an environment can tell a better one for several agents."
+        why = "limits cannot be checked" if job.limits else "only an environment can tell a better one"
+        return f"{_CLONED}, since {why} for several agents."
     if picks_by_log and statistics.episodes < 4 * _MIN_PICKING_EPISODES:
-        return _TOO_FEW
+        return _too_few(job)
     return None
 
 

@@ -79,7 +79,10 @@ class Scorer:
         if not fits:
             return Screening(None)
         if has_single_choices(self._dataset):
-            return pooled_screening([self.terms_of(fit, fold) for fold, fit in fits.items()])
+            screening = pooled_screening([self.terms_of(fit, fold) for fold, fit in fits.items()])
+            # The weights fail for an action that only a part of the log had on offer, which a model can still judge.
+            if not screening.doubts or len(fits) > 1:
+                return screening
         ((fold, fit),) = fits.items()
         policy = self._policy(fit)
         return self._evaluator(fold, policy).screen(policy, self._monitor(fit))

@@ -52,7 +52,9 @@ class Search:
 
     def run(self, runs: CandidateRuns, scorer: Scorer) -> SearchResult:
         if self._plan.obstacle:
-            return self._result(runs, Fit(CLONE, self._updates, frozenset({HOLDOUT})), self._plan.obstacle, True)
+            # Without rewards the log is taken for demonstrations, whose likeliest action is the one to copy.
+            samples = self._is_discrete and self._dataset.manifest.statistics.returns is not None
+            return self._result(runs, self._full_clone(samples), self._plan.obstacle, fell_back=True)
         while fits := [fit for tournament in self._tournaments for fit in tournament.pending_fits()]:
             runs.train(fits)
             for tournament in self._tournaments:
@@ -84,8 +86,13 @@ class Search:
             return tournament.final_fit(best)
         fold, fit = next(iter(tournament.fits_of(CLONE, best.updates).items()))
         assert fold is not None
-        is_discrete = not ActionLayout(next(iter(self._dataset.spaces.values())).action).dimensions
-        samples = is_discrete and best.score is not None and scorer.agreement(fit, fold) < _DETERMINISTIC_AGREEMENT
+        return self._full_clone(self._is_discrete and scorer.agreement(fit, fold) < _DETERMINISTIC_AGREEMENT)
+
+    @property
+    def _is_discrete(self) -> bool:
+        return not any(ActionLayout(spaces.action).dimensions for spaces in self._dataset.spaces.values())
+
+    def _full_clone(self, samples: bool) -> Fit:
         return Fit(SAMPLING_CLONE if samples else CLONE, self._updates, frozenset({HOLDOUT}))
 
     def _why(self, winner: CandidateScore) -> str:

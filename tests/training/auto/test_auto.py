@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
+from offline_rl.evaluation.off_policy.holdout import split_holdout
 from offline_rl.training.auto import candidate_runs, scoring
 from support.data import random_dataset
 from support.runs import assert_identical
@@ -107,7 +109,7 @@ def test_a_log_that_cannot_tell_policies_apart_is_cloned(reward, why):
         log if reward else log.drop(columns="reward"), name="few", columns={"obs": "size", "action": "offer"}
     )
     run = train(dataset, evaluation={})
-    assert (run.record.selection.winner, run.record.selection.field) == ("clone", [])
+    assert (run.record.selection.winner, run.record.selection.field) == ("sampling clone" if reward else "clone", [])
     assert why in run.record.selection.reason
     assert (run.summary()["verdict"] is None) == (reward is None)
 
@@ -127,6 +129,26 @@ def test_if_the_log_is_over_a_limit_a_policy_that_earns_less_within_it_wins():
     assert run.summary()["verdict"]["decision"] == "worse"
 
 
+def test_an_outcome_that_only_the_training_episodes_had_is_not_taken_for_0():
+    log = visits(lambda log, rng: 1.0 + (log.offer == "a"), count=600)
+    trained = split_holdout(orl.import_dataset(log, name="ids", columns=ROLES), 0.2)[0]
+    harmed = orl.open_dataset("ids").index["episode_id"].filter(trained).to_pylist()[:4]
+    dataset = imported(log.assign(harm=log.episode.astype(str).isin(harmed)), outcome="harm")
+    run = train(dataset, algorithm="reward_model", evaluation={"holdout": 0.2}, limits={"harm": 0.001})
+    assert run.assessment.outcomes["harm"].logged.value == 0
+    assert run.assessment.outcomes["harm"].status == "unclear"
+
+
+def test_a_request_to_stop_during_a_candidates_last_checkpoint_stops_the_search():
+    class Stops(orl.Callback):
+        def on_checkpoint_saved(self, context):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(imported(visits(a_suits_the_large, count=200)), "run", callbacks=[Stops()])
+    assert len(list(Path("run/candidates").iterdir())) == 1
+
+
 def test_with_rare_rewards_every_episode_judges_a_policy_that_was_trained_and_picked_without_it(fits, monkeypatch):
     dataset = imported(visits(lambda log, rng: rng.random(len(log)) < np.where(log.offer == "a", 0.2, 0.02), 3000))
     scored, terms_of = [], scoring.Scorer._terms_of
@@ -143,6 +165,8 @@ def test_with_rare_rewards_every_episode_judges_a_policy_that_was_trained_and_pi
     gain = run.summary()["verdict"]["gain"]
     assert gain["low"] < 0.09 < gain["high"]
     assert gain["high"] - gain["low"] < 0.6 * 2 * run.assessment.estimates["dr"].gain.margin
+    orl.estimate(run, progress=False)
+    assert orl.Run(run.path).summary()["verdict"]["gain"] == gain
 
 
 def test_a_stopped_run_resumes_with_the_candidates_that_it_has_and_ends_the_same(fits, monkeypatch):
@@ -173,6 +197,8 @@ def test_a_stopped_run_resumes_with_the_candidates_that_it_has_and_ends_the_same
     fits.clear()
     assert orl.train("run/job.yaml", out="run", resume=True).record.status == "finished"
     assert not fits
+    with pytest.raises(orl.InputError, match="has finished"):
+        train(dataset, "run", resume=True, training={"updates": 400})
 
 
 def test_with_an_environment_rollouts_pick_from_other_seeds_than_those_of_the_verdict():
@@ -208,6 +234,7 @@ def test_candidates_on_ray_give_the_same_winner():
 def test_the_nightly_job_promotes_only_a_better_policy_as_the_log_gains_an_offer():
     nightly = runpy.run_path(str(Path(__file__).parents[3] / "pipelines/nightly.py"))["nightly"]
     settings = QUICK | {"algorithm": {"name": "auto", "among": ["reward_model"]}, "training": {"updates": 600}}
+    job = orl.Job(dataset="visits", **settings | {"evaluation": {"holdout": 0.2}})
 
     def night(seed, offers):
         log = visits(lambda log, rng: a_suits_the_large(log, rng) + 3 * (log.offer == "c"), seed=seed, offers=offers)
@@ -215,9 +242,9 @@ def test_the_nightly_job_promotes_only_a_better_policy_as_the_log_gains_an_offer
         return f"{seed}.csv"
 
     imported(night(0, ("a", "b")))
-    assert nightly(night(1, ("a", "b")), "visits", "live", **settings).version == 1
-    assert nightly(night(2, ("a", "b")), "visits", "live", **settings) is None
-    assert nightly(night(3, ("a", "b", "c")), "visits", "live", **settings).version == 2
+    assert nightly(night(1, ("a", "b")), job, "live").version == 1
+    assert nightly(night(2, ("a", "b")), job, "live") is None
+    assert nightly(night(3, ("a", "b", "c")), job, "live").version == 2
     assert list(orl.load_policy("live").act_batch(pd.DataFrame({"size": [-0.8, 0.8]}))[0]) == ["c", "c"]
     provenance = json.loads((orl.find_policy("live").path / "policy.json").read_text())["provenance"]
     assert provenance["dataset"] == "visits@4"

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from support.data import dataset_of, episode
 from support.pages import assert_fits
-from support.service import LOG, TOKEN, Server, job_of
+from support.service import LOG, TOKEN, Server
 
 MARKUP = "<img src=x onerror=alert(1)>{{7*7}}"
 expect.set_options(timeout=90_000)
@@ -68,7 +68,8 @@ def test_from_a_file_to_a_compared_policy(page, server):
     expect(page.frame_locator("iframe").locator("figcaption", has_text=MARKUP)).to_be_visible()
     assert_fits(page)
 
-    other = server.submit("/v1/runs", job_of("pumps"))
+    other = server.submit("/v1/runs", {"dataset": "pumps", "training": {"updates": 5}})
+    page.get_by_label("Algorithm").select_option("bc")
     page.get_by_label("Updates").fill("100000000")
     page.get_by_label("Share held out").fill("0")
     page.get_by_role("button", name="Train").click()
@@ -83,6 +84,7 @@ def test_from_a_file_to_a_compared_policy(page, server):
 
     server.wait_until_ended(other)
     page.get_by_role("link", name="Runs").click()
+    expect(page.locator("table")).to_contain_text("auto")
     assert_fits(page)
     for box in page.get_by_role("checkbox").all():
         box.check()

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
 from offline_rl.evaluation.off_policy.holdout import split_holdout
+from offline_rl.reports.comparison import group_by_job
 from offline_rl.training.auto import candidate_runs, scoring
 from support.data import random_dataset
 from support.runs import assert_identical
@@ -234,7 +235,7 @@ def test_candidates_on_ray_give_the_same_winner():
 def test_the_nightly_job_promotes_only_a_better_policy_as_the_log_gains_an_offer():
     nightly = runpy.run_path(str(Path(__file__).parents[3] / "pipelines/nightly.py"))["nightly"]
     settings = QUICK | {"algorithm": {"name": "auto", "among": ["reward_model"]}, "training": {"updates": 600}}
-    job = orl.Job(dataset="visits", **settings | {"evaluation": {"holdout": 0.2}})
+    job = orl.Job(dataset="visits", **settings | {"evaluation": {"holdout": 0.2}, "model": {"hidden": [64, 64]}})
 
     def night(seed, offers):
         log = visits(lambda log, rng: a_suits_the_large(log, rng) + 3 * (log.offer == "c"), seed=seed, offers=offers)
@@ -248,3 +249,13 @@ def test_the_nightly_job_promotes_only_a_better_policy_as_the_log_gains_an_offer
     assert list(orl.load_policy("live").act_batch(pd.DataFrame({"size": [-0.8, 0.8]}))[0]) == ["c", "c"]
     provenance = json.loads((orl.find_policy("live").path / "policy.json").read_text())["provenance"]
     assert provenance["dataset"] == "visits@4"
+
+
+def test_a_sweeps_seeds_are_one_group_and_its_grid_may_set_the_default_algorithms_keys():
+    settings = {key: value for key, value in QUICK.items() if key != "algorithm"} | {"training": {"updates": 5}}
+    sweep = {"seeds": [0, 1], "grid": {"algorithm.among": [["constant"]]}, "at_once": 1}
+    job = orl.Job(dataset=imported(visits(a_suits_the_large, count=200)), sweep=sweep, **settings)
+    result = orl.sweep(job, progress=False)
+    assert [len(run.record.selection.field) for run in result.runs] == [2, 2]
+    result.runs[0].record.updates += 1
+    assert group_by_job(result.runs) == [[0, 1]]

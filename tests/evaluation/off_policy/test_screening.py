@@ -48,4 +48,4 @@ def test_where_the_replay_leaves_the_logs_states_fqe_scores_the_policy(monkeypat
     log = random_steps(600).assign(terminated=np.arange(600) % 3 == 2)
     screening = screened(log.assign(reward=1.0 * (log.action == "safe")))
     assert screening.doubts == []
-    assert screening.gain.low < 1.5 < screening.gain.high
+    assert screening.gain.value == pytest.approx(1.5, abs=0.25)

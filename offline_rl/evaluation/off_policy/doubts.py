@@ -16,7 +16,7 @@ _MEAN_WEIGHT_RANGE = (0.5, 2)
 _MEAN_WEIGHT_STANDARD_ERRORS = 4
 _MEAN_WEIGHT_SLACK = 0.1
 _MAX_UNSUPPORTED = 0.1
-MAX_OUTSIDE = 0.25
+_MAX_OUTSIDE = 0.25
 _MAX_OUTLASTING = 0.05
 _MAX_AT_BOUND = 0.95
 _TOLERATED_ERROR = 0.2
@@ -95,9 +95,9 @@ def check_behaviour_value(error: float, margin: float, returns: Array) -> list[s
 def check_replay(outside: float, rare: float, drifting: Sequence[str], outlasting: float) -> list[str]:
     """Where the policy would lead. `outside` and `rare` are shares of replayed steps, `outlasting` of episodes."""
     doubts = []
-    if outside > MAX_OUTSIDE:
+    if outside > _MAX_OUTSIDE:
         doubts.append(f"The policy would spend {outside:.0%} of the steps in states that the log has not seen.")
-    if rare > MAX_OUTSIDE:
+    if rare > _MAX_OUTSIDE:
         doubts.append(f"Where the policy would go, {rare:.0%} of its actions are ones that the log hardly ever took.")
     if drifting:
         doubts.append(

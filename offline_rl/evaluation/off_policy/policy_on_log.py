@@ -106,15 +106,6 @@ class PolicyOnLog:
             *doubts.check_behaviour_value(fitted.on_log, fitted.on_log_margin, returns),
         ]
 
-    def fqe_gain(self, episodes: EpisodeSteps, fitted: FittedValue, fqe_doubts: list[str]) -> Gain:
-        gain = around(fitted.value - episodes.returns.mean(), fitted.gain_errors.margin)
-        return Gain(
-            **clipped(gain, *episodes.gain_bounds).model_dump(),
-            on_log=fitted.on_log,
-            errors=fitted.gain_errors,
-            doubts=fqe_doubts,
-        )
-
     def column_gains(
         self,
         episodes: EpisodeSteps,
@@ -124,7 +115,13 @@ class PolicyOnLog:
         doubt_rare: bool,
     ) -> ColumnGains:
         """For episodes that end. `episodes` and `fitted` are undiscounted."""
-        fqe = self.fqe_gain(episodes, fitted, fqe_doubts)
+        gain = around(fitted.value - episodes.returns.mean(), fitted.gain_errors.margin)
+        fqe = Gain(
+            **clipped(gain, *episodes.gain_bounds).model_dump(),
+            on_log=fitted.on_log,
+            errors=fitted.gain_errors,
+            doubts=fqe_doubts,
+        )
         gains: Gains = {"dr": Unavailable(unavailable=NO_DENSITY), "fqe": fqe, "replay": replay}
         if (weights := self.deployed_weights) is None:
             return ColumnGains(episodes, gains)

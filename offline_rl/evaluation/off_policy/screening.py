@@ -85,18 +85,7 @@ class ScreeningEvaluator(OffPolicyEvaluator):
         # Where no step can cost anything, whatever comes after the replay's end can only add to the gain.
         if outlasting and replay.gain.doubts == outlasting and case.episodes.rewards.min() >= 0:
             return Screening(evaluator.gain_of_surviving(case.module, monitor, replay.gain), [], estimates)
-        # In states that the log has seldom seen, the model's errors add up step by step. Those of FQE do not.
-        if replay.leaves_the_log and not self.running and replay.gain.high > 0:
-            gain = self._fqe_gain(case)
-            return Screening(gain, gain.doubts, estimates)
         return Screening(replay.gain, replay.gain.doubts, estimates)
-
-    def _fqe_gain(self, case: PolicyOnLog) -> Gain:
-        episodes = case.episodes.with_discount(1)
-        fqe = fit_reward_q(case, 1)
-        fitted = fqe.results()[-1]
-        found = doubts.check_episode_count(len(episodes.lengths))
-        return case.fqe_gain(episodes, fitted, found + case.q_doubts(fqe, fitted, episodes.returns))
 
     def decision_terms(self, policy: Policy, monitor: ProgressMonitor) -> DecisionTerms:
         """For episodes of one step, with discrete actions."""

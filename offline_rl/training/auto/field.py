@@ -27,6 +27,8 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.storage.dataset import Dataset
 
+_QUICK_CRITICS_RATE = 1e-3
+"""At IQL's default rate, values do not reach back over a long horizon within a short round."""
 _PENALTY_LEVELS = (0.5, 2, 8)
 """What one standard deviation of a limited outcome costs, in standard deviations of the reward."""
 
@@ -48,8 +50,9 @@ SAMPLING_CLONE = Candidate("sampling clone", BC(), "clone", samples=True)
 
 def _by_caution(layout: ActionLayout, one_step: bool) -> Iterator[Candidate]:
     weight = CQL().weight_for(layout)
+    iql = IQL() if one_step else IQL(learning_rate=_QUICK_CRITICS_RATE)
     levels: dict[str, dict[str, Algorithm]] = {
-        "iql": {"": IQL(), "cautious": IQL(expectile=0.7, beta=1.5)},
+        "iql": {"": iql, "cautious": iql.model_copy(update={"expectile": 0.7, "beta": 1.5})},
         "cql": {"": CQL(), "bold": CQL(conservative_weight=weight / 5)},
         "marwil": {"": MARWIL(), "bold": MARWIL(beta=4.0)},
         "constant": {"": ConstantAction()},

@@ -1,12 +1,14 @@
-"""The two cases in which a policy is scored for picking although its replay is doubted."""
+"""How a policy that outlasts the log is scored for picking, and which limits a replay keeps."""
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from offline_rl.evaluation.off_policy import doubts
 from offline_rl.evaluation.off_policy.holdout import split_holdout
+from offline_rl.evaluation.off_policy.model_replay.step_matrices import StateMatrix
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.screening import ScreeningEvaluator
 from offline_rl.evaluation.off_policy.settings import EstimateSettings
@@ -43,9 +45,9 @@ def test_outlasting_the_log_counts_as_a_gain_only_if_no_step_can_cost(reward):
         assert "would outlast" in screening.doubts[0]
 
 
-def test_where_the_replay_leaves_the_logs_states_fqe_scores_the_policy(monkeypatch):
-    monkeypatch.setattr(doubts, "MAX_OUTSIDE", -1)
-    log = random_steps(600).assign(terminated=np.arange(600) % 3 == 2)
-    screening = screened(log.assign(reward=1.0 * (log.action == "safe")))
-    assert screening.doubts == []
-    assert screening.gain.value == pytest.approx(1.5, abs=0.25)
+def test_a_replay_is_held_within_a_range_only_if_the_log_piles_up_at_its_ends():
+    rng = np.random.default_rng(0)
+    columns = np.stack([np.cos(rng.uniform(0, 7, 2000)), rng.uniform(size=2000), rng.normal(size=2000)], axis=1)
+    states = StateMatrix({"obs": torch.from_numpy(columns)}, orl.AgentSpaces(Box(-9, 9, (3,)), Discrete(2)))
+    assert (states.high == states.numbers.amax(dim=0)).tolist() == [True, False, False]
+    assert (states.low == states.numbers.amin(dim=0)).tolist() == [True, False, False]

@@ -43,8 +43,6 @@ class ReplayAssessment:
     outcomes: dict[str, Gain]
     outlasting: float
     """The share of the policy's episodes that would outlast the log's longest."""
-    leaves_the_log: bool
-    """Whether the policy would spend so many steps in unseen states that the gain is doubted."""
 
 
 def obstacle_to_replay(module: ModulePolicy, log: LoggedEpisodes, is_running_log: bool, memory: int) -> str | None:
@@ -159,9 +157,8 @@ class ReplayEvaluator:
             first_errors = SplitErrors.from_halves(replayed.first_period, allowance * abs(first_gain))
             first_period = around(first_gain, first_errors.margin)
         outcomes = dict(zip(self._outcomes, gains[1:], strict=True))
-        leaves_the_log = outside > doubts.MAX_OUTSIDE
         return ReplayAssessment(
-            gains[0], trajectory_doubts, first_period, replayed.stretches, outcomes, replayed.outlasting, leaves_the_log
+            gains[0], trajectory_doubts, first_period, replayed.stretches, outcomes, replayed.outlasting
         )
 
     def gain_of_surviving(self, module: ModulePolicy, monitor: ProgressMonitor, within_log: Gain) -> Interval:

@@ -14,6 +14,22 @@ from offline_rl.evaluation.off_policy.mlp_ensemble import action_vectors
 _MAX_LEVELS = 4
 """A numeric column with at most this many distinct values, such as a flag or a tariff, counts as categorical."""
 _HARD_LIMIT_SHARE = 0.01
+_BAND_WIDTHS = (0.05, 0.002)
+"""Shares of a column's range. The narrow one finds a limit that is seldom reached."""
+_STANDARD_ERRORS = 4
+
+
+def _piles_up(numbers: Tensor, end: Tensor, opposite: Tensor) -> Tensor:
+    """For each column, whether that extreme is a hard limit of the system, which a replay must not pass.
+
+    The log then piles up at it, as an empty queue does at 0, or towards it, as a cosine does at 1.
+    """
+    is_limit = (numbers == end).double().mean(dim=0) > _HARD_LIMIT_SHARE
+    for width in _BAND_WIDTHS:
+        bands = ((numbers - end) / (opposite - end) / width).floor()
+        outermost, next_in = (bands == 0).sum(dim=0), (bands == 1).sum(dim=0)
+        is_limit |= outermost - next_in > _STANDARD_ERRORS * (outermost + next_in).sqrt()
+    return is_limit
 
 
 class StateMatrix:
@@ -45,9 +61,8 @@ class StateMatrix:
         self._deviation = (numbers - self._mean).square().mean(dim=0).sqrt()
         self.numbers = ((numbers - self._mean) / self._deviation).float()
         low, high = self.numbers.amin(dim=0), self.numbers.amax(dim=0)
-        # An extreme at which the log piles up, as an empty queue does at 0, is a hard limit of the system.
         self.low, self.high = (
-            torch.where((self.numbers == end).double().mean(dim=0) > _HARD_LIMIT_SHARE, end, end + 2 * (end - opposite))
+            torch.where(_piles_up(self.numbers, end, opposite), end, end + 2 * (end - opposite))
             for end, opposite in ((low, high), (high, low))
         )
         self.width = self.numbers.shape[1] + sum(self.counts)

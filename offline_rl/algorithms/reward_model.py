@@ -16,6 +16,9 @@ from offline_rl.models.networks import Networks
 
 _PRIOR_ADVANTAGE = -0.5
 """What an action that the log never tried is taken to lose, in standard deviations of the reward."""
+_SATURATION_WEIGHT = 0.05
+"""An early, nearly linear critic drives the actions deep into their tanh, where no gradient could bring them back."""
+_ALMOST_ONE = 1 - 1e-6
 
 
 class RewardModel(RewardAlgorithm):
@@ -75,7 +78,11 @@ class RewardModelObjective(Objective):
             advantages, at_random = self.critic.score(features, actions)[0].unbind(1)
             prior = (at_random - _PRIOR_ADVANTAGE).square()
             with frozen(self.critic.heads):
-                losses["policy"] = Loss(-self.critic.score(features.detach(), self.distribution(batch).greedy())[0])
+                chosen = self.distribution(batch).greedy()
+                saturation = chosen.clamp(-_ALMOST_ONE, _ALMOST_ONE).atanh().square().mean(dim=1)
+                losses["policy"] = Loss(
+                    _SATURATION_WEIGHT * saturation - self.critic.score(features.detach(), chosen)[0]
+                )
         return losses | {
             "reward": Loss((advantages - (returns - values.detach())).square(), has_target),
             "prior": Loss(self.prior_weight * prior),

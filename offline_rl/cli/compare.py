@@ -37,7 +37,7 @@ def compare(
     allow: Allow = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Judge whether NEW is better than OLD, on the same logged episodes."""
+    """Judge whether NEW is better than OLD, by logged episodes."""
     if require not in (None, "better", "not-worse"):
         raise InputError(f"--require is better or not-worse, unlike {require!r}.")
     with importing_torch():

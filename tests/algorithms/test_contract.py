@@ -114,7 +114,7 @@ def test_never_takes_a_masked_action(algorithm):
 def test_mixed_actions_are_learned_or_refused_at_once(algorithm, home):
     spaces = orl.AgentSpaces(NUMBER, Dict(gear=Discrete(3), pedal=Box(0, 1, (1,))))
     job = small_job(random_dataset(spaces), algorithm)
-    if algorithm in ("cql", *CONTINUOUS_ONLY):
+    if algorithm in ("cql", "reward_model", *CONTINUOUS_ONLY):
         with pytest.raises(orl.InputError, match=r"mix discrete and continuous parts|is for continuous actions"):
             orl.train(job)
         assert not (home / "runs").exists()

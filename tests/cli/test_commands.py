@@ -67,7 +67,7 @@ def test_train_evaluate_record_and_report(cli, job):
         ("train job.yaml --set training.sed=1", "Did you mean 'seed'"),
         ("train job.yaml --set seed", "Expected KEY=VALUE"),
         ("train job.yaml --set evaluation.env=Acrobot-v1", "spaces differ"),
-        ("evaluate nowhere", "is not a run's folder"),
+        ("evaluate nowhere", "holds no policy"),
         ("report nowhere", "is not a run's folder"),
         ("record CartPole-v1 --name x --episodes 0", "--episodes"),
     ],

@@ -8,8 +8,18 @@ from support.environments import COUNTDOWN
 from support.user_code import Events
 
 
+def requirements(lines):
+    pairs = (line.removesuffix(")").split(" requires (") for line in lines if " requires (" in line)
+    return [(name, set(required.split(", ")) - {""}) for name, required in pairs]
+
+
 def test_nothing_that_was_promised_is_gone():
-    assert sorted(pinned() - current()) == []
+    lines = current()
+    gone = pinned() - lines
+    assert sorted(line for line in gone if " requires (" not in line) == []
+    # Requiring less breaks no program.
+    required_now = dict(requirements(lines))
+    assert [name for name, required in requirements(gone) if not required_now[name] <= required] == []
 
 
 def test_nothing_becomes_public_unnoticed():
@@ -32,13 +42,15 @@ def public_instances():
         sweep={"seeds": [0], "at_once": 1},
     )
     sweep = orl.sweep(job, progress=False)
-    assessment = orl.estimate(tabular.run_of(tabular.GOOD), tabular.log(40, seed=0), fqe_updates=2, progress=False)
+    run = tabular.run_of(tabular.GOOD)
+    comparison = orl.compare(run, run, tabular.log(40, seed=0), fqe_updates=2, progress=False)
+    assessment = comparison.new
     return [
         *(writer, writer.dataset, data, data.connectors, data.connectors.setup, next(data.batches(2))["obs"]),
         *(networks, orl.BC().build(networks), sweep, sweep.runs[0], sweep.runs[0].evaluation),
         *(orl.load_policy(sweep.runs[0].path), events.contexts("train_result")[0]),
         *(orl.promote(sweep.runs[0], name="live", force=True), orl.load_policy("live").act_detailed([[0]])),
-        *(assessment, assessment.verdict, assessment.estimates["is"]),
+        *(comparison, assessment, assessment.verdict, assessment.estimates["is"], orl.OutcomeEstimate()),
     ]
 
 

@@ -55,13 +55,13 @@ def test_a_damaged_policy_is_the_servers_fault_and_shows_no_path(server):
 
 def test_concurrent_clients_each_get_their_own_answer_or_error(server):
     orl.promote(valve_run(), name="shared")
-    skies = ["wet", "dry", "hail", "dry", "wet"] * 20
+    skies = ["wet", "dry", ["not", "a", "word"], "dry", "wet"] * 20
 
     def ask(sky):
         return server.post("/v1/policies/shared/act", json={"observation": WET | {"sky": sky}}).json().get("action")
 
     with ThreadPoolExecutor(16) as clients:
-        assert list(clients.map(ask, skies)) == [{"wet": "open", "dry": "shut"}.get(sky) for sky in skies]
+        assert list(clients.map(ask, skies)) == ["open", "shut", None, "shut", "open"] * 20
 
 
 def test_the_state_carries_a_policys_memory_and_starts_again_with_another_version(server):

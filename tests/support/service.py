@@ -68,8 +68,13 @@ class Server(httpx.Client):
         self.base_url = self.url = re.search(r"Serving .* at (\S+)", log.read_text())[1]
 
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        return [child for child in children if "jobs.worker" in " ".join(child.cmdline())]
+        workers = []
+        for child in psutil.Process(self.process.pid).children():
+            # A child may have ended since it was listed.
+            with suppress(psutil.NoSuchProcess):
+                if "jobs.worker" in " ".join(child.cmdline()):
+                    workers.append(child)
+        return workers
 
     def kill(self):
         """Kills the server, and leaves its workers running."""

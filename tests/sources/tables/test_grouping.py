@@ -24,7 +24,7 @@ def steps_frame(lengths):
 
 
 def small_parts(monkeypatch):
-    for module in ("partitioning", "reader"):
+    for module in ("spill_by_episode", "reader"):
         monkeypatch.setattr(f"offline_rl.sources.tables.{module}.FILE_BYTES", 2000)
     monkeypatch.setattr("offline_rl.sources.tables.streams.BATCH_BYTES", 500)
 

@@ -12,13 +12,12 @@ from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.distributions import MASKED_SCORE, ActionDistribution, gather_choices
-from offline_rl.models.networks import Networks
+from offline_rl.models.networks import BELOW_ONE, Networks
 
 _PRIOR_ADVANTAGE = -0.5
 """What an action that the log never tried is taken to lose, in standard deviations of the reward."""
 _SATURATION_WEIGHT = 0.05
 """An early, nearly linear critic drives the actions deep into their tanh, where no gradient could bring them back."""
-_ALMOST_ONE = 1 - 1e-6
 
 
 class RewardModel(RewardAlgorithm):
@@ -79,7 +78,7 @@ class RewardModelObjective(Objective):
             prior = (at_random - _PRIOR_ADVANTAGE).square()
             with frozen(self.critic.heads):
                 chosen = self.distribution(batch).greedy()
-                saturation = chosen.clamp(-_ALMOST_ONE, _ALMOST_ONE).atanh().square().mean(dim=1)
+                saturation = chosen.clamp(-BELOW_ONE, BELOW_ONE).atanh().square().mean(dim=1)
                 losses["policy"] = Loss(
                     _SATURATION_WEIGHT * saturation - self.critic.score(features.detach(), chosen)[0]
                 )

@@ -56,7 +56,7 @@ class RewardClipping(TargetPiece, built_in="reward_clipping"):
 
 
 class OutcomePenalty(TargetPiece, built_in="outcome_penalty"):
-    """Learns from `reward - weight * column`, where `column` is a stored one such as `extra.violations`."""
+    """Learns from `reward - weight * column`, where `column` is a stored one, as in `Dataset.outcomes`."""
 
     needed_for = _KEYS_FROM_REWARDS
 

@@ -20,7 +20,7 @@ from offline_rl.models.settings import LSTMSettings, ModelSettings
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 _DETERMINISTIC_STD = 0.1
-_BELOW_ONE = 1 - 1e-6
+BELOW_ONE = 1 - 1e-6
 _MAX_REPEATED_FEATURES = 64
 """Up to this many features, repeating them for each action is cheaper than splitting the first layer's matmul."""
 
@@ -107,7 +107,7 @@ class PolicyNetwork(nn.Module):
             log_std = self.log_std.expand_as(mean)
         if self.mean_range is not None:
             low, high = self.mean_range.clamp(-1, 1)
-            mean = ((high + low) / 2 + (high - low) / 2 * mean.tanh()).clamp(-_BELOW_ONE, _BELOW_ONE).atanh()
+            mean = ((high + low) / 2 + (high - low) / 2 * mean.tanh()).clamp(-BELOW_ONE, BELOW_ONE).atanh()
         return ActionDistribution(self.layout, logits, mean, log_std.clamp(*_LOG_STD_RANGE), self.squashed)
 
 

@@ -1,10 +1,14 @@
 """What a run of `algorithm: auto` tried, and why it kept the policy that it did."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
 from offline_rl.evaluation.statistics import Interval
+
+LimitState = Literal["surely kept", "kept", "unclear", "broken"]
+LIMIT_STATES: tuple[LimitState, ...] = get_args(LimitState)
+"""From the best to the worst."""
 
 
 class CandidateScore(BaseModel):
@@ -17,7 +21,7 @@ class CandidateScore(BaseModel):
     doubts: list[str] = []
     outcomes: dict[str, Interval] = {}
     """The estimated level of each outcome that has a limit."""
-    limits: Literal["surely kept", "kept", "unclear", "broken"] = "surely kept"
+    limits: LimitState = "surely kept"
     """The worst case among them. `kept` is within the tolerance of the limit `log`, and `surely kept` without it."""
 
 

@@ -62,13 +62,13 @@ class ScreeningEvaluator(OffPolicyEvaluator):
 
     def screen(self, policy: Policy, monitor: ProgressMonitor) -> Screening:
         """By model replay, or where the log cannot be replayed, by all the estimators."""
-        case = self._case_of(policy, monitor)
-        if obstacle_to_replay(case.module, case.log, self.running, self._memory):
+        ((name, log),) = self._logs.items()
+        if obstacle_to_replay(policy.modules[name], log, self.running, self._memory):
             assessment = self.assess(policy, monitor=monitor)
             verdict = assessment.verdict
             assert verdict is not None
             return Screening(verdict.gain, verdict.reasons[:1] if verdict.gain is None else [], assessment.outcomes)
-        outcomes = self._limited_outcomes
+        case, outcomes = self._case_of(policy, monitor), self._limited_outcomes
         evaluator = self.models.replay(case.module, case.log, case.episodes, self.running, outcomes, monitor)
         replay = evaluator.assess(case.module, monitor)
         estimates = {

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Literal
 
 import torch
 
@@ -12,18 +11,16 @@ from offline_rl.evaluation.limits import Limit, OutcomeEstimate
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.screening import DecisionTerms, Screening, ScreeningEvaluator, pooled_screening
+from offline_rl.evaluation.off_policy.shared_models import SharedModels
 from offline_rl.evaluation.rollouts.evaluator import RolloutEvaluator
 from offline_rl.evaluation.statistics import Interval
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import Snapshot, load_policy
-from offline_rl.runs.selection_record import CandidateScore
+from offline_rl.runs.selection_record import LIMIT_STATES, CandidateScore, LimitState
 from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
 from offline_rl.training.auto.splits import Splits, has_single_choices
-
-LimitState = Literal["surely kept", "kept", "unclear", "broken"]
-LIMIT_STATES: tuple[LimitState, ...] = ("surely kept", "kept", "unclear", "broken")
 
 
 class Scorer:
@@ -40,7 +37,7 @@ class Scorer:
     ) -> None:
         self._job, self._dataset, self._splits, self._runs = job, dataset, splits, runs
         self._rollouts, self._device, self._allow, self._on_progress = rollouts, device, allow, on_progress
-        self._evaluators: dict[int, ScreeningEvaluator] = {}
+        self._models: dict[int, SharedModels] = {}
         self.terms_of = cache(self._terms_of)
         self.log_breaks_a_limit = False
         """Known once a candidate has been scored."""
@@ -114,7 +111,7 @@ class Scorer:
         evaluator = ScreeningEvaluator(
             policy, episodes, job.evaluation.estimates, job.algorithm.discount, memory, self._device, job.limits
         )
-        evaluator.models = self._evaluators.setdefault(fold, evaluator).models
+        evaluator.models = self._models.setdefault(fold, evaluator.models)
         return evaluator
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.errors import TrainingDiverged
 from offline_rl.evaluation.off_policy.results import Gain
 from offline_rl.evaluation.off_policy.screening import pooled_gain
@@ -16,7 +15,7 @@ from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
 from offline_rl.training.auto.field import CLONE, SAMPLING_CLONE
 from offline_rl.training.auto.plan import Plan
 from offline_rl.training.auto.scoring import Scorer
-from offline_rl.training.auto.splits import HOLDOUT
+from offline_rl.training.auto.splits import HOLDOUT, has_discrete_actions
 from offline_rl.training.auto.tournament import Tournament
 
 _DETERMINISTIC_AGREEMENT = 0.95
@@ -53,7 +52,7 @@ class Search:
     def run(self, runs: CandidateRuns, scorer: Scorer) -> SearchResult:
         if self._plan.obstacle:
             # Without rewards the log is taken for demonstrations, whose likeliest action is the one to copy.
-            samples = self._is_discrete and self._dataset.manifest.statistics.returns is not None
+            samples = has_discrete_actions(self._dataset) and self._dataset.manifest.statistics.returns is not None
             return self._result(runs, self._full_clone(samples), self._plan.obstacle, fell_back=True)
         while fits := [fit for tournament in self._tournaments for fit in tournament.pending_fits()]:
             runs.train(fits)
@@ -86,11 +85,9 @@ class Search:
             return tournament.final_fit(best)
         fold, fit = next(iter(tournament.fits_of(CLONE, best.updates).items()))
         assert fold is not None
-        return self._full_clone(self._is_discrete and scorer.agreement(fit, fold) < _DETERMINISTIC_AGREEMENT)
-
-    @property
-    def _is_discrete(self) -> bool:
-        return not any(ActionLayout(spaces.action).dimensions for spaces in self._dataset.spaces.values())
+        return self._full_clone(
+            has_discrete_actions(self._dataset) and scorer.agreement(fit, fold) < _DETERMINISTIC_AGREEMENT
+        )
 
     def _full_clone(self, samples: bool) -> Fit:
         return Fit(SAMPLING_CLONE if samples else CLONE, self._updates, frozenset({HOLDOUT}))

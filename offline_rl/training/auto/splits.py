@@ -23,16 +23,22 @@ class Splits:
     """The fold of each row of the dataset's index."""
     picking: tuple[int, ...]
     """The folds that candidates are scored on, each by candidates that were trained without it."""
-    cross_fitted: bool = False
+
+    @property
+    def cross_fitted(self) -> bool:
+        return len(self.picking) > 1
 
     def rows_without(self, folds: frozenset[int]) -> Array:
         return np.asarray(~np.isin(self.folds, list(folds)))
 
 
+def has_discrete_actions(dataset: Dataset) -> bool:
+    return not any(ActionLayout(spaces.action).dimensions for spaces in dataset.spaces.values())
+
+
 def has_single_choices(dataset: Dataset) -> bool:
     """Whether every episode is one decision among discrete actions."""
-    layouts = [ActionLayout(spaces.action) for spaces in dataset.spaces.values()]
-    return dataset.manifest.statistics.lengths.max == 1 and not any(layout.dimensions for layout in layouts)
+    return dataset.manifest.statistics.lengths.max == 1 and has_discrete_actions(dataset)
 
 
 def split_episodes(dataset: Dataset, holdout: Holdout, picks_by_log: bool) -> Splits:
@@ -43,7 +49,7 @@ def split_episodes(dataset: Dataset, holdout: Holdout, picks_by_log: bool) -> Sp
     cross_fitted = has_single_choices(dataset) and _has_rare_rewards(dataset, trained)
     count = _CROSS_FITTING_FOLDS if cross_fitted else _PICKING_FOLDS
     folds = np.where(trained, 1 + (count * episode_positions(dataset, salt=b"picking")).astype(int), HOLDOUT)
-    return Splits(folds, tuple(range(1, count + 1)) if cross_fitted else (1,), cross_fitted)
+    return Splits(folds, tuple(range(1, count + 1)) if cross_fitted else (1,))
 
 
 def _has_rare_rewards(dataset: Dataset, trained: Array) -> bool:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from offline_rl.runs.selection_record import CandidateScore
+from offline_rl.runs.selection_record import LIMIT_STATES, CandidateScore
 from offline_rl.training.auto.candidate_runs import Fit
 from offline_rl.training.auto.field import CLONE, Candidate
-from offline_rl.training.auto.scoring import LIMIT_STATES, Scorer
+from offline_rl.training.auto.scoring import Scorer
 
 _ROUNDS = ((0.1, 3), (0.3, 1), (1.0, 0))
 """Each round's share of `training.updates`, and how many candidates go on after it."""

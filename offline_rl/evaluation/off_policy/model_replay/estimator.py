@@ -55,6 +55,17 @@ class ReplayResult:
         sampled = measured & (torch.rand(measured.shape) * expected_steps < _SAMPLED_STEPS)
         self.visited.append((step.inputs[sampled], step.actions[sampled]))
 
+    def nearest_rows(self, pool: Tensor) -> Tensor:
+        """[visited, neighbours]: the rows of `pool`, logged inputs of the model, nearest to each visited one."""
+        chunks = torch.cat([inputs for inputs, _ in self.visited]).split(1024)
+        count = min(_NEIGHBOURS, len(pool))
+        return torch.cat([torch.cdist(chunk, pool).topk(count, largest=False).indices for chunk in chunks])
+
+
+def neighbour_pool(dynamics: DynamicsModel) -> Tensor:
+    """Random logged rows, at which a model's held-out error is looked up."""
+    return torch.randperm(len(dynamics.inputs))[:_NEIGHBOUR_POOL_ROWS]
+
 
 def fit_seen_states(dynamics: DynamicsModel) -> SeenStates:
     seen_states = SeenStates(dynamics.states.width)
@@ -280,15 +291,11 @@ class ReplayEstimator:
     def reward_bias(self, replayed: ReplayResult) -> float:
         """The model's held-out reward error at the replayed steps' nearest logged neighbours, in the gain's units."""
         dynamics = self.dynamics
-        rows = torch.randperm(len(dynamics.inputs))[:_NEIGHBOUR_POOL_ROWS]
+        rows = neighbour_pool(dynamics)
         errors = dynamics.predict(dynamics.inputs[rows].expand(MEMBERS, -1, -1)).reward - dynamics.rewards[rows]
         errors = (errors * ~dynamics.folds.steps[:, rows]).sum(dim=0) / SPLITS
-        inputs = torch.cat([inputs for inputs, _ in replayed.visited])
-        neighbours = [
-            torch.cdist(chunk, dynamics.inputs[rows]).topk(min(_NEIGHBOURS, len(rows)), largest=False).indices
-            for chunk in inputs.split(1024)
-        ]
-        return float(errors[torch.cat(neighbours)].mean() - errors.mean()) * dynamics.reward_scale * replayed.steps
+        nearest = replayed.nearest_rows(dynamics.inputs[rows])
+        return float(errors[nearest].mean() - errors.mean()) * dynamics.reward_scale * replayed.steps
 
 
 def _rounded(values: Tensor) -> list[float]:

@@ -12,7 +12,7 @@ from offline_rl.connectors.batch import Batch
 from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.off_policy.mlp_ensemble import MEMBERS, Ensemble
 from offline_rl.evaluation.off_policy.model_replay.dynamics_model import DynamicsModel
-from offline_rl.evaluation.off_policy.model_replay.estimator import ReplayResult
+from offline_rl.evaluation.off_policy.model_replay.estimator import ReplayResult, neighbour_pool
 from offline_rl.evaluation.off_policy.model_replay.simulation import ReplayActor, ReplayState
 from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.statistics import SPLITS, Numbers
@@ -20,8 +20,6 @@ from offline_rl.learning.supervised import AdamSettings, fit
 
 _LEARNING_RATE = 1e-2
 _WEIGHT_DECAY = 0.02
-_NEIGHBOUR_POOL_ROWS = 8192
-_NEIGHBOURS = 4
 _MIN_ZERO_SHARE = 0.5
 
 
@@ -80,13 +78,11 @@ class OutcomeModel:
     @torch.no_grad()
     def bias(self, replayed: ReplayResult) -> Numbers:
         """[outcomes]: the held-out error at the replayed steps' nearest logged neighbours, in the gain's units."""
-        rows = torch.randperm(len(self.values))[:_NEIGHBOUR_POOL_ROWS]
+        rows = neighbour_pool(self.dynamics)
         pool = self.dynamics.inputs[rows]
         errors = self._objective.predict(pool.expand(MEMBERS, -1, -1)) - self._targets[rows]
         errors = (errors * ~self.dynamics.folds.steps[:, rows, None]).sum(dim=0) / SPLITS
-        chunks = torch.cat([inputs for inputs, _ in replayed.visited]).split(1024)
-        count = min(_NEIGHBOURS, len(rows))
-        nearest = torch.cat([torch.cdist(chunk, pool).topk(count, largest=False).indices for chunk in chunks])
+        nearest = replayed.nearest_rows(pool)
         return ((errors[nearest.flatten()].mean(dim=0) - errors.mean(dim=0)) * self._scale * replayed.steps).numpy()
 
 

@@ -38,6 +38,7 @@ from .connectors.target_pieces import Returns as Returns
 from .connectors.target_pieces import RewardClipping as RewardClipping
 from .connectors.target_pieces import RewardScaling as RewardScaling
 from .connectors.window import Window as Window
+from .cures import Cure as Cure
 from .episodes.episode import Episode as Episode
 from .episodes.episode import MultiAgentEpisode as MultiAgentEpisode
 from .episodes.spaces import AgentSpaces as AgentSpaces

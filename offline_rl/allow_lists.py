@@ -55,7 +55,7 @@ def check_code(reference: str, resolved: object = None) -> None:
         callable(resolved) and is_within(str(getattr(resolved, "__module__", "")), restrictions.modules)
     )
     if not (is_within(module, restrictions.modules) and defined_in_allowed_module) or "." in name or "__" in reference:
-        raise NotAllowed(f"The code {reference!r} is not on this server's allow-list (serve --allow-module).")
+        raise NotAllowed(f"The code {reference!r} is not on the allow-list that this server was started with.")
 
 
 def check_environment(name: str | None, arguments: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, Self, cast
 from pydantic import ValidationError, validate_call
 
 from offline_rl.allow_lists import check_code, is_within
+from offline_rl.cures import cure
 from offline_rl.errors import InputError, suggestion
 from offline_rl.settings_base import explain
 
@@ -96,7 +97,7 @@ def require_permission(reference: str, allow: Collection[str], named_by: str) ->
     if colon and not is_within(module, allowed):
         raise PermissionNeeded(
             f"{named_by} names the code {reference!r}, and importing it would run it. "
-            f"If you trust it, pass --allow-module {module} (in Python: allow=[{module!r}])."
+            f"If you trust it, pass {cure(allow=[module])}."
         )
 
 

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable
 
+from offline_rl.cures import Cure, cures_in
 from offline_rl.secret_redaction import hide_in_text
 
 
@@ -14,6 +15,11 @@ class OfflineRLError(Exception):
 
     def __str__(self) -> str:
         return hide_in_text(super().__str__())
+
+    @property
+    def cures(self) -> list[Cure]:
+        """The options that the message advises, each an alternative to the others."""
+        return cures_in(str(self))
 
 
 class InputError(OfflineRLError, ValueError):

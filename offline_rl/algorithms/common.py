@@ -5,6 +5,7 @@ from torch import Tensor
 
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.cures import cure
 from offline_rl.episodes.spaces import describe
 from offline_rl.errors import InputError
 
@@ -13,7 +14,7 @@ def require_bounds(algorithm: Algorithm, actions: ActionLayout) -> None:
     if not actions.within_unit_box:
         raise InputError(
             f"{type(algorithm).__name__} needs continuous actions scaled to [-1, 1]. Give the action space finite "
-            "bounds (--action-space box:LOW:HIGH), and keep the unsquash_actions piece."
+            f"bounds ({cure(action_space=...)} as box:LOW:HIGH), and keep the unsquash_actions piece."
         )
 
 

@@ -20,6 +20,7 @@ from offline_rl.cli.output import (
 )
 from offline_rl.cli.torch_import import importing_torch
 from offline_rl.cli.train import train
+from offline_rl.cures import with_flags
 from offline_rl.errors import InputError, OfflineRLWarning, describe_error
 from offline_rl.formatting import number
 
@@ -132,7 +133,7 @@ def main() -> None:
 
     def format_warning(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> str:
         if issubclass(category, OfflineRLWarning):
-            return f"Warning: {message}\n"
+            return f"Warning: {with_flags(str(message))}\n"
         return default_format(message, category, *args, **kwargs)
 
     warnings.formatwarning = format_warning
@@ -141,5 +142,5 @@ def main() -> None:
     except Exception as error:
         if (message := describe_error(error)) is None:
             raise
-        print(f"Error: {message}", file=sys.stderr)
+        print(f"Error: {with_flags(message)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | OSError) else 1)

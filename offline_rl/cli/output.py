@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from offline_rl.cures import with_flags
 from offline_rl.formatting import listing, number, sentence
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
@@ -22,7 +23,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def print_result(document: Any, as_json: bool, text: str) -> None:
-    print(json.dumps(document, indent=1) if as_json else text)
+    print(json.dumps(document, indent=1) if as_json else with_flags(text))
 
 
 def format_table(rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> str:
@@ -187,4 +188,4 @@ def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
         text += "\n\n" + format_table([tuple(preview_rows[0]), *cells])
     print_result(summary, as_json, text)
     for warning in summary["warnings"]:
-        print(f"Warning: {warning}", file=sys.stderr)
+        print(f"Warning: {with_flags(warning)}", file=sys.stderr)

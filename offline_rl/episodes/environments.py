@@ -8,6 +8,7 @@ import gymnasium as gym
 
 from offline_rl.allow_lists import check_environment
 from offline_rl.code_references import import_module, is_known, resolve
+from offline_rl.cures import cure
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
@@ -52,7 +53,7 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
         key = hidden_keys[0]
         raise EnvironmentUnavailable(
             f"The argument {key} of {name!r} is a credential, and was not stored. "
-            f"Give it again, as --env-arg {key}=... or in evaluation.env_args."
+            f"Give it again, as {cure(env_args={key: ...})} or in evaluation.env_args."
         )
     module, colon, attribute = name.partition(":")
     try:

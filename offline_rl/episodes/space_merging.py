@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
+from offline_rl.cures import cure
 from offline_rl.episodes.block import Column, EpisodeBlock
 from offline_rl.episodes.source_table_naming import OTHER, TableNaming, column_key
 from offline_rl.episodes.spaces import (
@@ -38,8 +39,8 @@ def merged_spaces(first: AgentSpaces, second: AgentSpaces) -> AgentSpaces:
     if mismatched := first_naming.vocabularies.keys() ^ second_naming.vocabularies.keys():
         name = next(iter(mismatched))
         raise InputError(
-            f"{name} is text in one dataset, and not in the other. Import both with --categorical, or, if it holds "
-            "numbers, with --action-space."
+            f"{name} is text in one dataset, and not in the other. Import both with {cure(categorical=...)}, or, if "
+            f"it holds numbers, with {cure(action_space=...)}."
         )
     vocabularies = {
         name: list(dict.fromkeys([*vocabulary, *second_naming.vocabularies[name]]))
@@ -104,7 +105,7 @@ def _as_choices(column: Column, levels: Sequence[Any]) -> Array:
     if (row := first_row(~matches.any(axis=1) & column.present)) is not None:
         raise InputError(
             f"The action {values[row]:g} is not one of the choices {listing(list(map(str, levels)))}. If any number "
-            "would do, import the data that has those choices with --action-space box:LOW:HIGH."
+            f"would do, import the data that has those choices with {cure(action_space=...)} as box:LOW:HIGH."
         )
     return np.asarray(matches.argmax(axis=1))
 

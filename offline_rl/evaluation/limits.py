@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from offline_rl.cures import column_cure
 from offline_rl.errors import InputError, suggestion
 from offline_rl.evaluation.statistics import Interval
 from offline_rl.evaluation.verdict import Verdict, VerdictMeasure, as_clause
@@ -45,7 +46,7 @@ class OutcomeEstimate(BaseModel):
 def check_limits(limits: Limits, outcomes: Collection[str], dataset: str) -> None:
     for name in limits:
         if name not in outcomes:
-            advice = suggestion(name, outcomes) if outcomes else "Import it with --column outcome=COLUMN."
+            advice = suggestion(name, outcomes) if outcomes else f"Import it with {column_cure(outcome=...)}."
             raise InputError(f"There is a limit on {name!r}, which is not an outcome of {dataset}. {advice}")
 
 
@@ -70,7 +71,7 @@ def _reason(name: str, limit: Limit, outcome: OutcomeEstimate | None, status: Li
     if outcome is None:
         return (
             f"Its limit on {name} has not been checked, which takes logged episodes. Set evaluation.holdout, or run "
-            "`evaluate` with --dataset."
+            "`evaluate` on a dataset."
         )
     if outcome.doubts or outcome.logged is None or outcome.policy is None or outcome.change is None:
         return f"Its limit on {name} cannot be checked: {as_clause(outcome.doubts[0])}"

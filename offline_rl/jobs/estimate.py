@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from offline_rl.config.job import EvaluationSettings
+from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.evaluation.limits import Limits
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet, ids_digest, split_holdout
@@ -63,7 +64,7 @@ def _training_data(run: Run) -> Dataset:
 def _holdout_of(source: PolicySource) -> HoldoutSet:
     holdout = None if source.run is None else EvaluationSettings(**source.run.record.job["evaluation"]).holdout
     if source.run is None or holdout is None:
-        raise InputError(f"{source.name} has no holdout. Name the episodes to judge it by with --dataset.")
+        raise InputError(f"{source.name} has no holdout. Name the episodes to judge it by with {cure(dataset=...)}.")
     holdout_set = split_holdout(_training_data(source.run), holdout)[1]
     assert holdout_set is not None
     return holdout_set

@@ -6,6 +6,7 @@ from typing import Any
 
 from offline_rl.code_references import require_permission
 from offline_rl.config.job import EvaluationSettings
+from offline_rl.cures import cure
 from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError, OfflineRLError, warn
 from offline_rl.evaluation.function_actor import FunctionActor
@@ -83,10 +84,11 @@ def _environment(
     if settings.env:
         run_env = {"id": settings.env, "args": settings.env_args}
     if env is None:
+        advice = f"Pass {cure(env=...)} or {cure(dataset=...)}."
         if source.run is None:
-            raise InputError(f"{source.name} names no environment. Pass --env ID or --dataset.")
+            raise InputError(f"{source.name} names no environment. {advice}")
         if run_env is None:
-            raise InputError(f"Neither {source.name} nor its dataset names an environment. Pass --env ID or --dataset.")
+            raise InputError(f"Neither {source.name} nor its dataset names an environment. {advice}")
         env = str(run_env["id"])
         require_permission(env, allow, f"The run {source.run.path}")
     return env, (run_env["args"] if run_env and run_env["id"] == env else {}) | dict(env_args)

@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
+from offline_rl.cures import cure
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError, warn
 from offline_rl.fs.atomic import write_folder
@@ -30,8 +31,9 @@ def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> Prom
     check_name(name, "policy")
     # Read again, since a Run object is a view of the folder as it was.
     run = Run(open_run(run).path)
+    anyway = f"Pass {cure(force=True)} to promote it anyway."
     if run.record.status != "finished" and not force:
-        raise InputError(f"{run.path} has not finished: it is {run.record.status}. Pass --force to promote it anyway.")
+        raise InputError(f"{run.path} has not finished: it is {run.record.status}. {anyway}")
     source = run.policy_folder()
     with versioned_json(source / DESCRIPTION, FORMAT_VERSION) as description:
         updates = description["updates"]
@@ -39,7 +41,7 @@ def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> Prom
     decode_tensors(files[WEIGHTS], str(source / WEIGHTS), "Restore it from a copy or a checkpoint.")
     verdict = run.verdict_by(run.evaluation, run.assessment)
     if verdict["verdict"] is not None and verdict["verdict"]["decision"] == "worse" and not force:
-        raise InputError(f"{verdict['verdict_text']} Pass --force to promote it anyway.")
+        raise InputError(f"{verdict['verdict_text']} {anyway}")
     # With the critics, a run that starts from this policy goes on as it would from the run.
     checkpoint = checkpoint_folder(run.path, updates)
     if TrainingState.is_in(checkpoint):

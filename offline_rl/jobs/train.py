@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 
 from offline_rl.config.job import Job
 from offline_rl.config.job_file import load_job
+from offline_rl.cures import cure
 from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
@@ -28,7 +29,7 @@ def train(
     several times a second with the number of updates.
     """
     if resume and out is None:
-        raise InputError("To resume, name the run's folder with --out.")
+        raise InputError(f"To resume, name the run's folder with {cure(out=...)}.")
     job = job if isinstance(job, Job) else load_job(job)
     if job.sweep is not None:
         raise InputError("This job has a `sweep`, so it is many runs. Use offline_rl.sweep.")

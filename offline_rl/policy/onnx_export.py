@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from offline_rl.cures import cure
 from offline_rl.episodes.source_table_naming import CATEGORY_BLANKS
 from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, OfflineRLError, suggestion, warn
@@ -49,11 +50,12 @@ def export_policy(
         raise InputError(f"A policy is exported to a file whose name ends in .onnx, not to {path}.")
     if path.is_file() and not force and not _is_exported(path):
         raise InputError(
-            f"That would overwrite {path}, which is no exported policy. Choose another name, or pass --force."
+            f"That would overwrite {path}, which is no exported policy. Choose another name, or pass "
+            f"{cure(force=True)}."
         )
     policy = policy if isinstance(policy, Policy) else load_policy(getattr(policy, "path", policy), allow=allow)
     if module is None and len(policy.modules) > 1:
-        raise InputError(f"A file holds one module. Choose with --module, from: {', '.join(policy.modules)}.")
+        raise InputError(f"A file holds one module. Choose with {cure(module=...)}, from: {', '.join(policy.modules)}.")
     if module is not None and module not in policy.modules:
         raise InputError(f"The policy has no module {module!r}. {suggestion(module, policy.modules)}")
     module_policy = policy.modules[module or next(iter(policy.modules))]

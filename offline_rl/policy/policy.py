@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from offline_rl.connectors.agent_mapping import AgentToModule
+from offline_rl.cures import cure
 from offline_rl.episodes.space_growth import without_other
 from offline_rl.episodes.spaces import AgentSpaces, map_values, space_mismatch
 from offline_rl.errors import InputError, warn
@@ -222,7 +223,7 @@ class Policy:
         if problem := space_mismatch(without_other(self.modules[self.mapping.module_of(agent)].spaces), spaces):
             raise InputError(
                 f"The environment's spaces differ from the dataset's{agent_phrase}: {problem}. "
-                "Use the environment that the data came from, or import the data with its spaces (--env)."
+                f"Use the environment that the data came from, or import the data with its spaces ({cure(env=...)})."
             )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offline_rl.allow_lists import Restrictions
+from offline_rl.cures import cure
 from offline_rl.distributed.engine import Engine
 from offline_rl.errors import InputError, NotFound, warn
 from offline_rl.formatting import listing
@@ -68,7 +69,9 @@ def delete_dataset(dataset: Dataset | str, *, all_versions: bool = False) -> lis
     reference = dataset.reference if isinstance(dataset, Dataset) else str(dataset)
     match = _NAME_AND_VERSION.fullmatch(reference)
     if match is None or (all_versions and match[2]):
-        raise InputError("Only a registered dataset can be deleted: name it as NAME@VERSION, or NAME with --all.")
+        raise InputError(
+            f"Only a registered dataset can be deleted: give NAME@VERSION, or NAME with {cure(all_versions=True)}."
+        )
     name = match[1]
     clear_leftovers()
     with closing(ScratchFolder(f"deleting-{uuid.uuid4().hex[:12]}")) as scratch:

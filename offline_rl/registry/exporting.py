@@ -51,7 +51,7 @@ def export_dataset(dataset: Reference, out: Path | str, *, format: Literal["mina
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
     if vocabularies := opened.spaces[SINGLE_AGENT].naming.vocabularies:
         warnings.append(
-            f"{', '.join(vocabularies)} are written as numbers; `datasets show --json` has their vocabularies."
+            f"{', '.join(vocabularies)} are written as numbers; the dataset's summary has their vocabularies."
         )
     for warning in warnings:
         warn(warning)

@@ -9,6 +9,7 @@ from typing import Any
 
 from gymnasium.spaces import Box
 
+from offline_rl.cures import cure
 from offline_rl.distributed.engine import Engine
 from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import leaves
@@ -18,10 +19,12 @@ from offline_rl.registry.datasets import open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
 from offline_rl.registry.duplicate_checks import refuse_overlaps, refuse_repeated_rows
 from offline_rl.registry.version_queries import has_dataset, list_datasets
+from offline_rl.sources.column_samples import ColumnSamples
 from offline_rl.sources.format_detection import open_source
 from offline_rl.sources.options import ROLES, ImportOptions
 from offline_rl.sources.repairs import common_spaces, read_for_merging, read_repaired
 from offline_rl.sources.tables.reader import Workspace
+from offline_rl.sources.tables.roles import likely_roles
 from offline_rl.sources.truncation_detection import find_time_limit
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import content_hash
@@ -48,7 +51,7 @@ def import_dataset(source: Any, *, name: str, append: bool = False, engine: Engi
     new version is the newest one and the files that it lacks, read with its options.
     """
     with Draft(name, engine) as draft:
-        written, parent = _write_source(source, draft, append, options)
+        written, parent = _write_source(source, draft, append, options, ColumnSamples())
         if written is None:
             assert parent is not None
             warn(
@@ -63,8 +66,27 @@ def preview_import(
     source: Any, *, name: str = "preview", append: bool = False, engine: Engine = "auto", **options: Any
 ) -> dict[str, Any]:
     """What `import_dataset` would store: its summary, with `roles` and the first `rows`. Nothing is kept."""
+    return _preview(source, name, append, engine, options, ColumnSamples())
+
+
+def inspect_source(
+    source: Any, *, name: str = "preview", append: bool = False, engine: Engine = "auto", **options: Any
+) -> dict[str, Any]:
+    """A source's `columns` with sample values, their `roles`, and either a `preview` or the `error` that refused it."""
+    samples = ColumnSamples()
+    try:
+        preview = _preview(source, name, append, engine, options, samples)
+    except InputError as error:
+        roles = likely_roles(list(samples), ImportOptions(columns=options.get("columns") or {}).columns)
+        return {"columns": samples, "roles": roles, "preview": None, "error": str(error)}
+    return {"columns": samples, "roles": preview["roles"], "preview": preview, "error": None}
+
+
+def _preview(
+    source: Any, name: str, append: bool, engine: Engine, options: dict[str, Any], samples: ColumnSamples
+) -> dict[str, Any]:
     with Draft(name, engine) as draft:
-        written, parent = _write_source(source, draft, append, options)
+        written, parent = _write_source(source, draft, append, options, samples)
         if written is not None:
             draft.writer.finish(written)
         dataset = parent if written is None and parent is not None else Dataset(draft.writer.folder)
@@ -83,7 +105,7 @@ def _describe_source(source: Any) -> str:
 
 
 def _write_source(
-    source: Any, draft: Draft, append: bool, options: dict[str, Any]
+    source: Any, draft: Draft, append: bool, options: dict[str, Any], samples: ColumnSamples
 ) -> tuple[Source | None, Dataset | None]:
     """Writes the source's episodes into the draft.
 
@@ -103,7 +125,7 @@ def _write_source(
     settings = _with_saved_options(user_options, parent_origin)
     if parent is not None:
         settings = _with_outcomes_of(parent, settings, user_options.columns.get("outcome", []))
-    workspace = Workspace(description, draft.scratch, draft.runner, None if parent is None else parent.spaces)
+    workspace = Workspace(description, draft.scratch, draft.runner, None if parent is None else parent.spaces, samples)
     opened = open_source(source, settings, workspace, parent_origin.get("files", []))
     if opened is None:
         return None, parent
@@ -127,7 +149,7 @@ def _write_source(
     if settings.clip_actions and not any(
         isinstance(leaf, Box) for spaces in opened.spaces.values() for leaf in leaves(spaces.action, "").values()
     ):
-        raise InputError("--clip-actions is for continuous actions, but these are choices. Leave it out.")
+        raise InputError(f"{cure(clip_actions=...)} is for continuous actions, but these are choices. Leave it out.")
     if parent is not None:
         opened = _prepare_append(parent, opened, draft)
     draft.writer.write(opened.parts, opened.decoded_bytes)
@@ -165,7 +187,7 @@ def _with_saved_options(user_options: ImportOptions, origin: dict[str, Any]) -> 
         if key not in may_differ and value != origin["options"].get(key):
             raise InputError(
                 f"Appending reuses the dataset's options, in which {key} is {origin['options'].get(key, 'not set')}. "
-                f"Leave {key} out, or import everything again without --append."
+                f"Leave {cure(**{key: ...})} out, or import everything again without {cure(append=...)}."
             )
     overrides = {key: value for key, value in user_options.non_defaults().items() if key in may_differ}
     resolved = origin.get("resolved", {})
@@ -187,7 +209,7 @@ def _with_outcomes_of(parent: Dataset, options: ImportOptions, requested: list[s
             if key not in keys and not fnmatch.filter(keys, key):
                 raise InputError(
                     f"The episodes of {parent.reference} have no outcome {key!r}, so new ones cannot add it. Import "
-                    "everything again without --append."
+                    f"everything again without {cure(append=...)}."
                 )
     return options.model_copy(update={"columns": options.columns | {"outcome": outcomes}}) if outcomes else options
 

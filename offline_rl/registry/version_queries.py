@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from offline_rl.cures import cure
 from offline_rl.errors import InputError, InUse, NotFound, suggestion
 from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.home import folder_at, home_folder, location_of
@@ -91,7 +92,7 @@ def _require_versions(
         raise NotFound(f"Dataset {name!r} has no version {version}. Its newest is {max(newest)}.")
     query = sa.select(versions.c.name).where(_NOT_DELETED).distinct().limit(_MAX_SUGGESTION_CANDIDATES)
     names = connection.scalars(query).all()
-    hint = suggestion(name, names) if names else "Add one with `offline-rl datasets import` or `record`."
+    hint = suggestion(name, names) if names else "None has been imported or recorded yet."
     raise NotFound(f"No dataset is called {name!r} in {home_folder()}. {hint}")
 
 
@@ -106,7 +107,8 @@ def remove_versions(name: str, version: int | None, all_versions: bool) -> dict[
         folders = _require_versions(connection, name, version, max_versions=None)
         if len(folders) > 1 and not all_versions:
             raise InputError(
-                f"{name} has {len(folders)} versions. Name one, as in {name}@{max(folders)}, or pass --all."
+                f"{name} has {len(folders)} versions. Name one, as in {name}@{max(folders)}, or pass "
+                f"{cure(all_versions=True)}."
             )
         for number in folders:
             if is_in_use(name, number):

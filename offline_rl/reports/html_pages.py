@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from offline_rl.config.job_file import dump_job
+from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.results import GAIN_TITLES, TITLES
 from offline_rl.formatting import number, sentence
@@ -31,7 +32,8 @@ def page_path(out: AnyPath | str, force: bool) -> AnyPath:
             with open_input(path) as file:
                 if file.read(len(signature)) != signature:
                     raise InputError(
-                        f"That would overwrite {path}, which is no report. Choose another name, or pass --force."
+                        f"That would overwrite {path}, which is no report. Choose another name, or pass "
+                        f"{cure(force=True)}."
                     )
     return page
 

@@ -38,6 +38,10 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, {self.record.status}, updates={self.record.updates})"
 
+    @property
+    def name(self) -> str:
+        return self.record.name or self.path.name
+
     @staticmethod
     def is_at(path: AnyPath | str) -> bool:
         return (locate(path) / RECORD_FILE).is_file()

@@ -35,9 +35,13 @@ class RunRecord(BaseModel):
     """`run.json`. It holds all that a report needs to know of the job and the dataset, and names no code to load."""
 
     format_version: int = FORMAT_VERSION
+    name: str | None = None
+    """None if it was given no name, and so goes by its folder's."""
     status: Literal["running", "finished", "diverged", "interrupted", "failed"] = "running"
     error: str | None = None
     started: str
+    seconds: float | None = None
+    """How long it has run, judging included, over all the times that it was resumed. None in runs of format 1."""
     job: dict[str, Any]
     dataset: dict[str, Any]
     dataset_returns: list[float]

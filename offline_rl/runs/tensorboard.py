@@ -18,7 +18,7 @@ def check_tensorboard(folder: AnyPath) -> None:
     if find_spec("tensorboard") is None:
         raise InputError("training.tensorboard needs that package: pip install tensorboard.")
     if not isinstance(folder, Path):
-        raise InputError("training.tensorboard needs a run folder on a disk. Leave it out, or choose another --out.")
+        raise InputError("training.tensorboard needs a run folder on a disk. Leave it out, or choose another place.")
 
 
 @contextmanager

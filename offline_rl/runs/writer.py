@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from offline_rl.config.job_file import dump_job
+from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
@@ -41,7 +42,7 @@ class RunWriter(Run):
             return any(fnmatchcase(entry.name, pattern) for pattern in leftovers)
 
         if path.is_file() or (path.is_dir() and not all(is_leftover(entry) for entry in path.iterdir())):
-            advice = "Pass --resume to go on with it, or choose" if Run.is_at(path) else "Choose"
+            advice = f"Pass {cure(resume=True)} to go on with it, or choose" if Run.is_at(path) else "Choose"
             raise InputError(f"{path} already exists and is not an empty folder. {advice} another place for this run.")
 
     @classmethod

@@ -23,7 +23,9 @@ def check_source(source: AnyPath | str) -> None:
     else:
         allowed = _stays_inside(source, restrictions)
     if not allowed:
-        raise NotAllowed(f"This server may not read {text}. Upload the data, or have it started with --allow-root.")
+        raise NotAllowed(
+            f"This server may not read {text}. Upload the data, or ask whoever runs the server to allow that place."
+        )
 
 
 def check_files(source: object, files: Iterable[Path]) -> None:

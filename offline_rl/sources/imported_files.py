@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import SourceFile
@@ -43,7 +44,7 @@ def new_files(
 def changed_file_error(file: SourceFile) -> InputError:
     return InputError(
         f"{file.name} has changed since it was imported, so appending it could repeat rows. "
-        "Import everything again without --append, or put the new rows in a file with a name of its own."
+        f"Import everything again without {cure(append=...)}, or put the new rows in a file with a name of its own."
     )
 
 

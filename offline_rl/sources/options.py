@@ -1,11 +1,13 @@
 """The options of an import."""
 
+import re
 from collections.abc import Collection
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from offline_rl.allow_lists import check_environment
+from offline_rl.cures import cure
 from offline_rl.errors import InputError, suggestion
 from offline_rl.settings_base import Settings
 from offline_rl.time_parsing import as_zone, duration_in_microseconds
@@ -53,6 +55,12 @@ def _valid_duration(text: str) -> str:
     return text
 
 
+def _valid_missing_rule(rule: str) -> str:
+    if not re.fullmatch(r"error|cut|ffill:[1-9][0-9]*", rule):
+        raise ValueError(f"expected error, cut, or ffill with a number of rows as in ffill:3, got {rule!r}")
+    return rule
+
+
 def _valid_zone(name: str) -> str:
     as_zone(name)
     return name
@@ -92,7 +100,7 @@ class ImportOptions(Settings):
     max_expansion: PositiveInt = 200
     """How many times its own size a compressed file may hold, beyond the first 64 MB."""
     columns: dict[Annotated[str, AfterValidator(_known_role)], Patterns] = Field(default={})
-    """The columns of each role, as `--column ROLE=COLUMNS`."""
+    """The columns of each role: names, comma lists or globs."""
     categorical: Patterns = Field(default=[])
     """Columns whose values are categories, though they look like numbers."""
     episode_every: (
@@ -105,7 +113,7 @@ class ImportOptions(Settings):
     """How many rows after its action a reward is logged."""
     max_gap: Annotated[str, AfterValidator(_valid_duration)] | None = None
     """Cuts wherever two rows are further apart than a period such as `30min`."""
-    missing: str = Field(default="error", pattern=r"^(error|cut|ffill:[1-9]\d*)$")
+    missing: Annotated[str, AfterValidator(_valid_missing_rule)] = "error"
     """What a missing value does: `error`; `cut` the episode there; `ffill:N` for up to N rows, then cut."""
     placeholders: Literal["error", "missing", "keep"] = "error"
     """What a stray value such as -9999 does: `error`; count as `missing`; or `keep`."""
@@ -116,7 +124,7 @@ class ImportOptions(Settings):
     encoding: Annotated[str, AfterValidator(_valid_encoding)] | None = None
     """Text files. Needed unless it is UTF-8, UTF-16 or Windows-1252: like `cp1251` or `shift_jis`."""
     header: bool = True
-    """CSV and Excel. Without one (`--no-header`), the columns are called 0, 1, 2 and so on."""
+    """CSV and Excel. Whether the first row names the columns. If not, they are called 0, 1, 2 and so on."""
     sheet: str | None = None
     """Excel. The worksheet to read. By default every visible one that holds a table."""
     decimal: Literal[".", ","] | None = None
@@ -135,5 +143,6 @@ class ImportOptions(Settings):
         """Refuses any option that is set but that this kind of source, described by `what`, would ignore."""
         if unsupported := self.non_defaults().keys() - _COMMON_OPTIONS - set(supported):
             name = min(unsupported)
-            flag = {"columns": "column", "header": "no-header"}.get(name, name.replace("_", "-"))
-            raise InputError(f"--{flag} does not apply to {what}. Leave it out.")
+            value = getattr(self, name)
+            option = cure(**{name: value if isinstance(value, bool) else ...})
+            raise InputError(f"{option} does not apply to {what}. Leave it out.")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from gymnasium.spaces import Box
 
+from offline_rl.cures import cure
 from offline_rl.episodes.block import TERMINATED, TRUNCATED, Column, EpisodeBlock
 from offline_rl.episodes.space_merging import convert_block, merged_spaces, with_unused_ids
 from offline_rl.episodes.spaces import AgentSpaces, Array, leaves
@@ -66,7 +67,7 @@ def _refuse_out_of_bounds_observations(block: EpisodeBlock, locate: Locate, env:
             raise InputError(
                 f"{block.spaces.naming.element_name(name, element, len(low))} is {values[row, element]:g} at "
                 f"{locate(row)}, and often far outside {env}'s bounds of {low[element]:g} to {high[element]:g}. The "
-                "observations may have been normalised or filtered. Leave out --env, or record the raw ones."
+                f"observations may have been normalised or filtered. Leave out {cure(env=...)}, or record the raw ones."
             )
 
 

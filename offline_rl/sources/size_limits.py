@@ -1,5 +1,6 @@
 """Bounds on what a source may hold, so that a hostile or broken file is refused quickly."""
 
+from offline_rl.cures import cure
 from offline_rl.episodes.spaces import MAX_DEPTH
 from offline_rl.errors import InputError
 
@@ -18,7 +19,7 @@ def check_expansion(name: object, stored_bytes: int, expanded_bytes: int, max_ex
     if expanded_bytes > _FREE_EXPANSION_BYTES + max_expansion * stored_bytes:
         raise InputError(
             f"{name} expands from {stored_bytes:,} bytes to over {max_expansion} times that. "
-            "If it should, raise --max-expansion."
+            f"If it should, raise {cure(max_expansion=...)}."
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
+from offline_rl.cures import cure
 from offline_rl.episodes.environments import EnvironmentUnavailable, make_environment, spaces_of
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe, leaves, shape_of
@@ -78,12 +79,13 @@ def resolve_spaces(
     if not declared and max(category_counts(spaces.action), default=0) > MAX_CATEGORIES:
         raise InputError(
             f"The actions are whole numbers in {spaces.action}, too many to guess that they are choices. Pass "
-            "--action-space discrete:N or box:LOW:HIGH or, if they are ids in a table, --categorical COLUMN."
+            f"{cure(action_space=...)} with discrete:N or box:LOW:HIGH or, if they are ids in a table, "
+            f"{cure(categorical=...)}."
         )
     if not declared and any(isinstance(leaf, Box) for leaf in leaves(spaces.action, "").values()):
         warnings.append(
             f"The actions are continuous, with bounds taken from the data: {describe(spaces.action)}. "
-            "If that is wrong, pass --env ID, or --action-space box:LOW:HIGH or discrete:N."
+            f"If that is wrong, pass {cure(env=...)}, or {cure(action_space=...)} with box:LOW:HIGH or discrete:N."
         )
     return spaces, warnings
 
@@ -112,7 +114,7 @@ def _leaf_shapes(space: Space) -> dict[str, list[int]]:
 
 def _parse_action_space(text: str, inferred: Space) -> Leaf:
     if not isinstance(inferred, Leaf):
-        raise InputError(f"--action-space is for flat actions, but these are {describe(inferred)}.")
+        raise InputError(f"{cure(action_space=...)} is for flat actions, but these are {describe(inferred)}.")
     shape = shape_of(inferred) or (1,)
     try:
         match text.split(":"):

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from gymnasium.spaces import Box
 from pydantic import BaseModel
 
+from offline_rl.cures import cure
 from offline_rl.episodes.block import EpisodeBlock
 from offline_rl.episodes.sentinel_values import MIN_PLACEHOLDER_MAGNITUDE, PlaceholderCounter, placeholder_mask
 from offline_rl.episodes.spaces import AgentSpaces, Array, categories, leaves
@@ -64,7 +65,8 @@ def _find_out_of_bounds(
 ) -> None:
     values, present = block.columns[name].values, block.columns[name].present
     warning_counts.add_rows(
-        f"Steps whose {name} is out of bounds: {{}}. Training clips them; --clip-actions stores them clipped.",
+        f"Steps whose {name} is out of bounds: {{}}. Training clips them; "
+        f"{cure(clip_actions=True)} stores them clipped.",
         ((values < leaf.low) | (values > leaf.high)).reshape(block.rows, -1).any(axis=1) & present,
         lambda row: f"{name} is {values[row].tolist()} at {locate(row)}",
     )
@@ -152,11 +154,11 @@ def _index_warnings(index: pa.Table) -> list[str]:
         terminals = int(terminated.sum())
         warnings.append(
             f"{at_limit:,} of {terminals:,} terminals fall exactly on step {longest}, and no episode is longer. "
-            f"These look like time limits: if they are, pass --time-limit {longest}."
+            f"These look like time limits: if they are, pass {cure(time_limit=int(longest))}."
         )
     if repeats := index["episode_id"].filter(repeated_episodes(index)).unique().to_pylist():
         warnings.append(
             f"{len(repeats):,} episodes repeat an earlier one exactly: {listing(repeats)}. "
-            "`datasets filter --unique` leaves them out."
+            f"Filtering the dataset with {cure(unique=True)} leaves them out."
         )
     return warnings

@@ -101,7 +101,7 @@ class TrainingLoop:
                 failures = 1 if resume_update > start_update else failures + 1
                 if failures > self._job.resources.restarts:
                     error.add_note(
-                        f"No restart is left (resources.restarts). --resume goes on from update {resume_update:,}."
+                        f"No restart is left (resources.restarts). Resuming goes on from update {resume_update:,}."
                     )
                     raise
                 warn(f"{error}\nRestarting the learners from update {resume_update:,}.")

@@ -79,7 +79,9 @@ def open_off_policy_evaluator(
     settings = job.evaluation.estimates
     if holdout is None:
         if settings != EstimateSettings():
-            warn("evaluation.estimates will apply only to `evaluate --dataset`, since the job has no holdout.")
+            warn(
+                "evaluation.estimates will apply only to a later `evaluate` on a dataset, since the job has no holdout."
+            )
         return None
     stack.enter_context(lock_version(holdout.dataset.name, holdout.dataset.version))
     policy = fitted.restore()

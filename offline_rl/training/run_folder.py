@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.config.job import Job
+from offline_rl.cures import cure
 from offline_rl.errors import InputError, OfflineRLError, TrainingDiverged
 from offline_rl.evaluation.limits import check_limits
 from offline_rl.evaluation.off_policy.holdout import ids_digest
@@ -65,7 +66,9 @@ class RunFolder:
         check_limits(job.limits, dataset.outcomes, dataset.reference)
         self.path = path = _new_folder(dataset, algorithm_title(job)) if out is None else locate(out)
         if isinstance(path, RemotePath) and not path.replaces_atomically:
-            raise InputError(f"A run cannot be kept in {path.store}, where a stop could empty its files. Pass --out.")
+            raise InputError(
+                f"A run cannot be kept in {path.store}, where a stop could empty its files. Pass {cure(out=...)}."
+            )
         if job.training.tensorboard:
             check_tensorboard(path)
         self.existing: RunWriter | None = None
@@ -127,7 +130,7 @@ def initial_record(
 
 def record_failure(run: RunWriter, error: BaseException) -> None:
     if isinstance(error, KeyboardInterrupt):
-        advice = f"Training was stopped. To go on, repeat the command with --out {run.path} --resume."
+        advice = f"Training was stopped. To go on, repeat it with {cure(out=str(run.path), resume=True)}."
         # A candidate's run may have left its own advice.
         error.__notes__ = [advice]
         run.update(status="interrupted", error=advice)

@@ -7,6 +7,7 @@ from types import MappingProxyType
 import pyarrow.compute as pc
 import torch
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.evaluation.limits import Limits, OutcomeEstimate, check_limits, with_limits
@@ -38,8 +39,8 @@ from offline_rl.policy.policy import Policy
 from offline_rl.policy.widening import widened_for
 
 _NO_PROPENSITIES = (
-    "The log lacks the probabilities of its actions. Import them with --column action_prob=COLUMN, or let a model "
-    "stand in for them: --behaviour fitted, or evaluation.estimates.behaviour in a job."
+    f"The log lacks the probabilities of its actions. Import them with {column_cure(action_prob=...)}, or let a model "
+    f"stand in for them: {cure(behaviour='fitted')}, or evaluation.estimates.behaviour in a job."
 )
 _TIME_SHARES = (0.65, 0.35, 0.28, 0.24)
 """The share of the time left that a fit of Q may take, by the number of models that are fitted after it."""
@@ -98,7 +99,7 @@ class OffPolicyEvaluator:
         elif self._episode_count < len(trajectories) or len(self._logs) > 1:
             self.obstacle = "Several agents act in these episodes, and the estimators judge one. Use an environment."
         elif self._episode_count < 2:
-            self.obstacle = "One episode gives no interval. Cut the log into episodes, as --episode-every does."
+            self.obstacle = f"One episode gives no interval. Cut the log into episodes with {cure(episode_every=...)}."
 
     def obstacle_to(self, estimator: str) -> str | None:
         """Why that estimator cannot run, or None if it can."""

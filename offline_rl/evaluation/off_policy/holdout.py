@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import field_validator
 
+from offline_rl.cures import column_cure
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.registry.datasets import open_dataset
@@ -113,7 +114,7 @@ def _by_last_period(dataset: Dataset, period: LastPeriod) -> Array:
     if index["start_time"].null_count:
         raise InputError(
             f"evaluation.holdout names a period, but episodes of {dataset.reference} have no time. "
-            "Import them with --column time=COLUMN, or hold out a fraction."
+            f"Import them with {column_cure(time=...)}, or hold out a fraction."
         )
     starts = index["start_time"].cast(pa.int64()).to_numpy()
     episodes = codes(index["episode_id"])

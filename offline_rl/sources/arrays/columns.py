@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import first_row
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.arrays.tool_conventions import StepArrays
+from offline_rl.sources.column_samples import ColumnSamples
 from offline_rl.sources.tables.nested_cells import from_numpy
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES, INVERTED, assign_roles, role_of
 from offline_rl.sources.tables.streams import BATCH_BYTES
@@ -30,11 +32,13 @@ class ArrayColumns:
     _roles: dict[str, list[str]]
     """The keys of each role's arrays."""
 
-    def __init__(self, steps: StepArrays, name: str) -> None:
+    def __init__(self, steps: StepArrays, name: str, samples: ColumnSamples) -> None:
         self._name = name
         self._options = steps.options
         self._arrays = {key: array for key, array in steps.arrays.items() if array.shape}
         self._keys = _keys_by_column(self._arrays, self._options.columns)
+        for column, keys in self._keys.items():
+            samples.add_array(column, self._arrays[keys[0]])
         if any(not len(array) and role_of(key, self._options.columns) == "obs" for key, array in self._arrays.items()):
             raise InputError(f"{name} holds no steps.")
         self._assign_roles()
@@ -54,7 +58,7 @@ class ArrayColumns:
         self.steps = self._finish_steps(steps, [key for key in self._arrays if key not in usable_keys])
 
     def _assign_roles(self) -> None:
-        roles = assign_roles(list(self._keys), self._options.columns, self._name)
+        roles = assign_roles(list(self._keys), self._options.columns)
         self._inverted = {role for role, columns in roles.items() if columns[0].startswith(INVERTED)}
         self._roles = {
             role: [key for column in columns for key in self._keys[column.removeprefix(INVERTED)]]
@@ -93,8 +97,9 @@ class ArrayColumns:
                 steps = replace(steps, options=options.model_copy(update={"episode_every": "file"}))
             elif roles & {"reward", "cost"} and roles.isdisjoint({"action_prob", "action_logp"}):
                 raise InputError(
-                    f"{self._name} has no end flags, so nothing says where its episodes end. Pass --column done=ARRAY, "
-                    "--episode-length N, --episode-every file or, for separate decisions, --episode-every row."
+                    f"{self._name} has no end flags, so nothing says where its episodes end. Pass "
+                    f"{column_cure(done=...)}, {cure(episode_length=...)}, {cure(episode_every='file')} or, for "
+                    f"separate decisions, {cure(episode_every='row')}."
                 )
         warning = f"Arrays without a value for each step or a name of their own, left out: {listing(left_out)}."
         return replace(steps, warnings=(*steps.warnings, warning)) if left_out else steps
@@ -110,8 +115,8 @@ class ArrayColumns:
         if shares_step_axis and (has_stacked_scalars or (lacks_ends and len(obs_shape) in (3, 5))):
             raise InputError(
                 f"{self._name} seems to hold {action_shape[0]:,} episodes of {length:,} steps side by side. Reshape "
-                f"each array to one row per step, and pass --episode-length {length}. If each row is a step, say where "
-                "episodes end, as with --episode-every row."
+                f"each array to one row per step, and set {cure(episode_length=...)} to {length}. If each row is a "
+                f"step, say where episodes end, as with {cure(episode_every='row')}."
             )
 
     def _find_final_rows(self, action_rows: int) -> Array:

@@ -14,6 +14,7 @@ from offline_rl.errors import InputError
 from offline_rl.sources.arrays.columns import ArrayColumns
 from offline_rl.sources.arrays.npz import load_npz
 from offline_rl.sources.arrays.tool_conventions import StepArrays, apply_conventions
+from offline_rl.sources.column_samples import ColumnSamples
 from offline_rl.sources.d4rl import catalogue
 from offline_rl.sources.files import SourceFile
 from offline_rl.sources.options import ImportOptions
@@ -37,7 +38,7 @@ class _OpenedArrays:
 def read_array_files(containers: Mapping[SourceFile, str], options: ImportOptions, workspace: Workspace) -> Source:
     options.refuse_all_but(TABLE_OPTIONS, "arrays of steps")
     opened = [
-        _open_hdf5(file, options) if container == "hdf5" else _open_npz(file, options, workspace)
+        _open_hdf5(file, options, workspace) if container == "hdf5" else _open_npz(file, options, workspace)
         for file, container in containers.items()
     ]
     if len(opened) > 1:
@@ -107,26 +108,26 @@ def _open_npz(file: SourceFile, options: ImportOptions, workspace: Workspace) ->
 
 
 def _open_in_memory(steps: StepArrays, name: str, short_name: str, workspace: Workspace) -> _OpenedArrays:
-    columns = ArrayColumns(apply_conventions(steps, name), name)
+    columns = ArrayColumns(apply_conventions(steps, name), name, workspace.samples)
     return _opened_arrays(columns, name, short_name, spooled_stream(columns.tables(), name, workspace.scratch).read)
 
 
-def _open_hdf5(file: SourceFile, options: ImportOptions) -> _OpenedArrays:
+def _open_hdf5(file: SourceFile, options: ImportOptions, workspace: Workspace) -> _OpenedArrays:
     with open_hdf5(file.path) as hdf5:
-        columns = _hdf5_columns(hdf5, file, options)
+        columns = _hdf5_columns(hdf5, file, options, workspace.samples)
         return _opened_arrays(columns, file.name, file.short_name, partial(_hdf5_tables, file, options))
 
 
-def _hdf5_columns(hdf5: Any, file: SourceFile, options: ImportOptions) -> ArrayColumns:
+def _hdf5_columns(hdf5: Any, file: SourceFile, options: ImportOptions, samples: ColumnSamples) -> ArrayColumns:
     arrays = checked_arrays(hdf5, file.name, options.max_expansion)
     discrete = hdf5.attrs.get("discrete_action")
     declared = DeclaredSpaces(discrete_actions=bool(discrete) if isinstance(discrete, np.bool_) else None)
-    return ArrayColumns(apply_conventions(StepArrays(arrays, options, declared), file.name), file.name)
+    return ArrayColumns(apply_conventions(StepArrays(arrays, options, declared), file.name), file.name, samples)
 
 
 def _hdf5_tables(file: SourceFile, options: ImportOptions) -> Iterator[pa.Table]:
     with open_hdf5(file.path) as hdf5:
-        yield from _hdf5_columns(hdf5, file, options).tables()
+        yield from _hdf5_columns(hdf5, file, options, ColumnSamples()).tables()
 
 
 def _opened_arrays(columns: ArrayColumns, name: str, short_name: str, read: Any) -> _OpenedArrays:

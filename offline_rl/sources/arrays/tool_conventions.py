@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.sources.arrays.d3rlpy2 import joined_episodes
@@ -89,7 +90,7 @@ def _d3rlpy1(steps: StepArrays, name: str) -> StepArrays:
     if "episode_terminals" not in steps.arrays:
         raise InputError(f"{name} has no 'episode_terminals' array, which the d3rlpy layout needs.")
     if steps.options.boundaries != "any":
-        raise InputError("--boundaries does not apply to d3rlpy's files. Leave it out.")
+        raise InputError(f"{cure(boundaries=...)} does not apply to d3rlpy's files. Leave it out.")
     options = steps.options.model_copy(update={"boundaries": "timeouts"})
     return replace(steps, options=options, format="d3rlpy").with_roles(truncated="episode_terminals")
 
@@ -150,7 +151,7 @@ def _ogbench(steps: StepArrays) -> StepArrays:
         return steps
     warning = (
         "The arrays are laid out as OGBench's, so a row with 'terminals' set is the final observation of a truncated "
-        "episode. If it is a step, pass --column terminated=terminals."
+        f"episode. If it is a step, pass {column_cure(terminated='terminals')}."
     )
     steps = replace(steps, arrays=arrays, final_rows=ends, warnings=(warning,))
     return steps.with_roles(terminated="", truncated="terminals")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from offline_rl.cures import cure
 from offline_rl.episodes.environments import REPEATABLE_WRAPPERS, WRAPPERS, make_environment
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode
 from offline_rl.episodes.spaces import AgentSpaces, map_values
@@ -210,7 +211,9 @@ def _declared_spaces(metadata: Mapping[str, Any], spec: Any, env_id: str | None,
         return AgentSpaces(*(deserialize_space(metadata[f"{role}_space"]) for role in ("observation", "action")))
     # Minari itself would call the entry point that the dataset names.
     if env_id is None and (spec is None or spec["id"] not in gym.registry):
-        raise InputError(f"{folder} does not store its spaces, and its environment is not installed. Pass --env ID.")
+        raise InputError(
+            f"{folder} does not store its spaces, and its environment is not installed. Pass {cure(env=...)}."
+        )
     env = make_environment(env_id, {}) if env_id else make_environment(spec["id"], _arguments(spec))
     env.close()
     return AgentSpaces(env.observation_space, env.action_space)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from gymnasium.spaces import Box
 
+from offline_rl.cures import cure
 from offline_rl.episodes.spaces import AgentSpaces, Leaf, Space, children, leaves
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
@@ -79,13 +80,15 @@ def read_rllib(files: Sequence[SourceFile], options: ImportOptions, workspace: W
     if options.actions_normalised is None and boxes and not (bounds_known and all(map(_is_unit_box, boxes))):
         raise InputError(
             "RLlib's files do not say whether their actions are the environment's, or scaled to between -1 and 1. If "
-            "normalize_actions was on, as it is by default, pass --actions-normalised, or else --no-actions-normalised."
+            f"normalize_actions was on, as it is by default, pass {cure(actions_normalised=True)}, or else "
+            f"{cure(actions_normalised=False)}."
         )
     if not options.actions_normalised:
         return source
     if not (boxes and bounds_known):
         raise InputError(
-            "--actions-normalised needs continuous actions and their bounds. Pass --env or --action-space."
+            f"{cure(actions_normalised=...)} needs continuous actions and their bounds. Pass {cure(env=...)} or "
+            f"{cure(action_space=...)}."
         )
     return replace(source, parts=[partial(_unsquash_actions, part) for part in source.parts])
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
+from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
 from offline_rl.sources.imported_files import Record, new_files
@@ -94,7 +95,9 @@ def new_writes(files: Sequence[SourceFile], imported: Sequence[Record]) -> tuple
             continue
         first_file = write.files[0]
         if write.first_row_hash in imported_starts or not imported_places.isdisjoint(file.place for file in left_out):
-            raise InputError(f"{first_file.name} repeats stored rows. Import everything again without --append.")
+            raise InputError(
+                f"{first_file.name} repeats stored rows. Import everything again without {cure(append=...)}."
+            )
         if first_file in records:
             records[first_file] = {**records[first_file], "start": write.first_row_hash}
     warning = f"Rows that RLlib wrote again in later files, left out: {sum(write.rows for write in repeated):,}."

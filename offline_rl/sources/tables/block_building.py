@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.cures import column_cure
 from offline_rl.episodes.block import Column, EpisodeBlock, label_table
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.outcomes import OUTCOME_PREFIX
@@ -129,7 +130,7 @@ class BlockBuilder:
         if (row := first_row(wrong)) is not None:
             raise InputError(
                 f"{field.source()!r} gives the action taken at {locate(row)} the probability {values[row, 0]:g}. "
-                "Mend it, or pass --column action_prob= to leave the column out."
+                f"Mend it, or pass {column_cure(action_prob=[])} to leave the column out."
             )
         return Column(np.log(np.where(column.present, values[:, 0], 1)), column.present)
 

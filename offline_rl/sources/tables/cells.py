@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.episodes.source_table_naming import CATEGORY_BLANKS, FLAG_WORDS
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate, any_in_row, first_row
@@ -60,7 +61,10 @@ def as_numbers(column: pa.Array, name: str, locate: Locate, flags: dict[str, int
             column = column.cast(pa.float64())
         except pa.ArrowInvalid:
             text = number_text(column, flags)
-            problem = "which is not a number. Mend it; or pass --categorical for categories, --decimal for commas."
+            problem = (
+                f"which is not a number. Mend it; or pass {cure(categorical=...)} for categories, "
+                f"{cure(decimal=...)} for commas."
+            )
             refuse(column, pc.invert(pc.match_substring_regex(text, _NUMBER)), name, locate, problem)
             column = text.cast(pa.float64())
     elif not is_numeric(column.type):
@@ -155,7 +159,7 @@ def as_outcomes(column: pa.Array, name: str, locate: Locate) -> Array:
     """Returns floats, with 0 and 1 for flags, and NaN for missing cells."""
     if is_text(column.type):
         is_number = pc.match_substring_regex(number_text(column, _ALL_FLAG_WORDS), _NUMBER)
-        problem = "but an outcome is a number or a flag. Mend it, or keep the column with --column info=."
+        problem = f"but an outcome is a number or a flag. Mend it, or keep the column with {column_cure(info=...)}."
         refuse(column, pc.invert(is_number), name, locate, problem)
     return as_numbers(column, name, locate, _ALL_FLAG_WORDS).astype(np.float64)
 

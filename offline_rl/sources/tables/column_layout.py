@@ -13,12 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.episodes.sentinel_values import PlaceholderCount
 from offline_rl.episodes.source_table_naming import PACKED_LEAF, column_key
 from offline_rl.episodes.spaces import child_name
 from offline_rl.episodes.validation import Locate
 from offline_rl.errors import InputError, suggestion
 from offline_rl.formatting import listing
+from offline_rl.sources.column_samples import SAMPLE_VALUES, ColumnSamples
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.size_limits import MAX_CELL_BYTES, too_large
 from offline_rl.sources.tables import cells
@@ -139,11 +141,13 @@ def _locate(origins: Sequence[tuple[TableStream, int]], index: int) -> str:
 
 
 def plan_layout(
-    streams: Sequence[TableStream], options: ImportOptions, source: str, later_columns: Sequence[str] = ()
+    streams: Sequence[TableStream], options: ImportOptions, samples: ColumnSamples, later_columns: Sequence[str] = ()
 ) -> ColumnLayout:
     sample = _sample(streams) | dict.fromkeys(later_columns, (pa.nulls(0), str))
+    for name, (values, _) in sample.items():
+        samples.add(name, values[:SAMPLE_VALUES].to_pylist())
     warnings: list[str] = []
-    roles = _plausible_roles(assign_roles(list(sample), options.columns, source), sample, options)
+    roles = _plausible_roles(assign_roles(list(sample), options.columns), sample, options)
     time_format = _time_format(roles, sample, options, warnings)
     categorical = _categorical(options.categorical, roles["obs"] + roles["action"])
 
@@ -201,7 +205,8 @@ def _categorical(patterns: list[str], columns: list[str]) -> set[str]:
         matches = {name for name in columns if pattern == column_key(name) or fnmatchcase(column_key(name), pattern)}
         if not matches:
             raise InputError(
-                f"--categorical {pattern}: no such observation or action column. {suggestion(pattern, columns)}"
+                f"{cure(categorical=...)} names {pattern!r}, but there is no such observation or action column. "
+                f"{suggestion(pattern, columns)}"
             )
         categorical |= matches
     return categorical
@@ -249,18 +254,19 @@ def _time_format(
 def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Grouping:
     for name in ("max_gap", "time_format", "episode_every", "timezone"):
         if getattr(options, name) not in (None, "row", "file") and "time" not in roles:
-            raise InputError(f"--{name.replace('_', '-')} needs the time of each row. Pass --column time=COLUMN.")
+            raise InputError(f"{cure(**{name: ...})} needs the time of each row. Pass {column_cure(time=...)}.")
     if options.boundaries != "any" and not roles.keys() & set(FLAG_ROLES):
         raise InputError(
-            "--boundaries chooses among end flags, but the table has none. Pass --column terminated=COLUMN."
+            f"{cure(boundaries=...)} chooses among end flags, but the table has none. "
+            f"Pass {column_cure(terminated=...)}."
         )
     if options.reward_delay and roles.keys().isdisjoint({"reward", "cost"}):
-        raise InputError("--reward-delay needs rewards. Pass --column reward=COLUMN.")
+        raise InputError(f"{cure(reward_delay=...)} needs rewards. Pass {column_cure(reward=...)}.")
     if options.episode_every == "row":
         if options.max_gap or options.episode_length or options.reward_delay or "agent" in roles:
             raise InputError(
-                "--episode-every row makes one-step episodes, so it takes no --max-gap, --episode-length, "
-                "--reward-delay or agent column."
+                f"With {cure(episode_every=...)} as row, episodes have one step, so it takes no {cure(max_gap=...)}, "
+                f"{cure(episode_length=...)}, {cure(reward_delay=...)} or agent column."
             )
         return "row"
     if "episode" in roles or options.episode_every == "file":
@@ -270,9 +276,10 @@ def _grouping(roles: Mapping[str, list[str]], options: ImportOptions) -> Groupin
         return "time" if "time" in roles else "order"
     if "time" in roles and not roles.keys() & {"action_prob", "action_logp"}:
         raise InputError(
-            "Nothing says where this table's episodes end. Pass --column episode=COLUMN; for a running log, "
-            "--episode-every 1d or --max-gap 30min; for a file per run, --episode-every file; for runs of one length, "
-            "--episode-length N; or for separate decisions, --episode-every row."
+            f"Nothing says where this table's episodes end. Pass {column_cure(episode=...)}; for a running log, "
+            f"{cure(episode_every='1d')} or {cure(max_gap='30min')}; for a file per run, {cure(episode_every='file')}; "
+            f"for runs of one length, {cure(episode_length=...)}; or for separate decisions, "
+            f"{cure(episode_every='row')}."
         )
     return "row"
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.sources.files import SourceFile
 from offline_rl.sources.options import ImportOptions
@@ -97,7 +98,7 @@ def _csv_reader(lines: Iterable[str], delimiter: str) -> Any:
 
 def _sniff(file: SourceFile, options: ImportOptions) -> _Dialect:
     if b"\0" in file.head(_SAMPLE_BYTES):
-        raise InputError(f"{file.name} is in no format that can be imported. `datasets import --help` lists them.")
+        raise InputError(f"{file.name} is in no format that can be imported. Save the table as CSV or Parquet.")
     lines: list[str] = []
     size = 0
     with file.path.open(encoding="utf-8", errors="replace", newline="") as stream:
@@ -124,7 +125,7 @@ def _sniff(file: SourceFile, options: ImportOptions) -> _Dialect:
     if not candidates:
         raise InputError(
             f"{file.name} has no header of column names, separated by commas, semicolons, tabs or bars. "
-            "If it has only rows, pass --no-header, and name the columns by number, as in --column obs=0,1."
+            f"If it has only rows, pass {cure(header=False)}. The columns are then called 0, 1, 2 and so on."
         )
     delimiter, best = max(candidates.items(), key=lambda pair: pair[1].fit)
     decimal = options.decimal or _decimal_mark(best.rows_below, file.name)
@@ -184,7 +185,7 @@ def _decimal_mark(rows: list[list[str]], name: str) -> str | None:
     if with_comma and not marks and unclear.intersection(with_comma):
         raise InputError(
             f"{name}: the comma in {min(unclear.intersection(with_comma))!r} could mark decimals or thousands. "
-            "Pass --decimal , or --decimal ."
+            f"If it marks decimals, pass {cure(decimal=',')}, and otherwise {cure(decimal='.')}."
         )
     return "." if marks == ["."] and with_comma else None
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import chardet
 
+from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.files import SourceFile
@@ -39,11 +40,13 @@ def as_utf8(file: SourceFile, encoding: str | None, scratch: Path) -> tuple[Sour
     if encoding or name != "cp1252":
         return converted, []
     words = [repr(cell.decode()) for cell in _non_ascii_cells(converted)]
-    return converted, [f"Read as Windows-1252, which gives {listing(words, 5)}. If that is wrong, pass --encoding."]
+    advice = f"If that is wrong, pass {cure(encoding=...)}."
+    return converted, [f"Read as Windows-1252, which gives {listing(words, 5)}. {advice}"]
 
 
 def not_in_encoding(file: SourceFile, encoding: str, cause: object) -> InputError:
-    return InputError(f"{file.name} is not in {encoding} ({cause}). Name its encoding, as in --encoding cp1251.")
+    advice = f"Pass {cure(encoding=...)} with its name, such as cp1251 or shift_jis."
+    return InputError(f"{file.name} is not in {encoding} ({cause}). {advice}")
 
 
 def _non_ascii_cells(file: SourceFile) -> list[bytes]:

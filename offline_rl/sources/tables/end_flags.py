@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from offline_rl.cures import cure
 from offline_rl.episodes.block import TERMINATED, TRUNCATED, UNFINISHED
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate
@@ -14,7 +15,7 @@ NEXT_OBS_MISMATCH = (
 )
 _RUN_OF_TERMINALS = (
     "Terminals that directly follow another, each of which makes a one-step episode: {}. If a run of terminals marks "
-    "one end, pass --boundaries last-terminal; if it ends nothing, --boundaries timeouts."
+    f"one end, pass {cure(boundaries='last-terminal')}; if it ends nothing, {cure(boundaries='timeouts')}."
 )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from offline_rl.cures import cure
 from offline_rl.episodes.sentinel_values import PlaceholderCount, PlaceholderCounter
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
@@ -51,8 +52,9 @@ def _placeholder_error(
         + ". That is likely a placeholder for a missing value: the column's other values lie between "
         + f"{counter.low[placeholder.element]:.6g} and {counter.high[placeholder.element]:.6g}. "
         + (f"The same goes for {listing(others)}. " if others else "")
-        + "Mend it, or pass --placeholders missing with --missing cut or --missing ffill:N. "
-        + "If it is a real value, pass --placeholders keep."
+        + f"Mend it, or pass {cure(placeholders='missing', missing='cut')} to leave such rows out, or "
+        + f"{cure(placeholders='missing', missing='ffill:3')} to repeat the last value for up to 3 rows. "
+        + f"If it is a real value, pass {cure(placeholders='keep')}."
     )
 
 

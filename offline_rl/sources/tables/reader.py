@@ -1,5 +1,6 @@
 """Groups a table's rows into episodes in two passes, with the rows on disk in between."""
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.distributed.engine import TaskRunner
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.sentinel_values import PlaceholderCounter
@@ -17,6 +19,7 @@ from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
+from offline_rl.sources.column_samples import ColumnSamples
 from offline_rl.sources.options import ROLES, ImportOptions
 from offline_rl.sources.space_inference import DeclaredSpaces, resolve_spaces
 from offline_rl.sources.tables.block_building import BlockBuilder
@@ -55,6 +58,7 @@ class Workspace:
     runner: TaskRunner
     parent_spaces: Mapping[str, AgentSpaces] | None = None
     """The spaces of the dataset that is being appended to."""
+    samples: ColumnSamples = dataclasses.field(default_factory=ColumnSamples)
 
 
 def read_table(
@@ -62,13 +66,13 @@ def read_table(
 ) -> Source:
     declared = declared or DeclaredSpaces()
     files = {stream.name: stream for stream in streams}
-    layout = plan_layout(streams, options, workspace.source)
+    layout = plan_layout(streams, options, workspace.samples)
     task_statistics = _partition_rows(streams, layout, workspace)
     seen = {key: name for statistics in task_statistics for key, name in statistics.columns.items()}
     if late_columns := [seen[key] for key in sorted(seen.keys() - map(column_key, layout.columns))]:
         # The first rows lacked these columns. If any of them has a role, the rows must be read again.
         first_roles = layout.roles
-        layout = plan_layout(streams, options, workspace.source, late_columns)
+        layout = plan_layout(streams, options, workspace.samples, late_columns)
         if layout.roles != first_roles:
             task_statistics = _partition_rows(streams, layout, workspace)
     if _terminal_is_step_limit(layout, task_statistics):
@@ -162,8 +166,8 @@ def _terminal_is_step_limit(layout: ColumnLayout, task_statistics: Sequence[Tabl
     if sum(statistics.rows for statistics in task_statistics) // spacing != terminals:
         (name,) = layout.roles["terminated"]
         raise InputError(
-            f"{name!r} is set where {layout.roles['done'][0]!r} is not. If it marks a step limit, pass --column "
-            f"truncated={name}; if nothing could have followed, --column terminated={name}."
+            f"{name!r} is set where {layout.roles['done'][0]!r} is not. If it marks a step limit, pass "
+            f"{column_cure(truncated=name)}; if nothing could have followed, {column_cure(terminated=name)}."
         )
     return True
 
@@ -228,11 +232,12 @@ def _layout_warnings(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
     if layout.grouping == "row" and options.episode_every is None:
         warnings.append(
             "No column says where episodes end, so each row is an episode of one step. "
-            "If the rows follow each other, pass --column episode=COLUMN, --episode-length N or --episode-every file."
+            f"If the rows follow each other, pass {column_cure(episode=...)}, {cure(episode_length=...)} or "
+            f"{cure(episode_every='file')}."
         )
     if not layout.roles.keys() & {"reward", "cost"} and "reward" not in options.columns:
         warnings.append(
-            "No column holds the reward, so the data can only be cloned. If one does, pass --column reward=COLUMN."
+            f"No column holds the reward, so the data can only be cloned. If one does, pass {column_cure(reward=...)}."
         )
     if categorical := [
         f"{field.source()} ({len(spaces.naming.vocabularies[field.name])} values)"
@@ -241,8 +246,9 @@ def _layout_warnings(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
     ]:
         warnings.append(f"These columns are read as categories: {listing(categorical)}.")
     if spaces.naming.numeric:
+        levels = [float(level) for level in spaces.naming.values_of("action")]
         warnings.append(
             f"The actions take few values, so they are choices: {listing(spaces.naming.vocabularies['action'])}. "
-            "If any number between would do, pass --action-space box:LOW:HIGH."
+            f"If any number between would do, pass {cure(action_space=f'box:{min(levels)}:{max(levels)}')}."
         )
     return warnings + layout.warnings

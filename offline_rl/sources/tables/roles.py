@@ -1,10 +1,11 @@
-"""Assigns a table's columns to roles, from the user's `--column` options and from conventional names."""
+"""Assigns a table's columns to roles, from the user's `columns` option and from conventional names."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
+from offline_rl.cures import column_cure
 from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.errors import InputError, suggestion
 from offline_rl.formatting import listing
@@ -49,7 +50,7 @@ _ALIASES = {
 }
 
 
-def assign_roles(names: Sequence[str], user_columns: Mapping[str, list[str]], source: str) -> dict[str, list[str]]:
+def assign_roles(names: Sequence[str], user_columns: Mapping[str, list[str]]) -> dict[str, list[str]]:
     """Returns the columns of each role that has any. An inverted flag keeps its `not:` prefix."""
     roles = {role: _match_patterns(names, role, patterns) for role, patterns in user_columns.items()}
     for pair in _ALTERNATIVES:
@@ -60,18 +61,31 @@ def assign_roles(names: Sequence[str], user_columns: Mapping[str, list[str]], so
             # Naming a column as an outcome does not take it from the role that its name suggests.
             taken = {name.removeprefix(INVERTED) for other in roles.keys() - {"outcome"} for name in roles[other]}
             # A time or a group may be an observation too, but only if the user says so.
-            roles[role] = _match_aliases([name for name in names if name not in taken], role, names, source)
+            roles[role] = _match_aliases([name for name in names if name not in taken], role, names)
     if lacking := [role for role in ("obs", "action") if not roles[role]]:
         to_name = list(lacking)
         if not roles.get("reward") and not roles.get("cost"):
             to_name.append("reward")
         problem = f"Cannot tell which columns hold the {' and the '.join(lacking)}"
-        raise _unclear_roles_error(problem, to_name, names, source, user_columns)
+        raise _unclear_roles_error(problem, to_name, names)
     if roles["next_obs"] and len(roles["next_obs"]) != len(roles["obs"]):
         raise InputError(
             f"next_obs ({listing(roles['next_obs'])}) must have a column for each of obs ({listing(roles['obs'])}). "
-            "Name them, or pass --column next_obs= to leave them out."
+            f"Name them, or pass {column_cure(next_obs=[])} to leave them out."
         )
+    return {role: columns for role, columns in roles.items() if columns}
+
+
+def likely_roles(names: Sequence[str], user_columns: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """As many roles as can be told, for a table whose import was refused."""
+    roles: dict[str, list[str]] = {}
+    for role in dict.fromkeys([*user_columns, *_ALIASES]):
+        taken = {name.removeprefix(INVERTED) for columns in roles.values() for name in columns}
+        with suppress(InputError):
+            if role in user_columns:
+                roles[role] = _match_patterns(names, role, user_columns[role])
+            elif not any(role in pair and any(map(roles.get, pair)) for pair in _ALTERNATIVES):
+                roles[role] = _match_aliases([name for name in names if name not in taken], role, names)
     return {role: columns for role, columns in roles.items() if columns}
 
 
@@ -117,10 +131,12 @@ def _match_patterns(names: Sequence[str], role: str, patterns: list[str]) -> lis
         else:
             matches = [name for name_key, name in by_key.items() if fnmatchcase(name_key, key)]
         if not matches:
-            raise InputError(f"--column {role}={pattern}: there is no such column. {suggestion(pattern, names)}")
+            raise InputError(f"For {role}, there is no such column as {pattern!r}. {suggestion(pattern, names)}")
         columns += [prefix + name for name in _numbered_in_order(matches)]
     if len(columns) > 1 and role not in _MULTI_COLUMN_ROLES:
-        raise InputError(f"--column {role} takes one column, but got {listing(columns)}.")
+        raise InputError(
+            f"The role {role} takes one column, but got {listing(columns)}. Pass {column_cure(**{role: ...})}."
+        )
     return list(dict.fromkeys(columns))
 
 
@@ -129,7 +145,7 @@ def _numbered_in_order(names: list[str]) -> list[str]:
     return sorted(names, key=natural_order) if len({re.sub(r"\d+", "", name) for name in names}) == 1 else names
 
 
-def _match_aliases(unassigned: Sequence[str], role: str, names: Sequence[str], source: str) -> list[str]:
+def _match_aliases(unassigned: Sequence[str], role: str, names: Sequence[str]) -> list[str]:
     normalised = {name: re.sub(r"[\s.\-/\[\]]+", "_", column_key(name)).strip("_") for name in unassigned}
     candidates = []
     for alias in aliases(role):
@@ -147,20 +163,12 @@ def _match_aliases(unassigned: Sequence[str], role: str, names: Sequence[str], s
             candidates.append((stem, [prefix + name for name in _numbered_in_order(matches)]))
     if len(candidates) > 1 and candidates[0][0] != role and role in ("episode", "obs", "action", "reward"):
         either = " or ".join(listing(columns, 3) for _, columns in candidates)
-        raise _unclear_roles_error(f"The {role} could be in {either}", [role], names, source, {})
+        raise _unclear_roles_error(f"The {role} could be in {either}", [role], names)
     return candidates[0][1] if candidates else []
 
 
-def _unclear_roles_error(
-    problem: str, roles: list[str], names: Sequence[str], source: str, user_columns: Mapping[str, list[str]]
-) -> InputError:
-    user_flags = [
-        f"--column {shlex.quote(f'{role}=' + ','.join(patterns))}"
-        for role, patterns in user_columns.items()
-        if patterns
-    ]
-    flags = " ".join([*user_flags, *(f"--column {role}=COLUMNS" for role in roles)])
+def _unclear_roles_error(problem: str, roles: list[str], names: Sequence[str]) -> InputError:
     return InputError(
-        f"{problem}. The columns are: {listing(names, 200)}. Name them, each as a name, a comma list or a glob:\n"
-        f"  offline-rl datasets import {shlex.quote(source)} --name NAME {flags}"
+        f"{problem}. The columns are: {listing(names, 200)}. "
+        f"Pass {column_cure(**dict.fromkeys(roles, ...))}, each with a name, a comma list or a glob."
     )

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
+from offline_rl.cures import column_cure
 from offline_rl.episodes.sentinel_values import PlaceholderCounter, placeholder_mask
 from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import Array
@@ -176,9 +177,10 @@ class Partitioner:
             elif role == "step":
                 written = rows.column(name)
                 columns[role] = steps = cells.as_numbers(written, name, rows.locate).astype(np.float64)
-                problem = f"but steps are whole numbers. If it is a time, pass --column step= --column time={name}."
+                as_time = column_cure(step=[], time=name)
+                problem = f"but steps are whole numbers. If it is a time, pass {as_time}."
                 cells.refuse(written, np.isinf(steps) | (np.floor(steps) < steps), name, rows.locate, problem)
-                cells.refuse_inexact(written, steps, name, rows.locate, f"Pass --column step= --column time={name}.")
+                cells.refuse_inexact(written, steps, name, rows.locate, f"Pass {as_time}.")
             elif role in FLAG_ROLES:
                 flag_name = name.removeprefix(INVERTED)
                 written = rows.column(flag_name, required=False)

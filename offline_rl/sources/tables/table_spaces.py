@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
+from offline_rl.cures import cure
 from offline_rl.episodes.source_table_naming import PACKED_LEAF, TableNaming, column_key
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, Space, category_counts, describe
 from offline_rl.errors import InputError
@@ -26,7 +27,8 @@ _MIN_SPAN_PER_LEVEL = 10
 _MAX_FLOAT_LEVELS = 12
 _MIN_ROWS_PER_LEVEL = 10
 _WHOLE_FLOATS_WARNING = (
-    "The actions are whole numbers, so they are choices. If any number would do, pass --action-space box:LOW:HIGH."
+    "The actions are whole numbers, so they are choices. "
+    f"If any number would do, pass {cure(action_space=...)} with box:LOW:HIGH."
 )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.cures import cure
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import Locate, first_row
 from offline_rl.errors import InputError
@@ -16,7 +17,7 @@ from offline_rl.sources.tables.timestamps import NO_TIME
 HOUR = 3_600_000_000
 _DAY = 24 * HOUR
 _OFFSET = r":\d\d(?:[.,]\d+)?\s*(?:(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?|Z|UTC|GMT)\s*$"
-CLOCK_CHANGE = "The clocks may have gone back then. Name the zone, as in --timezone Europe/Berlin."
+CLOCK_CHANGE = f"The clocks may have gone back then. Pass {cure(timezone=...)} with a zone such as Europe/Berlin."
 
 
 def written_offsets(column: pa.Array, times: Array, time_format: str | None) -> Array:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import any_in_row, first_row
 from offline_rl.errors import InputError
@@ -194,7 +195,7 @@ class TrajectorySplitter:
         if self._layout.grouping == "episode" and rows.ordered_by is None and "next_obs" not in self._layout.roles:
             warning = (
                 "Episodes that go on in another file, and were joined in the files' order: {}. If ids start again in "
-                "each file, pass --episode-every file."
+                f"each file, pass {cure(episode_every='file')}."
             )
             self._warning_counts.add_rows(warning, together & _changes(rows.values["file"]), rows.locate)
         return outages
@@ -207,9 +208,12 @@ class TrajectorySplitter:
         shown = f"{value:.0f}" if role == "step" else np.datetime64(int(value), "us").item()
         hint = ""
         if rows.values.keys().isdisjoint({"group", "agent"}):
-            hint = " If several units or agents share the table, pass --column group=COLUMN or agent=COLUMN."
+            hint = (
+                f" If several units share the table, pass {column_cure(group=...)}; "
+                f"for several agents, {column_cure(agent=...)}."
+            )
         if rows.values["file"][row] != rows.values["file"][row + 1] and self._layout.grouping != "episode":
-            hint += " If each file is a run, pass --episode-every file."
+            hint += f" If each file is a run, pass {cure(episode_every='file')}."
         elif role == "time" and self._options.timezone is None and near_a_clock_change(np.array([value]))[0]:
             hint = f" {CLOCK_CHANGE}"
         raise InputError(
@@ -242,7 +246,8 @@ class TrajectorySplitter:
         bridged = compared & ~outages
         if "step" not in rows.values and bridged.any():
             warning = (
-                f"Gaps of over {_LONG_GAP_FACTOR} times the usual one within an episode: {{}}. --max-gap cuts there."
+                f"Gaps of over {_LONG_GAP_FACTOR} times the usual one within an episode: {{}}. "
+                f"{cure(max_gap=...)} cuts there."
             )
             long_gaps = bridged & (changes > _LONG_GAP_FACTOR * np.median(changes[bridged]))
             self._warning_counts.add_rows(warning, long_gaps, rows.locate)
@@ -258,8 +263,8 @@ class TrajectorySplitter:
             row = int(switches.argmax())
             raise InputError(
                 f"Two files cover the same time, so their rows would take turns: {rows.locate(row)} and "
-                f"{rows.locate(row + 1)}. If each is a run, pass --episode-every file. If each is a unit, put them in "
-                "folders such as unit=north/, and pass --column group=unit."
+                f"{rows.locate(row + 1)}. If each is a run, pass {cure(episode_every='file')}. If each is a unit, "
+                f"put them in folders such as unit=north/, and name that column with {column_cure(group=...)}."
             )
 
     def _skipped_steps(self, skips: Array) -> Array:
@@ -268,8 +273,8 @@ class TrajectorySplitter:
             raise InputError(
                 f"In {rows.describe_trajectory(row)}, step {rows.values['step'][row] + 1:.0f} is missing after "
                 f"{rows.locate(row)}. "
-                "Pass --missing cut to end the episode there or, if the column only puts the rows in order, "
-                f"--column step= --column time={self._layout.roles['step'][0]}."
+                f"Pass {cure(missing='cut')} to end the episode there or, if the column only puts the rows in order, "
+                f"{column_cure(step=[], time=self._layout.roles['step'][0])}."
             )
         self._warning_counts.add_rows("Missing steps, at which episodes were cut: {}.", skips, rows.locate)
         return skips
@@ -289,7 +294,8 @@ class TrajectorySplitter:
             problem = "missing, NaN or a placeholder" if field.name in self._layout.placeholders else "missing or NaN"
             raise InputError(
                 f"{field.source(int(self._missing[field][row].argmax()))!r} is {problem} at {rows.locate(row)}. "
-                "Mend it, or pass --missing ffill:N to repeat the last value, or --missing cut to leave the row out."
+                f"Mend it, or pass {cure(missing='ffill:3')} to repeat the last value for up to 3 rows, or "
+                f"{cure(missing='cut')} to leave the row out."
             )
         dropped = incomplete | (closing & _preceding(incomplete))
         self._warning_counts.add_rows(

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.cures import column_cure, cure
 from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
@@ -38,7 +39,7 @@ def refuse_episode_column(unused: Mapping[str, pa.Array]) -> None:
         if 1 < distinct < len(codes) and (is_episode_name or runs == distinct <= len(codes) / 2):
             raise InputError(
                 f"No column is named as the episode, but rows share their {name!r}. If those follow each other, pass "
-                f"--column episode={name}. If every row is a separate decision, pass --episode-every row."
+                f"{column_cure(episode=name)}. If every row is a separate decision, pass {cure(episode_every='row')}."
             )
 
 
@@ -64,5 +65,5 @@ def refuse_group_column(unused: Mapping[str, pa.Array], observations: Array, tim
         if np.mean(is_smoother) >= 0.5:
             raise InputError(
                 f"The rows take turns between the values of {name!r}, and each has observations of its own. If those "
-                f"are separate units, pass --column group={name}. If not, pass --column group= to say so."
+                f"are separate units, pass {column_cure(group=name)}. If not, pass {column_cure(group=[])} to say so."
             )

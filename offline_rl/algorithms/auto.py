@@ -14,6 +14,8 @@ Family = Literal["constant", "reward_model", "iql", "cql", "marwil"]
 class Auto(Algorithm):
     """Trains candidates that suit the data, and keeps the best, or a clone if none is clearly better than the log."""
 
+    purpose: ClassVar[str] = "Tries the algorithms that suit the data, and keeps the best."
+
     # Each candidate has its own. A ClassVar removes the inherited field from the settings.
     learning_rate: ClassVar[float] = 1e-3  # type: ignore[misc]
     schedule: ClassVar[Literal["cosine", "constant"]] = "cosine"  # type: ignore[misc]

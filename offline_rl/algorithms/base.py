@@ -105,6 +105,10 @@ def frozen(network: nn.Module) -> Iterator[None]:
 class Algorithm(Settings, ABC):
     """An algorithm's settings. A subclass adds its own as fields, and builds its objective."""
 
+    purpose: ClassVar[str] = ""
+    """When to choose it, in one line for users."""
+    single_decisions: ClassVar[bool] = False
+    """Whether it is meant for logs in which each episode is one step."""
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs", "returns"})
     """The groups of batch keys to make: `next_obs`, `returns`, and `next_action` with `next_obs`. All need rewards."""
 

@@ -10,6 +10,7 @@ from offline_rl.models.networks import Networks
 class BC(Algorithm):
     """Imitates the recorded actions, by minimising -log π(a|s). It needs no rewards."""
 
+    purpose: ClassVar[str] = "Copies the recorded behaviour."
     needs: ClassVar[frozenset[str]] = frozenset()
     # BC ignores rewards. A ClassVar removes the inherited field from its settings.
     discount: ClassVar[float] = 1.0  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """The best constant action: a baseline among the candidates of `auto`."""
 
 import copy
+from typing import ClassVar
 
 from torch import nn
 
@@ -15,6 +16,8 @@ _LEARNING_RATE = 1e-2
 
 class ConstantAction(RewardModel):
     """`RewardModel`, with a policy that ignores the state."""
+
+    purpose: ClassVar[str] = "Takes one action everywhere, the best on the whole: a baseline."
 
     def build(self, networks: Networks) -> Objective:
         return _ConstantObjective(self, networks)

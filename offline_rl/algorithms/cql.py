@@ -32,6 +32,7 @@ class CQL(RewardAlgorithm):
     the sum by sampling. Kumar et al. 2020, "Conservative Q-Learning for Offline Reinforcement Learning".
     """
 
+    purpose: ClassVar[str] = "Improves on mixed or poor data, above all with discrete actions."
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
     conservative_weight: NonNegativeFloat | None = None

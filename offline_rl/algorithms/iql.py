@@ -24,6 +24,7 @@ class IQL(RewardAlgorithm):
     mean square of Q - V. Kostrikov et al. 2021, "Offline Reinforcement Learning with Implicit Q-Learning".
     """
 
+    purpose: ClassVar[str] = "Pieces good steps together from mixed or poor data."
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
     learning_rate: PositiveFloat = 3e-4

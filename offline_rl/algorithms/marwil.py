@@ -20,6 +20,7 @@ class MARWIL(RewardAlgorithm):
     Wang et al. 2018, "Exponentially Weighted Imitation Learning for Batched Historical Data".
     """
 
+    purpose: ClassVar[str] = "Copies the better of the recorded actions. Quick, and stays close to the log."
     needs: ClassVar[frozenset[str]] = frozenset({"returns"})
 
     beta: NonNegativeFloat = 1.0

@@ -20,6 +20,7 @@ class ReBRAC(TD3Settings):
     β₂ |π(s') - a'|². Tarasov et al. 2023, "Revisiting the Minimalist Approach to Offline Reinforcement Learning".
     """
 
+    purpose: ClassVar[str] = "Improves continuous actions near the recorded ones, if you can tune its penalty."
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs", "next_action"})
 
     actor_penalty: NonNegativeFloat = 0.05

@@ -27,6 +27,8 @@ class RewardModel(RewardAlgorithm):
     for one lucky reward. In episodes of several steps it fits the return-to-go, and improves on the log by one step.
     """
 
+    purpose: ClassVar[str] = "Takes the action with the highest predicted reward, for single decisions."
+    single_decisions: ClassVar[bool] = True
     needs: ClassVar[frozenset[str]] = frozenset({"returns"})
 
     prior_weight: NonNegativeFloat = 0.03

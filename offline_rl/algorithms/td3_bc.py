@@ -1,5 +1,7 @@
 """TD3 with a behaviour-cloning term in the actor's loss."""
 
+from typing import ClassVar
+
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
@@ -13,6 +15,8 @@ class TD3BC(TD3Settings):
 
     Fujimoto and Gu 2021, "A Minimalist Approach to Offline Reinforcement Learning".
     """
+
+    purpose: ClassVar[str] = "Improves continuous actions, and stays near the recorded ones."
 
     alpha: NonNegativeFloat = 2.5
     """Weight of the Q term against the behaviour-cloning term. 0 gives BC."""

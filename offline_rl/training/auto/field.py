@@ -18,14 +18,14 @@ from offline_rl.algorithms.reward_model import RewardModel
 from offline_rl.code_references import Spec
 from offline_rl.config.job import EvaluationSettings, Job
 from offline_rl.connectors.action_layout import ActionLayout
-from offline_rl.connectors.action_pieces import ChooseAction, UnsquashActions
+from offline_rl.connectors.action_pieces import ChooseAction
 from offline_rl.connectors.module_pipelines import describe, make_connectors
-from offline_rl.connectors.piece import Setup
 from offline_rl.connectors.pipeline import DEFAULTS, as_piece
 from offline_rl.connectors.target_pieces import OutcomePenalty
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.storage.dataset import Dataset
+from offline_rl.training.algorithm_choice import takes_actions_of
 
 _QUICK_CRITICS_RATE = 1e-3
 """At IQL's default rate, values do not reach back over a long horizon within a short round."""
@@ -64,16 +64,6 @@ def _by_caution(layout: ActionLayout, one_step: bool) -> Iterator[Candidate]:
             yield Candidate(f"{level} {family}".strip(), algorithm, family)
 
 
-def _suits(algorithm: Algorithm, dataset: Dataset) -> bool:
-    try:
-        for spaces in dataset.spaces.values():
-            scaled = UnsquashActions().build(Setup(spaces.observation, spaces.action))
-            algorithm.for_actions(ActionLayout(scaled))
-    except InputError:
-        return False
-    return True
-
-
 def challengers(auto: Auto, dataset: Dataset, outcome_prices: Mapping[str, float]) -> list[Candidate]:
     """Every candidate but the clone. `outcome_prices` has the reward's deviation over each limited column's."""
     layout = ActionLayout(next(iter(dataset.spaces.values())).action)
@@ -81,7 +71,7 @@ def challengers(auto: Auto, dataset: Dataset, outcome_prices: Mapping[str, float
     field = [
         Candidate(candidate.name, candidate.algorithm.model_copy(update={"discount": auto.discount}), candidate.family)
         for candidate in _by_caution(layout, one_step)
-        if candidate.family in auto.among and _suits(candidate.algorithm, dataset)
+        if candidate.family in auto.among and takes_actions_of(candidate.algorithm, dataset)
     ]
     if not field:
         raise InputError(f"No kind of candidate in algorithm.among suits {dataset.reference}. Add iql or marwil.")

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import uuid
-from collections import defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -33,12 +32,6 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "browser" in item.fixturenames:
-            item.add_marker("charts")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
@@ -53,13 +46,6 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"
-
-
-@pytest.fixture(autouse=True)
-def _skip_charts(request, monkeypatch):
-    """Drawing a report's charts takes longer than most of these runs train, so only marked tests do it."""
-    if not request.node.get_closest_marker("charts"):
-        monkeypatch.setattr("offline_rl.reports.run_report._charts", lambda content: defaultdict(list))
 
 
 @pytest.fixture(params=KINDS)

@@ -10,8 +10,6 @@ import pytest
 import offline_rl as orl
 from offline_rl.jobs import demo
 
-pytestmark = pytest.mark.charts
-
 ROOT = Path(__file__).parents[1]
 JOBS = sorted(ROOT.glob("pipelines/*.yaml"))
 

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from offline_rl.evaluation.off_policy.results import Assessment
+from offline_rl.evaluation.off_policy.results import TITLES, Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
-from offline_rl.evaluation.statistics import SplitErrors, over_seeds, paired_difference
+from offline_rl.evaluation.statistics import Interval, SplitErrors, over_seeds, paired_difference
+from offline_rl.reports.wording import short_paths
 from offline_rl.runs.ranking_measures import MEASURE_TITLES, Measure, errors_of, is_doubted, score_by
 from offline_rl.runs.run import Run
+from offline_rl.runs.verdicts import mismatch_with_log, verdict_fields
 
 _MAX_PAIRED_GROUPS = 5
+_FALLBACK_MEASURES: tuple[Measure, ...] = ("return", "gain", "fqe", "loss")
 _IGNORED_KEYS = ("training.seed", "fingerprint", "sweep")
 
 
@@ -63,7 +66,7 @@ def group_labels(runs: Sequence[Run]) -> list[str]:
             labels.append(name)
             continue
         settings = differing_settings(same_algorithm)[same_algorithm.index(run)]
-        details = ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())
+        details = ", ".join(f"{key.rpartition('.')[2]}={short_paths(value)}" for key, value in settings.items())
         labels.append(f"{name} ({details if 0 < len(details) <= 60 else run.path.name})")
     counts = Counter(labels)
     return [f"{label} ({number})" if counts[label] > 1 else label for number, label in enumerate(labels, 1)]
@@ -72,8 +75,19 @@ def group_labels(runs: Sequence[Run]) -> list[str]:
 class _RunResults(NamedTuple):
     """The results by which one run is compared."""
 
+    run: Run
     evaluation: Evaluation | None
     assessment: Assessment | None
+    rollout_gain: Interval | None
+    """The verdict's gain, if rollouts decide it."""
+
+
+class _Score(NamedTuple):
+    interval: Interval
+    doubted: bool
+    errors: SplitErrors | None
+    conditions: str
+    """What must be equal for two scores to be comparable."""
 
 
 def _comparable_results(runs: Sequence[Run]) -> list[_RunResults]:
@@ -81,7 +95,13 @@ def _comparable_results(runs: Sequence[Run]) -> list[_RunResults]:
     assessments = [run.assessment for run in runs]
     if len({assessment.conditions if assessment else None for assessment in assessments}) > 1:
         assessments = _shared_assessments(runs) or assessments
-    return [_RunResults(run.evaluation, assessment) for run, assessment in zip(runs, assessments, strict=True)]
+    results = []
+    for run, assessment in zip(runs, assessments, strict=True):
+        evaluation = run.evaluation
+        verdict = verdict_fields(run.record, evaluation, None)["verdict"]
+        gain = Interval(**verdict["gain"]) if verdict and verdict["gain"] else None
+        results.append(_RunResults(run, evaluation, assessment, gain))
+    return results
 
 
 def _shared_assessments(runs: Sequence[Run]) -> list[Assessment | None]:
@@ -110,84 +130,117 @@ def comparison(runs: Sequence[Run]) -> dict[str, Any] | None:
         return None
     group_indices = group_by_job(runs)
     results = _comparable_results(runs)
-    measure = _choose_measure(runs, results)
+    measure, scores = _choose_scores(results)
     first_runs = [runs[indices[0]] for indices in group_indices]
-    scores = [score_by(measure, *result) if measure else None for result in results]
-    groups: list[dict[str, Any]] = []
-    for number, (indices, label, settings) in enumerate(
-        zip(group_indices, group_labels(first_runs), differing_settings(first_runs), strict=True)
-    ):
-        group_scores = [scores[index] for index in indices]
-        known_scores = [score for score in group_scores if score is not None]
-        doubted = measure is not None and any(is_doubted(measure, results[index].assessment) for index in indices)
-        groups.append(
-            {
-                "label": label,
-                "number": number,
-                "runs": [str(runs[index].path) for index in indices],
-                "seeds": [runs[index].record.job["training"]["seed"] for index in indices],
-                "scores": [None if score is None else score.value for score in group_scores],
-                "score": over_seeds(known_scores).model_dump() if known_scores else None,
-                "doubted": doubted,
-                "settings": settings,
-            }
+    groups = [
+        {"label": label, "number": number, **_group(indices, results, scores), "settings": settings}
+        for number, (indices, label, settings) in enumerate(
+            zip(group_indices, group_labels(first_runs), differing_settings(first_runs), strict=True)
         )
-    groups.sort(key=lambda group: _rank_key(group, measure))
-    scored = [result for result, score in zip(results, scores, strict=True) if score]
-    same_conditions = len({_conditions(result, measure) for result in scored}) <= 1
+    ]
+    sign = -1 if measure == "loss" else 1
+    groups.sort(key=lambda group: (group["doubted"], -sign * group["score"]["value"]) if group["score"] else (2, 0))
+    same_conditions = len({score.conditions for score in scores if score}) <= 1
     logged = None
-    if scored and same_conditions and measure not in ("return", "gain", "loss") and scored[0].assessment:
-        logged = scored[0].assessment.logged
+    if same_conditions and measure in TITLES:
+        scored = next(result for result, score in zip(results, scores, strict=True) if score)
+        logged = scored.assessment.logged if scored.assessment else None
     return {
         "logged": logged.model_dump() if logged else None,
         "measure": measure,
         "title": MEASURE_TITLES[measure] if measure else None,
         "same_conditions": same_conditions,
         "one_seed": any(len(group["seeds"]) == 1 for group in groups),
+        "winner": _best_run(groups[0], sign) if same_conditions else None,
         "groups": groups,
-        "pairs": _paired_differences(groups, group_indices, results, measure) if measure and same_conditions else [],
+        "pairs": _paired_differences(groups, group_indices, scores) if same_conditions else [],
     }
 
 
-def _rank_key(group: dict[str, Any], measure: Measure | None) -> tuple[int, float]:
-    if not group["score"]:
-        return 2, 0
-    sign = 1 if measure == "loss" else -1
-    return 1 if group["doubted"] else 0, sign * group["score"]["value"]
+def _group(indices: Sequence[int], results: Sequence[_RunResults], scores: Sequence[_Score | None]) -> dict[str, Any]:
+    members = [results[index] for index in indices]
+    group_scores = [scores[index] for index in indices]
+    known = [score for score in group_scores if score]
+    return {
+        "runs": [str(member.run.path) for member in members],
+        "seeds": [member.run.record.job["training"]["seed"] for member in members],
+        "scores": [score.interval.value if score else None for score in group_scores],
+        "verdicts": [member.run.verdict_by(member.evaluation, member.assessment) for member in members],
+        "score": over_seeds([score.interval for score in known]).model_dump() if known else None,
+        "doubted": any(score.doubted for score in known),
+    }
+
+
+def _best_run(group: Mapping[str, Any], sign: int) -> str | None:
+    if group["doubted"]:
+        return None
+    scores = {run: sign * score for run, score in zip(group["runs"], group["scores"], strict=True) if score is not None}
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def _paired_differences(
-    groups: Sequence[dict[str, Any]],
-    group_indices: Sequence[list[int]],
-    results: Sequence[_RunResults],
-    measure: Measure,
+    groups: Sequence[dict[str, Any]], group_indices: Sequence[list[int]], scores: Sequence[_Score | None]
 ) -> list[dict[str, Any]]:
     """The score difference on the same episodes, for every pair among the top groups that are not doubted."""
     paired: dict[str, list[tuple[float, SplitErrors]]] = {}
     for group in groups:
-        group_results = [results[index] for index in group_indices[group["number"]]]
-        seed_scores = [(score_by(measure, *result), errors_of(measure, *result)) for result in group_results]
-        if not group["doubted"] and all(score and errors for score, errors in seed_scores):
-            paired[group["label"]] = [(score.value, errors) for score, errors in seed_scores if score and errors]
+        seed_scores = [scores[index] for index in group_indices[group["number"]]]
+        with_errors = [(score.interval.value, score.errors) for score in seed_scores if score and score.errors]
+        if not group["doubted"] and len(with_errors) == len(seed_scores):
+            paired[group["label"]] = with_errors
     return [
         {"first": first, "second": second, "difference": paired_difference(paired[first], paired[second]).model_dump()}
         for first, second in combinations(list(paired)[:_MAX_PAIRED_GROUPS], 2)
     ]
 
 
-def _choose_measure(runs: Sequence[Run], results: Sequence[_RunResults]) -> Measure | None:
-    """The measure that the most runs have. On a tie the jobs' `rank_by` wins, if they all agree on it."""
-    requested = {run.record.ranked_by for run in runs}
-    is_running_log = any(
-        result.assessment and result.assessment.terms.measure == "reward_per_step" for result in results
-    )
-    candidates: list[Measure] = [measure for measure in requested if measure and len(requested) == 1]
-    candidates += ["return", "gain", "fqe", "loss"] if is_running_log else ["return", "fqe", "loss"]
-    counts = [sum(score_by(measure, *result) is not None for result in results) for measure in candidates]
-    return candidates[counts.index(max(counts))] if any(counts) else None
+def _choose_scores(results: Sequence[_RunResults]) -> tuple[Measure | None, list[_Score | None]]:
+    """By the `rank_by` that all the jobs name, and else by the number that the verdicts go by.
+
+    If no verdict has a gain, it takes the measure that the most runs have.
+    """
+    requested = {result.run.record.job["evaluation"]["rank_by"] for result in results}
+    if len(requested) == 1 and (asked := requested.pop()) != "auto":
+        scores = [_score(asked, result) for result in results]
+        if any(scores):
+            return asked, scores
+    deciding = {_verdict_measure(result) for result in results}
+    if "gain" in deciding:
+        return "gain", [_verdict_gain(result) for result in results]
+    if "return" in deciding:
+        return "return", [_score("return", result, _has_too_few_rollouts(result)) for result in results]
+    measure = max(_FALLBACK_MEASURES, key=lambda measure: sum(bool(_score(measure, result)) for result in results))
+    scores = [_score(measure, result) for result in results]
+    return measure if any(scores) else None, scores
 
 
-def _conditions(result: _RunResults, measure: Measure | None) -> str:
-    if measure == "return" and result.evaluation:
-        return repr(result.evaluation.conditions)
-    return repr(result.assessment.conditions if result.assessment else None)
+def _verdict_measure(result: _RunResults) -> Measure | None:
+    """Rollouts' returns rank runs as their gains do, unless the gain is per step."""
+    if result.rollout_gain:
+        return "return" if result.run.record.terms.measure == "return" else "gain"
+    return "gain" if result.assessment and not is_doubted("gain", result.assessment) else None
+
+
+def _has_too_few_rollouts(result: _RunResults) -> bool:
+    """Whether its rollouts are comparable with the log, and still give no verdict."""
+    record = result.run.record
+    if result.evaluation is None or result.rollout_gain or record.dataset["mean_return"] is None:
+        return False
+    return mismatch_with_log(record, result.evaluation) is None
+
+
+def _verdict_gain(result: _RunResults) -> _Score | None:
+    if result.evaluation is None or result.rollout_gain is None:
+        return _score("gain", result)
+    conditions = result.evaluation.conditions, result.run.record.dataset["fingerprint"]
+    return _Score(result.rollout_gain, False, None, repr(conditions))
+
+
+def _score(measure: Measure, result: _RunResults, doubted: bool = False) -> _Score | None:
+    evaluation, assessment = result.evaluation, result.assessment
+    source = evaluation if measure == "return" else assessment
+    interval = score_by(measure, evaluation, assessment)
+    if source is None or interval is None:
+        return None
+    errors = errors_of(measure, evaluation, assessment)
+    return _Score(interval, doubted or is_doubted(measure, assessment), errors, repr(source.conditions))

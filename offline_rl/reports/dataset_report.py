@@ -1,7 +1,6 @@
 """The report of a dataset: its returns, lengths and ends, and what its observations and actions cover."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,9 @@ from gymnasium.spaces import Box
 from offline_rl.episodes.spaces import AgentSpaces, Array, Leaf, categories, shape_of
 from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.datasets import Reference, open_dataset
-from offline_rl.reports.html_pages import page_path, render_template, write_page
+from offline_rl.reports.fragments import dataset_fragment
+from offline_rl.reports.html_pages import page_path, write_page
+from offline_rl.secret_redaction import hide_in_document
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import episode_table
 
@@ -25,7 +26,7 @@ def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None, forc
     """Writes an HTML page on a dataset, with the JSON beside it: by default as NAME-report.html, here."""
     opened = open_dataset(dataset)
     episodes = episode_table(opened.index)
-    summary = opened.summary()
+    summary = hide_in_document(opened.summary())
     distributions = {"Return": opened.returns(), "Length in steps": episodes["length"].to_numpy()}
     ends = {"title": "How trajectories end", "labels": list(summary["ends"]), "counts": list(summary["ends"].values())}
     content = {
@@ -33,7 +34,8 @@ def report_dataset(dataset: Reference, *, out: AnyPath | str | None = None, forc
         "episodes": [*(_histogram(title, values) for title, values in distributions.items() if len(values)), ends],
         "coverage": [_coverage(opened, number) for number in range(len(opened.manifest.spaces))],
     }
-    return write_page(page_path(out or f"{opened.name or 'dataset'}-report.html", force), content, _render)
+    page = page_path(out or f"{opened.name or 'dataset'}-report.html", force)
+    return write_page(page, content, opened.name or opened.path.name, dataset_fragment(content))
 
 
 def _histogram(title: str, values: Array) -> dict[str, Any]:
@@ -94,9 +96,3 @@ def _leaf_charts(name: str, leaf: Leaf, values: Array, spaces: AgentSpaces) -> l
             title += f", the {_MAX_BARS} most frequent of {count:,}"
         charts.append({"title": title, "labels": labels, "counts": counts[most_frequent].tolist()})
     return charts
-
-
-def _render(content: Mapping[str, Any]) -> str:
-    from offline_rl.reports.charts import count_chart
-
-    return render_template("dataset.html", **content, draw=lambda distributions: list(map(count_chart, distributions)))

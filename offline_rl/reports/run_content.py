@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from offline_rl.errors import InputError
+from offline_rl.fs.paths import AnyPath
 from offline_rl.reports.comparison import comparison, group_by_job, group_labels
+from offline_rl.reports.curves import curves_of
 from offline_rl.runs.ranking_measures import MEASURE_TITLES, score_by
-from offline_rl.runs.run import Run
+from offline_rl.runs.run import Run, open_run
+from offline_rl.secret_redaction import hide_in_document
 
-_MAX_CURVE_POINTS = 500
+
+def distinct_runs(runs: Sequence[Run | AnyPath | str]) -> list[Run]:
+    if not runs:
+        raise InputError("A report needs at least one run.")
+    return list({str(run.path): run for run in map(open_run, runs)}.values())
 
 
 def report_content(runs: Sequence[Run], notes: Sequence[str]) -> dict[str, Any]:
@@ -18,11 +26,12 @@ def report_content(runs: Sequence[Run], notes: Sequence[str]) -> dict[str, Any]:
         for index in indices:
             run = runs[index]
             seed = f", seed {run.record.job['training']['seed']}" if len(indices) > 1 else ""
-            contents[index] = {"label": label + seed, "group": number, **_run_content(run)}
+            contents[index] = hide_in_document({"label": label + seed, "group": number, **_run_content(run)})
+            contents[index]["curves"] = curves_of(run.metrics())
     return {
         "verdict": contents[0]["verdict"] if len(runs) == 1 else None,
-        "notes": list(notes),
-        "comparison": comparison(runs),
+        "notes": hide_in_document(list(notes)),
+        "comparison": hide_in_document(comparison(runs)),
         "runs": [contents[index] for index in range(len(runs))],
     }
 
@@ -40,20 +49,4 @@ def _run_content(run: Run) -> dict[str, Any]:
         "ranking": ranking,
         "evaluations": [evaluation.model_dump(mode="json", exclude={"returns"}) for evaluation in run.evaluations()],
         "assessments": [past_assessment.model_dump(mode="json") for past_assessment in run.assessments()],
-        "curves": _curves(run.metrics()),
     }
-
-
-def _curves(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, list[float]]]:
-    """Each metric against the update count. Long curves are thinned, always keeping the last point."""
-    points: dict[str, list[tuple[float, float]]] = {}
-    for row in rows:
-        for name, value in row.items():
-            if name != "update" and value is not None:
-                points.setdefault(name, []).append((row["update"], value))
-    curves = {}
-    for name, curve in points.items():
-        stride = len(curve) // _MAX_CURVE_POINTS + 1
-        thinned = curve[::-stride][::-1]
-        curves[name] = {"updates": [update for update, _ in thinned], "values": [value for _, value in thinned]}
-    return curves

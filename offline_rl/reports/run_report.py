@@ -1,18 +1,22 @@
 """The report of one run or several."""
 
-import base64
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from offline_rl.errors import InputError, warn
 from offline_rl.fs.paths import AnyPath
-from offline_rl.reports.html_pages import page_path, render_template, write_page
-from offline_rl.reports.run_content import report_content
-from offline_rl.runs.run import ANIMATION_FILE, Run, open_run
+from offline_rl.reports.html_pages import page_path, write_page
+from offline_rl.reports.run_content import distinct_runs, report_content
+from offline_rl.reports.run_views import render_runs
+from offline_rl.reports.wording import in_python, short_paths
+from offline_rl.runs.run import Run
 
-_MAX_RUNS_IN_FULL = 4
+_FILE_NAME = "report.html"
 
 
 def report(
@@ -23,17 +27,12 @@ def report(
     By default it goes into a single run's folder, or else the current one. `notes` are shown at its top. Without
     `force`, it replaces no file but an earlier report.
     """
-    if not runs:
-        raise InputError("A report needs at least one run.")
-    distinct_runs = list({str(run.path): run for run in map(open_run, runs)}.values())
-    default_path = (distinct_runs[0].path if len(distinct_runs) == 1 else Path()) / "report.html"
-    gif = distinct_runs[0].path / ANIMATION_FILE
-    animation = base64.b64encode(gif.read_bytes()).decode() if len(distinct_runs) == 1 and gif.is_file() else None
-    return write_page(
-        page_path(out or default_path, force),
-        report_content(distinct_runs, notes),
-        partial(_render, animation=animation),
-    )
+    opened = distinct_runs(runs)
+    page = page_path(out or (opened[0].path if len(opened) == 1 else Path()) / _FILE_NAME, force)
+    content = report_content(opened, notes)
+    link = partial(_relative_link, page)
+    body = render_runs(opened, content, link=link, name=attrgetter("name"), word=in_python, standalone=True)
+    return write_page(page, content, _title(content["runs"]), body)
 
 
 def refresh_report(*runs: Run, out: AnyPath | None = None, notes: Sequence[str] = ()) -> None:
@@ -44,33 +43,16 @@ def refresh_report(*runs: Run, out: AnyPath | None = None, notes: Sequence[str] 
         warn(f"The report was not written. {error}")
 
 
-def _render(content: Mapping[str, Any], animation: str | None) -> str:
-    runs = content["runs"]
-    return render_template(
-        "report.html",
-        **content,
-        many=len(runs) > _MAX_RUNS_IN_FULL,
-        datasets=list({run["dataset"]["fingerprint"]: run["dataset"] for run in runs}.values()),
-        charts=_charts(content),
-        animation=animation,
-    )
+def _relative_link(page: AnyPath, run: Run) -> str | None:
+    target = run.path / _FILE_NAME
+    if isinstance(page, Path) and isinstance(target, Path) and target != page and target.is_file():
+        return quote(os.path.relpath(target, page.parent))
+    return None
 
 
-def _charts(content: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Draws all charts, keyed by the section of the page that shows them."""
-    from offline_rl.reports import charts
-
-    runs = content["runs"]
-    headlines = [
-        charts.ranking_chart(content["comparison"]),
-        None if len(runs) > _MAX_RUNS_IN_FULL else charts.returns_chart(runs),
-        charts.estimates_chart(runs[0]) if len(runs) == 1 else None,
-        charts.evaluation_chart(runs),
-    ]
-    assessment = runs[0]["assessment"] if len(runs) == 1 else None
-    return {
-        "headlines": [chart for chart in headlines if chart],
-        "actions": [charts.action_chart(counts) for counts in assessment["actions"]] if assessment else [],
-        "stretches": charts.stretch_charts(assessment["stretches"]) if assessment else [],
-        "curves": charts.value_charts(runs) + charts.metric_charts(runs),
-    }
+def _title(runs: Sequence[Mapping[str, Any]]) -> str:
+    datasets = ", ".join(dict.fromkeys(run["dataset"]["name"] or short_paths(run["dataset"]["path"]) for run in runs))
+    if len(runs) > 1:
+        return f"{len(runs)} runs on {datasets}"
+    job = f"{runs[0]['label']} on {datasets}"
+    return f"{runs[0]['name']}: {job}" if runs[0]["name"] else job

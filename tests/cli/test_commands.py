@@ -10,8 +10,6 @@ import pytest
 import offline_rl as orl
 from support.data import flat_file
 
-pytestmark = pytest.mark.charts
-
 COMMAND = Path(sys.executable).with_name("offline-rl")
 DATASET_KEYS = {"name", "version", "fingerprint", "path", "episodes", "steps", "mean_return", "warnings"}
 JOB = "dataset: pole\nalgorithm: bc\nmodel: {hidden: [8]}\ntraining: {updates: 4}\nevaluation: {episodes: 3}\n"

@@ -79,7 +79,6 @@ from .registry.curation import split_dataset as split_dataset
 from .registry.dataset_writer import DatasetWriter as DatasetWriter
 from .registry.dataset_writer import create_dataset as create_dataset
 from .registry.datasets import check_dataset as check_dataset
-from .registry.datasets import delete_dataset as delete_dataset
 from .registry.datasets import open_dataset as open_dataset
 from .registry.datasets import verify_dataset as verify_dataset
 from .registry.exporting import export_dataset as export_dataset
@@ -92,6 +91,13 @@ from .registry.promoted_policies import rollback as rollback
 from .registry.version_queries import list_datasets as list_datasets
 from .reports.dataset_report import report_dataset as report_dataset
 from .reports.run_report import report as report
+from .runs.catalogue import describe_run as describe_run
+from .runs.catalogue import list_runs as list_runs
+from .runs.dataset_deletion import delete_dataset as delete_dataset
+from .runs.dataset_deletion import prune_dataset as prune_dataset
+from .runs.deletion import delete_run as delete_run
+from .runs.mlflow_logging import log_to_mlflow as log_to_mlflow
 from .runs.run import Run as Run
+from .runs.run import open_run as open_run
 from .storage.dataset import Dataset as Dataset
 from .training.sweep import Sweep as Sweep

@@ -1,4 +1,4 @@
-"""`offline-rl datasets ...`: making versions from others, exporting and deleting."""
+"""`offline-rl datasets ...`: making versions from others, and exporting."""
 
 from typing import Annotated, Any, cast
 
@@ -114,16 +114,3 @@ def export(
     with stdout_to_stderr():
         path = export_dataset(dataset, out, format=cast(Any, format))
     print_result({"path": str(path)}, as_json, f"Exported to {path}")
-
-
-@app.command()
-def delete(
-    dataset: Annotated[str, typer.Argument(help="NAME@VERSION, or NAME if it has only one.")],
-    all_versions: Annotated[bool, typer.Option("--all", help="Delete every version of NAME.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Delete a version. Its source files, and versions that were made from it, stay whole."""
-    from offline_rl.registry.datasets import delete_dataset
-
-    deleted = delete_dataset(dataset, all_versions=all_versions)
-    print_result({"deleted": deleted}, as_json, f"Deleted {', '.join(deleted)}.")

@@ -27,7 +27,6 @@ from offline_rl.cli.output import (
 )
 from offline_rl.cli.torch_import import importing_torch
 
-RunArgument = Annotated[str, typer.Argument(help="A run's folder.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best weights, not its final ones.")]
 
 
@@ -58,10 +57,10 @@ def evaluate(
         from offline_rl.jobs.estimate import estimate
         from offline_rl.jobs.evaluate import evaluate as run_evaluate
     from offline_rl.config.job_file import parse_assignments, parse_yaml
-    from offline_rl.runs.run import Run
+    from offline_rl.jobs.policy_source import run_named_by
     from offline_rl.runs.verdicts import as_fields
 
-    trained_run = Run(run) if Run.is_at(run) else None
+    trained_run = run_named_by(run)
     rollout_flags = (env, env_args, episodes, seed, max_steps, runners, callbacks)
     estimate_flags = (dataset, discount, behaviour, fqe_updates, max_seconds, limits)
     run_rollouts = animate or any(flag is not None for flag in rollout_flags)
@@ -107,10 +106,7 @@ def evaluate(
             result |= {"evaluation": evaluation_json}
             texts.insert(0, format_table(evaluation_rows(evaluation_json)))
     if trained_run is not None and (evaluation is not None or not limits):
-        if assessment is None and trained_run.record.job.get("limits") and not best:
-            # Rollouts do not measure outcomes, so the limits are judged by the run's own estimates.
-            assessment = trained_run.assessment
-        result |= trained_run.verdict_by(evaluation, assessment)
+        result |= trained_run.verdict_after(evaluation, assessment, best)
     elif assessment is not None:
         result |= as_fields(assessment.verdict, assessment.terms)
     else:
@@ -119,7 +115,7 @@ def evaluate(
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(help="One run's folder, or several to compare.")],
+    runs: Annotated[list[str], typer.Argument(help="One run, or several to compare.")],
     out: Annotated[
         str | None, typer.Option(metavar="FILE", help="By default report.html in the run's folder, or here.")
     ] = None,
@@ -144,10 +140,10 @@ def export(
 ) -> None:
     """Write a policy as ONNX, with its connectors inside."""
     from offline_rl.policy.onnx_export import export_policy
-    from offline_rl.runs.run import Run
+    from offline_rl.runs.run import open_run
 
     with stdout_to_stderr():
-        source = Run(run).policy_folder(best) if best else run
+        source = open_run(run).policy_folder(best) if best else run
         exported = export_policy(source, out, module=module, allow=allow or (), force=force)
     rows = [("Model", str(exported.path))]
     for title, tensors in (("Input", exported.inputs), ("Output", exported.outputs)):

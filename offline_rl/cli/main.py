@@ -7,7 +7,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from offline_rl.cli import datasets, policies, serve
+from offline_rl.cli import dataset_deletion, datasets, policies, runs, serve
 from offline_rl.cli.compare import compare
 from offline_rl.cli.evaluate_report_export import evaluate, export, report
 from offline_rl.cli.options import Allow, Callbacks, EngineOption, EnvArgs, Force, MaxSteps, Name
@@ -31,7 +31,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+datasets.app.add_typer(dataset_deletion.app)
 app.add_typer(datasets.app, name="datasets")
+app.add_typer(runs.app, name="runs")
 app.add_typer(policies.app, name="policies")
 
 
@@ -65,9 +67,9 @@ def demo(
         from offline_rl.jobs.demo import demo as run_demo
 
     with stdout_to_stderr():
-        dataset, runs, page = run_demo(out, force)
+        dataset, trained, page = run_demo(out, force)
     dataset_summary = dataset.summary()
-    results = {run.record.job["algorithm"]["name"]: run.summary() for run in runs}
+    results = {run.record.job["algorithm"]["name"]: run.summary() for run in trained}
     rows = [
         ("", "Mean return", "95% interval", "Updates"),
         (f"the data ({dataset.reference})", number(dataset_summary["mean_return"]), "", ""),

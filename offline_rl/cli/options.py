@@ -6,6 +6,7 @@ import typer
 
 Name = Annotated[str, typer.Option(help="The dataset's name. An existing one gets a new version.")]
 DatasetArgument = Annotated[str, typer.Argument(help="NAME, NAME@VERSION or a version's folder.")]
+RunArgument = Annotated[str, typer.Argument(help="A run's name, id or folder.")]
 EngineOption = Annotated[str, typer.Option(metavar="auto|local|ray", help="Write in this process or through Ray Data.")]
 EnvArgs = Annotated[
     list[str] | None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from offline_rl.cli.evaluate_report_export import RunArgument
+from offline_rl.cli.options import RunArgument
 from offline_rl.cli.output import JsonFlag, format_table, print_result, stdout_to_stderr
 
 app = typer.Typer(help="Promote policies under a name, list them and roll them back.", no_args_is_help=True)
@@ -19,7 +19,7 @@ def _description(summary: Mapping[str, Any]) -> str:
     rows = [
         ("Policy", f"{summary['name']}@{summary['version']}{' (rolled back)' if summary['rolled_back'] else ''}"),
         ("Promoted", summary["promoted"]),
-        ("Run", f"{summary['run']}, after {summary['updates']:,} updates"),
+        ("Run", f"{summary.get('run_name') or summary['run']}, after {summary['updates']:,} updates"),
         ("Dataset", f"{summary['dataset']} (fingerprint {summary['fingerprint'][:12]})"),
         ("Verdict", summary["verdict_text"] or "none"),
         ("Folder", summary["path"]),

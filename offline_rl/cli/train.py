@@ -26,6 +26,7 @@ def train(
         str | None, typer.Argument(help="A YAML job file. Without one, every setting has its default.")
     ] = None,
     dataset: Annotated[str | None, typer.Option(metavar="D", help="What to train on, in place of the job's.")] = None,
+    name: Annotated[str | None, typer.Option(help="The run's name in the registry. By default its folder's.")] = None,
     out: Annotated[
         str | None, typer.Option(metavar="RUN", help="The run's folder or URI. By default a new one under runs/.")
     ] = None,
@@ -34,7 +35,7 @@ def train(
         typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in training.seed=1. Repeatable."),
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, or beside the job file.")
+        bool, typer.Option("--resume", help="Go on with the run in --out, beside the job file, or of --name.")
     ] = False,
     allow: Allow = None,
     as_json: JsonFlag = False,
@@ -56,10 +57,10 @@ def train(
     with stdout_to_stderr():
         loaded_job = job_from({}, overrides) if job is None else load_job(job, overrides)
     if loaded_job.sweep is not None:
-        return _train_sweep(loaded_job, out, allow or [], as_json)
+        return _train_sweep(loaded_job, name, out, allow or [], as_json)
     with stdout_to_stderr():
         try:
-            run = run_train(loaded_job, out=out, resume=resume, allow=allow or ())
+            run = run_train(loaded_job, name=name, out=out, resume=resume, allow=allow or ())
         except KeyboardInterrupt as interrupt:
             raise OfflineRLError(
                 " ".join(getattr(interrupt, "__notes__", ["Stopped before training began."]))
@@ -99,16 +100,16 @@ def _field_text(selection: Mapping[str, Any] | None) -> str:
     return f"{format_table(rows, right=(1, 2, 3))}\n{selection['reason']}\n\n"
 
 
-def _train_sweep(job: Any, out: str | None, allow: list[str], as_json: bool) -> None:
+def _train_sweep(job: Any, name: str | None, out: str | None, allow: list[str], as_json: bool) -> None:
     from offline_rl.jobs.sweep import sweep
 
     with stdout_to_stderr():
         try:
-            result = sweep(job, out=out, allow=allow).summary()
+            result = sweep(job, name=name, out=out, allow=allow).summary()
         except KeyboardInterrupt:
             raise OfflineRLError("The sweep was stopped. To go on, repeat the command.") from None
     counts = f"{len(result['runs'])} finished, {len(result['skipped'])} of them earlier; {len(result['failed'])} failed"
     rows = [("Trials", counts), ("Sweep", result["sweep"]), ("Report", result["report"] or "none")]
     print_result(result, as_json, comparison_text(result["comparison"]) + format_table(rows))
     if result["failed"]:
-        raise OfflineRLError("\n".join(f"The trial {name} {reason}" for name, reason in result["failed"].items()))
+        raise OfflineRLError("\n".join(f"The trial {trial} {reason}" for trial, reason in result["failed"].items()))

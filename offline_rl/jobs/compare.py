@@ -11,7 +11,7 @@ from offline_rl.jobs.judging_setup import all_episodes, judging_setup, unseen_ep
 from offline_rl.jobs.policy_source import AnyPolicy, open_policy
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import Snapshot
-from offline_rl.progress import stages
+from offline_rl.progress import ProgressBar
 from offline_rl.registry.datasets import Reference, open_dataset
 
 _FIRST_TIME_SHARE = 0.65
@@ -38,12 +38,12 @@ def compare(
     new_source, old_source = open_policy(new, allow), open_policy(old, allow)
     logged = open_dataset(dataset)
     arguments = {"behaviour": behaviour, "fqe_updates": fqe_updates, "max_seconds": max_seconds}
-    with stages("comparing", progress) as on_progress:
+    with ProgressBar("comparing", progress) as bar:
         setup, old_setup = (judging_setup(source, logged, arguments, limits) for source in (new_source, old_source))
         episodes = unseen_episodes(all_episodes(logged), [setup, old_setup])
         evaluator, old_evaluator = (setup.evaluator(side.policy, episodes) for side in (setup, old_setup))
         old_evaluator.models = evaluator.models
-        monitor = ProgressMonitor(on_progress, max_seconds or setup.seconds + old_setup.seconds)
+        monitor = ProgressMonitor(bar.stage, max_seconds or setup.seconds + old_setup.seconds)
         if _are_same(new_source.actor, old_source.actor):
             first = second = evaluator.judge(setup.policy, True, monitor)
         else:

@@ -13,7 +13,7 @@ from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.jobs.evaluate import adding_to
 from offline_rl.jobs.judging_setup import all_episodes, judging_setup, unseen_episodes
 from offline_rl.jobs.policy_source import AnyPolicy, PolicySource, open_policy
-from offline_rl.progress import stages
+from offline_rl.progress import ProgressBar
 from offline_rl.registry.datasets import Reference, open_dataset, open_pinned
 from offline_rl.runs.resuming import check_same_split
 from offline_rl.runs.run import Run
@@ -41,11 +41,11 @@ def estimate(
     """
     source = open_policy(run, allow, best)
     arguments = {"discount": discount, "behaviour": behaviour, "fqe_updates": fqe_updates, "max_seconds": max_seconds}
-    with stages("judging", progress) as on_progress:
+    with ProgressBar("judging", progress) as bar:
         holdout_set = _holdout_of(source) if dataset is None else all_episodes(open_dataset(dataset))
         setup = judging_setup(source, holdout_set.dataset, arguments, limits)
         evaluator = setup.evaluator(setup.policy, unseen_episodes(holdout_set, [setup]))
-        assessment = evaluator.assess(setup.policy, monitor=ProgressMonitor(on_progress, setup.seconds))
+        assessment = evaluator.assess(setup.policy, monitor=ProgressMonitor(bar.stage, setup.seconds))
     # The report's verdict is under the job's own limits.
     if source.run is not None and source.is_run and not limits:
         with adding_to(source.run):

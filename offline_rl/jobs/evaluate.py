@@ -18,6 +18,7 @@ from offline_rl.fs.atomic import write_atomically
 from offline_rl.jobs.policy_source import AnyPolicy, PolicySource, open_policy
 from offline_rl.policy.saving import Snapshot
 from offline_rl.reports.run_report import refresh_report
+from offline_rl.runs.registration import register
 from offline_rl.runs.run import ANIMATION_FILE, Run
 from offline_rl.runs.writer import RunWriter
 
@@ -103,5 +104,6 @@ def adding_to(run: Run) -> Iterator[None]:
     try:
         yield
         refresh_report(run)
+        register(run.path)
     except (OSError, OfflineRLError) as error:
         warn(f"The result could not be added to {run.path}: {getattr(error, 'strerror', error)}.")

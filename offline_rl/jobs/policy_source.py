@@ -9,7 +9,9 @@ from offline_rl.errors import InputError
 from offline_rl.evaluation.function_actor import FunctionActor
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.policy.policy import Policy
-from offline_rl.policy.saving import load_policy
+from offline_rl.policy.saving import DESCRIPTION, load_policy
+from offline_rl.registry.promoted_policies import promoted_unless_path
+from offline_rl.registry.run_queries import run_called
 from offline_rl.runs.run import Run
 
 AnyPolicy = Run | Policy | AnyPath | str | Callable[..., Any]
@@ -29,9 +31,19 @@ class PolicySource:
         return self.actor.provenance if isinstance(self.actor, Policy) else None
 
 
+def run_named_by(place: AnyPath | str) -> Run | None:
+    """The run in that folder, or of that name or id. A folder, and then a promoted policy, come before a run's name."""
+    if Run.is_at(place):
+        return Run(place)
+    if not isinstance(place, str) or (locate(place) / DESCRIPTION).is_file() or promoted_unless_path(place):
+        return None
+    entry = run_called(place)
+    return None if entry is None else Run(entry.path)
+
+
 def open_policy(policy: AnyPolicy, allow: Collection[str], best: bool = False) -> PolicySource:
-    if isinstance(policy, AnyPath | str) and not _names_function(policy) and Run.is_at(policy):
-        policy = Run(policy)
+    if isinstance(policy, AnyPath | str) and not _names_function(policy):
+        policy = run_named_by(policy) or policy
     if isinstance(policy, Run):
         return PolicySource(load_policy(policy.policy_folder(best), allow=allow), str(policy.path), policy, is_run=True)
     if best:

@@ -17,6 +17,7 @@ from offline_rl.policy.tensor_files import decode_tensors
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.promoted_policies import PromotedPolicy, add_policy_version
 from offline_rl.registry.version_queries import check_name
+from offline_rl.runs.catalogue import find_entry
 from offline_rl.runs.dataset_observation_ranges import ranges_in
 from offline_rl.runs.lineage import training_sets
 from offline_rl.runs.run import Run, open_run
@@ -33,7 +34,7 @@ def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> Prom
     run = Run(open_run(run).path)
     anyway = f"Pass {cure(force=True)} to promote it anyway."
     if run.record.status != "finished" and not force:
-        raise InputError(f"{run.path} has not finished: it is {run.record.status}. {anyway}")
+        raise InputError(f"The run {run.name} has not finished: it is {run.record.status}. {anyway}")
     source = run.policy_folder()
     with versioned_json(source / DESCRIPTION, FORMAT_VERSION) as description:
         updates = description["updates"]
@@ -51,9 +52,12 @@ def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> Prom
     def write_files(folder: AnyPath, provenance: dict[str, Any]) -> None:
         write_folder(folder, {**files, DESCRIPTION: json.dumps(description | {"provenance": provenance}, indent=1)})
 
+    entry = find_entry(run)
     provenance = {
         "promoted": datetime.now(UTC).isoformat(timespec="seconds"),
         "run": str(run.path),
+        "run_id": entry.id,
+        "run_name": entry.name,
         "updates": updates,
         "dataset": run.record.job["dataset"],
         "fingerprint": run.record.job["fingerprint"],

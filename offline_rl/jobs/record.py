@@ -10,7 +10,7 @@ from offline_rl.evaluation.rollouts.env_runner import EnvRunner
 from offline_rl.jobs.policy_source import AnyPolicy, open_policy
 from offline_rl.policy.actor_protocol import Actor
 from offline_rl.policy.policy import Policy
-from offline_rl.progress import progress_bar
+from offline_rl.progress import ProgressBar
 from offline_rl.recording.random_actor import RandomActor
 from offline_rl.recording.recorder import Recorder
 from offline_rl.registry.dataset_writer import DatasetWriter
@@ -43,7 +43,7 @@ def record(
         raise InputError("Only a trained policy can be told whether to sample.")
     with (
         EnvRunner(env, env_args, envs=envs, max_steps=max_steps, callbacks=callbacks) as runner,
-        progress_bar("record", episodes, "episodes", progress) as advance,
+        ProgressBar("record", progress, episodes, "episodes") as bar,
     ):
         writer = DatasetWriter(name, spaces=runner.spaces, env=env, env_args=env_args, engine=engine)
         recorder = Recorder(runner.spaces, writer.source.warnings)
@@ -52,7 +52,7 @@ def record(
 
         def recorded_episodes() -> Iterator[MultiAgentEpisode]:
             for episode in runner.run(actor, episodes, seed, sample):
-                advance(episode.index + 1, "")
+                bar.advance(episode.index + 1, phase="recording")
                 yield recorder.convert(episode)
             origin.update(metrics=runner.hooks.take_logged())
 

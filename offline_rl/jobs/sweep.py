@@ -7,6 +7,7 @@ from offline_rl.config.job_file import load_job
 from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
+from offline_rl.registry.run_queries import check_run_name
 from offline_rl.training.stop_signals import interruptible
 from offline_rl.training.sweep import Sweep, run_sweep
 
@@ -14,6 +15,7 @@ from offline_rl.training.sweep import Sweep, run_sweep
 def sweep(
     job: Job | AnyPath | str,
     *,
+    name: str | None = None,
     out: AnyPath | str | None = None,
     allow: Collection[str] = (),
     progress: bool = True,
@@ -24,8 +26,10 @@ def sweep(
     Run again, it skips the finished trials and resumes the others. A trial that fails does not stop the rest.
     `on_progress` is given the trials that have ended and the trials in all.
     """
+    if name is not None:
+        check_run_name(name)
     job = job if isinstance(job, Job) else load_job(job)
     if job.sweep is None:
         raise InputError("This job has no `sweep`. Add one, or use train.")
     with interruptible(), ray_session():
-        return run_sweep(job, out, allow, progress, on_progress)
+        return run_sweep(job, name, out, allow, progress, on_progress)

@@ -1,1 +1,1 @@
-"""Names and immutable versions of datasets."""
+"""Names and versions of datasets, runs and promoted policies."""

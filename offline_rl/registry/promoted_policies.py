@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from offline_rl.errors import InputError, NotFound, suggestion
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.registry.home import folder_at, location_of, storage_folder
-from offline_rl.registry.schema import policy_registry, policy_versions
+from offline_rl.registry.schema import policy_versions, training_registry
 from offline_rl.registry.version_queries import NAME, check_name
 
 _REFERENCE = re.compile(rf"({NAME.pattern})(?:@([0-9]{{1,9}}))?")
@@ -61,7 +61,7 @@ def find_policy(reference: str) -> PromotedPolicy:
     match = _REFERENCE.fullmatch(reference)
     if match is None:
         raise NotFound(f"A promoted policy is NAME or NAME@VERSION, unlike {reference!r}.")
-    with policy_registry.reading() as connection:
+    with training_registry.reading() as connection:
         if match[2] is not None:
             row = connection.execute(
                 _newest_first.where(_columns.name == match[1], _columns.version == int(match[2]))
@@ -90,7 +90,7 @@ def promoted_unless_path(place: AnyPath | str) -> PromotedPolicy | None:
 
 def list_policies(name: str | None = None) -> list[PromotedPolicy]:
     """The current version of every promoted policy, or with `name` all of its versions, newest first."""
-    with policy_registry.reading() as connection:
+    with training_registry.reading() as connection:
         if name is None:
             rows = connection.execute(policy_versions.select().where(~_columns.rolled_back).order_by(_columns.version))
             current = {row.name: row for row in rows}
@@ -101,13 +101,19 @@ def list_policies(name: str | None = None) -> list[PromotedPolicy]:
         return [_from_row(row) for row in versions]
 
 
+def all_policy_versions() -> list[PromotedPolicy]:
+    with training_registry.reading() as connection:
+        rows = connection.execute(policy_versions.select().order_by(_columns.name, _columns.version))
+        return [_from_row(row) for row in rows]
+
+
 def add_policy_version(
     name: str, provenance: dict[str, Any], write_files: Callable[[AnyPath, dict[str, Any]], None]
 ) -> PromotedPolicy:
     """`write_files` gets the new folder and the provenance with its version. The name moves only once it has ended."""
     check_name(name, "policy")
     folder = storage_folder() / "policies" / f"{name}-{uuid.uuid4().hex[:12]}"
-    with policy_registry.writing() as connection:
+    with training_registry.writing() as connection:
         newest = connection.scalar(sa.select(sa.func.max(_columns.version)).where(_columns.name == name))
         version = (newest or 0) + 1
         provenance = {"name": name, "version": version} | provenance
@@ -120,7 +126,7 @@ def add_policy_version(
 def rollback(name: str) -> PromotedPolicy:
     """Undoes the last promotion under `name`, and returns the version that the name means again."""
     check_name(name, "policy")
-    with policy_registry.writing() as connection:
+    with training_registry.writing() as connection:
         current, *earlier = _current_and_earlier(connection, name, 2)
         if not earlier:
             raise InputError(f"{current.reference} has no earlier version to go back to. Promote another run.")

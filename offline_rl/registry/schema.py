@@ -26,14 +26,43 @@ versions = sa.Table(
 )
 
 # Migrated on their own, so that a read-only registry from before they existed still serves its datasets.
-policy_registry = Tables("offline_rl.registry:policy_migrations", revision="0001", version_table="policies_version")
-policy_metadata = sa.MetaData()
+training_registry = Tables("offline_rl.registry:training_migrations", revision="0002", version_table="policies_version")
+training_metadata = sa.MetaData()
+
 policy_versions = sa.Table(
     "policy_versions",
-    policy_metadata,
+    training_metadata,
     sa.Column("name", sa.String(100), primary_key=True),
     sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("location", sa.Text, nullable=False),
     sa.Column("provenance", sa.JSON, nullable=False),
     sa.Column("rolled_back", sa.Boolean, nullable=False, server_default=sa.false()),
+)
+
+runs = sa.Table(
+    "runs",
+    training_metadata,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("id", sa.String(32), nullable=False, unique=True),
+    sa.Column("name", sa.Text, nullable=False, index=True),
+    # Null once the run is deleted.
+    sa.Column("location", sa.Text, unique=True),
+    sa.Column("status", sa.String(16), nullable=False),
+    sa.Column("error", sa.Text),
+    sa.Column("dataset", sa.Text, index=True),
+    sa.Column("algorithm", sa.Text),
+    sa.Column("sweep", sa.String(32), index=True),
+    sa.Column("needs", sa.JSON, nullable=False),
+    sa.Column("created", sa.String(32), nullable=False),
+    sa.Column("started", sa.String(32)),
+    sa.Column("seconds", sa.Double),
+    sa.Column("updated", sa.Double, nullable=False),
+    sa.Column("updates", sa.BigInteger),
+    sa.Column("mean_return", sa.Double),
+    # Copied out of the verdict, to sort by.
+    sa.Column("decision", sa.String(16)),
+    sa.Column("gain", sa.Double),
+    sa.Column("verdict", sa.JSON),
+    sa.Column("verdict_text", sa.Text),
+    sa.Index("ix_runs_newest", "created", "number"),
 )

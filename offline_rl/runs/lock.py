@@ -19,17 +19,51 @@ from offline_rl.registry.home import home_folder
 
 LOCK_FILE = ".lock"
 _RENEW_SECONDS, _LEASE_SECONDS = 10, 60
+_PROBE_SECONDS = 0.5
+"""`is_locked` takes the lock for a moment, which must not keep a run from starting."""
+_probing = threading.Lock()
+
+
+def _lock_file(folder: AnyPath) -> Path:
+    if isinstance(folder, Path):
+        return folder / LOCK_FILE
+    return home_folder() / "locks" / hashlib.sha256(str(folder).encode()).hexdigest()[:32]
+
+
+def _machine(lock_file: Path) -> str:
+    return hashlib.sha256(f"{socket.gethostname()}:{lock_file}".encode()).hexdigest()[:32]
+
+
+def _lease_holder(lease: RemotePath) -> dict[str, str] | None:
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads(lease.read_bytes()))
+    return None
+
+
+def is_locked(folder: AnyPath) -> bool:
+    """Whether a living process is training in the folder."""
+    path = _lock_file(folder)
+    # Threads that ask at once would otherwise take each other for that process.
+    with _probing:
+        try:
+            if path.exists():
+                FileLock(path).acquire(blocking=False).lock.release()
+        except Timeout:
+            return True
+        except OSError:
+            return False
+    holder = None if isinstance(folder, Path) else _lease_holder(folder / LOCK_FILE)
+    return holder is not None and holder["machine"] != _machine(path) and float(holder["until"]) > time.time()
 
 
 @contextmanager
 def locked(folder: AnyPath) -> Iterator[Callable[[], None]]:
     """Creates the folder and locks it. Yields a function that raises if another process has taken the lock over."""
-    name = hashlib.sha256(str(folder).encode()).hexdigest()[:32]
-    path = folder / LOCK_FILE if isinstance(folder, Path) else home_folder() / "locks" / name
+    path = _lock_file(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path).acquire(blocking=False)
+        lock = FileLock(path).acquire(timeout=_PROBE_SECONDS)
     except Timeout:
         raise InputError(f"Another process is training in {folder}.") from None
     except OSError as error:
@@ -38,7 +72,7 @@ def locked(folder: AnyPath) -> Iterator[Callable[[], None]]:
         if isinstance(folder, Path):
             yield lambda: None
         else:
-            with _Lease(folder / LOCK_FILE, f"{socket.gethostname()}:{path}") as lease:
+            with _Lease(folder / LOCK_FILE, _machine(path)) as lease:
                 yield lease.check
 
 
@@ -48,14 +82,14 @@ class _Lease:
     def __init__(self, path: RemotePath, machine: str) -> None:
         self._path = path
         self._token = uuid.uuid4().hex
-        self._machine = hashlib.sha256(machine.encode()).hexdigest()[:32]
+        self._machine = machine
         self._released = threading.Event()
         self._lost = False
         self._expires_at = 0.0
         self._renewer = threading.Thread(target=self._keep_renewing, name="offline-rl-lease", daemon=True)
 
     def __enter__(self) -> "_Lease":
-        holder = self._holder()
+        holder = _lease_holder(self._path)
         # A lease from this machine is stale: a live process's file lock would have kept us out.
         if holder and holder["machine"] != self._machine:
             seconds_left = float(holder["until"]) - time.time()
@@ -82,13 +116,8 @@ class _Lease:
         if self._lost:
             raise RunTakenOver(f"Another machine has taken over {self._path.parent}, so training here has stopped.")
 
-    def _holder(self) -> dict[str, str] | None:
-        with suppress(FileNotFoundError, ValueError):
-            return dict(json.loads(self._path.read_bytes()))
-        return None
-
     def _is_ours(self) -> bool:
-        holder = self._holder()
+        holder = _lease_holder(self._path)
         return holder is not None and holder["token"] == self._token
 
     def _renew(self) -> None:

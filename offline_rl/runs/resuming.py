@@ -82,7 +82,9 @@ def resumed_record(earlier: RunRecord, current: RunRecord) -> RunRecord:
     best = earlier.best if earlier.evaluation_digest == current.evaluation_digest else None
     warnings = list(dict.fromkeys(earlier.warnings + current.warnings))
     inherited = {
+        "name": current.name or earlier.name,
         "started": earlier.started,
+        "seconds": (earlier.seconds or 0) + (current.seconds or 0),
         "updates": earlier.updates,
         "ancestors": earlier.ancestors or current.ancestors,
     }

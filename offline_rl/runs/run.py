@@ -7,18 +7,25 @@ from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.evaluation.rollouts.results import Evaluation
 from offline_rl.evaluation.verdict import unclear
+from offline_rl.formatting import duration
 from offline_rl.fs.jsonl import JsonLinesFile
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.fs.versioned_json import versioned_json
+from offline_rl.notebook_display import card, interval_text
+from offline_rl.registry.run_queries import no_such_run, run_called
 from offline_rl.runs.run_record import FORMAT_VERSION, RunRecord
 from offline_rl.runs.verdicts import as_fields, mismatch_with_log, verdict_fields
 from offline_rl.sources.d4rl.catalogue import scores_fit_rollouts
 
 RECORD_FILE = "run.json"
-_METRICS_FILE = "metrics.jsonl"
+METRICS_FILE = "metrics.jsonl"
 _EVALUATIONS_FILE = "evaluations.jsonl"
 _ASSESSMENTS_FILE = "assessments.jsonl"
 ANIMATION_FILE = "rollout.gif"
+JOB_FILE = "job.yaml"
+RUN_FILES = (METRICS_FILE, _EVALUATIONS_FILE, _ASSESSMENTS_FILE, ANIMATION_FILE, JOB_FILE, "report.html", "report.json")
+CHECKPOINTS_FOLDER = "checkpoints"
+CANDIDATES_FOLDER = "candidates"
 _SUMMARY_FIELDS = {"status", "updates", "updates_per_second", "data_wait_fraction", "warnings", "best", "selection"}
 
 
@@ -31,12 +38,27 @@ class Run:
             raise InputError(f"{path} is not a run's folder: it has no {RECORD_FILE}.")
         with versioned_json(self.path / RECORD_FILE, FORMAT_VERSION) as document:
             self.record = RunRecord.model_validate(document)
-        self._metrics = JsonLinesFile(self.path / _METRICS_FILE)
+        self._metrics = JsonLinesFile(self.path / METRICS_FILE)
         self._evaluations = JsonLinesFile(self.path / _EVALUATIONS_FILE)
         self._assessments = JsonLinesFile(self.path / _ASSESSMENTS_FILE)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r}, {self.record.status}, updates={self.record.updates})"
+
+    def _repr_html_(self) -> str:
+        record, summary, evaluation = self.record, self.summary(), self.evaluation
+        returns = evaluation and {"value": evaluation.mean_return, "low": evaluation.low, "high": evaluation.high}
+        rows = [
+            ("Status", f"{record.status}, after {record.updates:,} updates"),
+            ("Dataset", record.job["dataset"]),
+            ("Algorithm", record.job["algorithm"]["name"]),
+            ("Chosen", record.selection.winner if record.selection else None),
+            ("Gain over the log", interval_text((summary["verdict"] or {}).get("gain"))),
+            ("Mean return", interval_text(returns or None)),
+            ("Duration", duration(record.seconds)),
+            ("Report", summary["report"]),
+        ]
+        return card(f"Run {self.name}", summary["verdict_text"] or record.error, rows, record.warnings)
 
     @property
     def name(self) -> str:
@@ -88,6 +110,7 @@ class Run:
         assessment_json = None if assessment is None else assessment.model_dump(mode="json")
         return {
             "run": str(self.path),
+            "name": self.name,
             **self.verdict_by(evaluation, assessment),
             **self.record.model_dump(include=_SUMMARY_FIELDS),
             "evaluation": None if evaluation is None else evaluation.model_dump(mode="json"),
@@ -109,6 +132,13 @@ class Run:
             fields["verdict"]["reasons"].insert(0, selection.reason)
         return fields | {"verdict_text": f"{selection.reason} {fields['verdict_text']}"}
 
+    def verdict_after(self, evaluation: Evaluation | None, assessment: Assessment | None, best: bool) -> dict[str, Any]:
+        """Like `verdict_by`. Rollouts do not measure outcomes, so they leave limits to the run's own estimates."""
+        stored = None if best or assessment is not None else self.assessment
+        if stored is not None and any(outcome.limit is not None for outcome in stored.outcomes.values()):
+            assessment = stored
+        return self.verdict_by(evaluation, assessment)
+
     def _normalised_score(self, evaluation: Evaluation) -> dict[str, float] | None:
         """The D4RL scale: random play is 0 and the expert 100. Valid only in the log's environment and step limit."""
         other_limit = evaluation.max_steps not in (None, self.record.dataset["lengths"]["max"])
@@ -125,4 +155,12 @@ class Run:
 
 
 def open_run(run: "Run | AnyPath | str") -> Run:
-    return run if isinstance(run, Run) else Run(run)
+    """Opens a run by its folder, or by its name or id in the registry."""
+    if isinstance(run, Run):
+        return run
+    if isinstance(run, str) and not Run.is_at(run):
+        if (entry := run_called(run)) is not None:
+            return Run(entry.path)
+        if not locate(run).exists():
+            raise no_such_run(run)
+    return Run(run)

@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
@@ -19,24 +20,25 @@ from offline_rl.fs.paths import AnyPath, entries, remove_tree
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.policy.saving import DESCRIPTION, Snapshot
 from offline_rl.runs.lock import LOCK_FILE
-from offline_rl.runs.run import RECORD_FILE, Run
+from offline_rl.runs.run import CHECKPOINTS_FOLDER, JOB_FILE, RECORD_FILE, Run
 from offline_rl.runs.run_record import BestScore, RunRecord
 from offline_rl.runs.tensorboard import TENSORBOARD_FOLDER
 
 _RECORD_LOCK = threading.Lock()
 """The thread that writes a checkpoint updates the record too."""
-_JOB_FILE = "job.yaml"
-_CHECKPOINTS_FOLDER = "checkpoints"
 _TRAINING_FIELDS = ("modules", "updates", "updates_per_second", "data_wait_fraction")
 
 
 class RunWriter(Run):
+    _clock_start: float | None = None
+    """The time at which a run that is training would have begun, had it never been stopped."""
+
     @staticmethod
     def check_free(path: AnyPath, resume: bool) -> None:
         """Refuses a path that holds anything but the leftovers of a run that was killed as it began."""
-        leftovers = [LOCK_FILE, f".{_JOB_FILE}.*.partial", f".{RECORD_FILE}.*.partial"]
+        leftovers = [LOCK_FILE, f".{JOB_FILE}.*.partial", f".{RECORD_FILE}.*.partial"]
         if resume and (path / LOCK_FILE).exists():
-            leftovers += [_JOB_FILE, _CHECKPOINTS_FOLDER]
+            leftovers += [JOB_FILE, CHECKPOINTS_FOLDER]
 
         def is_leftover(entry: AnyPath) -> bool:
             return any(fnmatchcase(entry.name, pattern) for pattern in leftovers)
@@ -48,14 +50,16 @@ class RunWriter(Run):
     @classmethod
     def create(cls, path: AnyPath, record: RunRecord) -> Self:
         """Writes the job and the record. For a resumed run, they replace the earlier ones."""
-        (path / _CHECKPOINTS_FOLDER).mkdir(exist_ok=True)
-        write_atomically(path / _JOB_FILE, dump_job(record.job))
+        (path / CHECKPOINTS_FOLDER).mkdir(exist_ok=True)
+        write_atomically(path / JOB_FILE, dump_job(record.job))
         write_atomically(path / RECORD_FILE, record.model_dump_json(indent=1))
-        return cls(path)
+        writer = cls(path)
+        writer._clock_start = time.monotonic() - (record.seconds or 0)
+        return writer
 
     def _checkpoints(self) -> list[AnyPath]:
         """The checkpoint folders, oldest first. In object storage, a killed process may leave one incomplete."""
-        return [entry for entry in entries(self.path / _CHECKPOINTS_FOLDER) if entry.name.isdecimal()]
+        return [entry for entry in entries(self.path / CHECKPOINTS_FOLDER) if entry.name.isdecimal()]
 
     def newest_checkpoint(self) -> AnyPath | None:
         return next((folder for folder in reversed(self._checkpoints()) if _is_complete(folder)), None)
@@ -69,13 +73,15 @@ class RunWriter(Run):
             if not _is_complete(folder):
                 remove_tree(folder)
         remove_leftovers(self.path)
-        remove_leftovers(self.path / _CHECKPOINTS_FOLDER)
+        remove_leftovers(self.path / CHECKPOINTS_FOLDER)
 
     def update(self, **fields: Any) -> None:
         self._metrics.flush()
         self._update_record(**fields)
 
     def _update_record(self, **fields: Any) -> None:
+        if self._clock_start is not None:
+            fields["seconds"] = time.monotonic() - self._clock_start
         with _RECORD_LOCK:
             self.record = self.record.model_copy(update=fields)
             write_atomically(self.path / RECORD_FILE, self.record.model_dump_json(indent=1))
@@ -108,7 +114,7 @@ class RunWriter(Run):
         for old_folder in (*self._checkpoints(), self.path / "best", self.path / TENSORBOARD_FOLDER):
             remove_tree(old_folder)
         record = other.record
-        checkpoint = f"{_CHECKPOINTS_FOLDER}/{checkpoint_folder(other.path, record.updates).name}"
+        checkpoint = f"{CHECKPOINTS_FOLDER}/{checkpoint_folder(other.path, record.updates).name}"
         for name in (TENSORBOARD_FOLDER, checkpoint, "policy"):
             files = sorted(entries(other.path / name), key=lambda file: file.name == DESCRIPTION)
             if files:
@@ -142,4 +148,4 @@ def _is_complete(checkpoint: AnyPath) -> bool:
 
 
 def checkpoint_folder(run: AnyPath, updates: int) -> AnyPath:
-    return run / _CHECKPOINTS_FOLDER / f"{updates:09d}"
+    return run / CHECKPOINTS_FOLDER / f"{updates:09d}"

@@ -16,7 +16,9 @@ from offline_rl.episodes.episode import SINGLE_AGENT, Episode, MultiAgentEpisode
 from offline_rl.episodes.outcomes import OUTCOME_PREFIX
 from offline_rl.episodes.spaces import AgentSpaces, Array, describe
 from offline_rl.errors import NotFound
+from offline_rl.formatting import number
 from offline_rl.fs.paths import AnyPath, locate
+from offline_rl.notebook_display import card
 from offline_rl.secret_redaction import hide_in_document
 from offline_rl.storage.index import codes, episode_returns
 from offline_rl.storage.manifest import MANIFEST, DataFile, read_manifest
@@ -41,6 +43,22 @@ class Dataset:
     def __repr__(self) -> str:
         statistics = self.manifest.statistics
         return f"Dataset({self.reference!r}, episodes={statistics.episodes}, steps={statistics.steps})"
+
+    def _repr_html_(self) -> str:
+        summary = self.summary()
+        returns = summary["returns"]
+        rows = [
+            ("Episodes", f"{summary['episodes']:,}"),
+            ("Steps", f"{summary['steps']:,}"),
+            ("Mean return", number(returns["mean"]) if returns else "no rewards"),
+            ("Ends", ", ".join(f"{count:,} {end}" for end, count in summary["ends"].items() if count)),
+        ]
+        for agent, spaces in summary["agents"].items():
+            of_agent = f" of {agent}" if len(summary["agents"]) > 1 else ""
+            rows.append((f"Observations{of_agent}", spaces["observation_space"]))
+            rows.append((f"Actions{of_agent}", spaces["action_space"]))
+        rows.append(("Outcomes", ", ".join(summary["outcomes"])))
+        return card(f"Dataset {self.reference}", None, rows, summary["warnings"])
 
     @property
     def reference(self) -> str:

@@ -17,7 +17,7 @@ from offline_rl.learning.checkpoint import ModuleProgress, TrainingProgress, Tra
 from offline_rl.learning.group import LearnerGroup
 from offline_rl.learning.worker import LearnerSpec, WorkerReport
 from offline_rl.policy.saving import Snapshot
-from offline_rl.progress import Advance
+from offline_rl.progress import ProgressBar
 from offline_rl.runs.tensorboard import tensorboard_events
 from offline_rl.runs.writer import RunWriter
 from offline_rl.training.evaluation_scheduler import EvaluationScheduler
@@ -26,7 +26,7 @@ from offline_rl.training.stop_signals import stop_requests
 
 StartGroup = Callable[[TrainingState | None], AbstractContextManager[LearnerGroup]]
 """Starts the learners, from a checkpoint's state if one is given."""
-ShowProgress = Callable[[int], AbstractContextManager[Advance]]
+ShowProgress = Callable[[int], ProgressBar]
 """Opens a progress display, given the update at which training starts."""
 
 _SECONDS_BETWEEN_PROGRESS = 0.2
@@ -130,32 +130,32 @@ class TrainingLoop:
 
     def _train(self, group: LearnerGroup, show_progress: ShowProgress) -> None:
         reports = group.reports(checkpoint=False)
-        with show_progress(self.updates) as advance, stop_requests(self.stop_requested):
-            self.begin(reports, advance)
+        with show_progress(self.updates) as bar, stop_requests(self.stop_requested):
+            self.begin(reports, bar)
             while not self.is_finished:
                 started = time.perf_counter()
-                self._update_until(self.interval_end(), group, advance)
+                self._update_until(self.interval_end(), group, bar)
                 interval = self.finish_interval(group.reports, started)
-                if not self.evaluate_and_log(interval, advance):
+                if not self.evaluate_and_log(interval, bar):
                     raise KeyboardInterrupt
-            advance(self.updates, self._scheduler.status_text)
+            bar.advance(self.updates, self._scheduler.status_text)
 
     @property
     def is_finished(self) -> bool:
         return self.updates == self._job.training.updates
 
-    def begin(self, reports: list[WorkerReport], advance: Advance) -> None:
+    def begin(self, reports: list[WorkerReport], bar: ProgressBar) -> None:
         self.latest_snapshot = self.last_good_snapshot = snapshot = _snapshot_in(reports)
         if self.updates:
             self._run.save_policy(snapshot)
             # The process may have been killed between this checkpoint and its evaluation.
             if self._evaluation_is_due():
-                evaluated = self._submit(snapshot, advance, only_missing=True)
+                evaluated = self._submit(snapshot, bar, only_missing=True)
                 self._log_evaluations(wait=evaluated and self.is_finished)
                 if not evaluated:
                     raise KeyboardInterrupt
 
-    def _submit(self, snapshot: Snapshot, advance: Advance, only_missing: bool = False) -> bool:
+    def _submit(self, snapshot: Snapshot, bar: ProgressBar, only_missing: bool = False) -> bool:
         """Evaluates the snapshot. Returns False if a request to stop interrupted that."""
         last_shown = 0.0
 
@@ -165,15 +165,18 @@ class TrainingLoop:
                 raise _EvaluationInterrupted
             now = time.perf_counter()
             if now - last_shown > _SECONDS_BETWEEN_PROGRESS:
-                advance(self.updates, f"judging: {stage}, {share:.0%}")
+                bar.stage(f"judging: {stage}", share, self.updates)
                 last_shown = now
 
+        if self._scheduler.has_evaluators:
+            bar.stage("judging", done=self.updates)
         self._scheduler.budget.record_progress(self.updates, self.seconds)
         try:
             self._scheduler.submit(snapshot, self.updates == self._job.training.updates, on_progress, only_missing)
         except _EvaluationInterrupted:
             return False
-        return True
+        # Rollouts go on to their end, whatever is requested meanwhile.
+        return not (self._scheduler.has_evaluators and self.stop_requested.is_set())
 
     def _evaluation_is_due(self) -> bool:
         every = self._periods.evaluation
@@ -214,17 +217,17 @@ class TrainingLoop:
         }
         return LogInterval(metrics | self._logged_by_callbacks(), saving, stopping)
 
-    def evaluate_and_log(self, interval: LogInterval, advance: Advance) -> bool:
+    def evaluate_and_log(self, interval: LogInterval, bar: ProgressBar) -> bool:
         """Evaluates if that is due, and writes the interval's row of metrics. Returns whether training continues."""
         assert self.latest_snapshot is not None
         stopping = interval.stopping
         # If this interval saved no checkpoint, a request to stop waits for the next one, which will.
-        if self._evaluation_is_due() and not stopping and not self._submit(self.latest_snapshot, advance):
+        if self._evaluation_is_due() and not stopping and not self._submit(self.latest_snapshot, bar):
             stopping = interval.saved
         self._log_evaluations(wait=self.is_finished, row=interval.metrics)
         return not stopping
 
-    def _update_until(self, target: int, group: LearnerGroup, advance: Advance) -> None:
+    def _update_until(self, target: int, group: LearnerGroup, bar: ProgressBar) -> None:
         last_shown = 0.0
         while self.updates < target:
             self.updates += group.update(target - self.updates)
@@ -232,7 +235,7 @@ class TrainingLoop:
                 return
             now = time.perf_counter()
             if self.updates < self._job.training.updates and now - last_shown > _SECONDS_BETWEEN_PROGRESS:
-                advance(self.updates, self._scheduler.status_text)
+                bar.advance(self.updates, self._scheduler.status_text)
                 last_shown = now
 
     def _start_checkpoint(self, reports: list[WorkerReport], seconds: float) -> None:

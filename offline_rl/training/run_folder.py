@@ -1,6 +1,7 @@
 """Finds, checks and locks the folder of a run that is to be trained, and begins and ends its record."""
 
 import platform
+import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from offline_rl.registry.home import storage_folder
 from offline_rl.registry.usage_locks import lock_version
 from offline_rl.runs.lineage import ancestors_of
 from offline_rl.runs.lock import locked
+from offline_rl.runs.registration import listed_as_running
 from offline_rl.runs.resuming import resumed_record
 from offline_rl.runs.run import Run
 from offline_rl.runs.run_record import RunRecord
@@ -55,8 +57,12 @@ class RunFolder:
 
     check_lock: Callable[[], None]
 
-    def __init__(self, job: Job, out: AnyPath | str | None, resume: bool) -> None:
-        self.job, self._resume = job, resume
+    def __init__(
+        self, job: Job, out: AnyPath | str | None, resume: bool, name: str | None, listed: bool = True
+    ) -> None:
+        """A run that is not `listed`, as a candidate of `auto` is not, stays out of the registry."""
+        self.job, self._resume, self._name, self._listed = job, resume, name, listed
+        self._opened_at = time.monotonic()
         self.dataset = dataset = open_pinned(job.dataset, job.fingerprint)
         if job.fingerprint not in (None, dataset.fingerprint):
             raise InputError(
@@ -92,11 +98,16 @@ class RunFolder:
             yield self
 
     def create_run(self, record: RunRecord) -> RunWriter:
+        record = record.model_copy(update={"name": self._name, "seconds": time.monotonic() - self._opened_at})
         if self.existing is not None:
-            return RunWriter.create(self.path, resumed_record(self.existing.record, record))
-        self.check_lock = self.stack.enter_context(locked(self.path))
-        RunWriter.check_free(self.path, self._resume)
-        return RunWriter.create(self.path, record)
+            record = resumed_record(self.existing.record, record)
+        else:
+            self.check_lock = self.stack.enter_context(locked(self.path))
+            RunWriter.check_free(self.path, self._resume)
+        run = RunWriter.create(self.path, record)
+        if self._listed:
+            self.stack.enter_context(listed_as_running(run.path))
+        return run
 
 
 def initial_record(

@@ -19,7 +19,6 @@ from offline_rl.learning.worker import LearnerSpec
 from offline_rl.loading.data_loader import DataLoader
 from offline_rl.policy.preflight import check_can_act
 from offline_rl.policy.saving import Snapshot
-from offline_rl.registry.usage_locks import record_run
 from offline_rl.reports.run_report import refresh_report
 from offline_rl.runs.resuming import check_resumable
 from offline_rl.runs.writer import RunWriter
@@ -52,13 +51,18 @@ class OpenRun:
 
 @contextmanager
 def opened_run(
-    job: Job, out: AnyPath | str | None, resume: bool, allow: Collection[str], candidate_rows: Array | None = None
+    job: Job,
+    out: AnyPath | str | None,
+    resume: bool,
+    allow: Collection[str],
+    name: str | None = None,
+    candidate_rows: Array | None = None,
 ) -> Iterator[OpenRun]:
     """Yields a run that is ready to train. Afterwards its record and report say how the block ended.
 
     A candidate of `auto` trains on the `candidate_rows` of the dataset's index. It has no report.
     """
-    with RunFolder(job, out, resume).opened() as folder:
+    with RunFolder(job, out, resume, name, listed=candidate_rows is None).opened() as folder:
         job, dataset, stack = folder.job, folder.dataset, folder.stack
         stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.manual_seed(job.training.seed)
@@ -85,8 +89,6 @@ def opened_run(
         record.ranked_by = choose_measure(job.evaluation.rank_by, rollout_evaluator, off_policy_evaluator)
 
         run = folder.create_run(record)
-        if candidate_rows is None:
-            record_run(dataset.name, dataset.version, run.path)
         callbacks = CallbackList(job.callbacks) if rollout_evaluator is None else rollout_evaluator.hooks
         budget = EvaluationBudget(job.evaluation.estimates.max_seconds, job.training.updates)
         scheduler = EvaluationScheduler(run, rollout_evaluator, off_policy_evaluator, budget)

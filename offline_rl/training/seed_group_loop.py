@@ -15,6 +15,7 @@ from offline_rl.fs.paths import AnyPath
 from offline_rl.learning.local_group import LocalLearnerGroup
 from offline_rl.learning.worker import LearnerWorker, WorkerReport
 from offline_rl.loading.read_plan import RankInfo
+from offline_rl.progress import ProgressBar
 from offline_rl.training.loop import LogInterval, TrainingLoop
 from offline_rl.training.run_lifecycle import opened_run
 from offline_rl.training.stop_signals import interruptible, stop_requests
@@ -35,13 +36,10 @@ def train_together(jobs: Mapping[str, Job], folder: AnyPath, allow: Collection[s
 class _ActiveRun:
     loop: TrainingLoop
     worker: LearnerWorker
+    bar: ProgressBar
 
     def reports(self, checkpoint: bool) -> list[WorkerReport]:
         return [self.worker.report(checkpoint)]
-
-
-def _ignore_progress(updates: int, note: str) -> None:
-    """A sweep reports progress by trial, not by update."""
 
 
 class _LockstepRuns(ExitStack):
@@ -79,8 +77,9 @@ class _LockstepRuns(ExitStack):
                 LearnerWorker(loop.learner_spec, opened.loaders, RankInfo(), opened.hardware.device, opened.state)
             )
             stack.enter_context(loop.tensorboard_logging())
-            run = self._active[name] = _ActiveRun(loop, worker)
-            loop.begin(run.reports(checkpoint=False), _ignore_progress)
+            bar = stack.enter_context(ProgressBar(name, False, job.training.updates, "updates", loop.updates))
+            run = self._active[name] = _ActiveRun(loop, worker, bar)
+            loop.begin(run.reports(checkpoint=False), bar)
             self._close_if_finished(name)
 
     def _close_if_finished(self, name: str) -> None:
@@ -113,12 +112,13 @@ class _LockstepRuns(ExitStack):
         intervals: dict[str, LogInterval] = {}
         for name, run in runs.items():
             run.loop.updates = updates
+            run.bar.advance(updates)
             with self._isolating_errors(name):
                 intervals[name] = run.loop.finish_interval(run.reports, started)
         continuing: list[bool] = []
         for name, interval in intervals.items():
             with self._isolating_errors(name):
-                continues = runs[name].loop.evaluate_and_log(interval, _ignore_progress)
+                continues = runs[name].loop.evaluate_and_log(interval, runs[name].bar)
                 continuing.append(continues)
                 if continues:
                     self._close_if_finished(name)

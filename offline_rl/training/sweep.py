@@ -3,33 +3,33 @@
 import hashlib
 import json
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from offline_rl.config.job import Job
 from offline_rl.errors import InputError, OfflineRLError
 from offline_rl.evaluation.off_policy.settings import EstimateSettings, discount_for
-from offline_rl.fs.atomic import write_atomically
 from offline_rl.fs.paths import AnyPath, entries, locate
-from offline_rl.fs.versioned_json import versioned_json
+from offline_rl.progress import ProgressBar
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.registry.home import storage_folder
 from offline_rl.reports.comparison import comparison
 from offline_rl.reports.run_report import refresh_report
 from offline_rl.runs.lock import LOCK_FILE, locked
+from offline_rl.runs.registration import listed_as_running
 from offline_rl.runs.run import Run
+from offline_rl.runs.sweep_record import SweepRecord
 from offline_rl.training.format_upgrades import as_format_1
 from offline_rl.training.seed_group_loop import train_together
 from offline_rl.training.seed_groups import SeedGroup, needs_no_ray, seed_groups
 from offline_rl.training.stop_signals import interruptible
 from offline_rl.training.trainers import trainer_for
 from offline_rl.training.warm_start import with_pinned_policies
-
-FORMAT_VERSION = 1
-_SWEEP_FILE = "sweep.json"
 
 TrialErrors = dict[str, str]
 """Error messages, by trial name."""
@@ -61,6 +61,7 @@ class Sweep:
 
 def run_sweep(
     job: Job,
+    sweep_name: str | None,
     out: AnyPath | str | None,
     allow: Collection[str],
     progress: bool,
@@ -74,37 +75,61 @@ def run_sweep(
     folder = (
         storage_folder() / "runs" / f"sweep-{_digest(as_format_1(base_job))[:10]}" if out is None else locate(out)
     ).resolve()
-    is_sweep = (folder / _SWEEP_FILE).is_file()
+    is_sweep = SweepRecord.is_at(folder)
     if not is_sweep and (folder.is_file() or any(entry.name != LOCK_FILE for entry in entries(folder))):
         raise InputError(f"{folder} already exists, and is neither empty nor a sweep's. Choose another place.")
 
-    with locked(folder):
-        finished = _read_finished(folder)
+    with locked(folder), _recorded(folder, sweep_name, base_job.dataset) as record:
         failed = {}
         skipped = [
             name
             for name, trial in jobs.items()
-            if finished.get(name) in (digests[name], _digest(as_format_1(trial))) and Run.is_at(folder / name)
+            if record.finished.get(name) in (digests[name], _digest(as_format_1(trial))) and Run.is_at(folder / name)
         ]
         waiting = {name: trial for name, trial in jobs.items() if name not in skipped}
-        _write_finished(folder, finished)
-        report_progress = on_progress or (lambda *_: None)
-        report_progress(len(skipped), len(jobs))
-        with _trial_outcomes(job, waiting, folder, allow) as outcomes:
+        with (
+            ProgressBar("sweep", False, len(jobs), "trials", len(skipped), on_progress) as bar,
+            _trial_outcomes(job, waiting, folder, allow) as outcomes,
+        ):
+            bar.advance(len(skipped))
             for done, (name, error_text) in enumerate(outcomes, len(skipped) + 1):
                 if error_text is None:
-                    finished[name] = digests[name]
-                    _write_finished(folder, finished)
+                    record.finished[name] = digests[name]
+                    record.write(folder)
                 else:
                     failed[name] = error_text
-                report_progress(done, len(jobs))
+                bar.advance(done)
                 if progress:
                     print(f"sweep: {done}/{len(jobs)} trials, {name} {error_text or 'finished'}", file=sys.stderr)
+        notes = [f"The trial {name} {error_text}" for name, error_text in failed.items()]
+        record.error = "\n".join(notes) or None
         runs = [Run(folder / name) for name in jobs if name not in failed]
         if runs:
-            notes = [f"The trial {name} {error_text}" for name, error_text in failed.items()]
             refresh_report(*runs, out=folder / "report.html", notes=notes)
     return Sweep(folder, runs, skipped, failed)
+
+
+@contextmanager
+def _recorded(folder: AnyPath, name: str | None, dataset: str) -> Iterator[SweepRecord]:
+    """Yields the sweep's record, and afterwards notes how the block ended."""
+    record = SweepRecord.read(folder) if SweepRecord.is_at(folder) else SweepRecord()
+    record.name, record.dataset, record.status, record.error = name or record.name, dataset, "running", None
+    record.started = record.started or datetime.now(UTC).isoformat(timespec="seconds")
+    record.write(folder)
+    started = time.monotonic()
+    with listed_as_running(folder):
+        try:
+            yield record
+            record.status = "failed" if record.error else "finished"
+        except KeyboardInterrupt:
+            record.status = "interrupted"
+            raise
+        except Exception as error:
+            record.status, record.error = "failed", f"The sweep {_describe_error(error)}"
+            raise
+        finally:
+            record.seconds = (record.seconds or 0) + time.monotonic() - started
+            record.write(folder)
 
 
 def _made_comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
@@ -126,20 +151,6 @@ def _made_comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
 
 def _digest(job: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
-
-
-def _read_finished(folder: AnyPath) -> dict[str, str]:
-    """The digest of each finished trial's job."""
-    if not (folder / _SWEEP_FILE).is_file():
-        return {}
-    with versioned_json(folder / _SWEEP_FILE, FORMAT_VERSION) as document:
-        return dict(document["finished"])
-
-
-def _write_finished(folder: AnyPath, finished: Mapping[str, str]) -> None:
-    write_atomically(
-        folder / _SWEEP_FILE, json.dumps({"format_version": FORMAT_VERSION, "finished": finished}, indent=1)
-    )
 
 
 @contextmanager

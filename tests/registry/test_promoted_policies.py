@@ -145,7 +145,7 @@ def test_what_a_promoted_policy_trained_on_stays_out_of_its_successors_verdict()
 
 
 def test_the_migrations_build_exactly_the_declared_tables():
-    with schema.policy_registry.reading() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": schema.policy_registry.version_table})
-        assert context.get_current_revision() == schema.policy_registry.revision
-        assert compare_metadata(context, schema.policy_metadata) == []
+    with schema.training_registry.reading() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": schema.training_registry.version_table})
+        assert context.get_current_revision() == schema.training_registry.revision
+        assert compare_metadata(context, schema.training_metadata) == []

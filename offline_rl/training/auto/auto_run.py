@@ -15,11 +15,10 @@ from offline_rl.evaluation.off_policy.results import Assessment
 from offline_rl.fs.paths import AnyPath, remove_tree
 from offline_rl.learning.hardware import Hardware
 from offline_rl.policy.saving import Snapshot, load_policy
-from offline_rl.progress import Advance, progress_bar
-from offline_rl.registry.usage_locks import record_run
+from offline_rl.progress import ProgressBar
 from offline_rl.reports.run_report import refresh_report
 from offline_rl.runs.resuming import check_resumable
-from offline_rl.runs.run import Run
+from offline_rl.runs.run import CANDIDATES_FOLDER, Run
 from offline_rl.runs.writer import RunWriter
 from offline_rl.training.auto.candidate_runs import CandidateRuns
 from offline_rl.training.auto.plan import make_plan
@@ -30,7 +29,6 @@ from offline_rl.training.evaluation_scheduler import EvaluationScheduler, choose
 from offline_rl.training.run_evaluators import open_off_policy_evaluator, open_rollout_evaluator, save_animation
 from offline_rl.training.run_folder import RunFolder, initial_record, record_failure
 
-_CANDIDATES_FOLDER = "candidates"
 _PICKING_SEED_OFFSET = 500_000
 """Rollouts that pick the winner start from other seeds than those that judge it."""
 _SECONDS_BETWEEN_PROGRESS = 0.2
@@ -39,14 +37,14 @@ _SECONDS_BETWEEN_PROGRESS = 0.2
 class _Progress:
     """One bar for all candidates. Its total is a guess, so it stops short of that until the run is done."""
 
-    def __init__(self, advance: Advance, total: int) -> None:
-        self._advance, self._total = advance, total
+    def __init__(self, bar: ProgressBar, total: int) -> None:
+        self._bar, self._total = bar, total
         self._done, self._last_shown = 0, 0.0
 
     def add(self, updates: int, note: str) -> None:
         self._done += updates
         if time.monotonic() - self._last_shown > _SECONDS_BETWEEN_PROGRESS:
-            self._advance(min(self._done, self._total - 1), note)
+            self._bar.advance(min(self._done, self._total - 1), note, phase=note)
             self._last_shown = time.monotonic()
 
 
@@ -57,8 +55,9 @@ def train_auto_run(
     allow: Collection[str],
     progress: bool = False,
     on_progress: Callable[[int, int], None] | None = None,
+    name: str | None = None,
 ) -> Run:
-    with RunFolder(job, out, resume).opened() as folder, ExitStack() as picking:
+    with RunFolder(job, out, resume, name).opened() as folder, ExitStack() as picking:
         job, dataset = folder.job, folder.dataset
         hardware = Hardware.find(job.resources)
         picking_seed = job.evaluation.seed + _PICKING_SEED_OFFSET
@@ -70,19 +69,18 @@ def train_auto_run(
             check_resumable(existing.record, record, existing.record.updates)
             if existing.record.status == "finished":
                 _refuse_another_search(existing.record.job, record.job)
-                remove_tree(existing.path / _CANDIDATES_FOLDER)
+                remove_tree(existing.path / CANDIDATES_FOLDER)
                 return Run(existing.path)
         run = folder.create_run(record)
-        record_run(dataset.name, dataset.version, run.path)
 
         search = Search(plan, dataset, by_rollouts=rollouts is not None)
         total = search.most_updates()
         started = time.monotonic()
         try:
-            with progress_bar("auto", total, "updates", progress, on_progress=on_progress) as advance:
-                bar = _Progress(advance, total)
-                runs = CandidateRuns(plan.job, dataset, plan.splits, run.path / _CANDIDATES_FOLDER, allow, bar.add)
-                show = partial(bar.add, 0)
+            with ProgressBar("auto", progress, total, "updates", on_progress=on_progress) as bar:
+                searched = _Progress(bar, total)
+                runs = CandidateRuns(plan.job, dataset, plan.splits, run.path / CANDIDATES_FOLDER, allow, searched.add)
+                show = partial(searched.add, 0)
                 scorer = Scorer(plan.job, dataset, plan.splits, runs, rollouts, hardware.local_device, allow, show)
                 result = search.run(runs, scorer)
                 picking.close()
@@ -90,8 +88,8 @@ def train_auto_run(
                 run.take_over(result.run)
                 run.update(selection=result.selection)
                 final_job = plan.job if rollouts is not None else _without_rollouts(plan.job)
-                _judge(final_job, folder, run, result, hardware, allow, time.monotonic() - started, show)
-                advance(total, result.selection.winner)
+                _judge(final_job, folder, run, result, hardware, allow, time.monotonic() - started, bar)
+                bar.advance(total, result.selection.winner)
         except BaseException as error:
             folder.check_lock()
             record_failure(run, error)
@@ -127,9 +125,10 @@ def _judge(
     hardware: Hardware,
     allow: Collection[str],
     seconds: float,
-    show: Callable[[str], None],
+    bar: ProgressBar,
 ) -> None:
     """Evaluates the winner as any run's final weights are. `seconds` is how long it took to find."""
+    bar.stage("judging")
     policy = load_policy(run.path, allow=allow)
     snapshot = Snapshot.take(policy.modules, policy.mapping, policy.updates)
     rollouts, _ = open_rollout_evaluator(job, folder.dataset, allow, folder.stack)
@@ -139,7 +138,7 @@ def _judge(
     budget = EvaluationBudget(job.evaluation.estimates.max_seconds, policy.updates)
     budget.record_progress(policy.updates, seconds)
     scheduler = EvaluationScheduler(run, rollouts, estimators, budget, partial(_with_cross_fitted_gain, job, result))
-    scheduler.submit(snapshot, True, lambda stage, share: show(f"judging: {stage}, {share:.0%}"))
+    scheduler.submit(snapshot, True, lambda stage, share: bar.stage(f"judging: {stage}", share))
     for updates, metrics in scheduler.collect(wait=True).items():
         run.add_metrics({"update": updates, **metrics})
     save_animation(job, run, snapshot, rollouts)

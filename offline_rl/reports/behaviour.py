@@ -42,7 +42,8 @@ def behaviour_of(run: Mapping[str, Any]) -> Behaviour | None:
 
 
 def _shares(counts: Sequence[int] | Array) -> Array:
-    return np.asarray(counts) / max(sum(counts), 1)
+    shares: Array = np.asarray(counts) / max(sum(counts), 1)
+    return shares
 
 
 def _action_difference(counts: Mapping[str, Any]) -> str:
@@ -51,7 +52,11 @@ def _action_difference(counts: Mapping[str, Any]) -> str:
     if labels is None:
         edges = np.array(counts["edges"])
         centres = (edges[:-1] + edges[1:]) / 2
-        return f"It sets {name} to {_spread(policy, centres)}, where the log has {_spread(logged, centres)}."
+        (mean, deviation), (logged_mean, logged_deviation) = _moments(policy, centres), _moments(logged, centres)
+        return (
+            f"It sets {name} to about {number(mean)} on average, and the log to {number(logged_mean)}. "
+            f"The standard deviation is {number(deviation)}, against {number(logged_deviation)}."
+        )
     more, less = int(np.argmax(policy - logged)), int(np.argmin(policy - logged))
     if policy[more] - logged[more] < _NOTABLE_SHARE:
         return f"It makes each choice of {name} about as often as the log does."
@@ -61,16 +66,16 @@ def _action_difference(counts: Mapping[str, Any]) -> str:
     )
 
 
-def _spread(shares: Array, centres: Array) -> str:
+def _moments(shares: Array, centres: Array) -> tuple[float, float]:
     """The mean and the standard deviation, as nearly as a histogram gives them."""
     mean = float(shares @ centres)
-    return f"about {number(mean)} ± {number(float(np.sqrt(shares @ (centres - mean) ** 2)))}"
+    return mean, float(np.sqrt(shares @ (centres - mean) ** 2))
 
 
 def _agreement(modules: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for name, fit in modules.items():
         subject = "It" if len(modules) == 1 else f"The module {name}"
-        yield f"{subject} acts otherwise than the log did in {1 - fit['agreement']:.0%} of the logged steps."
+        yield f"{subject} departs from the logged action in {1 - fit['agreement']:.0%} of the steps."
         if fit["outside_range"] >= _NOTABLE_SHARE:
             yield f"{subject} goes beyond anything that the log tried in {fit['outside_range']:.0%} of them."
         if (fit["at_bound"] or 0) >= _NOTABLE_SHARE_AT_BOUND:
@@ -79,8 +84,8 @@ def _agreement(modules: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
 
 def _bars(policy: Array, logged: Array) -> list[Bars]:
     return [
-        Bars("the policy", POLICY_COLOUR, (100 * policy).tolist()),
-        Bars("the log", LOG_COLOUR, (100 * logged).tolist()),
+        Bars("the policy", POLICY_COLOUR, (100 * policy).tolist(), "%"),
+        Bars("the log", LOG_COLOUR, (100 * logged).tolist(), "%"),
     ]
 
 

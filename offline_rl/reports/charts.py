@@ -12,6 +12,7 @@ from offline_rl.reports.colours import faded
 
 _HEIGHT = 200
 _MAX_MARKED_POINTS = 12
+_MAX_POINTS_IN_BOLD = 100
 _MAX_LINES_IN_TOOLTIP = 5
 
 
@@ -37,6 +38,8 @@ class Bars(NamedTuple):
     label: str
     colour: str
     heights: Sequence[float]
+    suffix: str = ""
+    """What follows a height in a tooltip."""
 
 
 class IntervalRow(NamedTuple):
@@ -49,9 +52,10 @@ class IntervalRow(NamedTuple):
 def line_config(lines: Sequence[Line], x_title: str, baseline: float | None = None) -> dict[str, Any]:
     # A tooltip lists every line at that x, if they fit.
     hover_axis = "x" if len(lines) <= _MAX_LINES_IN_TOOLTIP else "xy"
+    x_axis = _x_axis(x_title, 0, max(line.x[-1] for line in lines), precision=0)
     options = {
         "interaction": {"mode": "nearest", "axis": hover_axis, "intersect": False},
-        "scales": {"x": _x_axis(x_title, precision=0) | {"type": "linear", "bounds": "data"}, "y": _y_axis()},
+        "scales": {"x": x_axis, "y": _y_axis()},
     }
     datasets = [dataset for line in lines for dataset in _line_datasets(line)]
     return {"type": "line", "data": {"datasets": datasets}, "options": _with_baseline(options, "y", baseline)}
@@ -66,7 +70,8 @@ def _line_datasets(line: Line) -> list[dict[str, Any]]:
         "data": points(line.y),
         "borderColor": line.colour,
         "backgroundColor": line.colour,
-        "borderWidth": 1.75,
+        "borderWidth": 1.75 if len(line.x) <= _MAX_POINTS_IN_BOLD else 1.1,
+        "clip": 6,
         "borderJoinStyle": "round",
         "pointRadius": 2 if len(line.x) <= _MAX_MARKED_POINTS else 0,
     }
@@ -97,14 +102,14 @@ def histogram_config(edges: Sequence[float], bars: Sequence[Bars], y_title: str)
         "titles": [f"{low:,.{decimals}f} to {high:,.{decimals}f}" for low, high in pairwise(edges)],
         "datasets": datasets,
     }
-    x_axis = _x_axis("", includeBounds=False) | {"type": "linear", "offset": False, "min": edges[0], "max": edges[-1]}
-    return {"type": "bar", "data": data, "options": _bar_options(x_axis, y_title)}
+    return {"type": "bar", "data": data, "options": _bar_options(_x_axis("", edges[0], edges[-1]), y_title)}
 
 
 def _bar_dataset(bars: Bars, opacity: float = 1) -> dict[str, Any]:
     return {
         "label": bars.label,
-        "data": [round(height, 2) for height in bars.heights],
+        "data": [round(height, 1) for height in bars.heights],
+        "suffix": bars.suffix,
         "borderColor": bars.colour,
         "backgroundColor": faded(bars.colour, opacity),
     }
@@ -139,11 +144,14 @@ def interval_chart(title: str, rows: Sequence[IntervalRow], x_title: str, baseli
         "backgroundColor": [faded(row.colour, 0.2 if row.doubted else 0.5) for row in rows],
         "barThickness": 6,
     }
+    ends = [row.interval[end] for row in rows for end in ("low", "value", "high")]
+    ends += [] if baseline is None else [baseline]
+    padding = 0.06 * (max(ends) - min(ends) or abs(ends[0]) or 1)
     options = {
         "indexAxis": "y",
         "interaction": {"mode": "index", "axis": "y", "intersect": False},
         "scales": {
-            "x": _x_axis(x_title) | {"beginAtZero": False, "grace": "5%", "grid": {}},
+            "x": _x_axis(x_title, min(ends) - padding, max(ends) + padding) | {"grid": {}},
             "y": {"grid": {"display": False}, "border": {"display": False}, "ticks": {"autoSkip": False}},
         },
     }
@@ -152,11 +160,15 @@ def interval_chart(title: str, rows: Sequence[IntervalRow], x_title: str, baseli
     return Chart(title, config, height=60 + len(rows) * max(30, 8 + 15 * max(map(len, labels))))
 
 
-def _x_axis(title: str, **ticks: Any) -> dict[str, Any]:
+def _x_axis(title: str, low: float, high: float, **ticks: Any) -> dict[str, Any]:
     return {
+        "type": "linear",
+        "min": low,
+        "max": high,
+        "offset": False,
         "title": {"display": bool(title), "text": title, "padding": 0},
         "grid": {"display": False},
-        "ticks": {"maxTicksLimit": 7, "maxRotation": 0, **ticks},
+        "ticks": {"maxTicksLimit": 7, "maxRotation": 0, "includeBounds": False, **ticks},
     }
 
 

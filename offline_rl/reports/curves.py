@@ -73,7 +73,7 @@ def curve_charts(sets: Sequence[CurveSet], logged_return: float | None = None) -
             charts[name] = _chart(name, lines, sets[0] if len(sets) == 1 else None, logged_return)
         elif len(sets) == 1:
             single_values[name] = sets[0].curves[name]["values"][0]
-    leading = [name for name in charts if name not in _SPEED][:_MAX_LEADING]
+    leading = [name for name in charts if not _is_minor(name)][:_MAX_LEADING]
     return CurveCharts(
         leading={_element_id(name): charts[name] for name in leading},
         more={_element_id(name): chart for name, chart in charts.items() if name not in leading},
@@ -85,6 +85,10 @@ def _priority(name: str) -> tuple[bool, ...]:
     """Scores come first, then losses and Q-values, and speed last."""
     is_loss, is_q = "loss/" in name or name == "holdout/loss", name.rpartition("/")[2] == "q"
     return name != _RETURN, name not in _TITLES, not is_loss, not is_q, name in _SPEED
+
+
+def _is_minor(name: str) -> bool:
+    return name in _SPEED or (name.startswith("evaluation/") and name != _RETURN)
 
 
 def _element_id(name: str) -> str:

@@ -1,11 +1,10 @@
 """The report of one run or several."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from offline_rl.errors import InputError, warn
@@ -32,7 +31,7 @@ def report(
     content = report_content(opened, notes)
     link = partial(_relative_link, page)
     body = render_runs(opened, content, link=link, name=attrgetter("name"), word=in_python, standalone=True)
-    return write_page(page, content, _title(content["runs"]), body)
+    return write_page(page, content, _title(opened), body)
 
 
 def refresh_report(*runs: Run, out: AnyPath | None = None, notes: Sequence[str] = ()) -> None:
@@ -50,9 +49,11 @@ def _relative_link(page: AnyPath, run: Run) -> str | None:
     return None
 
 
-def _title(runs: Sequence[Mapping[str, Any]]) -> str:
-    datasets = ", ".join(dict.fromkeys(run["dataset"]["name"] or short_paths(run["dataset"]["path"]) for run in runs))
+def _title(runs: Sequence[Run]) -> str:
+    names = [run.record.dataset["name"] or short_paths(run.record.dataset["path"]) for run in runs]
+    datasets = ", ".join(dict.fromkeys(names))
     if len(runs) > 1:
         return f"{len(runs)} runs on {datasets}"
-    job = f"{runs[0]['label']} on {datasets}"
-    return f"{runs[0]['name']}: {job}" if runs[0]["name"] else job
+    record = runs[0].record
+    job = f"{record.job['algorithm']['name']} on {datasets}"
+    return f"{record.name}: {job}" if record.name else job

@@ -56,7 +56,7 @@ def _run_values(run: _View) -> dict[str, Any]:
 def _comparison_values(comparison: Mapping[str, Any], runs: Sequence[_View]) -> dict[str, Any]:
     by_path = {run["run"]: run for run in runs}
     colours = palette(len(runs))
-    groups = [_group_view(group, by_path, colours[group["number"]]) for group in comparison["groups"]]
+    groups = [_group_view(group, by_path, colours[rank]) for rank, group in enumerate(comparison["groups"])]
     if len(groups) == 1:
         # The seeds of a single job are what is compared.
         groups[0]["runs"] = [run | {"colour": colour} for run, colour in zip(groups[0]["runs"], colours, strict=True)]

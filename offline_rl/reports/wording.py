@@ -12,7 +12,7 @@ from offline_rl.cures import Cure, split_at_cures
 CureWording = Callable[[Cure], Markup]
 
 # A URI without a host, such as file:///data/log.csv, is a path too.
-_PATH = re.compile(r"(?:\b\w+://|(?<![\w/.:%~*<)\]-]))(?:/+[^\s/'\"`]+){2,}/?")
+_PATH = re.compile(r"(?:\b\w+://|(?<![\w/.:%~*<)\]-]))(?:/+[^\s/'\"`()]+){2,}/?")
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 _CODE = re.compile(r"`([^`]+)`")
 

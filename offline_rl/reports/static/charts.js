@@ -1,5 +1,5 @@
 // Draws each [data-chart] element from the Chart.js configuration in that attribute, and keeps up with the page.
-// JSON holds no functions, so a configuration words its tooltips in `data.titles` and in each dataset's `tips`.
+// JSON holds no functions, so a configuration words its tooltips in `data.titles` and a dataset's `tips` or `suffix`.
 (() => {
   const digits = new Intl.NumberFormat("en", { maximumSignificantDigits: 5 });
 
@@ -15,7 +15,8 @@
   Object.assign(Chart.defaults.plugins.tooltip.callbacks, {
     title: ([item]) =>
       item && (item.chart.data.titles?.[item.dataIndex] ?? `${item.chart.options.scales.x.title.text} ${item.label}`),
-    label: ({ dataset, dataIndex, parsed }) => dataset.tips?.[dataIndex] ?? `${dataset.label}: ${digits.format(parsed.y)}`,
+    label: ({ dataset, dataIndex, parsed }) =>
+      dataset.tips?.[dataIndex] ?? `${dataset.label}: ${digits.format(parsed.y)}${dataset.suffix ?? ""}`,
     labelColor: ({ dataset, dataIndex }) => {
       const colour = Array.isArray(dataset.borderColor) ? dataset.borderColor[dataIndex] : dataset.borderColor;
       return { borderColor: colour, backgroundColor: colour };

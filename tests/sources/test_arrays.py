@@ -70,7 +70,7 @@ def test_a_folder_of_array_files_is_one_dataset_with_bounds_that_cover_all():
 
 
 def test_an_option_that_a_format_would_ignore_is_refused():
-    with pytest.raises(orl.InputError, match="--encoding does not apply to arrays of steps"):
+    with pytest.raises(orl.InputError, match=r"`encoding=...` does not apply to arrays of steps"):
         orl.import_dataset(flat_file("flat.h5"), name="data", encoding="cp1251")
 
 

@@ -226,7 +226,7 @@ def test_an_environment_of_another_package_needs_its_module_allowed(minari_root,
         "import gymnasium\ngymnasium.register('LabPole-v0', 'gymnasium.envs.classic_control:CartPoleEnv')"
     )
     job = small_job(edit_spec(minari_root, id="LabPole-v0", entry_point="pole_lab.envs:Pole"))
-    with pytest.warns(orl.OfflineRLWarning, match="--allow-module pole_lab"):
+    with pytest.warns(orl.OfflineRLWarning, match=r"allow=\['pole_lab'\]"):
         assert orl.train(job).evaluation is None
     assert orl.train(job, allow=["pole_lab"]).evaluation.max_length <= 7
 

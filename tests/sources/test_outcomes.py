@@ -69,7 +69,7 @@ def test_outcomes_survive_appending_and_curation():
     merged = orl.merge_datasets(*orl.split_dataset(appended, fraction=0.3), name="merged")
     assert (merged.outcomes, merged.fingerprint) == (first.outcomes, appended.fingerprint)
     assert values(table(later.format("d"), "last.csv", "merged", append=True), "Late")[-2:] == [7, 7]
-    with pytest.raises(orl.InputError, match="outcome=Late: there is no such column"):
+    with pytest.raises(orl.InputError, match="For outcome, there is no such column as 'Late'"):
         table("episode,obs_temp,action,reward,done\ne,1.5,0,1,1", "without.csv", append=True)
     mixed = orl.merge_datasets(first, table(LOG, name="plain"), name="mixed")
     assert (mixed.outcomes, warned(mixed, "Only some of the datasets have these outcomes", "Late")) == ({}, True)

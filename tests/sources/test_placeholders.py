@@ -31,7 +31,7 @@ def log_with(column, value, row=123, **columns):
 def test_one_setpoint_of_9999_is_refused_with_its_column_its_row_and_what_to_do():
     log_with("action", 9999, row=12_345, rows=20_000).to_csv("log.csv", index=False)
     expected = r"'action' is 9999 at line 12347 of log.csv. That is likely a placeholder.* between 20.* and 2[12].*"
-    with pytest.raises(orl.InputError, match=expected + "--placeholders missing.*--placeholders keep"):
+    with pytest.raises(orl.InputError, match=expected + "placeholders='missing'.*placeholders='keep'"):
         orl.import_dataset("log.csv", name="data")
 
 
@@ -98,7 +98,7 @@ def test_treated_as_missing_they_give_the_dataset_that_blanks_would():
         assert dataset.fingerprint == orl.import_dataset(blank, name="blank", missing=missing).fingerprint
         assert dataset.spaces["agent"].action.high <= 22
         assert warned(dataset, "-9999 in 'obs_inside', treated as missing: 5 (first: row 500 ")
-    with pytest.raises(orl.InputError, match=r"'action' is missing, NaN or a placeholder at row 123 .*--missing cut"):
+    with pytest.raises(orl.InputError, match=r"'action' is missing, NaN or a placeholder at row 123 .*missing='cut'"):
         orl.import_dataset(marked, name="marked", placeholders="missing")
 
 
@@ -157,7 +157,7 @@ def test_arrays_are_refused_unless_their_placeholders_are_missing_or_kept(kind):
     elif kind == "d3rlpy":
         steps = {"observations_0": observations, "actions_0": source["actions"], "rewards_0": np.ones(4)}
         source = write_hdf5("data.h5", num_episodes=1, terminated_0=True, **steps)
-    with pytest.raises(orl.InputError, match=r"'observations(_0)?'\[1\] is -9999 at row 2 .*--placeholders keep"):
+    with pytest.raises(orl.InputError, match=r"'observations(_0)?'\[1\] is -9999 at row 2 .*placeholders='keep'"):
         orl.import_dataset(source, name="data")
     assert orl.import_dataset(source, name="data", placeholders="missing", missing="cut").summary()["steps"] == 3
     assert orl.import_dataset(source, name="data", placeholders="keep").summary()["steps"] == 4

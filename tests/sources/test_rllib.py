@@ -176,7 +176,7 @@ def test_a_write_that_repeats_stored_rows_is_not_appended():
     orl.import_dataset("log", name="data")
     write_steps("log/run-1-2", (0, 1), (1, 2), (2, 3))
     for source in ("log", "log/run-1-2"):
-        with pytest.raises(orl.InputError, match="without --append"):
+        with pytest.raises(orl.InputError, match="without `append="):
             orl.import_dataset(source, name="data", append=True)
     assert orl.import_dataset("log", name="data").summary()["steps"] == 3
 

@@ -111,7 +111,7 @@ def test_rows_that_only_close_an_episode_do_not_count_towards_its_length():
 
 def test_a_terminal_without_done_at_irregular_steps_is_refused():
     arrays = steps(6) | {"done": np.zeros(6), "terminal": [0, 1, 0, 0, 0, 1]}
-    with pytest.raises(orl.InputError, match="--column truncated=terminal"):
+    with pytest.raises(orl.InputError, match="'truncated': 'terminal'"):
         imported("dict", **arrays)
     dataset = imported("dict", {"columns": {"terminated": "terminal"}}, **arrays)
     assert lengths_and_ends(dataset) == [(2, "terminated"), (4, "terminated")]
@@ -141,7 +141,7 @@ class TestOGBench:
         dataset = imported("npz", **self.arrays([0, 0, 1] * 2) | extra_arrays)
         assert outline(dataset) == {"0": ([0, 1, 2], "truncated"), "1": ([3, 4, 5], "truncated")}
         assert dataset.summary()["steps"] == 4
-        assert warned(dataset, "--column terminated=terminals")
+        assert warned(dataset, "'terminated': 'terminals'")
 
     def test_other_demonstrations_keep_their_last_step(self):
         assert lengths_and_ends(imported("npz", **self.arrays([0, 1, 0, 0, 1]))) == [
@@ -188,7 +188,7 @@ class TestRewardDelay:
         }
 
     def test_needs_rewards(self):
-        with pytest.raises(orl.InputError, match="--reward-delay needs rewards"):
+        with pytest.raises(orl.InputError, match=r"`reward_delay=...` needs rewards"):
             table("obs,action\n1,0", reward_delay=1)
 
 
@@ -244,14 +244,14 @@ def test_an_append_may_spell_its_arrays_differently():
     ("arrays", "message"),
     [
         ({"obs": np.ones((4, 5, 2)), "action": np.ones((4, 5), int)}, "4 episodes of 5 steps"),
-        ({"obs": np.ones((4, 6)), "action": np.ones((4, 5, 2)), "reward": np.ones((4, 5))}, "--episode-length 5"),
+        ({"obs": np.ones((4, 6)), "action": np.ones((4, 5, 2)), "reward": np.ones((4, 5))}, "episode_length=5"),
         (
             steps(6) | {"obs": np.ones(9), "done": flag_every(6, 3)},
             "'(action|reward|done)' must be numbers with 9 rows",
         ),
         (steps(2) | {"done": [np.nan, 1]}, "'done' is NaN at row 0"),
         (steps(4), "nothing says where its episodes end"),
-        ({"obs": np.ones(4), "action": [0, 1, 0, 1], "session_id": ["a", "a", "b", "b"]}, "episode=session_id"),
+        ({"obs": np.ones(4), "action": [0, 1, 0, 1], "session_id": ["a", "a", "b", "b"]}, "'episode': 'session_id'"),
     ],
 )
 def test_what_could_be_misread_is_refused(arrays, message):

@@ -37,13 +37,13 @@ def test_a_jump_with_no_flag_is_a_missed_reset(import_columns):
 def test_a_run_of_terminals_names_the_option_that_chooses_the_rule(import_columns, rule, expected):
     dataset = import_columns(range(6), [0, 0, 1, 1, 1, 0], [0, 0, 0, 0, 0, 1], boundaries=rule)
     assert list(outline(dataset).values()) == expected
-    assert warned(dataset, "run of terminals", "--boundaries") == (rule == "any")
+    assert warned(dataset, "run of terminals", "boundaries='last-terminal'") == (rule == "any")
     assert dataset.manifest.origin["options"] == ({} if rule == "any" else {"boundaries": rule})
 
 
 def test_terminals_that_all_fall_on_step_500_look_like_time_limits(import_columns):
     columns = range(1200), [row % 500 == 499 for row in range(1200)]
-    assert warned(import_columns(*columns), "look like time limits", "--time-limit 500")
+    assert warned(import_columns(*columns), "look like time limits", "time_limit=500")
     with_limit = import_columns(*columns, time_limit=500)
     assert with_limit.summary()["ends"] == {"terminated": 0, "truncated": 2, "unfinished": 1}
     assert warned(with_limit, "stored as truncated: 2")
@@ -52,7 +52,7 @@ def test_terminals_that_all_fall_on_step_500_look_like_time_limits(import_column
 
 def test_an_action_out_of_bounds_is_reported_with_its_row_and_can_be_clipped(import_columns):
     settings = {"actions": [300.0, 600.0, 500.0], "action_space": "box:300:500"}
-    assert warned(import_columns(range(3), [0, 0, 1], **settings), "action is [600.0] at row 1 of", "--clip-actions")
+    assert warned(import_columns(range(3), [0, 0, 1], **settings), "action is [600.0] at row 1 of", "clip_actions=True")
     clipped = import_columns(range(3), [0, 0, 1], **settings, clip_actions=True)
     assert next(clipped.episodes()).actions.ravel().tolist() == [300, 500, 500]
     assert warned(clipped, "was clipped: 1")

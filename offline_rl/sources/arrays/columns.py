@@ -115,7 +115,7 @@ class ArrayColumns:
         if shares_step_axis and (has_stacked_scalars or (lacks_ends and len(obs_shape) in (3, 5))):
             raise InputError(
                 f"{self._name} seems to hold {action_shape[0]:,} episodes of {length:,} steps side by side. Reshape "
-                f"each array to one row per step, and set {cure(episode_length=...)} to {length}. If each row is a "
+                f"each array to one row per step, and pass {cure(episode_length=length)}. If each row is a "
                 f"step, say where episodes end, as with {cure(episode_every='row')}."
             )
 

@@ -25,14 +25,12 @@ def test_numbered_columns_go_by_number_a_glob_by_the_file_and_a_list_as_given():
     assert observations == [[2, 10], [3, 4], [4, 3], [2, 3]]
 
 
-def test_an_undetected_role_lists_the_columns_and_shows_the_command():
+def test_an_undetected_role_lists_the_columns_and_the_roles_to_name():
     with pytest.raises(orl.InputError) as refusal:
         table("day,temp,valve\n1,2,3", path="my log.csv", columns={"episode": "day"})
     assert "The columns are: day, temp, valve" in str(refusal.value)
-    assert str(refusal.value).endswith(
-        "offline-rl datasets import 'my log.csv' --name NAME --column episode=day "
-        "--column obs=COLUMNS --column action=COLUMNS --column reward=COLUMNS"
-    )
+    (cure,) = refusal.value.cures
+    assert cure.as_flags() == "--column obs=COLUMNS --column action=COLUMNS --column reward=COLUMNS"
 
 
 def test_not_inverts_a_flag_and_unused_columns_are_named_unless_kept():
@@ -142,7 +140,7 @@ class TestPoliciesUseTheTablesColumnsAndCategories:
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("obs,state,action\n1,2,0", {"columns": {"obs": "stat"}}, "no such column. Did you mean 'state'"),
+        ("obs,state,action\n1,2,0", {"columns": {"obs": "stat"}}, "no such column as 'stat'. Did you mean 'state'"),
         ("observation,state,action\n1,2,0", {}, "The obs could be in observation or state"),
         ("obs,action\n1,0", {"columns": {"rewad": "obs"}}, "Did you mean 'reward'"),
         ("obs,action,a,b\n1,0,1,1", {"columns": {"reward": "a,b"}}, "takes one column"),
@@ -156,8 +154,8 @@ class TestPoliciesUseTheTablesColumnsAndCategories:
         ('obs,action\n"[1,2]",0\n"[1,2]",0\n"[1]",0', {}, r"'obs' at line 4 of log.csv does not have the shape \(2,\)"),
         ("obs,action,propensity\n1,0,1.5", {}, "the probability 1.5"),
         ('obs,action,action_mask\n1,0,"[0,1]"', {}, "line 2 of log.csv is one that its action mask forbids"),
-        ("obs,action\n1,123456", {}, "--categorical COLUMN"),
-        ("obs,action\n1,0", {"max_gap": "1h"}, "--max-gap needs the time of each row"),
+        ("obs,action\n1,123456", {}, "ids in a table, `categorical="),
+        ("obs,action\n1,0", {"max_gap": "1h"}, "`max_gap=...` needs the time of each row"),
         ("obs,action\n1,0", {"max_gap": "1m"}, "'1m' is not a period"),
         ("obs,action\n1,0", {"format": "parquet"}, "looks like csv"),
         ("obs,action", {}, "holds no rows"),

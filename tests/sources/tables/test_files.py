@@ -81,7 +81,7 @@ def test_times_that_can_be_read_in_only_one_way(time):
 
 def test_an_ambiguous_date_needs_a_time_format():
     text = "episode,time,obs,action\n0,01/02/2024,1,0"
-    with pytest.raises(orl.InputError, match=r"'01/02/2024' at line 2.*--time-format"):
+    with pytest.raises(orl.InputError, match=r"'01/02/2024' at line 2.*time_format='%d/%m/%Y'"):
         table(text)
     assert next(table(text, time_format="%d/%m/%Y").episodes()).start_time.month == 2
 
@@ -97,7 +97,7 @@ def test_a_spreadsheets_day_numbers_are_not_taken_for_seconds():
 
 
 def test_unclear_times_that_nothing_depends_on_are_left_out_with_the_reason():
-    assert warned(table("episode,step,time,obs,action\n0,0,01/02/2024,1,0"), "have no times", "--time-format")
+    assert warned(table("episode,step,time,obs,action\n0,0,01/02/2024,1,0"), "have no times", "time_format=")
 
 
 def test_categories_that_look_like_misspellings_of_each_other_are_named():

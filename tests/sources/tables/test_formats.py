@@ -125,7 +125,7 @@ def with_word(word, saved_in, late=False, **options):
 
 @pytest.mark.parametrize(("word", "encoding"), [("открыть", "cp1251"), ("開く", "shift_jis")])
 def test_another_encoding_must_be_named(word, encoding):
-    with pytest.raises(orl.InputError, match="--encoding"):
+    with pytest.raises(orl.InputError, match="Pass `encoding="):
         with_word(word, encoding)
     for dataset in (with_word(word, encoding, encoding=encoding), with_word(word, "utf-8"), with_word(word, "utf-16")):
         assert dataset.spaces["agent"].naming.vocabularies == {"action": ["shut", word]}

@@ -174,7 +174,7 @@ class TestRunningLogs:
     HOLES = tuple(("p1", f"1 0{hour}:00", level, 0) for hour, level in enumerate([1, "", 3, "", "N/A", "", 7]))
 
     def test_a_missing_value_is_an_error_by_default(self):
-        with pytest.raises(orl.InputError, match=r"'level' is missing or NaN at line 3 of log\.csv.*--missing"):
+        with pytest.raises(orl.InputError, match=r"'level' is missing or NaN at line 3 of log\.csv.*missing='cut'"):
             self.imported(self.HOLES, episode_every="1d")
 
     def test_cut_leaves_such_rows_out_and_counts_them(self):
@@ -198,7 +198,7 @@ class TestRunningLogs:
             self.imported([("p1", "1 00:00", 1, 0)] * 2, episode_every="1d")
 
     def test_a_log_with_no_sign_of_its_episodes_asks_for_one(self):
-        with pytest.raises(orl.InputError, match=r"--episode-every 1d.*--episode-every row"):
+        with pytest.raises(orl.InputError, match=r"episode_every='1d'.*episode_every='row'"):
             table("time,obs,action\n2024-01-01,1,0\n2024-01-02,2,1")
 
     def test_a_long_gap_that_nothing_cuts_is_reported(self):

@@ -36,7 +36,7 @@ class TestTimeZones:
         frame = counting_log(self.autumn(every).tz_localize(None))
         if newest_first:
             frame = frame[::-1]
-        with pytest.raises(orl.InputError, match="--timezone"):
+        with pytest.raises(orl.InputError, match="Pass `timezone="):
             imported(frame, episode_every="1d")
         (episode,) = imported(frame, episode_every="1d", timezone="Europe/Berlin").episodes()
         assert (episode.observations.ravel().tolist(), episode.end_time) == (list(range(9)), self.autumn(every)[-1])
@@ -65,7 +65,7 @@ class TestFiles:
     def test_a_file_per_run(self):
         for run in (1, 2):
             imported(counting_log([0.0, 1.0, 2.0], reward=run), f"runs/{run}.csv", "one", episode_every="file")
-        with pytest.raises(orl.InputError, match="--episode-every file"):
+        with pytest.raises(orl.InputError, match="episode_every='file'"):
             orl.import_dataset("runs", name="data")
         dataset = orl.import_dataset("runs", name="data", episode_every="file")
         assert outline(dataset) == dict.fromkeys(["1.csv", "2.csv"], ([0, 1, 2], "truncated"))
@@ -152,7 +152,7 @@ class TestEpisodes:
     @pytest.mark.parametrize("column", ["session_id", "Run", "order_id"])
     def test_an_episode_column_that_nobody_named(self, column):
         frame = self.STEPS.assign(**{column: np.arange(60) // 6})
-        with pytest.raises(orl.InputError, match=f"--column episode={column}"):
+        with pytest.raises(orl.InputError, match=f"'episode': '{column}'"):
             imported(frame)
         assert len(imported(frame, episode_every="row").index) == 60
 
@@ -166,7 +166,7 @@ class TestEpisodes:
         times = pd.date_range("2024-01-01", periods=60, freq="7min")
         frame = self.STEPS.assign(time=times, pump=pump, weather=RANDOM.integers(3, size=60))
         frame = frame.assign(obs=frame["obs"].cumsum() + 30 * pump).sort_values(order)
-        with pytest.raises(orl.InputError, match="--column group=pump"):
+        with pytest.raises(orl.InputError, match="'group': 'pump'"):
             imported(frame, episode_every="1d")
         counts = [len(imported(frame, episode_every="1d", columns={"group": group}).index) for group in ("pump", "")]
         assert counts == [2, 1]

@@ -83,6 +83,7 @@ from .registry.datasets import open_dataset as open_dataset
 from .registry.datasets import verify_dataset as verify_dataset
 from .registry.exporting import export_dataset as export_dataset
 from .registry.importing import import_dataset as import_dataset
+from .registry.importing import inspect_source as inspect_source
 from .registry.importing import preview_import as preview_import
 from .registry.promoted_policies import PromotedPolicy as PromotedPolicy
 from .registry.promoted_policies import find_policy as find_policy

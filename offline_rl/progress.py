@@ -129,10 +129,10 @@ class ProgressBar:
         self._show(name, share, seconds_left, ", ".join(filter(None, parts)))
 
     def _count(self, done: int | None) -> None:
-        if done is not None and self._state.total is not None:
+        if done is not None and (total := self._state.total) is not None:
             self._state = replace(self._state, done=done)
             if self._on_progress is not None:
-                self._on_progress(done, self._state.total)
+                self._on_progress(done, total)
 
     def _show(self, phase: str, share: float | None, seconds_left: float | None, text: str) -> None:
         now = time.monotonic()

@@ -55,16 +55,21 @@ def explain(error: ValidationError) -> str:
     lines = []
     for problem in error.errors(include_url=False):
         key = ".".join(str(part) for part in problem["loc"])
-        if problem["type"] == "value_error":
-            message = str(problem["ctx"]["error"])
-        elif problem["type"].startswith("missing"):
-            message = "this key is required"
-        elif problem["type"] == "model_type":
-            message = f"expected keys with values, got {problem['input']!r}"
-        else:
-            message = f"{problem['msg']}, got {problem['input']!r}"
-        lines.append(f"{key}: {message}" if key else message)
+        lines.append(f"{key}: {problem_text(problem)}" if key else problem_text(problem))
     return "\n".join(lines)
+
+
+def problem_text(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's problems in plain words."""
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"].startswith("missing"):
+        return "this key is required"
+    if problem["type"] == "model_type":
+        return f"expected keys with values, got {problem['input']!r}"
+    if problem["type"] == "string_pattern_mismatch":
+        return f"{problem['input']!r} is not of the form that is expected here"
+    return f"{problem['msg']}, got {problem['input']!r}"
 
 
 def memory_bytes(memory: int | str) -> int:

@@ -18,8 +18,8 @@ from offline_rl_api.app_state import Service
 from offline_rl_api.authentication import Sessions
 from offline_rl_api.error_responses import ErrorBody, as_http_error, error_body
 from offline_rl_api.jobs.queue import JobQueue
-from offline_rl_api.pages import forms, sign_in, views
 from offline_rl_api.pages.rendering import error_page
+from offline_rl_api.pages.routes import add_pages
 from offline_rl_api.policy_batcher import PolicyBatcher
 from offline_rl_api.request_guards import RequestGuards
 from offline_rl_api.rest import datasets, jobs, policies, runs, uploading
@@ -53,8 +53,9 @@ def create_app(settings: ServiceSettings) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for module in (datasets, uploading, jobs, runs, policies, monitoring, views, forms, sign_in):
+    for module in (datasets, uploading, jobs, runs, policies, monitoring):
         app.include_router(module.router)
+    add_pages(app)
     for error_type in (HTTPException, RequestValidationError, orl.OfflineRLError, Exception):
         app.add_exception_handler(error_type, _error_response)
     app.add_middleware(RequestGuards, settings=settings, sessions=service.sessions, error_response=_error_response)
@@ -68,7 +69,7 @@ def _error_response(request: Request, error: Exception) -> Response:
     body = error_body(http_error)
     if "text/html" in request.headers.get("accept", "") and not request.scope["path"].startswith("/v1/"):
         return error_page(request, http_error.status_code, body.error.message)
-    return JSONResponse(body.model_dump(), http_error.status_code, http_error.headers)
+    return JSONResponse(body.model_dump(exclude_none=True), http_error.status_code, http_error.headers)
 
 
 def _complete_openapi(document: dict[str, Any], has_token: bool) -> None:
@@ -80,7 +81,9 @@ def _complete_openapi(document: dict[str, Any], has_token: bool) -> None:
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs") | {name: schema}
     content = document["paths"]["/v1/runs"]["post"]["requestBody"]["content"]
-    content["application/json"]["schema"] = {"$ref": "#/components/schemas/JobFile"}
+    job_file = document["components"]["schemas"]["JobFile"]
+    run_name = {"name": {"type": "string", "description": "The run's name in the registry."}}
+    content["application/json"]["schema"] = job_file | {"properties": job_file["properties"] | run_name}
     if has_token:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"token": []}]

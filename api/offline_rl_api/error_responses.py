@@ -10,7 +10,9 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api.exceptions import Busy, Conflict
+from offline_rl_api.server_paths import without_paths
 
 _ERROR_CODES = {
     400: "malformed",
@@ -40,6 +42,8 @@ _MAX_MESSAGE_LENGTH = 4000
 class Problem(BaseModel):
     code: str
     message: str
+    cures: list[dict[str, Any]] | None = None
+    """Options that would cure it, each entry an alternative. A value is null where only the client can know it."""
 
 
 class ErrorBody(BaseModel):
@@ -61,11 +65,15 @@ def as_http_error(error: Exception) -> HTTPException:
     return HTTPException(500, "The server failed. Its log has the cause.")
 
 
+def cures_of(message: str | None) -> list[dict[str, Any]]:
+    return [cure.as_json() for cure in hosting.cures_in(message or "")]
+
+
 def error_body(http_error: HTTPException) -> ErrorBody:
     # A message may quote the request, and a lone surrogate cannot be encoded as UTF-8.
-    message = http_error.detail[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    message = without_paths(http_error.detail)[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
     code = _ERROR_CODES.get(http_error.status_code) or HTTPStatus(http_error.status_code).name.lower()
-    return ErrorBody(error=Problem(code=code, message=message))
+    return ErrorBody(error=Problem(code=code, message=message, cures=cures_of(message) or None))
 
 
 def _from_validation_errors(problems: Sequence[Mapping[str, Any]]) -> HTTPException:
@@ -80,5 +88,5 @@ def _from_validation_errors(problems: Sequence[Mapping[str, Any]]) -> HTTPExcept
         if isinstance(cause, orl.NotAllowed):
             status = 403
         key = ".".join(map(str, problem["loc"][1:] or problem["loc"]))
-        lines.append(f"{key}: {cause or problem['msg']}")
+        lines.append(f"{key}: {cause or hosting.problem_text(problem)}")
     return HTTPException(status, "\n".join(lines))

@@ -12,13 +12,13 @@ from offline_rl_api.authentication import Sessions
 from offline_rl_api.settings import ServiceSettings, is_loopback
 
 _PUBLIC_PATHS = ("/healthz", "/sign-in")
+_STATIC_PREFIX = "/static/"
 _UPLOAD_PATHS = ("/v1/uploads", "/register")
 _SECURITY_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "SAMEORIGIN",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",
 }
 
 
@@ -41,7 +41,9 @@ class RequestGuards:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_SECURITY_HEADERS)
+                headers = MutableHeaders(scope=message)
+                headers.update(_SECURITY_HEADERS)
+                headers["Cache-Control"] = "no-cache" if scope["path"].startswith(_STATIC_PREFIX) else "no-store"
             await send(message)
 
         request = Request(scope)
@@ -60,16 +62,13 @@ class RequestGuards:
             hostname = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
             if not is_loopback(hostname):
                 raise HTTPException(403, "Without a token, this server answers only to localhost.")
-        elif request.scope["path"] not in _PUBLIC_PATHS and not self._sessions.admits(request):
+        elif not _is_public(request.scope["path"]) and not self._sessions.admits(request):
             message = "Send the server's token, in the header Authorization: Bearer TOKEN."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
     def _limit_body(self, request: Request, receive: Receive) -> Receive:
-        if request.scope["path"] in _UPLOAD_PATHS:
-            max_bytes, flag = self._settings.max_upload, "upload"
-        else:
-            max_bytes, flag = self._settings.max_body, "body"
-        too_large = HTTPException(413, f"This request may have at most {max_bytes:,} bytes (serve --max-{flag}).")
+        max_bytes = self._settings.max_upload if request.scope["path"] in _UPLOAD_PATHS else self._settings.max_body
+        too_large = HTTPException(413, f"This request may have at most {max_bytes:,} bytes on this server.")
         if int(request.headers.get("content-length", 0)) > max_bytes:
             raise too_large
         received = 0
@@ -83,6 +82,10 @@ class RequestGuards:
             return message
 
         return counting_receive
+
+
+def _is_public(path: str) -> bool:
+    return path in _PUBLIC_PATHS or path.startswith(_STATIC_PREFIX)
 
 
 def _check_same_origin(request: Request) -> None:

@@ -1,9 +1,10 @@
 """Request bodies. A training job has no model here, since its schema is the job file's."""
 
 import math
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveInt
 
 import offline_rl as orl
 from offline_rl import hosting
@@ -15,8 +16,19 @@ _MAX_DEPTH = 32
 Trial = Annotated[str | None, Field(description="Which of a sweep's trials.")]
 
 
+def _valid_name(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise ValueError(
+            "use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or a digit"
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(_valid_name), Field(json_schema_extra={"pattern": f"^{NAME}$"})]
+
+
 class Registration(hosting.ImportOptions):
-    name: str = Field(pattern=f"^{NAME}$")
+    name: Name
     """An existing one gets a new version."""
     source: str = Field(min_length=1, max_length=2000, pattern=r"^[^\x00]*$")
     """An upload's `source`, or a path, glob or URI under a root that the server allows."""
@@ -50,6 +62,24 @@ class Estimation(_PolicyRequest):
     behaviour: Literal["logged", "fitted"] | None = None
     fqe_updates: PositiveInt | None = None
     max_seconds: float | None = Field(default=None, gt=0)
+
+
+class ComparisonRequest(BaseModel, extra="forbid"):
+    trial: Trial = None
+    against: str = Field(description="A promoted policy, as NAME or NAME@VERSION.")
+    dataset: str
+
+
+class Promotion(BaseModel, extra="forbid"):
+    trial: Trial = None
+    name: Name
+    force: bool = Field(default=False, description="Also if its verdict is worse, or it is unfinished.")
+
+
+class Pruning(BaseModel, extra="forbid"):
+    keep: int = Field(default=1, ge=1, lt=2**31, description="How many of the newest versions stay.")
+    force: bool = Field(default=False, description="Also deletes versions that runs or promoted policies need.")
+    dry_run: bool = False
 
 
 def check_storable_json(value: Any, depth: int = 0) -> None:

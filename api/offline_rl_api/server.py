@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api import uploads
-from offline_rl_api.jobs import store
+from offline_rl_api.jobs.registered_runs import register_stored_jobs
 from offline_rl_api.service_folders import service_folder
 from offline_rl_api.settings import ServiceSettings
 
@@ -30,7 +30,7 @@ def serve(**flags: Any) -> None:
     with lock, _listen(settings) as listener:
         # Query both schemas, so that an unusable database fails now and not at the first request.
         orl.list_datasets(limit=1)
-        store.active()
+        register_stored_jobs()
         uploads.remove_partial()
         from offline_rl_api.app import create_app
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from offline_rl import hosting
 
-_MAX_AGE_SECONDS = 24 * 3600
+_DAY_SECONDS = 24 * 3600
 
 
 def service_folder(*parts: str) -> Path:
     return hosting.home_folder().joinpath("service", *parts)
 
 
-def remove_stale(folder: Path, keep: Collection[str] = ()) -> None:
-    """Removes the subfolders that are over a day old, except those named in `keep`."""
+def remove_stale(folder: Path, keep: Collection[str] = (), seconds: float = _DAY_SECONDS) -> None:
+    """Removes the subfolders that are older than `seconds`, except those named in `keep`."""
     for entry in folder.glob("*"):
         with suppress(FileNotFoundError):
-            if entry.name not in keep and time.time() - entry.stat().st_mtime > _MAX_AGE_SECONDS:
+            if entry.name not in keep and time.time() - entry.stat().st_mtime > seconds:
                 shutil.rmtree(entry, ignore_errors=True)

@@ -1,10 +1,10 @@
-"""Files that clients have sent. Each is kept until it is imported, or for a day."""
+"""Files that clients have sent. Each is kept for a day or, once it is imported, for a week."""
 
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -15,6 +15,9 @@ from offline_rl_api.service_folders import remove_stale, service_folder
 
 SCHEME = "upload://"
 _PARTIAL = ".partial"
+_VERSIONS = ".versions"
+"""In an imported upload's folder: the dataset versions that were made from it."""
+_IMPORTED_SECONDS = 7 * 24 * 3600
 _BYTES_BETWEEN_CHECKS = 8 * 2**20
 
 
@@ -28,18 +31,54 @@ def _folder(source: str) -> Path:
 
 def file_of(source: str) -> Path:
     if re.fullmatch(rf"{SCHEME}[0-9a-f]{{32}}", source):
-        for file in _folder(source).glob("*"):
-            if file.name != _PARTIAL:
+        for place in ("uploads", "imported"):
+            for file in service_folder(place, source.removeprefix(SCHEME)).glob("[!.]*"):
                 return file
-    raise orl.NotFound(f"There is no {source}. An upload is kept until it is imported, or for a day. Send it again.")
+    raise orl.NotFound(f"There is no {source}. An upload is kept for a day, or a week once imported. Send it again.")
+
+
+def source_of(path: str) -> str | None:
+    """The upload at this path, as a dataset's origin names it, if it is still there."""
+    source = SCHEME + Path(path).parent.name
+    with suppress(orl.NotFound):
+        file_of(source)
+        return source
+    return None
 
 
 def remove(source: str) -> None:
     shutil.rmtree(file_of(source).parent, ignore_errors=True)
 
 
+def set_aside(source: str, version: str) -> None:
+    """Keeps an upload that has been imported, in case the options turn out to be wrong."""
+    folder = service_folder("imported", source.removeprefix(SCHEME))
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        _folder(source).rename(folder)
+    with (folder / _VERSIONS).open("a") as versions:
+        print(version, file=versions)
+    os.utime(folder)
+
+
+def forget_versions(deleted: Collection[str]) -> None:
+    """Removes the uploads of these deleted versions, unless another version was made from them."""
+    for file in service_folder("imported").glob(f"*/{_VERSIONS}"):
+        versions = set(file.read_text().split())
+        if not versions.isdisjoint(deleted) and not any(map(_exists, versions)):
+            shutil.rmtree(file.parent, ignore_errors=True)
+
+
+def _exists(version: str) -> bool:
+    with suppress(orl.NotFound):
+        return orl.open_dataset(version).name is not None
+    return False
+
+
 def remove_unused(sources_in_use: Iterable[str]) -> None:
-    remove_stale(service_folder("uploads"), {source.removeprefix(SCHEME) for source in sources_in_use})
+    in_use = {source.removeprefix(SCHEME) for source in sources_in_use}
+    remove_stale(service_folder("uploads"), in_use)
+    remove_stale(service_folder("imported"), in_use, _IMPORTED_SECONDS)
 
 
 def remove_partial() -> None:
@@ -103,4 +142,4 @@ class Upload:
         self._file.flush()
         self._bytes_at_last_check = self.bytes
         if _total_bytes() > self._room:
-            raise Busy(f"The {self._room:,} bytes for uploads are taken (serve --upload-room). Import or delete some.")
+            raise Busy(f"The {self._room:,} bytes for uploads are taken. Import or delete some.")

@@ -56,7 +56,8 @@ def evaluate(
     with importing_torch():
         from offline_rl.jobs.estimate import estimate
         from offline_rl.jobs.evaluate import evaluate as run_evaluate
-    from offline_rl.config.job_file import parse_assignments, parse_yaml
+    from offline_rl.config.job_file import parse_assignments
+    from offline_rl.config.job_yaml import parse_yaml
     from offline_rl.jobs.policy_source import run_named_by
     from offline_rl.runs.verdicts import as_fields
 

@@ -105,7 +105,8 @@ def record(
     as_json: JsonFlag = False,
 ) -> None:
     """Play episodes in an environment and store them as a dataset."""
-    from offline_rl.config.job_file import parse_assignments, parse_yaml
+    from offline_rl.config.job_file import parse_assignments
+    from offline_rl.config.job_yaml import parse_yaml
     from offline_rl.jobs.record import record as run_record
 
     with stdout_to_stderr():

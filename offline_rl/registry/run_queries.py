@@ -216,7 +216,7 @@ def _save(connection: sa.Connection, folder: AnyPath, values: dict[str, Any]) ->
         return
     # The service names a run's folder after its job, whose id the run keeps.
     is_taken = connection.scalar(sa.select(_columns.id).where(_columns.id == folder.name)) is not None
-    defaults = {
+    defaults: dict[str, Any] = {
         "id": folder.name if _ID.fullmatch(folder.name) and not is_taken else uuid.uuid4().hex[:12],
         "created": values.get("started") or datetime.now(UTC).isoformat(timespec="seconds"),
         "needs": [],

@@ -36,10 +36,10 @@ def dataset_fragment(content: Mapping[str, Any], *, word: CureWording = in_pytho
     return render_template("dataset.html", content=content, count_chart=_count_chart, word=word)
 
 
-def curves_fragment(rows: Sequence[Mapping[str, Any]], *, word: CureWording = in_python) -> Markup:
+def curves_fragment(rows: Sequence[Mapping[str, Any]]) -> Markup:
     """The charts of the rows of `metrics.jsonl`. A metric's element keeps its id as more rows come."""
     curves = curve_charts([CurveSet("this run", POLICY_COLOUR, curves_of(rows))])
-    return render_template("live_curves.html", curves=curves, word=word)
+    return render_template("live_curves.html", curves=curves)
 
 
 def _count_chart(distribution: Mapping[str, Any], unit: str) -> Chart:

@@ -8,7 +8,7 @@ import jinja2
 from jinja2.runtime import Context
 from markupsafe import Markup
 
-from offline_rl.config.job_file import dump_job
+from offline_rl.config.job_yaml import dump_job
 from offline_rl.evaluation.off_policy.results import GAIN_TITLES, TITLES
 from offline_rl.formatting import number, sentence
 from offline_rl.reports.colours import LOG_COLOUR, POLICY_COLOUR

@@ -51,7 +51,7 @@ def list_runs(
 def find_entry(run: RunReference) -> RunEntry:
     """By folder, id or name. A folder that is not in the registry yet is added."""
     register_stored_runs()
-    folder = locate(getattr(run, "path", run)).resolve()
+    folder = locate(run.path if isinstance(run, Run) else run).resolve()
     if holds_run_or_sweep(folder):
         register(folder)
         entry = run_at(folder)

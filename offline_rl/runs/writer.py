@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-from offline_rl.config.job_file import dump_job
+from offline_rl.config.job_yaml import dump_job
 from offline_rl.cures import cure
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.results import Assessment

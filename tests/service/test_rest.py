@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import offline_rl as orl
 from offline_rl import hosting
+from offline_rl.cures import with_flags
 from support.data import dataset_of, episode, random_dataset
 from support.environments import COUNTDOWN
 from support.service import LOG, Server, error_of, job_of, wait_until
@@ -66,7 +67,7 @@ def test_a_failed_import_says_what_the_command_says_and_keeps_the_upload(server,
     source = server.upload(file.read_bytes(), "bad.csv")
     jobs = [server.submit("/v1/datasets", {"name": "bad", "source": location}) for location in (str(file), source)]
     by_path, uploaded = (server.wait_until_ended(job_id, "failed")["error"] for job_id in jobs)
-    assert f"Error: {by_path}\n" == cli("datasets", "import", file, "--name", "bad").err
+    assert f"Error: {with_flags(by_path)}\n" == cli("datasets", "import", file, "--name", "bad").err
     assert uploaded == by_path.replace(f"{file.parent}/", "")
     assert server.all_items("/v1/uploads", 9) == [
         {"source": source, "filename": "bad.csv", "bytes": file.stat().st_size}

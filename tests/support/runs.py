@@ -14,7 +14,7 @@ import torch
 from gymnasium.spaces import Discrete
 
 import offline_rl as orl
-from offline_rl.config.job_file import dump_job
+from offline_rl.config.job_yaml import dump_job
 from offline_rl.runs.writer import RunWriter
 from offline_rl.storage import writer
 from support.data import NUMBER, random_dataset, small_job

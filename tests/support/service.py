@@ -67,6 +67,11 @@ class Server(httpx.Client):
         assert self.process.poll() is None, log.read_text()
         self.base_url = self.url = re.search(r"Serving .* at (\S+)", log.read_text())[1]
 
+    def restart(self):
+        """Kills the server, and starts another at the same address."""
+        self.kill()
+        self.start([COMMAND, "serve", f"--port={self.base_url.port}", *self.flags])
+
     def workers(self):
         workers = []
         for child in psutil.Process(self.process.pid).children():
@@ -139,5 +144,5 @@ class Server(httpx.Client):
 def error_of(response):
     """The status and message of an error response, whose body must have the standard shape."""
     ((key, error),) = response.json().items()
-    assert (key, sorted(error)) == ("error", ["code", "message"])
+    assert (key, error.keys() - {"cures"}) == ("error", {"code", "message"})
     return response.status_code, error["message"]

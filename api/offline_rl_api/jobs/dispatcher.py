@@ -115,9 +115,7 @@ class Dispatcher:
     def _start_queued(self, running: list[StoredJob]) -> None:
         active = {job.id: job for job in store.active()}
         for job in active.values():
-            if len(running) >= self._settings.max_running:
-                return
-            if job.status != "queued" or job.id in self._workers:
+            if job.status != "queued" or job.id in self._workers or not self._has_room(job, running):
                 continue
             # Jobs that write to the same run folder or dataset name run one at a time, in order of submission.
             if _exclusive_resource(job) in map(_exclusive_resource, running):
@@ -126,6 +124,11 @@ class Dispatcher:
                 store.update_if(job.id, ["queued"], status="cancelled")
             elif active.keys().isdisjoint(_prerequisites(job)) and self._launch(job):
                 running.append(job)
+
+    def _has_room(self, job: StoredJob, running: list[StoredJob]) -> bool:
+        """Somebody is waiting for a preview, so one may run beside however many other jobs."""
+        previews = sum(other.kind == "preview" for other in running)
+        return previews == 0 if job.kind == "preview" else len(running) - previews < self._settings.max_running
 
     def _launch(self, job: StoredJob) -> bool:
         files = JobFiles(job.id)
@@ -152,7 +155,7 @@ class Dispatcher:
     def _clean_up(self) -> None:
         if time.monotonic() - self._last_cleanup > _CLEANUP_INTERVAL_SECONDS:
             self._last_cleanup = time.monotonic()
-            uploads.remove_unused([job.work["source"] for job in store.active() if job.kind == "import"])
+            uploads.remove_unused([job.work["source"] for job in store.active() if "source" in job.work])
             remove_stale(service_folder("reports"))
 
 

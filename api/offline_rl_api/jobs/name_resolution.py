@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 import offline_rl as orl
-from offline_rl_api.jobs.run_folders import find_run, policy_location, run_folder
+from offline_rl import hosting
+from offline_rl_api.jobs.registered_runs import find_run
 from offline_rl_api.request_models import REFERENCE
 
 _MAX_TRIALS = 1000
@@ -40,6 +41,7 @@ class PinnedJob:
         job = orl.Job(**self.document)
         trials = job.trials()
         self.trials = list(trials)
+        self.algorithm: str = job.model_dump(include={"algorithm"})["algorithm"]["name"]
         for variant in (job, *trials.values()):
             self._check_only_pinned(variant)
 
@@ -57,7 +59,7 @@ class PinnedJob:
             if not run_id.isalnum():
                 raise orl.NotAllowed(f"Here {key} is a run's id, ID/TRIAL or a promoted policy, unlike {value!r}.")
             self.warm_start_runs.append(run_id)
-            self._run_folders.append(str(run_folder(policy_location(find_run(run_id), trial or None))))
+            self._run_folders.append(str(hosting.folder_at(find_run(run_id).policy_location(trial or None))))
             return self._run_folders[-1]
         if isinstance(value, dict):
             return {name: self._pin(f"{key}.{name}", child) for name, child in value.items()}

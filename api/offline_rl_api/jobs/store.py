@@ -10,9 +10,17 @@ import sqlalchemy as sa
 import offline_rl as orl
 from offline_rl import hosting
 
-Kind = Literal["import", "train", "evaluate", "estimate"]
+Kind = Literal["import", "preview", "train", "evaluate", "estimate", "compare", "promote"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE = ("queued", "running")
+RUN_STATUSES: dict[Status, Any] = {
+    "queued": "queued",
+    "running": "running",
+    "succeeded": "finished",
+    "failed": "failed",
+    "cancelled": "interrupted",
+}
+"""The registry's word for the status of a training job's run."""
 
 tables = hosting.Tables("offline_rl_api.jobs:migrations", revision="0001", version_table="service_version")
 metadata = sa.MetaData()
@@ -45,7 +53,7 @@ class StoredJob:
     kind: Kind
     status: Status
     run: str | None
-    """The id of the training job whose folder it works in."""
+    """The id of the run whose folder it works in."""
     request: dict[str, Any]
     """The request body, as the client sent it."""
     work: dict[str, Any]
@@ -82,6 +90,15 @@ def find(job_id: str) -> StoredJob:
     if not matches:
         raise orl.NotFound(f"There is no job or run with the id {job_id!r}.")
     return matches[0]
+
+
+def find_all(job_ids: Sequence[str]) -> dict[str, StoredJob]:
+    return {job.id: job for job in _select(jobs.select().where(jobs.c.id.in_(job_ids)))}
+
+
+def ids_of(kind: Kind) -> set[str]:
+    with tables.reading() as connection:
+        return set(connection.scalars(sa.select(jobs.c.id).where(jobs.c.kind == kind)))
 
 
 def find_by_idempotency_key(key: str) -> StoredJob | None:
@@ -124,4 +141,6 @@ def update_if(job_id: str, statuses: Sequence[Status], **fields: Any) -> bool:
         result = connection.execute(
             jobs.update().where(jobs.c.id == job_id, jobs.c.status.in_(statuses)).values(fields)
         )
-        return result.rowcount == 1
+    if result.rowcount and "status" in fields:
+        hosting.set_run_status(job_id, RUN_STATUSES[fields["status"]], fields.get("outcome", {}).get("error"))
+    return result.rowcount == 1

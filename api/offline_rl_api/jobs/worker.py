@@ -48,7 +48,7 @@ def main(job_id: str, attempt: str, *modules: str) -> int:
         status = "failed" if "error" in outcome else "succeeded"
         store.update_if(job_id, ["running"], status=status, outcome=outcome | {"progress": files.progress()})
         if status == "succeeded" and job.kind == "import" and uploads.is_upload(job.work["source"]):
-            uploads.remove(job.work["source"])
+            uploads.set_aside(job.work["source"], f"{outcome['result']['name']}@{outcome['result']['version']}")
     return 0
 
 
@@ -62,13 +62,10 @@ def _run_for_outcome(job: store.StoredJob, modules: tuple[str, ...], files: JobF
         warning_messages.append(str(message))
         return print(f"Warning: {message}", file=sys.stderr)
 
-    def on_progress(done: int, total: int) -> None:
-        with suppress(OSError):
-            files.set_progress(done, total)
-
     warnings.showwarning = show_warning
     try:
-        return {"result": run_job(job, modules, on_progress), "warnings": warning_messages}
+        with hosting.progress_saved_to(files.progress_file):
+            return {"result": run_job(job, modules), "warnings": warning_messages}
     except (Exception, SystemExit) as error:
         if (message := hosting.describe_error(error)) is None:
             traceback.print_exc()

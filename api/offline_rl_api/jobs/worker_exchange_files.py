@@ -1,12 +1,17 @@
 """The files through which the server and a job's worker communicate, even across a restart of the server."""
 
-import json
 import os
-from contextlib import suppress
 
 from filelock import FileLock
 
+from offline_rl import hosting
 from offline_rl_api.service_folders import service_folder
+
+
+def counts_of(state: hosting.ProgressState | None) -> dict[str, int] | None:
+    if state is None or state.done is None or state.total is None:
+        return None
+    return {"done": state.done, "total": state.total}
 
 
 class JobFiles:
@@ -15,7 +20,7 @@ class JobFiles:
         self.log = self.folder / "log.txt"
         self.stop = self.folder / "stop"
         """Creating this file asks the worker to stop."""
-        self._progress = self.folder / "progress.json"
+        self.progress_file = self.folder / "progress.json"
 
     def lock(self, timeout: float) -> FileLock:
         """The lock that the job's worker holds for as long as it lives."""
@@ -23,14 +28,7 @@ class JobFiles:
         return FileLock(self.folder / "lock", timeout=timeout)
 
     def progress(self) -> dict[str, int] | None:
-        with suppress(OSError, ValueError):
-            return dict(json.loads(self._progress.read_bytes()))
-        return None
-
-    def set_progress(self, done: int, total: int) -> None:
-        partial = self._progress.with_suffix(".partial")
-        partial.write_text(json.dumps({"done": done, "total": total}))
-        partial.replace(self._progress)
+        return counts_of(hosting.ProgressState.load(self.progress_file))
 
     def read_log(self, offset: int, max_bytes: int) -> tuple[bytes, int]:
         """Returns the bytes read and the offset after them. A negative offset counts from the end."""

@@ -2,8 +2,6 @@
 
 import json
 import uuid
-from base64 import b64encode
-from hashlib import sha256
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -13,6 +11,13 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from offline_rl import hosting
 from offline_rl_api.app_state import service_of
+from offline_rl_api.pages.form_wording import label_of, message_html, with_code
+from offline_rl_api.server_paths import without_paths
+
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; img-src data:; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
 
 
 def _format_number(value: float | None) -> str:
@@ -21,10 +26,6 @@ def _format_number(value: float | None) -> str:
 
 def _query_string(**parameters: Any) -> str:
     return urlencode({name: value for name, value in parameters.items() if value}, doseq=True)
-
-
-def _csp_hash(source: str) -> str:
-    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"
 
 
 _templates = jinja2.Environment(
@@ -36,23 +37,15 @@ _templates = jinja2.Environment(
 )
 _templates.filters |= {
     "number": _format_number,
+    "duration": hosting.duration,
     "time": lambda text: text[:16].replace("T", " ") + " UTC",
     "pretty": lambda value: json.dumps(value, indent=1, ensure_ascii=False),
+    "message": message_html,
+    "with_code": with_code,
+    "label": label_of,
+    "without_paths": without_paths,
 }
 _templates.globals |= {"query": _query_string}
-
-
-_INLINE = {
-    "style": _templates.get_template("style.css").render(),
-    "script": _templates.get_template("page.js").render(),
-}
-_CONTENT_SECURITY_POLICY = "; ".join(
-    [
-        "default-src 'none'; connect-src 'self'; img-src data:; frame-src 'self'",
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-        *(f"{kind}-src {_csp_hash(source)}" for kind, source in _INLINE.items()),
-    ]
-)
 
 
 def render_page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
@@ -60,10 +53,15 @@ def render_page(request: Request, template: str, status: int = 200, **values: An
         # Goes into the idempotency key, so that a form that is sent twice makes one job.
         form_key=uuid.uuid4().hex,
         path=request.scope["path"],
+        here=_address(request),
         has_token=service_of(request).sessions is not None,
-        **_INLINE | values,
+        **values,
     )
-    return HTMLResponse(html, status, {"Content-Security-Policy": _CONTENT_SECURITY_POLICY})
+    return HTMLResponse(html.encode(errors="replace"), status, {"Content-Security-Policy": _CONTENT_SECURITY_POLICY})
+
+
+def _address(request: Request) -> str:
+    return f"{request.scope['path']}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
 
 
 def redirect(path: str) -> Response:
@@ -72,6 +70,5 @@ def redirect(path: str) -> Response:
 
 def error_page(request: Request, status: int, message: str) -> Response:
     if status == 401:
-        here = f"{request.scope['path']}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
-        return redirect(f"/sign-in?to={quote(here if request.method == 'GET' else '/')}")
+        return redirect(f"/sign-in?to={quote(_address(request) if request.method == 'GET' else '/')}")
     return render_page(request, "error.html", status, message=message, code=status)

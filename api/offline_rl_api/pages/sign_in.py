@@ -9,7 +9,7 @@ from starlette.responses import Response
 from offline_rl_api.app_state import service_of
 from offline_rl_api.pages.rendering import redirect, render_page
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter()
 
 
 @router.get("/sign-in")
@@ -35,5 +35,5 @@ def sign_in(request: Request, token: Annotated[str, Form()] = "", to: Annotated[
 def sign_out(request: Request) -> Response:
     response = redirect("/sign-in")
     if (sessions := service_of(request).sessions) is not None:
-        sessions.end(response)
+        sessions.end(request, response)
     return response

@@ -6,23 +6,33 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Query, Request
+from fastapi import APIRouter, Path, Request
 from starlette.responses import Response
 
 import offline_rl as orl
-from offline_rl_api import report_cache
+from offline_rl_api import file_cache
 from offline_rl_api.app_state import service_of
-from offline_rl_api.request_models import NAME, REFERENCE, Registration
+from offline_rl_api.request_models import NAME, REFERENCE, Pruning, Registration
 from offline_rl_api.rest.downloads import REPORT_RESPONSES, ZIP_RESPONSES, ReportFormat, report_response, zip_response
 from offline_rl_api.rest.jobs import IdempotencyKey, accepted
-from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NameCursor, NumberCursor, Page, offset_page, page_of
-from offline_rl_api.rest.response_models import Ancestor, Deleted, JobDetail, Trajectory, Version, VersionDetail
+from offline_rl_api.rest.pagination import (
+    PAGE_SIZE,
+    Limit,
+    NameCursor,
+    NumberCursor,
+    Page,
+    Search,
+    offset_page,
+    page_of,
+)
+from offline_rl_api.rest.response_models import Ancestor, Deleted, JobDetail, Pruned, Trajectory, Version, VersionDetail
+from offline_rl_api.server_paths import messages_without_paths
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 _MAX_VERSION = 2**31 - 1
 
 Reference = Annotated[str, Path(pattern=f"^{REFERENCE}$", description="`NAME` for its newest version, or `NAME@3`.")]
-Search = Annotated[str, Query(max_length=100, pattern=r"^[^\x00]*$", description="A part of the name, in any case.")]
+Name = Annotated[str, Path(pattern=f"^{NAME}$")]
 
 
 @router.post("", response_model=JobDetail, status_code=202)
@@ -31,6 +41,14 @@ def register_dataset(
 ) -> dict[str, Any]:
     """Imports a source as the next version of a name."""
     return accepted(service_of(request).queue.register(body, key), response)
+
+
+@router.post("/preview", response_model=JobDetail, status_code=202)
+def preview_dataset(
+    body: Registration, request: Request, response: Response, key: IdempotencyKey = None
+) -> dict[str, Any]:
+    """Reads a source and stores nothing. The result has its `columns`, their `roles`, and a `preview` or an `error`."""
+    return accepted(service_of(request).queue.register(body, key, preview=True), response)
 
 
 @router.get("", response_model=Page[Version])
@@ -44,7 +62,7 @@ def list_datasets(search: Search = "", cursor: NameCursor = None, limit: Limit =
 @router.get("/{name}", response_model=VersionDetail)
 def get_dataset(name: Reference) -> dict[str, Any]:
     """Counts, statistics, spaces, origin and warnings."""
-    return orl.open_dataset(name).summary()
+    return dict(messages_without_paths(orl.open_dataset(name).summary()))
 
 
 @router.delete("/{name}")
@@ -53,10 +71,15 @@ def delete_dataset(name: Reference, request: Request, all: bool = False) -> Dele
     return Deleted(deleted=service_of(request).queue.delete_dataset(name, all))
 
 
+@router.post("/{name}/prune")
+def prune_dataset(name: Name, request: Request, body: Pruning | None = None) -> Pruned:
+    """Deletes old versions, except those that a run, a promoted policy or a job needs."""
+    deleted, spared = service_of(request).queue.prune_dataset(name, **dict(body or Pruning()))
+    return Pruned(deleted=deleted, spared=spared)
+
+
 @router.get("/{name}/versions", response_model=Page[Version])
-def list_versions(
-    name: Annotated[str, Path(pattern=f"^{NAME}$")], cursor: NumberCursor = None, limit: Limit = PAGE_SIZE
-) -> dict[str, Any]:
+def list_versions(name: Name, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
     """Oldest first."""
     versions = orl.list_datasets(name=name, after=(name, int(cursor or 0)), limit=limit + 1)
     return page_of(versions, limit, lambda version: version["version"])
@@ -104,7 +127,7 @@ def _registered_origin(reference: str, fingerprint: str) -> dict[str, Any] | Non
     return None
 
 
-def _open_with_cached_index(name: str) -> orl.Dataset:
+def open_with_cached_index(name: str) -> orl.Dataset:
     dataset = orl.open_dataset(name)
     return _cached_dataset(dataset.path, dataset.name, dataset.version)
 
@@ -118,7 +141,7 @@ def _cached_dataset(path: Any, name: str, version: int) -> orl.Dataset:
 @router.get("/{name}/episodes", response_model=Page[Trajectory])
 def list_episodes(name: Reference, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
     """In their stored order. An episode of several agents has an item for each."""
-    index = _open_with_cached_index(name).index
+    index = open_with_cached_index(name).index
 
     def fetch(start: int, stop: int) -> Sequence[dict[str, Any]]:
         rows = index[start:stop].to_pylist() if start < len(index) else []
@@ -130,7 +153,7 @@ def list_episodes(name: Reference, cursor: NumberCursor = None, limit: Limit = P
 @router.get("/{name}/episodes/{number}/steps", response_model=Page[dict[str, Any]])
 def list_steps(name: Reference, number: int, cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict[str, Any]:
     """The stored rows, with the closing one that holds the final observation. An image is its bytes, in base64."""
-    dataset = _open_with_cached_index(name)
+    dataset = open_with_cached_index(name)
 
     def fetch(start: int, stop: int) -> Sequence[dict[str, Any]]:
         return [
@@ -144,7 +167,7 @@ def list_steps(name: Reference, number: int, cursor: NumberCursor = None, limit:
 @router.get("/{name}/report.{form}", response_class=Response, responses=REPORT_RESPONSES)
 def get_dataset_report(name: Reference, form: ReportFormat) -> Response:
     """The first request for a version takes some seconds."""
-    return report_response(report_cache.dataset_report(orl.open_dataset(name)), form)
+    return report_response(file_cache.dataset_report(orl.open_dataset(name)), form)
 
 
 @router.get("/{name}/download", response_class=Response, responses=ZIP_RESPONSES)

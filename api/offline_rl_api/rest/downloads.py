@@ -11,12 +11,16 @@ ReportFormat = Literal["html", "json"]
 ZIP_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {"application/zip": {}}}}
 REPORT_RESPONSES: dict[int | str, dict[str, Any]] = {200: {"content": {"text/html": {}, "application/json": {}}}}
 _CHUNK_BYTES = 2**20
-_NO_SCRIPTS = {"Content-Security-Policy": "default-src 'none'; img-src data:; style-src 'unsafe-inline'"}
+# A report's charts are drawn by its own scripts. The sandbox keeps them from acting as a page of this server.
+_SANDBOX = {
+    "Content-Security-Policy": "sandbox allow-scripts; default-src 'none'; img-src data:; "
+    "style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+}
 
 
 def report_response(folder: Any, form: ReportFormat) -> Response:
     content = (folder / f"report.{form}").read_bytes()
-    return Response(content, media_type="text/html" if form == "html" else "application/json", headers=_NO_SCRIPTS)
+    return Response(content, media_type="text/html" if form == "html" else "application/json", headers=_SANDBOX)
 
 
 def zip_response(folder: Any, files: Sequence[str], name: str) -> Response:

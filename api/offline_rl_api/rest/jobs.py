@@ -9,7 +9,7 @@ from offline_rl_api.app_state import service_of
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.worker_exchange_files import JobFiles
 from offline_rl_api.rest.pagination import PAGE_SIZE, Limit, NumberCursor, Page, page_of
-from offline_rl_api.rest.response_models import JobDetail, JobSummary, job_details
+from offline_rl_api.rest.response_models import JobDetail, JobSummary, job_details, job_summary
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 _MAX_LOG_BYTES = 2**20
@@ -40,7 +40,7 @@ def list_jobs(
 ) -> dict[str, Any]:
     """Newest first."""
     jobs = store.newest(limit + 1, None if cursor is None else int(cursor), kind=kind, status=status)
-    return page_of([job_details(job) for job in jobs], limit, lambda job: job["number"])
+    return page_of([job_summary(job) for job in jobs], limit, lambda job: job["number"])
 
 
 @router.get("/{id}", response_model=JobDetail)
@@ -51,7 +51,11 @@ def get_job(id: str) -> dict[str, Any]:
 @router.get("/{id}/logs", response_class=PlainTextResponse)
 def get_job_logs(id: str, offset: Offset = 0) -> Response:
     """Up to 1 MB of what the job printed. To follow it, give the answer's `Next-Offset` header as `offset`."""
-    content, end = JobFiles(store.find(id).id).read_log(offset, _MAX_LOG_BYTES)
+    return log_response(store.find(id).id, offset)
+
+
+def log_response(job_id: str, offset: int) -> Response:
+    content, end = JobFiles(job_id).read_log(offset, _MAX_LOG_BYTES)
     return PlainTextResponse(content, headers={"Next-Offset": str(end)})
 
 

@@ -11,6 +11,7 @@ PAGE_SIZE = 50
 _CURSOR_DESCRIPTION = "The `next` of the page before."
 
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items to give.")]
+Search = Annotated[str, Query(max_length=100, pattern=r"^[^\x00]*$", description="A part of the name, in any case.")]
 NumberCursor = Annotated[str | None, Query(pattern=r"^[0-9]{1,9}$", description=_CURSOR_DESCRIPTION)]
 NameCursor = Annotated[str | None, Query(pattern=r"^[A-Za-z0-9._-]{1,100}$", description=_CURSOR_DESCRIPTION)]
 

@@ -31,6 +31,8 @@ class PolicyVersion(BaseModel):
     name: str
     version: int
     promoted: str
+    run_id: str | None = None
+    run_name: str | None = None
     updates: int
     dataset: Annotated[str | None, AfterValidator(_if_registered)]
     """Null if the run named a folder."""
@@ -110,6 +112,12 @@ def list_policies(cursor: NumberCursor = None, limit: Limit = PAGE_SIZE) -> dict
 @router.get("/{name}", response_model=PolicyVersion)
 def get_policy(name: str) -> dict[str, Any]:
     return orl.find_policy(name).summary()
+
+
+@router.post("/{name}/rollback", response_model=PolicyVersion)
+def roll_back_policy(name: str) -> dict[str, Any]:
+    """Undoes the last promotion, and gives the version that the name means again."""
+    return orl.rollback(name).summary()
 
 
 @router.post("/{name}/act")

@@ -1,12 +1,19 @@
 """Response bodies."""
 
+import re
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Json
 
+import offline_rl as orl
+from offline_rl import hosting
+from offline_rl_api.error_responses import cures_of
+from offline_rl_api.jobs.registered_runs import RegisteredRun
 from offline_rl_api.jobs.store import Kind, Status, StoredJob
-from offline_rl_api.jobs.worker_exchange_files import JobFiles
+from offline_rl_api.jobs.worker_exchange_files import JobFiles, counts_of
+from offline_rl_api.request_models import REFERENCE
+from offline_rl_api.server_paths import messages_without_paths, without_paths
 
 
 class _ResponseModel(BaseModel):
@@ -33,7 +40,7 @@ class Spread(_ResponseModel):
 
 
 class VersionDetail(Version, extra="allow"):
-    """The fields of `datasets show --json`."""
+    """The dataset's summary."""
 
     returns: Spread | None
     lengths: Spread
@@ -74,6 +81,11 @@ class Deleted(_ResponseModel):
     deleted: list[str]
 
 
+class Pruned(Deleted):
+    spared: dict[str, str]
+    """The old versions that stay, each with what needs it."""
+
+
 class Uploaded(_ResponseModel):
     source: str
     """To give to `POST /v1/datasets`."""
@@ -99,7 +111,13 @@ class JobSummary(_ResponseModel):
     cancelling: bool
     attempts: int
     progress: Progress | None
+    phase: str | None
+    """What it is doing, while it runs."""
+    seconds_left: float | None
+    """Of that phase, if it can be told."""
     error: str | None
+    cures: list[dict[str, Any]]
+    """Options that would cure the error, each entry an alternative."""
     created: str
     started: str | None
     finished: str | None
@@ -108,14 +126,93 @@ class JobSummary(_ResponseModel):
 class JobDetail(JobSummary):
     request: dict[str, Any]
     result: dict[str, Any] | None
-    """What the command prints with `--json`."""
+    """What the command prints as JSON."""
     warnings: list[str]
     trials: list[str]
     """The names of a sweep's trials."""
 
 
+class RunSummary(JobSummary):
+    name: str
+    dataset: str | None
+    """The version that it was trained on. Null if that was named by its folder."""
+    algorithm: str | None
+    sweep: str | None
+    """For a trial, the id of its sweep."""
+    seconds: float | None
+    mean_return: float | None
+    verdict: dict[str, Any] | None
+    verdict_text: str | None
+
+
+class RunDetail(RunSummary, JobDetail):
+    pass
+
+
+def _live_fields(state: hosting.ProgressState | None) -> dict[str, Any]:
+    if state is None:
+        return {"phase": "starting"}
+    return {
+        "progress": counts_of(state),
+        "phase": state.phase,
+        "share": state.share,
+        "seconds_left": state.seconds_left,
+    }
+
+
+def _error_fields(error: str | None) -> dict[str, Any]:
+    message = None if error is None else without_paths(error)
+    return {"error": message, "cures": cures_of(message)}
+
+
+_NOT_LIVE = {"phase": None, "share": None, "seconds_left": None}
+
+
+def job_summary(job: StoredJob) -> dict[str, Any]:
+    """The fields of `JobSummary`, with the current progress of a running job."""
+    fields = vars(job) | _NOT_LIVE | {"progress": job.outcome.get("progress")} | _error_fields(job.outcome.get("error"))
+    if job.status == "running":
+        fields |= _live_fields(hosting.ProgressState.load(JobFiles(job.id).progress_file))
+    return fields | {"trials": job.work.get("trials", [])}
+
+
 def job_details(job: StoredJob) -> dict[str, Any]:
-    """The fields of `JobDetail`, with the current progress of a running job."""
-    live_progress = {"progress": JobFiles(job.id).progress()} if job.status == "running" else {}
-    empty_outcome: dict[str, Any] = {"progress": None, "error": None, "result": None, "warnings": []}
-    return vars(job) | empty_outcome | job.outcome | live_progress | {"trials": job.work.get("trials", [])}
+    outcome = {"result": job.outcome.get("result"), "warnings": job.outcome.get("warnings", [])}
+    return job_summary(job) | dict(messages_without_paths(outcome))
+
+
+def run_summary(run: RegisteredRun) -> dict[str, Any]:
+    """A run that was started elsewhere has the fields of a job all the same."""
+    entry = run.entry
+    dataset = entry.dataset if re.fullmatch(REFERENCE, entry.dataset or "") else None
+    if run.job is not None:
+        fields = job_summary(run.job)
+    else:
+        fields = _NOT_LIVE | {
+            "id": entry.id,
+            "kind": "train",
+            "run": entry.id,
+            "datasets": [] if dataset is None else [dataset],
+            "cancelling": False,
+            "attempts": 1,
+            "progress": None,
+            "created": entry.created,
+            "started": entry.started,
+            "finished": None,
+        }
+        if run.is_active:
+            fields |= _live_fields(hosting.ProgressState.load(hosting.progress_file(entry.path)))
+    shared = ("name", "algorithm", "sweep", "seconds", "mean_return", "verdict", "verdict_text")
+    fields |= {key: getattr(entry, key) for key in shared} | {"status": run.status, "dataset": dataset}
+    return fields | _error_fields(entry.error if run.status == "failed" else None)
+
+
+def run_details(run: RegisteredRun) -> dict[str, Any]:
+    if run.job is not None:
+        return job_details(run.job) | run_summary(run)
+    details: dict[str, Any] = {"request": {}, "result": None, "warnings": [], "trials": run.trials}
+    if run.entry.status != "unreadable" and orl.Run.is_at(run.entry.path):
+        stored = orl.Run(run.entry.path)
+        details |= {"request": stored.record.job, "warnings": stored.record.warnings}
+        details["result"] = stored.summary() if run.status == "succeeded" else None
+    return run_summary(run) | dict(messages_without_paths(details))

@@ -20,7 +20,7 @@ _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "
 async def upload(request: Request, filename: str = "upload") -> Uploaded:
     """The body is the file itself. Several files go in a zip."""
     if request.headers.get("content-type", "").startswith("multipart/"):
-        raise HTTPException(415, "Send the file itself as the body, as `curl --request POST --upload-file` does.")
+        raise HTTPException(415, "Send the file itself as the body, and not as a form.")
     with uploads.Upload(filename, service_of(request).settings.upload_room) as incoming:
         try:
             async for chunk in request.stream():

@@ -15,6 +15,7 @@ from transitions import save_transitions
 
 import offline_rl as orl
 from offline_rl import hosting
+from offline_rl.training.algorithm_choice import suitable_algorithms
 
 IN_D3RLPY = ("bc", "cql", "iql", "td3_bc", "rebrac")
 
@@ -54,7 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", help="Anything that `datasets import` takes.")
     parser.add_argument("--env", help="By default the dataset's.")
-    parser.add_argument("--algorithms", nargs="+", choices=hosting.algorithm_names(), default=hosting.algorithm_names())
+    parser.add_argument("--algorithms", nargs="+", choices=hosting.algorithm_names(), help="By default all that suit.")
     parser.add_argument("--updates", type=int, default=50_000)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
@@ -64,7 +65,7 @@ def main():
     with tempfile.TemporaryDirectory() as home:
         dataset = import_source(home, args.source, args.env)
         print(f"The data: {dataset['mean_return']:.1f}", flush=True)
-        for name in args.algorithms:
+        for name in args.algorithms or suitable_algorithms(orl.open_dataset(dataset["path"])):
             if args.d3rlpy != "only":
                 results = train_seeds(home, name, args.updates, args.seeds, args.set)
                 print(f"{name}: {format_results(results)}", flush=True)

@@ -11,7 +11,7 @@ import offline_rl as orl
 from offline_rl.jobs import demo
 
 ROOT = Path(__file__).parents[1]
-JOBS = sorted(ROOT.glob("pipelines/*.yaml"))
+JOBS = [job for job in sorted(ROOT.glob("pipelines/*.yaml")) if job.stem != "pusht"]
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.stem)
@@ -23,6 +23,16 @@ def test_a_job_runs_on_what_its_recipe_records(job, monkeypatch):
     runpy.run_path(str(ROOT / re.search(r"First: python (\S+)", job.read_text())[1]), run_name="__main__")
     tiny = {"training.updates": 3, "evaluation.episodes": 2, "resources.engine": "local"}
     assert orl.train(orl.load_job(job, tiny)).evaluation.episodes == 2
+
+
+def test_the_push_t_job_runs_and_its_return_is_the_highest_reward():
+    pytest.importorskip("gym_pusht")
+    env = "gym_pusht:gym_pusht/PushT-v0"
+    orl.record(env, name="pusht", episodes=2, max_steps=10)
+    tiny = {"training.updates": 3, "evaluation.episodes": 1, "evaluation.max_steps": 20, "evaluation.seed": 3}
+    run = orl.train(orl.load_job(ROOT / "pipelines/pusht.yaml", tiny))
+    (played,) = orl.record(env, name="played", episodes=1, policy=run, seed=3, max_steps=20).episodes()
+    assert 0 < run.evaluation.mean_return == pytest.approx(played.rewards.max())
 
 
 @pytest.mark.parametrize("algorithm", demo.UPDATES)

@@ -109,6 +109,8 @@ class Algorithm(Settings, ABC):
     """When to choose it, in one line for users."""
     single_decisions: ClassVar[bool] = False
     """Whether it is meant for logs in which each episode is one step."""
+    takes_chunks: ClassVar[bool] = False
+    """Whether its losses handle `action_chunk`: several steps in `action`, and `chunk_mask`."""
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs", "returns"})
     """The groups of batch keys to make: `next_obs`, `returns`, and `next_action` with `next_obs`. All need rewards."""
 

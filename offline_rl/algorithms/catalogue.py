@@ -8,6 +8,8 @@ from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC
 from offline_rl.algorithms.constant_action import ConstantAction
 from offline_rl.algorithms.cql import CQL
+from offline_rl.algorithms.flow_bc import FlowBC
+from offline_rl.algorithms.fql import FQL
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.rebrac import ReBRAC
@@ -24,6 +26,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "td3_bc": TD3BC,
     "rebrac": ReBRAC,
     "reward_model": RewardModel,
+    "flow_bc": FlowBC,
+    "fql": FQL,
 }
 """Those that learn a policy of the state."""
 NAMES: dict[str, type[Algorithm]] = {"auto": Auto, **ALGORITHMS, "constant": ConstantAction}

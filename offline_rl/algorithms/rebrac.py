@@ -3,14 +3,13 @@
 from typing import ClassVar
 
 from pydantic import NonNegativeFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, Step
+from offline_rl.algorithms.common import layer_norm_critics, normalise_q
 from offline_rl.algorithms.td3_base import TD3Objective, TD3Settings
 from offline_rl.connectors.batch import Batch
 from offline_rl.models.networks import Networks
-
-_OUTPUT_INIT_RANGE = 3e-3
 
 
 class ReBRAC(TD3Settings):
@@ -39,13 +38,7 @@ def squared_distance(actions: Tensor, recorded: Tensor) -> Tensor:
 
 class ReBRACObjective(TD3Objective):
     def __init__(self, settings: ReBRAC, networks: Networks) -> None:
-        policy = networks.deterministic_policy()
-        critics = networks.critics(2, normalised=True)
-        # After layer normalisation, default weights give Q steep random slopes, which the actor would follow to
-        # actions where no data corrects them.
-        for head in critics.heads:
-            nn.init.uniform_(head.get_parameter("output.weight"), -_OUTPUT_INIT_RANGE, _OUTPUT_INIT_RANGE)
-        super().__init__(settings, policy, critics)
+        super().__init__(settings, networks.deterministic_policy(), layer_norm_critics(networks))
         self.actor_penalty, self.critic_penalty = settings.actor_penalty, settings.critic_penalty
 
     def next_values(self, batch: Batch, actions: Tensor) -> Tensor:
@@ -55,6 +48,6 @@ class ReBRACObjective(TD3Objective):
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:
         q_values = self.critics.score(features, actions).amin(dim=0)
         return {
-            "actor": Loss(-self.normalise_q(q_values, step)),
+            "actor": Loss(-normalise_q(q_values, self.reward_scale, step)),
             "cloning": Loss(self.actor_penalty * squared_distance(actions, recorded)),
         }

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, RewardAlgorithm, Step, frozen
-from offline_rl.algorithms.common import require_continuous, smooth_target_actions
+from offline_rl.algorithms.common import require_bounds, require_continuous, smooth_target_actions
 from offline_rl.algorithms.reward_scale import RewardScale
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
@@ -33,6 +33,7 @@ class TD3Settings(RewardAlgorithm):
 
     def for_actions(self, actions: ActionLayout) -> Self:
         require_continuous(self, actions)
+        require_bounds(self, actions)
         return self
 
 
@@ -50,13 +51,6 @@ class TD3Objective(Objective):
         """The lower target critic's Q [rows] of the target policy's actions at the next observations."""
         values: Tensor = self.targets(batch["next_obs"], actions).amin(dim=0)
         return values
-
-    def normalise_q(self, values: Tensor, step: Step) -> Tensor:
-        """Q [rows] divided by its typical magnitude, so that it can be weighed against the BC term.
-
-        The papers divide by mean |Q|. With the fitted level subtracted that can be near 0, so `span` is added.
-        """
-        return values / (step.mean(values.abs()) + self.reward_scale.span + 1e-8)
 
     @abstractmethod
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:

@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from offline_rl.algorithms.base import Loss, Objective, Step
+from offline_rl.algorithms.common import normalise_q
 from offline_rl.algorithms.td3_base import TD3Objective, TD3Settings
 from offline_rl.models.networks import Networks
 
@@ -33,6 +34,6 @@ class TD3BCObjective(TD3Objective):
     def policy_losses(self, features: Tensor, actions: Tensor, recorded: Tensor, step: Step) -> dict[str, Loss]:
         q_values = self.critics.score(features, actions, count=1)[0]
         return {
-            "actor": Loss(-self.alpha * self.normalise_q(q_values, step)),
+            "actor": Loss(-self.alpha * normalise_q(q_values, self.reward_scale, step)),
             "cloning": Loss((actions - recorded).square().mean(dim=1)),
         }

@@ -20,6 +20,7 @@ from offline_rl.algorithms.catalogue import as_algorithm, name_of
 from offline_rl.allow_lists import check_environment
 from offline_rl.code_references import Spec, reference_to
 from offline_rl.config.trials import SweepSettings, expand_trials
+from offline_rl.connectors.action_chunk import ActionChunk
 from offline_rl.connectors.module_pipelines import as_function, describe
 from offline_rl.errors import InputError
 from offline_rl.evaluation.off_policy.holdout import Holdout, as_holdout
@@ -147,8 +148,10 @@ class Job(Settings):
     default_connectors: DefaultConnectors = DefaultConnectors()
     look_back: NonNegativeInt = 0
     """Lets every input and target piece view at least this many earlier steps."""
+    action_chunk: ActionChunk | None = None
+    """Predicts several actions at once, as `{length: 8, execute: 4}`. For `bc`, `flow_bc`, `fql` and `auto`."""
     fallback: bool | Literal["auto"] = "auto"
-    """Outside the log's states, act as a clone of the log. `auto` is true for a running log, except with `bc`."""
+    """Outside the log's states, act as a clone of the log. `auto` is true for a running log, except for a clone."""
     limits: dict[str, FiniteFloat | Literal["log"]] = {}
     """For an outcome column, the most that the policy may cause: a number, or `log` for no more than the log does."""
     training: TrainingSettings = TrainingSettings()

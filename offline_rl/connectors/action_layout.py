@@ -48,6 +48,13 @@ class ActionLayout:
         high = [count - 1 for count in self.choices] + [float(bound) for box in boxes for bound in box.high.flat]
         return torch.tensor(low, dtype=torch.float32), torch.tensor(high, dtype=torch.float32)
 
+    def repeated(self, steps: int) -> "ActionLayout":
+        """That of a chunk: `steps` packed continuous actions, one after another."""
+        if steps == 1:
+            return self
+        low, high = (bound.repeat(steps).numpy() for bound in self.bounds())
+        return ActionLayout(Box(low, high))
+
     def join(self, choices: Tensor | None, continuous: Tensor | None) -> Tensor:
         if continuous is not None:
             return continuous if choices is None else torch.cat([choices.to(continuous.dtype), continuous], dim=-1)

@@ -27,13 +27,15 @@ class OutputWindow(Window):
 
     distribution: Distribution
     noise: Tensor
-    """Standard normal, [trajectories, action width]."""
+    """Standard normal, [trajectories, action width * chunk length]."""
+    has_density: bool
+    """False if the policy cannot say how probable one step's action is."""
     sample: bool | None
     """If not None, overrides the `sample` setting of `ChooseAction`."""
 
 
 class ChooseAction(ActionPiece, built_in="choose_action"):
-    """Takes the most likely action, or with `sample` draws one."""
+    """Takes the most likely action, or with `sample` draws one. A flow policy has no likeliest one, and draws."""
 
     @checked
     def __init__(self, sample: bool = False) -> None:
@@ -41,7 +43,7 @@ class ChooseAction(ActionPiece, built_in="choose_action"):
         self.sample = sample
 
     def build(self, setup: Setup) -> Space:
-        self._layout = ActionLayout(setup.action_space)
+        self._layout, self._chunk = ActionLayout(setup.action_space), setup.chunk
         return setup.action_space
 
     def forward(self, window: Window) -> None:
@@ -49,13 +51,17 @@ class ChooseAction(ActionPiece, built_in="choose_action"):
         sample = self.sample if window.sample is None else window.sample
         if sample:
             packed, log_probability = window.distribution.sample(window.noise)
-            window["action_logp"] = log_probability[:, None]
+            if window.has_density:
+                window["action_logp"] = log_probability[:, None]
         else:
             packed = window.distribution.greedy()
             # A greedy discrete action has probability 1. A greedy continuous action has no density.
             if not self._layout.dimensions:
                 window["action_logp"] = torch.zeros(packed.shape[0], 1, device=packed.device)
-        window["action"] = window["sampled_action"] = self._layout.unpack(packed[:, None])
+        steps = packed[:, None]
+        if self._chunk.length > 1:
+            steps = packed.reshape(-1, self._chunk.length, self._layout.width)[:, : self._chunk.executed]
+        window["action"] = window["sampled_action"] = self._layout.unpack(steps)
 
     def inverse(self, window: Window) -> None:
         """Does nothing: recorded actions have already been chosen."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offline_rl.connectors.angles import SinCosAngles
 from offline_rl.connectors.feature_kinds import vector_size
 from offline_rl.connectors.feature_labels import Label, leaf_labels
 from offline_rl.connectors.history_pieces import FrameStacking, PreviousActionsAndRewards
@@ -16,7 +17,7 @@ from offline_rl.episodes.source_table_naming import OTHER, TableNaming
 from offline_rl.episodes.spaces import Space, from_leaves, leaves, to_leaves
 from offline_rl.errors import InputError
 
-_REARRANGING = (FlattenObservations, FrameStacking, InfoToObservation, PreviousActionsAndRewards)
+_REARRANGING = (FlattenObservations, FrameStacking, InfoToObservation, PreviousActionsAndRewards, SinCosAngles)
 
 
 def _sizes(space: Space) -> dict[str, tuple[type, int]]:

@@ -131,6 +131,9 @@ class Connectors(nn.Module):
             action_space = _build_piece(cast(ActionPiece, piece), replace(setup, action_space=action_space))
         self.network_spaces = AgentSpaces(observation_space, action_space)
         self.layout = ActionLayout(action_space)
+        setup.chunk.check_actions(self.layout)
+        self.chunk_layout = self.layout.repeated(setup.chunk.length)
+        """That of all the actions that the network predicts at once."""
         for index, piece in enumerate(self.learner):
             if isinstance(piece, Returns) and any(
                 isinstance(earlier, NStep) for earlier in self.learner.pieces[:index]

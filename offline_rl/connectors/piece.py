@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from torch import Tensor, nn
 
 from offline_rl.code_references import Configured
+from offline_rl.connectors.action_chunk import SINGLE_ACTION, ActionChunk
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Space
 
@@ -29,6 +30,7 @@ class Setup:
     """The shape of each info and extra column that some piece reads."""
     one_hot_up_to: int | None = None
     """A category with more values than this stays an index, for the network to embed."""
+    chunk: ActionChunk = SINGLE_ACTION
 
 
 class Piece(Configured, nn.Module):
@@ -103,7 +105,10 @@ class EpisodePiece(TargetPiece):
 
 
 class ActionPiece(Piece):
-    """Runs forwards in module-to-env, and inverted on the recorded actions in the learner."""
+    """Runs forwards in module-to-env, and inverted on the recorded actions in the learner.
+
+    A chunk's actions lie along the window's time axis. Every other column is that of the chunk's first step.
+    """
 
     pipeline = "module_to_env"
 

@@ -6,6 +6,7 @@ from typing import Any, Self, cast
 from torch import nn
 
 from offline_rl.code_references import create
+from offline_rl.connectors import angles, image_shift, relative_actions  # noqa: F401 (they register their names)
 from offline_rl.connectors.action_pieces import ChooseAction, ClipActions, UnsquashActions
 from offline_rl.connectors.history_pieces import FrameStacking
 from offline_rl.connectors.observation_pieces import FlattenObservations, MeanStdFilter

@@ -103,7 +103,10 @@ class Returns(EpisodePiece, built_in="returns"):
 
 
 class NStep(TargetPiece, built_in="n_step"):
-    """Sums up to `steps` discounted rewards, and points at the observation from which to bootstrap after them."""
+    """Sums up to `steps` discounted rewards, and points at the observation from which to bootstrap after them.
+
+    With action chunks, `steps` counts decisions, each of as many steps as a chunk plays.
+    """
 
     needed_for = frozenset({"next_obs"})
 
@@ -114,13 +117,14 @@ class NStep(TargetPiece, built_in="n_step"):
 
     def build(self, setup: Setup) -> None:
         self.discount = setup.discount
+        self.look_ahead = self.steps * setup.chunk.executed
 
     def forward(self, window: Window) -> None:
-        shifts = range(self.steps)
+        shifts = range(self.look_ahead)
         has_target = window.view("has_target", shifts)
         terminated = window.view("terminated", shifts).any(dim=2)
-        powers = self.discount ** torch.arange(self.steps, device=has_target.device)
+        powers = self.discount ** torch.arange(self.look_ahead, device=has_target.device)
         later_rewards = (window.view("reward", shifts) * has_target * powers)[..., 1:].sum(dim=2)
-        window["successor"] = window.view("mask", range(1, self.steps + 1)).sum(dim=2)
+        window["successor"] = window.view("mask", range(1, self.look_ahead + 1)).sum(dim=2)
         window["discount"] = self.discount ** has_target.sum(dim=2) * (has_target[..., 0] & ~terminated)
         window["reward"] = window["reward"] + later_rewards

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,8 @@ class Window:
 
     def __init__(self, columns: dict[str, Any], agents: Sequence[str] = ()) -> None:
         self.columns = columns
+        self.rng: np.random.Generator | None = None
+        """For data augmentation. Only a training batch has one, seeded by its position in the run."""
         self._agents = agents
         self._context = columns
         self._back = self._ahead = 0
@@ -48,8 +51,16 @@ class Window:
         columns = map_values(lambda leaf: leaf[:, steps], self.columns) if back or ahead else dict(self.columns)
         window = Window(columns, self._agents)
         window._context, window._back, window._ahead = self.columns, back, ahead
-        window._reader, window._past_only = reader, past_only
+        window._reader, window._past_only, window.rng = reader, past_only, self.rng
         return window
+
+    def held(self, steps: int) -> "Window":
+        """[trajectories * time, steps]: each step as a trajectory of its own, in which every column stays the same."""
+
+        def hold(leaf: Tensor) -> Tensor:
+            return leaf.flatten(0, 1)[:, None].expand(-1, steps, *leaf.shape[2:])
+
+        return Window(map_values(hold, self.columns), self._agents)
 
     def __contains__(self, name: str) -> bool:
         return name in self.columns
@@ -117,10 +128,14 @@ class Window:
 
 
 def nested_window(columns: dict[str, Tensor], spaces: AgentSpaces, agents: Sequence[str]) -> Window:
-    """A window in which the flat per-leaf columns are nested under `obs` and `action`."""
+    """A window in which the flat per-leaf columns are nested under `obs` and `action`.
+
+    `raw_obs` keeps the observation in the environment's units, whatever the input pieces make of `obs`.
+    """
     nested = {
         "obs": from_leaves(spaces.observation, columns, "obs"),
         "action": from_leaves(spaces.action, columns, "action"),
     }
     other_columns = {name: column for name, column in columns.items() if name.partition(".")[0] not in nested}
-    return Window(nested | other_columns, agents)
+    raw_observation = from_leaves(spaces.observation, columns, "obs")
+    return Window(nested | other_columns | {"raw_obs": raw_observation}, agents)

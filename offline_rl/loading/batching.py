@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from offline_rl.private_apis import torch_private
 CHUNK_BYTES = 8 * 2**20
 """About how much is gathered per call."""
 
-_NOT_IN_BATCH = frozenset({"obs", "mask", "acted", "successor", "terminated"})
+_NOT_IN_BATCH = frozenset({"obs", "raw_obs", "mask", "acted", "successor", "terminated"})
 
 
 class BatchMaker:
@@ -46,10 +47,14 @@ class BatchMaker:
         self._target_back, self._ahead = total_context(connectors.target_stages)
         self._lead_in = max(self._burn_in, self._target_back)
         needs_final_obs = has_open_ends and any(isinstance(stage.piece, Returns) for stage in self.stages)
+        self.chunk_length = connectors.setup.chunk.length
+        back = self._input_back + self._lead_in
         self.context = SampleContext(
-            self._input_back + self._lead_in, self.length + self._ahead, self.length, needs_final_obs
+            back, self.length + max(self._ahead, self.chunk_length - 1), self.length, needs_final_obs
         )
-        self.sample_bytes = row_bytes * (self.context.back + self.context.ahead)
+        # Only the actions of a chunk's later steps are gathered, which the pieces make float64.
+        self._later_action_bytes = 8 * connectors.layout.width * (self.chunk_length - 1)
+        self.sample_bytes = row_bytes * (back + self.length + self._ahead) + self._later_action_bytes * self.length
 
     def steps(
         self, pool: EpisodePool, rows: Tensor, stages: Sequence[Stage], next_stage: Stage | None = None
@@ -60,17 +65,33 @@ class BatchMaker:
             window = run_stages(stages, pool.window(chunk, back, ahead))
             yield next_stage.focus(window) if next_stage else window
 
+    def action_chunks(self, pool: EpisodePool, rows: Tensor, stages: Sequence[Stage]) -> Iterator[Window]:
+        """The chunk of actions from each of the rows, after `stages`: the input stages, and any inverted ones."""
+        input_stages = self._connectors.input_stages
+        row_bytes = self._row_bytes * (self._input_back + 1) + self._later_action_bytes
+        for starts in rows.split(max(1, CHUNK_BYTES // row_bytes)):
+            inputs = run_stages(input_stages, pool.window(starts, self._input_back, 0))
+            yield run_stages(stages[len(input_stages) :], self._chunk_window(pool, starts, inputs))
+
+    def _chunk_window(self, pool: EpisodePool, rows: Tensor, inputs: Window) -> Window:
+        """A chunk for each step of `inputs`, which start at the rows, as the action pieces see one when acting."""
+        window = inputs.held(self.chunk_length)
+        window["action"], window["acted"] = pool.action_chunks(rows, inputs.length, self.chunk_length)
+        return window
+
     def gather(self, pool: EpisodePool, rows: Tensor, entropy: Sequence[int] | None = None) -> Batch:
         """A batch of the steps, or the sequences, that start at the given rows.
 
-        A batch for training has `entropy`, which seeds the category dropout.
+        A batch for training has `entropy`, which seeds the category dropout and the pieces' augmentation.
         """
         draws = None
         if self._dropout is not None and entropy is not None:
             draws = self._dropout.draw(len(rows), entropy, pool.device)
+        rng = None if entropy is None else np.random.default_rng([*entropy, 1])
 
         def window_at(centres: Tensor, back: int, ahead: int) -> Window:
             window = pool.window(centres, self._input_back + back, ahead)
+            window.rng = rng
             if self._dropout is not None and draws is not None:
                 self._dropout.apply(window, draws)
             return window
@@ -90,6 +111,9 @@ class BatchMaker:
         batch["action"] = zero_unless(
             batch["mask"], self._connectors.layout.pack(targets.columns["action"]).flatten(0, 1)
         )
+        if self.chunk_length > 1:
+            batch.pop("action_logp", None)
+            batch |= self._chunks_at(pool, rows, inputs.focus(self._lead_in, self._ahead))
         inputs = inputs.focus(self._lead_in - self._burn_in, 0)
         times = torch.arange(self._burn_in, self._burn_in + self.length, device=pool.device).expand(len(rows), -1)
         batch["obs"] = self._observations(inputs, times)
@@ -106,8 +130,16 @@ class BatchMaker:
             )
         return batch
 
+    def _inverted(self, window: Window) -> Window:
+        return run_stages([stage for stage in self._connectors.target_stages if stage.inverted], window)
+
+    def _chunks_at(self, pool: EpisodePool, rows: Tensor, inputs: Window) -> Batch:
+        chunks = self._inverted(self._chunk_window(pool, rows, inputs))
+        actions = self._connectors.layout.pack(chunks["action"]).flatten(1)
+        return {"action": zero_unless(chunks["acted"][:, 0], actions), "chunk_mask": chunks["acted"]}
+
     def _next_actions_at(self, window: Window, times: Tensor) -> Batch:
-        inverted = run_stages([stage for stage in self._connectors.target_stages if stage.inverted], window)
+        inverted = self._inverted(window)
         acted, actions = (
             _select_steps(window["acted"], times),
             _select_steps(self._connectors.layout.pack(inverted["action"]), times),

@@ -1,9 +1,10 @@
 """One learner's share of the data, as shuffled and prefetched batches on its device."""
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 
 import torch
@@ -69,9 +70,21 @@ class DataLoader:
         """Every step after the first `stages` pipeline stages: by default all of them, and with 0 as recorded."""
         applied = self._batch_maker.stages[:stages]
         next_stage = self._batch_maker.stages[len(applied)] if len(applied) < len(self._batch_maker.stages) else None
+        return self._over_all_rows(
+            len(applied), partial(self._batch_maker.steps, stages=applied, next_stage=next_stage)
+        )
+
+    def every_action_chunk(self, stages: int) -> Iterator[Window]:
+        """The chunk of actions from every step, as the action piece after the first `stages` stages gets it."""
+        applied = self._batch_maker.stages[:stages]
+        return self._over_all_rows(stages, partial(self._batch_maker.action_chunks, stages=applied))
+
+    def _over_all_rows(
+        self, stages: int, windows: Callable[[EpisodePool, torch.Tensor], Iterator[Window]]
+    ) -> Iterator[Window]:
         for slices in self._plan.shard_groups(0):
-            pool = self._read(slices, len(applied))
-            yield from self._batch_maker.steps(pool, torch.nonzero(pool.is_owned).squeeze(1), applied, next_stage)
+            pool = self._read(slices, stages)
+            yield from windows(pool, torch.nonzero(pool.is_owned).squeeze(1))
             del pool
 
     def in_order(self, dropout_seed: int | None = None) -> Iterator[Batch]:

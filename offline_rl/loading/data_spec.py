@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from offline_rl.connectors.action_chunk import SINGLE_ACTION, ActionChunk
 from offline_rl.connectors.agent_mapping import matches
 from offline_rl.connectors.batch import Sequences
 from offline_rl.connectors.module_pipelines import Connectors, make_connectors
@@ -73,6 +74,7 @@ def describe_data(
     selection: EpisodeSelection | None = None,
     trains_other: bool = False,
     input_action_space: Space | None = None,
+    chunk: ActionChunk = SINGLE_ACTION,
 ) -> DataSpec:
     """Builds copies of the pieces, and checks all that can be checked without reading a data file.
 
@@ -88,7 +90,7 @@ def describe_data(
     if "reward" not in pool_format.columns:
         pipelines.drop_unneeded_targets(())
     shapes = {name: pool_format.columns[name][1] for name in pipelines.reads}
-    setup = Setup(spaces.observation, spaces.action, agents, discount, shapes, one_hot_up_to)
+    setup = Setup(spaces.observation, spaces.action, agents, discount, shapes, one_hot_up_to, chunk)
     pipelines.build(setup, look_back, input_action_space)
     pipelines.requires_grad_(False)
 

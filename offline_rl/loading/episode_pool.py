@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from offline_rl.connectors.window import Window, nested_window
 from offline_rl.episodes.block import cut_by_size
+from offline_rl.episodes.spaces import from_leaves, leaves
 from offline_rl.loading.device_transfer import upload
 from offline_rl.loading.packed_rows import PackedRows
 from offline_rl.loading.read_plan import ShardSlice
@@ -106,8 +108,8 @@ class EpisodePool:
         last_rows = rows + self._rows_to_end[rows]
         return last_rows - (~self.columns["mask"][last_rows]).long()
 
-    def window(self, rows: Tensor, back: int, ahead: int) -> Window:
-        """The steps from `back` before each row to `ahead` after it."""
+    def _rows_around(self, rows: Tensor, back: int, ahead: int) -> Tensor:
+        """[rows, back + 1 + ahead], with 0 outside the trajectory."""
         index = rows[:, None]
         if back or ahead:
             shifts = torch.arange(-back, ahead + 1, device=self.device)
@@ -116,6 +118,23 @@ class EpisodePool:
             if self.segment_offsets:
                 # The outermost rows of a segment lack their neighbours. Nothing that is served depends on them.
                 index = index.clamp(0, self.rows - 1)
+        return index
+
+    def action_chunks(self, rows: Tensor, steps: int, length: int) -> tuple[Any, Tensor]:
+        """The `length` actions from each of the `steps` steps from each row on: [rows * steps, length, ...].
+
+        Also returns which of them were taken. Past its end, a trajectory repeats its last action.
+        """
+        firsts = self._rows_around(rows, 0, steps - 1).flatten()
+        remaining = self._layout.columns(self._records.index_select(0, firsts)[:, None])["remaining"]
+        offsets = torch.arange(length, device=self.device)
+        index = (firsts[:, None] + offsets.minimum((remaining - 1).clamp(min=0))).clamp(max=self.rows - 1)
+        actions = {name: self.columns[name][index] for name in leaves(self._spaces.action, "action")}
+        return from_leaves(self._spaces.action, actions, "action"), offsets < remaining
+
+    def window(self, rows: Tensor, back: int, ahead: int) -> Window:
+        """The steps from `back` before each row to `ahead` after it."""
+        index = self._rows_around(rows, back, ahead)
 
         def gather(column: Tensor) -> Tensor:
             return column.index_select(0, index.flatten()).view(index.shape + column.shape[1:])

@@ -1,12 +1,13 @@
 """`OfflineData`: the loader's public interface, for custom training loops."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from offline_rl.connectors.action_chunk import SINGLE_ACTION, ActionChunk
 from offline_rl.connectors.batch import Batch, Sequences, unstack_batch
 from offline_rl.distributed.engine import Engine
 from offline_rl.distributed.ray_session import ray_session
@@ -36,6 +37,7 @@ class OfflineData:
         sequences: Sequences | None = None,
         look_back: int = 0,
         next_actions: bool = False,
+        action_chunk: ActionChunk | Mapping[str, int] | None = None,
         one_hot_up_to: int | None = None,
         engine: Engine = "auto",
         memory: int | str = "2GB",
@@ -52,6 +54,7 @@ class OfflineData:
             one_hot_up_to=one_hot_up_to,
             engine=engine,
             memory=memory_bytes(memory),
+            chunk=ActionChunk(**dict(action_chunk or SINGLE_ACTION)),
         )
         self._device = torch.device(device)
         self.connectors = self.spec.connectors.to(self._device)

@@ -32,7 +32,8 @@ def fit_pieces(
     for index, stage in enumerate(spec.batch_maker.stages):
         existing_state = target_state if stage.piece.pipeline == "learner" else fitted
         if existing_state is None:
-            stage.piece.fit(partial(loader.every_step, index))
+            sees_chunks = stage.inverted and spec.batch_maker.chunk_length > 1
+            stage.piece.fit(partial(loader.every_action_chunk if sees_chunks else loader.every_step, index))
         if isinstance(stage.piece, EpisodePiece) and spec.reader.has_segments:
             spec = replace(spec, sums=spec.sums.with_cuts_of(index, spec.reader.segment_pools(device)))
             loader = DataLoader(spec, device)

@@ -1,12 +1,14 @@
 """Distributions over packed actions."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.errors import InputError
 
 MASKED_SCORE = -1e9
 """The score of a masked action: finite, so that it can be multiplied by zero."""
@@ -98,16 +100,40 @@ class ActionDistribution:
         if self._logits is not None and choices is not None:
             terms.append(gather_choices(self._logits.log_softmax(dim=2), choices))
         if self._gaussian is not None and continuous is not None:
-            mean, log_std = self._parameters_like(continuous)
-            z_scores = (continuous - mean) / log_std.exp()
-            log_density = torch.addcmul(-_LOG_SQRT_TAU - log_std, z_scores, z_scores, value=-0.5)
-            if self._squashed:
-                log_density = log_density - 2 * (math.log(2) - continuous - functional.softplus(-2 * continuous))
-            elif bounds is not None:
-                log_density = torch.where(continuous <= bounds[0], torch.special.log_ndtr(z_scores), log_density)
-                log_density = torch.where(continuous >= bounds[1], torch.special.log_ndtr(-z_scores), log_density)
-            terms.append(log_density.sum(dim=-1))
+            terms.append(self.log_densities(continuous, bounds).sum(dim=-1))
         return terms[0] if len(terms) == 1 else terms[0] + terms[1]
+
+    def log_densities(self, continuous: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """One for each of the continuous values [rows, dimensions], which are given before any squashing."""
+        mean, log_std = self._parameters_like(continuous)
+        z_scores = (continuous - mean) / log_std.exp()
+        log_density = torch.addcmul(-_LOG_SQRT_TAU - log_std, z_scores, z_scores, value=-0.5)
+        if self._squashed:
+            log_density = log_density - 2 * (math.log(2) - continuous - functional.softplus(-2 * continuous))
+        elif bounds is not None:
+            log_density = torch.where(continuous <= bounds[0], torch.special.log_ndtr(z_scores), log_density)
+            log_density = torch.where(continuous >= bounds[1], torch.special.log_ndtr(-z_scores), log_density)
+        return log_density
+
+
+class ImplicitDistribution(ActionDistribution):
+    """Continuous actions that are a function of noise. It can be sampled, but has no density to evaluate."""
+
+    def __init__(self, layout: ActionLayout, features: Tensor, generate: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`generate` takes the features and the noise."""
+        super().__init__(layout, None, None, None, squashed=False)
+        self._features, self._generate = features, generate
+
+    def greedy(self) -> Tensor:
+        """The action of the likeliest noise, zero. It need not be a likely action: it can lie between two modes."""
+        return self._generate(self._features, self._features.new_zeros(self._features.shape[0], self._layout.width))
+
+    def sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probabilities are NaN."""
+        return self._generate(self._features, noise), torch.full_like(noise[:, 0], math.nan)
+
+    def log_prob(self, actions: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        raise InputError("A flow policy has no density, so it gives no log-probabilities.")
 
 
 class RestrictedDistribution(ActionDistribution):

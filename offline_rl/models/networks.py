@@ -8,11 +8,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from offline_rl.connectors.action_chunk import SINGLE_ACTION, ActionChunk
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import History
 from offline_rl.episodes.spaces import Space, map_values
 from offline_rl.models.attention import AttentionMemory
-from offline_rl.models.distributions import ActionDistribution, per_choice
+from offline_rl.models.distributions import ActionDistribution, ImplicitDistribution, per_choice
 from offline_rl.models.encoders import make_encoder
 from offline_rl.models.lstm import LSTMMemory
 from offline_rl.models.mlp import MLP
@@ -21,6 +22,10 @@ from offline_rl.models.settings import LSTMSettings, ModelSettings
 _LOG_STD_RANGE = (-5.0, 2.0)
 _DETERMINISTIC_STD = 0.1
 BELOW_ONE = 1 - 1e-6
+MIN_ACTION_STD = 0.01
+"""A flow can still learn to move an action that was constant in the data that it began with."""
+_TIME_SCALE = math.sqrt(3)
+"""Gives uniform times the variance of a flow's other inputs, 1."""
 _MAX_REPEATED_FEATURES = 64
 """Up to this many features, repeating them for each action is cheaper than splitting the first layer's matmul."""
 
@@ -111,6 +116,50 @@ class PolicyNetwork(nn.Module):
         return ActionDistribution(self.layout, logits, mean, log_std.clamp(*_LOG_STD_RANGE), self.squashed)
 
 
+class FlowNetwork(PolicyNetwork):
+    """A policy that carries standard normal noise to an action, by `steps` Euler steps along a velocity field.
+
+    The flow runs in standardised actions, so that the noise is of their size whatever their bounds.
+    """
+
+    action_mean: Tensor
+    action_std: Tensor
+
+    def __init__(self, space: Space, layout: ActionLayout, settings: ModelSettings, steps: int) -> None:
+        super().__init__(space, layout, settings, squashed=False)
+        self.steps = steps
+        # In place of the Gaussian, the head gives the velocity from the features, the position and the time.
+        self.head = MLP([self.trunk.size + layout.dimensions + 1, *settings.hidden], layout.dimensions)
+        self.log_std = None
+        self.register_buffer("action_mean", torch.zeros(layout.dimensions))
+        self.register_buffer("action_std", torch.ones(layout.dimensions))
+
+    def set_action_moments(self, mean: Tensor, deviation: Tensor) -> None:
+        self.action_mean.copy_(mean)
+        self.action_std.copy_(deviation.clamp(min=MIN_ACTION_STD))
+
+    def standardize(self, actions: Tensor) -> Tensor:
+        return (actions - self.action_mean) / self.action_std
+
+    def velocity(self, features: Tensor, positions: Tensor, times: Tensor) -> Tensor:
+        """[rows, dimensions], at standardised positions of that shape and times [rows, 1] from 0 to 1."""
+        velocities: Tensor = self.head(torch.cat([features, positions, _TIME_SCALE * (2 * times - 1)], dim=1))
+        return velocities
+
+    def generate(self, features: Tensor, noise: Tensor) -> Tensor:
+        """Packed actions, not clipped, from the trunk's features and noise [rows, dimensions]."""
+        positions = noise
+        for step in range(self.steps):
+            times = torch.full_like(noise[:, :1], step / self.steps)
+            positions = positions + self.velocity(features, positions, times) / self.steps
+        return self.action_mean + self.action_std * positions
+
+    def distribution(
+        self, features: Tensor, action_mask: Tensor | None, dropout_masks: Sequence[Tensor] = ()
+    ) -> ActionDistribution:
+        return ImplicitDistribution(self.layout, features, self.generate)
+
+
 class ValueNetwork(nn.Module):
     """Observations to one number per row."""
 
@@ -146,7 +195,7 @@ class Critics(nn.Module):
     ) -> None:
         super().__init__()
         self.trunk = Trunk(space, settings)
-        self._layout = layout
+        self.layout = layout
         sizes = [self.trunk.size + sum(layout.choices) + layout.dimensions, *settings.hidden]
         self.heads = nn.ModuleList(_Critic(sizes, 1, normalised=normalised) for _ in range(count))
 
@@ -156,11 +205,11 @@ class Critics(nn.Module):
 
     def score(self, features: Tensor, actions: Tensor, count: int | None = None) -> Tensor:
         """As `forward`, from the trunk's features. With `count`, only the first `count` critics are evaluated."""
-        if self._layout.choices:
-            choices, continuous = self._layout.split(actions)
+        if self.layout.choices:
+            choices, continuous = self.layout.split(actions)
             one_hots = [
                 choices[..., index, None] == torch.arange(size, device=actions.device)
-                for index, size in enumerate(self._layout.choices)
+                for index, size in enumerate(self.layout.choices)
             ]
             actions = torch.cat([*one_hots, continuous.float()], -1)
         heads = cast(list[_Critic], [*self.heads][:count])
@@ -176,23 +225,31 @@ class Networks:
 
     observation_space: Space
     actions: ActionLayout
+    """Those of one step."""
     settings: ModelSettings
     rescaled: bool = False
     """Whether the policy will start from one that had narrower action bounds."""
+    chunk: ActionChunk = SINGLE_ACTION
+    """A policy puts out all the actions of a chunk. Critics take those that are executed."""
 
     def policy(self, *, squashed: bool = False) -> PolicyNetwork:
-        return PolicyNetwork(self.observation_space, self.actions, self.settings, squashed, self.rescaled)
+        layout = self.actions.repeated(self.chunk.length)
+        return PolicyNetwork(self.observation_space, layout, self.settings, squashed, self.rescaled)
+
+    def flow_policy(self, steps: int) -> FlowNetwork:
+        return FlowNetwork(self.observation_space, self.actions.repeated(self.chunk.length), self.settings, steps)
 
     def deterministic_policy(self) -> PolicyNetwork:
         """A squashed policy of which only `greedy()` is trained. Sampling from it adds a little fixed noise."""
         policy = self.policy(squashed=True)
         with torch.no_grad():
-            policy.head.output.weight[-self.actions.dimensions :] = 0
-            policy.head.output.bias[-self.actions.dimensions :] = math.log(_DETERMINISTIC_STD)
+            policy.head.output.weight[-policy.layout.dimensions :] = 0
+            policy.head.output.bias[-policy.layout.dimensions :] = math.log(_DETERMINISTIC_STD)
         return policy
 
     def value(self) -> ValueNetwork:
         return ValueNetwork(self.observation_space, self.settings)
 
     def critics(self, count: int = 2, *, normalised: bool = False) -> Critics:
-        return Critics(self.observation_space, self.actions, self.settings, count, normalised)
+        layout = self.actions.repeated(self.chunk.executed)
+        return Critics(self.observation_space, layout, self.settings, count, normalised)

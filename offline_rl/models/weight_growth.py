@@ -1,13 +1,14 @@
 """Fits trained weights to networks with more categories, more actions or wider bounds, keeping what they compute."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.models.encoders import DefaultEncoder
-from offline_rl.models.networks import Critics, PolicyNetwork, Trunk, ValueNetwork
+from offline_rl.models.networks import MIN_ACTION_STD, Critics, FlowNetwork, PolicyNetwork, Trunk, ValueNetwork
 
 _NEW_ACTION_HANDICAP = 3.0
 """A new action's score starts this far below the mean of the known ones, so it is never the best, and rarely drawn."""
@@ -38,6 +39,11 @@ class Growth:
     def rescales(self) -> bool:
         return bool((self.scale != 1).any() or self.offset.any())
 
+    def for_chunks(self, layout: ActionLayout) -> "Growth":
+        """For a network whose layout may hold the actions of several steps."""
+        steps = layout.dimensions // max(len(self.scale), 1)
+        return replace(self, offset=self.offset.repeat(steps), scale=self.scale.repeat(steps))
+
 
 def grown_state(model: nn.Module, trained: Mapping[str, Tensor], growth: Growth) -> State:
     """The `trained` state of an objective or a network, changed to fit `model`."""
@@ -53,9 +59,11 @@ def grown_state(model: nn.Module, trained: Mapping[str, Tensor], growth: Growth)
             _grow_inputs(part, network.trunk, first_layers, growth.inputs)
         if isinstance(network, Critics):
             for layer in first_layers:
-                _grow_critic_actions(part, layer, growth)
-        elif isinstance(network, PolicyNetwork):
-            _rescale_policy(part, network, growth)
+                _grow_critic_actions(part, layer, growth.for_chunks(network.layout))
+        elif isinstance(network, FlowNetwork) and first_layers:
+            _rescale_flow(part, growth.for_chunks(network.layout))
+        elif isinstance(network, PolicyNetwork) and first_layers:
+            _rescale_policy(part, network, growth.for_chunks(network.layout))
             for key, handicap in (("head.output.weight", 0), ("head.output.bias", _NEW_ACTION_HANDICAP)):
                 part[key] = _with_new_choices(part[key], growth, handicap)
         state |= {prefix + key: tensor for key, tensor in part.items()}
@@ -104,6 +112,11 @@ def _grow_critic_actions(state: State, layer: str, growth: Growth) -> None:
         continuous = torch.where(growth.scale[:, None] > 0, continuous / growth.scale[:, None], 0)
         state[f"{layer}.bias"] = state[f"{layer}.bias"] - growth.offset @ continuous
     state[f"{layer}.weight"] = torch.cat([features, _with_new_choices(choices, growth, 0), continuous]).T
+
+
+def _rescale_flow(state: State, growth: Growth) -> None:
+    state["action_mean"] = growth.offset + growth.scale * state["action_mean"]
+    state["action_std"] = torch.where(growth.scale > 0, growth.scale * state["action_std"], MIN_ACTION_STD)
 
 
 def _rescale_policy(state: State, policy: PolicyNetwork, growth: Growth) -> None:

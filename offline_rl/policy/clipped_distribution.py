@@ -8,6 +8,7 @@ from torch import Tensor
 from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.action_pieces import UnsquashActions
 from offline_rl.connectors.module_pipelines import Connectors
+from offline_rl.connectors.relative_actions import RelativeActions
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import Space, leaves, shape_of
 from offline_rl.models.distributions import ActionDistribution
@@ -21,7 +22,9 @@ def network_action_bounds(connectors: Connectors) -> tuple[Tensor, Tensor]:
         return {name: shape_of(leaf) for name, leaf in leaves(space, "action").items()}
 
     layout, recorded = connectors.layout, ActionLayout(connectors.setup.action_space)
-    if layout.within_unit_box or shapes(layout.space) != shapes(recorded.space):
+    # The bounds of a relative action depend on the observation.
+    is_relative = any(isinstance(piece, RelativeActions) for piece in connectors.module_to_env)
+    if layout.within_unit_box or is_relative or shapes(layout.space) != shapes(recorded.space):
         return layout.bounds()
     window = Window({"mask": torch.ones(2, 1), "action": recorded.unpack(torch.stack(recorded.bounds())[:, None])})
     for piece in connectors.module_to_env:

@@ -27,6 +27,8 @@ class ExploringDistribution:
     policy: ActionDistribution | SwitchedDistribution | ClippedDistribution
     samples: bool
     """Whether the policy draws its action. If not, a continuous action has no density, and gets NaN."""
+    has_density: bool
+    """False for a flow, whose drawn actions get NaN too."""
     layout: ActionLayout
     action_mask: Tensor | None
     exploration: Exploration
@@ -39,7 +41,7 @@ class ExploringDistribution:
         intended = self.policy.sample(noise)[0] if self.samples else self.policy.greedy()
         random, uniform_probability = self._uniform(noise)
         actions = torch.where(is_random if intended.ndim == 1 else is_random[:, None], random, intended)
-        if self.samples:
+        if self.samples and self.has_density:
             policy_probability = self.policy.log_prob(actions).exp()
             # An unsquashed Gaussian may draw beyond the bounds, where no random action lies.
             uniform_probability = uniform_probability * (self.layout.split(actions)[1].abs() < 1).all(dim=1)

@@ -58,7 +58,7 @@ class Fallback(nn.Module):
         self._embedded = {name: leaf for name, leaf in leaves(self._space, "obs").items() if is_embedded(leaf, limit)}
         self.size = sum(map(vector_size, self._leaves.values()))
         self.seen = SeenStates(self.size)
-        self.clone = BehaviourClone(self.size, connectors.layout, [*self._embedded.values()])
+        self.clone = BehaviourClone(self.size, connectors.chunk_layout, [*self._embedded.values()])
 
     def features(self, observations: Any) -> Tensor:
         """Flattens a batch's observation entry. Each row is `size` features, then the embedded categories' values."""

@@ -1,7 +1,7 @@
 """One module's connectors and network, acting on live trajectories."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -32,8 +32,9 @@ from offline_rl.episodes.spaces import (
 from offline_rl.episodes.validation import as_leaf_values, finite_numbers, first_row, stored_dtype, tensor_dtype
 from offline_rl.errors import InputError, warn
 from offline_rl.models.distributions import ActionDistribution
-from offline_rl.models.networks import PolicyNetwork
+from offline_rl.models.networks import FlowNetwork, PolicyNetwork
 from offline_rl.models.settings import ModelSettings
+from offline_rl.policy.action_queue import ActionQueue
 from offline_rl.policy.actor_protocol import ActorInput, Decision
 from offline_rl.policy.clipped_distribution import ClippedDistribution, network_action_bounds
 from offline_rl.policy.exploration import Exploration, ExploringDistribution
@@ -48,6 +49,8 @@ class PolicyState:
     history: dict[str, Array]
     """The last steps, as far back as the connectors' look-back."""
     memory: Tensor | None
+    queue: dict[str, Tensor] = field(default_factory=dict)
+    """The actions of the current chunk that are yet to be played."""
 
 
 class ModulePolicy(nn.Module):
@@ -70,6 +73,8 @@ class ModulePolicy(nn.Module):
         setup = connectors.setup
         self.spaces = AgentSpaces(setup.observation_space, setup.action_space, naming)
         self.agents = list(setup.agents)
+        self.chunk = setup.chunk
+        self.queue = ActionQueue(self.spaces.action, self.chunk.executed)
         self._observation_leaves = leaves(self.spaces.observation, "obs")
         self._action_leaves = leaves(self.spaces.action, "action")
         self._choices = category_counts(self.spaces.action)
@@ -88,17 +93,29 @@ class ModulePolicy(nn.Module):
             0,
             {name: np.zeros((look_back, *shape), dtype) for name, (dtype, shape) in column_types.items()},
             None if memory is None else torch.zeros(memory.state_shape),
+            self.queue.initial,
         )
+
+    @property
+    def is_flow(self) -> bool:
+        return isinstance(self.network, FlowNetwork)
+
+    @property
+    def has_density(self) -> bool:
+        """Whether it can say how probable one step's action is."""
+        return not self.is_flow and self.chunk.length == 1
 
     @property
     def samples(self) -> bool:
         """Whether it draws its actions, unless it is told otherwise."""
-        return any(isinstance(piece, ChooseAction) and piece.sample for piece in self.connectors.module_to_env)
+        choosers = (piece for piece in self.connectors.module_to_env if isinstance(piece, ChooseAction))
+        return self.is_flow or any(piece.sample for piece in choosers)
 
     @property
     def _clips(self) -> bool:
         """Whether a drawn action can lie beyond a bound, and is then clipped."""
-        is_gaussian = self.connectors.layout.dimensions > 0 and (not self.network.squashed or self.fallback is not None)
+        has_numbers = self.has_density and self.connectors.layout.dimensions > 0
+        is_gaussian = has_numbers and (not self.network.squashed or self.fallback is not None)
         return is_gaussian and any(isinstance(piece, ClipActions) for piece in self.connectors.module_to_env)
 
     @cached_property
@@ -108,22 +125,27 @@ class ModulePolicy(nn.Module):
 
     @torch.no_grad()
     def decide(self, inputs: Sequence[ActorInput], sample: bool | None, explore: float = 0) -> list[Decision]:
+        if explore and self.chunk.length > 1:
+            raise InputError("explore replaces single actions, but this policy predicts chunks of them.")
         states = [self._state_of(actor_input) for actor_input in inputs]
         columns = self._append_step(inputs, states)
-        memories = [state.memory for state in states if state.memory is not None]
-        width = self.connectors.layout.width
-        window = self._window(columns, inputs, states)
-        memory = torch.stack(memories) if memories else None
-        action_masks = self._action_masks(inputs)
+        # Drawn at every step, so that a row's noise does not depend on which others share its batch.
+        width = self.connectors.chunk_layout.width
         noise = np.stack([actor_input.rng.standard_normal(width, np.float32) for actor_input in inputs])
-        exploration = None
-        if explore:
-            exploration = Exploration(explore, torch.tensor([row.rng.random() < explore for row in inputs]))
-        output, memory = self.forward_window(window, memory, action_masks, torch.from_numpy(noise), sample, exploration)
+        steps = torch.tensor([state.steps for state in states])
+        output: dict[str, Any] = {}
+        memory = None
+        # Within a chunk, the network runs only for the sake of its memory.
+        if not self.queue.initial or self.initial_state.memory is not None or self.queue.is_due(steps).any():
+            output, memory = self._predict(inputs, states, columns, torch.from_numpy(noise), sample, explore)
+        queues = {name: torch.stack([state.queue[name] for state in states]) for name in self.queue.initial}
+        if queues:
+            action, queues = self.queue.advance(output.get("action"), queues, steps)
+            output = {"action": action}
         actions = self._environment_actions(output["action"])
         for name, values in actions.items():
             columns[name][:, -1] = values
-        sampled = map_values(lambda leaf: leaf[:, 0].numpy(), output.columns.get("sampled_action", output["action"]))
+        sampled = map_values(lambda leaf: leaf[:, 0].numpy(), output.get("sampled_action", output["action"]))
         log_probs = output["action_logp"][:, 0].tolist() if "action_logp" in output else [None] * len(states)
         return [
             Decision(
@@ -133,11 +155,30 @@ class ModulePolicy(nn.Module):
                     state.steps + 1,
                     {name: column[row, 1:] for name, column in columns.items()},
                     None if memory is None else memory[row],
+                    {name: queue[row] for name, queue in queues.items()},
                 ),
                 sampled_action=map_values(lambda leaf, row=row: leaf[row], sampled),
             )
             for row, state in enumerate(states)
         ]
+
+    def _predict(
+        self,
+        inputs: Sequence[ActorInput],
+        states: Sequence[PolicyState],
+        columns: dict[str, Array],
+        noise: Tensor,
+        sample: bool | None,
+        explore: float,
+    ) -> tuple[dict[str, Any], Tensor | None]:
+        """The columns that the action pieces leave, and the next memory."""
+        memories = [state.memory for state in states if state.memory is not None]
+        exploration = None
+        if explore:
+            exploration = Exploration(explore, torch.tensor([row.rng.random() < explore for row in inputs]))
+        window, memory = self._window(columns, inputs, states), torch.stack(memories) if memories else None
+        output, memory = self.forward_window(window, memory, self._action_masks(inputs), noise, sample, exploration)
+        return output.columns, memory
 
     def forward_window(
         self,
@@ -148,12 +189,17 @@ class ModulePolicy(nn.Module):
         sample: bool | None,
         exploration: Exploration | None = None,
     ) -> tuple[OutputWindow, Tensor | None]:
-        """Runs the pieces and the network on a window that ends with the current step. ONNX export traces this."""
+        """Runs the pieces and the network on a window that ends with the current step. ONNX export traces this.
+
+        The output has a step for each action that is executed before the next prediction.
+        """
         processed = run_stages(self.connectors.input_stages, window)
         observations = map_values(
             lambda leaf: leaf[:, 0].float() if leaf.is_floating_point() else leaf[:, 0], processed["obs"]
         )
         features, memory = self.network.trunk.step(observations, memory)
+        if self.chunk.executed > 1:
+            processed = processed.held(self.chunk.executed)
         output = OutputWindow(
             {name: column for name, column in processed.columns.items() if name != "action"}, self.agents
         )
@@ -162,9 +208,12 @@ class ModulePolicy(nn.Module):
         distribution = (
             ClippedDistribution(unclipped, layout, self.action_bounds) if samples and self._clips else unclipped
         )
-        output.distribution, output.noise, output.sample = distribution, noise, sample
+        output.distribution, output.noise, output.has_density = distribution, noise, self.has_density
+        output.sample = samples if self.is_flow else sample
         if exploration is not None:
-            output.distribution = ExploringDistribution(distribution, samples, layout, action_mask, exploration)
+            output.distribution = ExploringDistribution(
+                distribution, samples, self.has_density, layout, action_mask, exploration
+            )
             output.sample = True
         for piece in self.connectors.module_to_env:
             piece.forward(output)
@@ -184,6 +233,7 @@ class ModulePolicy(nn.Module):
         if (
             not isinstance(state, PolicyState)
             or state.history["mask"].shape != self.initial_state.history["mask"].shape
+            or [queue.shape for queue in state.queue.values()] != [queue.shape for queue in self.queue.initial.values()]
         ):
             raise InputError("state must be None at an episode's start, and after that what act() last returned.")
         return state

@@ -26,7 +26,7 @@ class DetailedActions:
 
     actions: list[Any]
     probabilities: list[float | None]
-    """With which the action was taken; a density if it is continuous, or None if such an action was not drawn."""
+    """With which the action was taken; a density if it is continuous, or None if the policy has none for it."""
     outside: list[bool | None]
     """Whether a number of the observation is outside the log's range. None unless the policy is a promoted one."""
     states: list[PolicyState]
@@ -59,6 +59,10 @@ class Policy:
         lines = [f"Policy after {self.updates:,} updates", repr(self.mapping)]
         for name, module in self.modules.items():
             lines += [f"{name}:", f"  {module.connectors.env_to_module!r}", f"  {module.connectors.module_to_env!r}"]
+            if module.is_flow:
+                lines.append("  a flow, which draws its actions")
+            if module.chunk.length > 1:
+                lines.append(f"  action_chunk: predicts {module.chunk.length}, plays {module.chunk.executed}")
         return "\n".join(lines)
 
     def act(

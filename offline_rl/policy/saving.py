@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.code_references import require_permission
+from offline_rl.connectors.action_chunk import SINGLE_ACTION, ActionChunk
 from offline_rl.connectors.action_pieces import UnsquashActions
 from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.connectors.module_pipelines import Connectors
@@ -18,7 +19,7 @@ from offline_rl.errors import InputError
 from offline_rl.fs.atomic import write_folder
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.fs.versioned_json import versioned_json
-from offline_rl.models.networks import Networks
+from offline_rl.models.networks import FlowNetwork, Networks
 from offline_rl.models.settings import ModelSettings
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.policy import Policy
@@ -118,6 +119,8 @@ def _describe(module: ModulePolicy) -> dict[str, Any]:
         "rescaled": module.network.mean_range is not None,
         "masked": module.masked,
         "fallback": module.fallback is not None,
+        "action_chunk": module.chunk.model_dump(),
+        "flow_steps": module.network.steps if isinstance(module.network, FlowNetwork) else None,
     }
 
 
@@ -127,10 +130,14 @@ def _rebuild(entry: dict[str, Any]) -> ModulePolicy:
     spaces = AgentSpaces.from_json(entry["spaces"])
     connectors = Connectors({name: entry["connectors"][name] for name in _PIPELINES}, defaults=())
     columns = {name: tuple(shape) for name, shape in entry["columns"].items()}
-    setup = Setup(spaces.observation, spaces.action, entry["agents"], entry["discount"], columns, model.one_hot_limit)
+    chunk = ActionChunk.model_validate(entry.get("action_chunk", SINGLE_ACTION))
+    setup = Setup(
+        spaces.observation, spaces.action, entry["agents"], entry["discount"], columns, model.one_hot_limit, chunk
+    )
     connectors.build(setup, entry["look_back"])
-    networks = Networks(connectors.network_spaces.observation, connectors.layout, model, entry.get("rescaled", False))
-    network = networks.policy(squashed=entry["squashed"])
+    rescaled, flow_steps = entry.get("rescaled", False), entry.get("flow_steps")
+    networks = Networks(connectors.network_spaces.observation, connectors.layout, model, rescaled, chunk)
+    network = networks.policy(squashed=entry["squashed"]) if flow_steps is None else networks.flow_policy(flow_steps)
     with_fallback = entry.get("fallback", False)
     return ModulePolicy(connectors, network, model, spaces.naming, entry["masked"], with_fallback)
 

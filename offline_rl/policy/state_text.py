@@ -8,7 +8,7 @@ from offline_rl.errors import InputError
 from offline_rl.policy.module_policy import PolicyState
 from offline_rl.policy.tensor_files import decode_tensors, encode_tensors
 
-_HISTORY = "history/"
+_HISTORY, _QUEUE = "history/", "queue/"
 _ADVICE = "Send the state as it was returned, or none at an episode's start."
 
 
@@ -17,7 +17,7 @@ def _tensors_of(state: PolicyState) -> dict[str, torch.Tensor]:
     tensors["steps"] = torch.tensor(state.steps)
     if state.memory is not None:
         tensors["memory"] = state.memory.clone(memory_format=torch.contiguous_format)
-    return tensors
+    return tensors | {_QUEUE + name: queue.clone() for name, queue in state.queue.items()}
 
 
 def state_to_text(state: PolicyState) -> str:
@@ -36,4 +36,5 @@ def state_from_text(text: str, initial: PolicyState) -> PolicyState:
     ):
         raise InputError(f"The state is another policy's. {_ADVICE}")
     history = {name: tensors[_HISTORY + name].numpy() if len(past) else past for name, past in initial.history.items()}
-    return PolicyState(int(tensors["steps"]), history, tensors.get("memory"))
+    queue = {name: tensors[_QUEUE + name] for name in initial.queue}
+    return PolicyState(int(tensors["steps"]), history, tensors.get("memory"), queue)

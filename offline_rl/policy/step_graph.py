@@ -16,6 +16,7 @@ from offline_rl.errors import InputError
 from offline_rl.policy.module_policy import ModulePolicy
 
 STATE, NEXT_STATE = "state.", "next_state."
+_QUEUE = "queue."
 
 
 class StepGraph(nn.Module):
@@ -32,7 +33,7 @@ class StepGraph(nn.Module):
         }
         self._omitted: set[str] = set()
         # A greedy continuous action has no density, and a piece of the user's own need not give one.
-        has_probability = module.samples or not module.connectors.layout.dimensions
+        has_probability = module.has_density and (module.samples or not module.connectors.layout.dimensions)
         is_built_in = any(type(piece) is ChooseAction for piece in module.connectors.module_to_env)
         self._probability = ["probability"] if has_probability and is_built_in else []
         self._other_codes = module.spaces.naming.other_codes()
@@ -58,10 +59,11 @@ class StepGraph(nn.Module):
         if module.masked:
             inputs["action_mask"] = torch.ones(sum(layout.choices), dtype=torch.bool)
         if module.samples:
-            inputs["noise"] = torch.zeros(layout.width)
+            inputs["noise"] = torch.zeros(module.connectors.chunk_layout.width)
         if self._look_back:
             inputs |= {STATE + name: self._initial_history[name] for name in columns}
-        if "step" in columns:
+        inputs |= {STATE + _QUEUE + name: queue for name, queue in module.queue.initial.items()}
+        if "step" in columns or module.queue.initial:
             inputs[STATE + "steps"] = self._zero_rows["step"]
         if module.initial_state.memory is not None:
             inputs[STATE + "memory"] = module.initial_state.memory
@@ -87,13 +89,17 @@ class StepGraph(nn.Module):
                 column = current.get(name, zero_row.expand(rows, *zero_row.shape))[:, None]
                 columns[name] = torch.cat([self._past(name, inputs), column], dim=1) if self._look_back else column
         window = nested_window(dict(columns), module.spaces, module.agents)
-        noise = inputs.get("noise", torch.zeros(rows, module.connectors.layout.width))
+        noise = inputs.get("noise", torch.zeros(rows, module.connectors.chunk_layout.width))
         output, memory = module.forward_window(
             window, inputs.get(STATE + "memory"), inputs.get("action_mask"), noise, None
         )
 
         results = {NEXT_STATE + name: tensor[:, 1:] for name, tensor in columns.items()}
-        for name, tensor in to_leaves(module.spaces.action, output["action"], "action").items():
+        action = output["action"]
+        if queues := {name: inputs[STATE + _QUEUE + name] for name in module.queue.initial}:
+            action, queues = module.queue.advance(action, queues, current["step"])
+            results |= {NEXT_STATE + _QUEUE + name: queue for name, queue in queues.items()}
+        for name, tensor in to_leaves(module.spaces.action, action, "action").items():
             dtype = torch.from_numpy(np.zeros(0, stored_dtype(self._action_leaves[name]))).dtype
             if tensor.is_floating_point() and not dtype.is_floating_point:
                 tensor = tensor.round()

@@ -66,7 +66,8 @@ def widened_for(policy: Policy, logged: Mapping[str, AgentSpaces]) -> Policy:
         wider = with_choices_of(module.spaces, spaces, "action")
         # A piece of the user's own may give the network other choices than the log has.
         is_built_in = all(type(piece) in BUILT_IN.values() for piece in module.connectors.module_to_env)
-        if is_built_in and spaces.action != module.spaces.action:
+        # Only probabilities depend on the space that a continuous policy is judged in.
+        if is_built_in and module.has_density and spaces.action != module.spaces.action:
             modules[name] = WidenedModule(module, wider)
     if modules == policy.modules:
         return policy

@@ -32,8 +32,9 @@ class Selection(BaseModel):
     fell_back: bool
     """Whether the policy is a clone for want of a better one."""
     reason: str
-    measure: Literal["gain", "return"] | None = None
-    """A gain over the log in the verdict's measure, or the return of rollouts. None if nothing was scored."""
+    measure: Literal["gain", "return", "agreement"] | None = None
+    """None if nothing was scored. A gain over the log in the verdict's measure, the return of rollouts, or between
+    clones their agreement with the log where it has several ways to act."""
     episodes: int = 0
     """How many episodes the scores come from."""
     verdict_episodes: int | None = None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from offline_rl.algorithms.auto import Auto
 from offline_rl.algorithms.catalogue import name_of
 from offline_rl.algorithms.cql import CQL, RAW_TEMPERATURE_RATE, DiscreteCQLObjective
 from offline_rl.algorithms.marwil import MARWIL
@@ -59,9 +60,11 @@ def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[st
     algorithm = job.algorithm
     fields = type(algorithm).model_fields
     new_defaults = {key: fields[key].default for key in _ADDED_TO_ALGORITHMS if key in fields}
-    added_keys: dict[str, Any] = {"fallback": False, "limits": {}}
+    added_keys: dict[str, Any] = {"fallback": False, "limits": {}, "action_chunk": None}
     stored = added_keys | stored | {"algorithm": new_defaults | old_defaults | stored["algorithm"]}
     inherited = {key: stored["algorithm"][key] for key in old_defaults.keys() - algorithm.model_fields_set}
+    if isinstance(algorithm, Auto) and algorithm.among is None:
+        inherited["among"] = stored["algorithm"].get("among")
     update: dict[str, Any] = {"algorithm": algorithm.model_copy(update=inherited)}
     update["model"] = _model_as_stored(job.model, stored["model"])
     update["modules"] = modules = dict(job.modules)
@@ -77,7 +80,7 @@ def as_format_1(job: Job) -> dict[str, Any]:
     """The job as format 1 wrote it, by which a sweep of that format recognises its finished trials."""
     document = job.model_dump(mode="json", fallback=repr)
     added_settings: list[tuple[Settings, dict[str, Any], Sequence[str]]] = [
-        (job, document, ["fallback", "limits"]),
+        (job, document, ["fallback", "limits", "action_chunk"]),
         (job.algorithm, document["algorithm"], _ADDED_TO_ALGORITHMS),
         (job.evaluation.estimates, document["evaluation"]["estimates"], ["max_seconds"]),
         (job.training, document["training"], ["compile"]),

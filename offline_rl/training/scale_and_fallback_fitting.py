@@ -1,4 +1,4 @@
-"""What is fitted to the training split once, before the first update: the reward scale and the fallback."""
+"""What is fitted to the training split once, before the first update: reward and action scales, and the fallback."""
 
 from collections.abc import Iterator
 
@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from offline_rl.algorithms.reward_scale import RewardScale
+from offline_rl.connectors.moments import Moments
 from offline_rl.learning.supervised import fit_clone, seeded
 from offline_rl.learning.worker import TrainableModule
 from offline_rl.loading.data_loader import DataLoader
+from offline_rl.models.networks import FlowNetwork
 from offline_rl.policy.fallback import Fallback
 
 _MAX_FALLBACK_ROWS = 2**17
@@ -31,6 +33,18 @@ def _rewards_and_discounts(loader: DataLoader, bootstrapped: bool) -> Iterator[t
         yield window[reward][valid], window[discount][valid]
 
 
+def fit_action_scales(trainable: TrainableModule, loader: DataLoader) -> None:
+    """Fits the moments by which flows standardise actions. Each step of a chunk has its own."""
+    flows = [module for module in trainable.objective.modules() if isinstance(module, FlowNetwork)]
+    if not flows:
+        return
+    moments = Moments((flows[0].layout.dimensions,))
+    for batch in loader.in_order():
+        moments.add(batch["action"][batch["mask"]].cpu())
+    for flow in flows:
+        flow.set_action_moments(moments.mean, moments.deviation)
+
+
 def fit_fallback(fallback: Fallback, loader: DataLoader, steps: int, seed: int) -> None:
     """Fits the fallback's novelty test and its clone, on a sample if the log is long. `steps` is the log's length."""
     generator = torch.Generator().manual_seed(seed)
@@ -39,6 +53,8 @@ def fit_fallback(fallback: Fallback, loader: DataLoader, steps: int, seed: int) 
         sampled = batch["mask"].cpu() & (
             torch.rand(len(batch["mask"]), generator=generator) * steps < _MAX_FALLBACK_ROWS
         )
+        if "chunk_mask" in batch:
+            sampled &= batch["chunk_mask"][:, -1].cpu()
         chunk = {"features": fallback.features(batch["obs"])}
         chunk |= {name: batch[name] for name in ("action", "action_mask") if name in batch}
         for name, values in chunk.items():

@@ -8,6 +8,7 @@ from offline_rl.algorithms.catalogue import name_of
 from offline_rl.code_references import referenced_objects
 from offline_rl.config.job import Job, ModuleSettings
 from offline_rl.config.periods import Periods
+from offline_rl.connectors.action_chunk import SINGLE_ACTION, ActionChunk
 from offline_rl.connectors.action_pieces import ChooseAction
 from offline_rl.connectors.agent_mapping import AgentToModule
 from offline_rl.connectors.module_pipelines import Connectors, Description, describe, make_connectors
@@ -37,7 +38,7 @@ from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.format_upgrades import models_agree, rescale_format_1_critics
 from offline_rl.training.module_spaces import grown_model, grown_spaces, matched_by_name, new_spaces
-from offline_rl.training.scale_and_fallback_fitting import fit_fallback, fit_reward_scales
+from offline_rl.training.scale_and_fallback_fitting import fit_action_scales, fit_fallback, fit_reward_scales
 from offline_rl.training.warm_start import WarmStart, find_warm_start
 
 
@@ -131,6 +132,7 @@ class TrainingSetup:
             connectors.module_to_env = self._inherited_action_pieces(source_module, connectors)
         self._connector_specs[name] = describe(connectors)
         connectors.drop_unneeded_targets(job.algorithm.needs)
+        chunk = self._choose_chunk(source_module)
         trainable_count = sum(not module.frozen for module in self._module_settings.values())
         data = describe_data(
             self._dataset,
@@ -145,10 +147,12 @@ class TrainingSetup:
             memory=memory_bytes(job.resources.memory) // trainable_count,
             selection=EpisodeSelection(self._training_mask, spaces),
             trains_other=True,
+            chunk=chunk,
         )
         if job.algorithm.needs and not data.has_rewards:
             raise InputError(
-                f"{type(job.algorithm).__name__} needs rewards, and {self._dataset.reference} has none. Use bc."
+                f"{type(job.algorithm).__name__} needs rewards, and {self._dataset.reference} has none. "
+                "Use bc, or flow_bc for continuous actions."
             )
 
         algorithm = job.algorithm.for_actions(data.connectors.layout)
@@ -157,23 +161,41 @@ class TrainingSetup:
         if warm_start is not None and resumed is None:
             growth = warm_start.load_pieces(data.connectors, spaces.naming)
             rescaled = growth.rescales or warm_start.module.network.mean_range is not None
-        networks = Networks(data.connectors.network_spaces.observation, data.connectors.layout, model, rescaled)
+        networks = Networks(data.connectors.network_spaces.observation, data.connectors.layout, model, rescaled, chunk)
         objective = algorithm.build(networks)
         if not isinstance(getattr(objective, "policy", None), PolicyNetwork):
             raise InputError(
                 f"{type(algorithm).__name__}.build must return an Objective whose policy is from networks.policy()."
             )
         if warm_start is not None and growth is not None:
-            warm_start.load_into(objective, name_of(algorithm), growth)
+            warm_start.load_into(objective, name_of(algorithm), growth, chunk)
         # Initialising the fallback's clone must not shift the random weights of the modules after it.
         with seeded(job.training.seed):
             uses_fallback = not settings.frozen and self._uses_fallback(data)
             self.modules[name] = ModulePolicy(
                 data.connectors, objective.policy, model, spaces.naming, data.has_action_masks, uses_fallback
             )
+        if self.modules[name].is_flow and not self._is_candidate and _asks_for_greedy(pieces):
+            warn(
+                "A flow policy has no most likely action, so it draws its actions although choose_action has sample "
+                "false. act(sample=False) starts it from zero noise."
+            )
         if not settings.frozen:
             self.trainable_modules[name] = TrainableModule(data, objective, algorithm)
             self._warm_starts[name] = warm_start
+
+    def _choose_chunk(self, source: ModulePolicy | None) -> ActionChunk:
+        """The job's, or else that of the policy that it starts from, if the algorithm can keep it."""
+        job = self._job
+        if job.action_chunk is None:
+            return source.chunk if source is not None and job.algorithm.takes_chunks else SINGLE_ACTION
+        if job.action_chunk.length > 1 and not job.algorithm.takes_chunks:
+            raise InputError(
+                f"{type(job.algorithm).__name__} learns one action for each step, so it cannot use action_chunk. "
+                "Use fql to learn from rewards, or flow_bc or bc to copy the log."
+            )
+        job.action_chunk.check_episodes(int(self._dataset.index["length"].to_numpy()[self._training_mask].max()))
+        return job.action_chunk
 
     def _inherited_action_pieces(self, source: ModulePolicy, connectors: Connectors) -> Pipeline:
         """A candidate keeps its own `choose_action`, so that it does not sample because an earlier clone did."""
@@ -222,6 +244,8 @@ class TrainingSetup:
             target_state = warm_start.target_state(data.connectors)
             loader = fit_pieces(data, self._device, data.connectors, target_state)
         fit_reward_scales(trainable, loader)
+        if warm_start is None or warm_start.head_obstacle(trainable.objective.policy):
+            fit_action_scales(trainable, loader)
         if warm_start is not None and warm_start.state is not None:
             rescale_format_1_critics(trainable, warm_start.state, warm_start.name)
         if (fallback := self.modules[name].fallback) is not None:
@@ -266,6 +290,11 @@ class TrainingSetup:
         elif job.init is None:
             resolved["connectors"] = next(iter(modules.values())).connectors
         return job.model_copy(update=resolved).model_dump(mode="json", fallback=repr)
+
+
+def _asks_for_greedy(pieces: Any) -> bool:
+    """Only a list shows that the user asked. Whole pipelines have the default piece in them anyway."""
+    return isinstance(pieces, list) and ChooseAction(sample=False).spec() in pieces
 
 
 def _one_module_per_space(dataset: Dataset) -> dict[str, ModuleSettings]:

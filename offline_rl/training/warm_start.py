@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from offline_rl.algorithms.base import Objective
 from offline_rl.config.job import Job, ModuleSettings
+from offline_rl.connectors.action_chunk import ActionChunk
 from offline_rl.connectors.action_layout import added_choices
 from offline_rl.connectors.action_pieces import UnsquashActions, rescaling
 from offline_rl.connectors.agent_mapping import matches
@@ -19,7 +20,7 @@ from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.fs.paths import locate
 from offline_rl.learning.checkpoint import TrainingState
-from offline_rl.models.networks import PolicyNetwork
+from offline_rl.models.networks import FlowNetwork, PolicyNetwork
 from offline_rl.models.weight_growth import Growth, grown_state
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.saving import load_policy, stored_provenance
@@ -69,9 +70,29 @@ class WarmStart:
                 )
         return torch.zeros(connectors.layout.dimensions), torch.ones(connectors.layout.dimensions)
 
-    def load_into(self, objective: Objective, algorithm: str, growth: Growth) -> None:
+    def head_obstacle(self, policy: PolicyNetwork) -> str | None:
+        """Why the earlier policy's head cannot serve this one, or None if it can."""
+        if self.module.is_flow != isinstance(policy, FlowNetwork):
+            return "only one of the two is a flow"
+        if self.module.network.layout.dimensions != policy.layout.dimensions:
+            return "their action chunks differ in length"
+        return None
+
+    def load_into(self, objective: Objective, algorithm: str, growth: Growth, chunk: ActionChunk) -> None:
         """Loads every network if the earlier run used the same algorithm, and otherwise only the policy."""
-        if self.state is not None and self.state.progress.modules[self.name].algorithm == algorithm:
+        if obstacle := self.head_obstacle(objective.policy):
+            warn(
+                f"The policy takes only the pieces, the encoder and the memory of {self.init}, since {obstacle}. "
+                "It learns its actions afresh."
+            )
+            trunk = self.module.network.trunk.state_dict(prefix="trunk.")
+            objective.policy.load_state_dict(grown_state(objective.policy, trunk, growth), strict=False)
+        elif (
+            self.state is not None
+            and self.state.progress.modules[self.name].algorithm == algorithm
+            # Critics take the actions that are executed.
+            and self.module.chunk.executed == chunk.executed
+        ):
             try:
                 state = grown_state(objective, self.state.tensors_under(self.name, "objective"), growth)
                 if growth.resizes and (misfits := _misfits(state, objective)):
@@ -84,7 +105,11 @@ class WarmStart:
             except RuntimeError as error:
                 raise InputError(f"The networks of init do not fit this algorithm's settings: {error}") from None
             return
-        _copy_policy(self.module.network, objective.policy, growth)
+        else:
+            # FQL's flow starts as the earlier policy too.
+            flows = [network for network in objective.children() if isinstance(network, FlowNetwork)]
+            for policy in flows if self.module.is_flow else [objective.policy]:
+                _copy_policy(self.module.network, policy, growth)
         for target, source, *_ in objective.target_pairs:
             target.load_state_dict(source.state_dict())
 

@@ -15,9 +15,9 @@ from support.data import NUMBER, dataset_of, random_episode
         (Discrete(2), 3, True, "auto bc marwil cql iql"),
         (Discrete(2), 1, True, "auto bc marwil cql iql reward_model constant"),
         (Discrete(2), 3, False, "auto bc"),
-        (Box(0, 1, (1,)), 3, True, "auto bc marwil cql iql td3_bc rebrac"),
-        (Box(0, 1, (1,)), 3, False, "auto bc"),
-        (NUMBER, 3, True, "auto bc marwil iql"),
+        (Box(0, 1, (1,)), 3, True, "auto bc marwil cql iql td3_bc rebrac flow_bc fql"),
+        (Box(0, 1, (1,)), 3, False, "auto bc flow_bc"),
+        (NUMBER, 3, True, "auto bc marwil iql flow_bc fql"),
     ],
 )
 def test_only_algorithms_that_fit_the_data_are_offered(action, steps, rewarded, expected):

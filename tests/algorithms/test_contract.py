@@ -74,10 +74,11 @@ def test_trains_in_bfloat16(algorithm, memory):
 
 
 def actions_after_training(algorithm, dataset):
-    """In the states 0 and 1, and whether the algorithm learns from rewards."""
+    """The mean action in the states 0 and 1, and whether the algorithm learns from rewards."""
     job = small_job(dataset, algorithm, 300, {"batch_size": 64}, model={"hidden": [64, 64]})
     policy = orl.load_policy(orl.train(job).path)
-    return np.ravel([policy.act([state])[0] for state in (0, 1)]), bool(job.algorithm.needs)
+    actions = policy.act_batch([[0], [1]] * 500, rng=np.random.default_rng(0))[0]
+    return actions.reshape(-1, 2).mean(axis=0), bool(job.algorithm.needs)
 
 
 def test_takes_the_rewarded_choice_over_the_common_one_unless_it_clones(algorithm):

@@ -11,7 +11,7 @@ from support.data import NUMBER, dataset_of, episode, small_job
 from support.runs import final_state
 
 STATES = np.linspace(-1, 1, 9)[:, None]
-CASES = [(name, Box(-1, 1, (1,))) for name in ("marwil", "iql", "cql", "td3_bc", "rebrac")]
+CASES = [(name, Box(-1, 1, (1,))) for name in ("marwil", "iql", "cql", "td3_bc", "rebrac", "fql")]
 CASES += [(name, Discrete(3)) for name in ("marwil", "iql", "cql")]
 
 

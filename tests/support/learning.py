@@ -7,10 +7,10 @@ from offline_rl.learning.learner import Learner
 from offline_rl.models.settings import ModelSettings
 from support.data import in_order
 
-CONTINUOUS_ONLY = ("td3_bc", "rebrac")
+CONTINUOUS_ONLY = ("td3_bc", "rebrac", "flow_bc", "fql")
 
 
-def learner_for(dataset, algorithm, memory=None, precision="float32", planned_updates=100, seed=0):
+def learner_for(dataset, algorithm, memory=None, precision="float32", planned_updates=100, seed=0, chunk=None):
     """A learner, and every step of the dataset as one batch."""
     model = ModelSettings(hidden=[8, 8], memory=memory)
     sequences = None if memory is None else model.memory.sequences
@@ -20,9 +20,14 @@ def learner_for(dataset, algorithm, memory=None, precision="float32", planned_up
         discount=algorithm.discount,
         sequences=sequences,
         next_actions="next_action" in algorithm.needs,
+        action_chunk=chunk,
     )
     torch.manual_seed(seed)
-    objective = algorithm.build(orl.Networks(data.connectors.network_spaces.observation, data.connectors.layout, model))
+    connectors = data.connectors
+    networks = orl.Networks(
+        connectors.network_spaces.observation, connectors.layout, model, chunk=connectors.setup.chunk
+    )
+    objective = algorithm.build(networks)
     learner = Learner(objective, algorithm, planned_updates=planned_updates, seed=seed, precision=precision)
     return learner, in_order(data)
 

@@ -3,6 +3,7 @@
 from itertools import combinations, product
 
 from offline_rl.algorithms.catalogue import ALGORITHMS
+from support.learning import CONTINUOUS_ONLY
 
 # The first level of each is the plainest.
 FEATURES = {
@@ -21,7 +22,7 @@ FEATURES = {
 REFUSED = {
     **{(name, "mixed"): "mix discrete and continuous parts" for name in ("cql", "reward_model")},
     **{(name, "unbounded"): "finite bounds" for name in ("cql", "td3_bc", "rebrac", "reward_model")},
-    **{(name, kind): "is for continuous actions" for name in ("td3_bc", "rebrac") for kind in ("discrete", "mixed")},
+    **{(name, kind): "is for continuous actions" for name in CONTINUOUS_ONLY for kind in ("discrete", "mixed")},
 }
 PARTLY = {("agents", "estimates"): "the estimators judge one"}
 

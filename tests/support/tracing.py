@@ -5,6 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import offline_rl as orl
+from offline_rl.algorithms.fql import FQL
 from offline_rl.learning import chunk_executor
 from offline_rl.learning.local_group import UpdateMode
 from support.data import NUMBER, random_dataset, small_job
@@ -26,6 +27,7 @@ CASES = {
     "cql-warm-up": (orl.CQL(bc_warmup=6, lagrange_threshold=1), REAL, None),
     "td3_bc": (orl.TD3BC(target_every=2), REAL, None),
     "rebrac": (orl.ReBRAC(actor_every=3), REAL, None),
+    "fql-chunks": (FQL(flow_steps=2), REAL, None),
 }
 EVERY_CASE = pytest.mark.parametrize("case", CASES)
 NO_FALLING_BACK = pytest.mark.filterwarnings("error:.*which is slower")
@@ -58,6 +60,8 @@ def jobs_of(case, device, updates=25):
     algorithm, spaces, memory = CASES[case]
     dataset = random_dataset(spaces, (90, 40, 120, 1)) if spaces else orl.record(COME_AND_GO, name="data", episodes=30)
     defaults = {"model": {"hidden": [8, 8], "memory": memory}, "resources": {"device": device}}
+    if case.endswith("chunks"):
+        defaults["action_chunk"] = {"length": 3, "execute": 2}
 
     def job(training=None, **settings):
         return small_job(dataset, algorithm, updates, training, evaluation={"episodes": 0}, **defaults | settings)

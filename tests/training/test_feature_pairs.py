@@ -31,6 +31,8 @@ MEMORIES = {
     "lstm": {"type": "lstm", "size": 4, "sequence_length": 3, "burn_in": 2},
     "attention": {"type": "attention", "size": 4, "sequence_length": 3, "layers": 1, "heads": 2, "context": 2},
 }
+SETTINGS = {"flow_bc": {"flow_steps": 2}, "fql": {"flow_steps": 2}}
+CHUNKS = {"flow_bc": {"length": 3, "execute": 2}}
 
 
 def dataset_for(features):
@@ -56,9 +58,10 @@ def job_for(features, dataset, updates):
     modules = {name: {"agents": name} for name in "ab"} if features["agents"] else {}
     return small_job(
         dataset,
-        {"name": features["algorithm"], "schedule": "constant"},
+        {"name": features["algorithm"], "schedule": "constant"} | SETTINGS.get(features["algorithm"], {}),
         updates,
         model={"hidden": [8], "memory": MEMORIES[features["memory"]]},
+        action_chunk=CHUNKS.get(features["algorithm"]),
         modules=modules,
         resources=resources,
         evaluation={"holdout": 0.2, "estimates": {"fqe_updates": 2}} if features["estimates"] else {},
@@ -107,6 +110,10 @@ def test_features_work_together(features, loaders):
                 assert PARTLY["agents", "estimates"] in estimate.unavailable
             elif isinstance(estimate, orl.Estimate):
                 assert np.isfinite(estimate.value), name
+            elif name == "fqe" and features["algorithm"] in CHUNKS:
+                assert "plays 2 actions at a time" in estimate.unavailable
+            elif name != "fqe" and features["algorithm"] in ("flow_bc", "fql"):
+                assert "a flow policy has no density" in estimate.unavailable
             else:
                 # A few random episodes may never make a greedy policy's choices.
                 assert name != "fqe"
@@ -116,7 +123,8 @@ def test_features_work_together(features, loaders):
         # Exporting compares the file with the policy.
         orl.export_policy(run, "policy.onnx", module="a" if features["agents"] else None)
         outputs = [output.name for output in onnxruntime.InferenceSession("policy.onnx").get_outputs()]
-        assert any(name.startswith("next_state") for name in outputs) == bool(features["memory"])
+        has_state = bool(features["memory"]) or features["algorithm"] in CHUNKS
+        assert any(name.startswith("next_state") for name in outputs) == has_state
 
 
 @pytest.mark.parametrize(("algorithm", "actions"), REFUSED)

@@ -19,13 +19,19 @@ from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
 from offline_rl.evaluation.off_policy.model_replay.checked_estimate import ReplayAssessment, obstacle_to_replay
 from offline_rl.evaluation.off_policy.outcome_estimates import fit_outcome_q, outcome_estimate, outcome_gains
-from offline_rl.evaluation.off_policy.policy_on_log import ColumnGains, PolicyOnLog
+from offline_rl.evaluation.off_policy.policy_on_log import (
+    ColumnGains,
+    PolicyOnLog,
+    obstacle_to_fqe,
+    obstacle_to_weights,
+)
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor, Tick
 from offline_rl.evaluation.off_policy.results import IMPORTANCE_WEIGHTED, TITLES, Assessment, Unavailable
 from offline_rl.evaluation.off_policy.reward_estimates import (
     NOT_FITTED,
     add_all_estimates,
+    add_replay_estimate,
     add_weighted_estimates,
     fit_reward_q,
 )
@@ -92,6 +98,9 @@ class OffPolicyEvaluator:
         self.terms = VerdictTerms.of(dataset, holdout_set.running)
         self._has_rewards = bool(rewarded.any())
         self.running = self.terms.measure == "reward_per_step"
+        module = policy.modules[next(iter(self._logs))]
+        self._policy_obstacles: dict[str, str | None] = {"fqe": obstacle_to_fqe(module)}
+        self._policy_obstacles |= dict.fromkeys(IMPORTANCE_WEIGHTED, obstacle_to_weights(module))
         self.obstacle: str | None = None
         """Why no estimator can run, if that is so."""
         if not self._has_rewards:
@@ -107,7 +116,10 @@ class OffPolicyEvaluator:
         lacks_propensities = (
             estimator in IMPORTANCE_WEIGHTED and self._settings.behaviour == "logged" and not has_propensities
         )
-        return self.obstacle or (_NO_PROPENSITIES if lacks_propensities else None)
+        return self._obstacle_despite_propensities(estimator) or (_NO_PROPENSITIES if lacks_propensities else None)
+
+    def _obstacle_despite_propensities(self, estimator: str) -> str | None:
+        return self.obstacle or self._policy_obstacles.get(estimator)
 
     def assess(self, policy: Policy, fit_models: bool = True, monitor: ProgressMonitor | None = None) -> Assessment:
         return self.judge(policy, fit_models, monitor or ProgressMonitor()).assessment
@@ -131,7 +143,11 @@ class OffPolicyEvaluator:
             behaviour=self._settings.behaviour,
             logged=None,
             modules={name: outputs.fit_metrics() for name, outputs in outputs_by_module.items()},
-            estimates=dict.fromkeys(TITLES, Unavailable(unavailable=self.obstacle or _NO_PROPENSITIES)),
+            loss_is_energy_score=not all(policy.modules[name].has_density for name in self._logs),
+            estimates={
+                name: Unavailable(unavailable=self._obstacle_despite_propensities(name) or _NO_PROPENSITIES)
+                for name in TITLES
+            },
             terms=self.terms,
         )
         judgement = Judgement(assessment)
@@ -142,7 +158,7 @@ class OffPolicyEvaluator:
             if fit_models:
                 judgement = self._judge_with_models(assessment, case)
             else:
-                assessment.estimates["fqe"] = Unavailable(unavailable=NOT_FITTED)
+                assessment.estimates["fqe"] = Unavailable(unavailable=self.obstacle_to("fqe") or NOT_FITTED)
                 add_weighted_estimates(assessment, case, None)
         else:
             assessment.outcomes = {
@@ -160,7 +176,8 @@ class OffPolicyEvaluator:
     def _case(
         self, module: ModulePolicy, log: LoggedEpisodes, outputs: PolicyOutputs, monitor: ProgressMonitor
     ) -> PolicyOnLog:
-        if "log_probability" in outputs.steps and not outputs.steps["log_probability"].isfinite().all():
+        checked = outputs.steps.get("log_probability" if module.has_density else "deployed")
+        if checked is not None and not checked.isfinite().all():
             raise InputError("The policy's outputs are not finite on this data, so it cannot be judged.")
         episodes = EpisodeSteps(log.lengths, outputs.steps["reward"].double().numpy(), self._discount)
         trained_on = self._holdout_set.trained_on
@@ -178,10 +195,11 @@ class OffPolicyEvaluator:
         obstacle = obstacle_to_replay(module, log, self.running, self._memory)
         # Cloning cannot be cut short, so it comes before the time is shared out.
         self.models.behaviour(case.outputs, log.lengths, monitor)
-        needs_outcome_q = bool(outcomes) and not self.running
+        needs_q = self.obstacle_to("fqe") is None
+        needs_outcome_q = needs_q and bool(outcomes) and not self.running
         # Each fit of Q leaves time for those that come after it.
         later_fits = 0 if obstacle or self.models.has_replay_for(module, log) else 1 + bool(outcomes)
-        fqe = fit_reward_q(case, _TIME_SHARES[later_fits + needs_outcome_q])
+        fqe = fit_reward_q(case, _TIME_SHARES[later_fits + needs_outcome_q]) if needs_q else None
         outcome_fqe = fit_outcome_q(case, outcomes, _TIME_SHARES[later_fits]) if needs_outcome_q else None
         replay: ReplayAssessment | Unavailable
         if obstacle:
@@ -189,7 +207,10 @@ class OffPolicyEvaluator:
         else:
             evaluator = self.models.replay(module, log, case.episodes, self.running, outcomes, monitor)
             replay = evaluator.assess(module, monitor)
-        reward = add_all_estimates(assessment, case, fqe, replay)
+        if fqe is None:
+            reward = add_replay_estimate(assessment, case, replay)
+        else:
+            reward = add_all_estimates(assessment, case, fqe, replay)
         columns = outcome_gains(case, outcomes, outcome_fqe, replay)
         assessment.outcomes = {name: outcome_estimate(case, name, column) for name, column in columns.items()}
         assessment.actions = action_counts(module, log, case.outputs)

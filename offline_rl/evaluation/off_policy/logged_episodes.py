@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
+from offline_rl.connectors.action_chunk import SINGLE_ACTION, ActionChunk
 from offline_rl.connectors.action_pieces import ClipActions, UnsquashActions
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.window import Window
@@ -42,8 +43,9 @@ class LoggedEpisodes:
         chosen: np.typing.NDArray[np.bool_],
         discount: float,
         memory: int,
+        chunk: ActionChunk = SINGLE_ACTION,
     ) -> None:
-        """`chosen` has a flag per row of the index."""
+        """`chosen` has a flag per row of the index. Whatever the module predicts, a batch's action is one `chunk`."""
         for agent in agents:
             check_covers(module.spaces, dataset.spaces[agent], dataset.reference)
         chosen = chosen & pc.is_in(dataset.index["agent"], pa.array(agents)).to_numpy()
@@ -56,12 +58,12 @@ class LoggedEpisodes:
         self._selection = EpisodeSelection(chosen, module.spaces, numbered=True)
         self._dataset, self._agents, self._memory = dataset, agents, memory
         self.terminated = pc.equal(self.trajectories["end"], "terminated").to_numpy()
-        self._loader = self._open_loader()
+        self._loader = self._open_loader(chunk)
         self.has_action_masks = self._loader.spec.has_action_masks
         self.state_columns = [*leaves(module.spaces.observation, "obs"), *self._loader.spec.connectors.reads]
         self.action_bounds = module.action_bounds
 
-    def _open_loader(self) -> DataLoader:
+    def _open_loader(self, chunk: ActionChunk) -> DataLoader:
         module, memory = self._module, self._module.model.memory
         sequences = None if memory is None else memory.sequences
         if sequences is not None and isinstance(memory, LSTMSettings):
@@ -85,6 +87,7 @@ class LoggedEpisodes:
             memory=self._memory,
             selection=self._selection,
             input_action_space=connectors.input_action_space,
+            chunk=chunk,
         )
         last_piece = next(reversed(list(spec.connectors.module_to_env)), None)
         if isinstance(last_piece, ClipActions):

@@ -16,7 +16,7 @@ from offline_rl.evaluation.off_policy.fqe import FittedQ
 from offline_rl.evaluation.off_policy.gain_verdict import by_suitability, disagreement, leading_estimator, verdict_from
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps
 from offline_rl.evaluation.off_policy.model_replay.checked_estimate import ReplayAssessment
-from offline_rl.evaluation.off_policy.policy_on_log import ColumnGains, PolicyOnLog, long_run_gains
+from offline_rl.evaluation.off_policy.policy_on_log import ColumnGains, PolicyOnLog
 from offline_rl.evaluation.off_policy.results import Gain, Unavailable
 from offline_rl.evaluation.statistics import (
     Interval,
@@ -44,7 +44,7 @@ def fit_outcome_q(case: PolicyOnLog, outcomes: Mapping[str, Array], time_share: 
 def outcome_gains(
     case: PolicyOnLog, outcomes: Mapping[str, Array], fqe: FittedQ | None, replay: ReplayAssessment | Unavailable
 ) -> dict[str, ColumnGains]:
-    """`fqe` is None for a running log."""
+    """`fqe` is None where only the replay can judge."""
     data_doubts = case.leak_doubts + doubts.check_episode_count(len(case.log.lengths)) + case.support_doubts
     model_doubts = data_doubts + (replay.trajectory_doubts if isinstance(replay, ReplayAssessment) else [])
     fits = [] if fqe is None else fqe.results()
@@ -55,7 +55,7 @@ def outcome_gains(
         if isinstance(replay_gain, Gain):
             replay_gain.doubts[:0] = data_doubts
         if fqe is None:
-            gains[name] = long_run_gains(episodes, replay_gain)
+            gains[name] = case.replay_gains(episodes, replay_gain)
         else:
             fqe_doubts = model_doubts + case.q_doubts(fqe, fits[index], episodes.returns)
             gains[name] = case.column_gains(episodes, fits[index], fqe_doubts, replay_gain, doubt_rare=False)

@@ -67,6 +67,9 @@ def _rarity_margin(new: WeightedTerms, old: WeightedTerms, returns: Array) -> fl
 
 def action_distance(new: PolicyOnLog, old: PolicyOnLog) -> float:
     """From 0, if they act alike at every logged step, to 1 if they are as far apart as the further is from the log."""
+    # A chunk's first action, which is all that is compared here, does not show what the policy does next.
+    if new.module.chunk.executed > 1 or old.module.chunk.executed > 1:
+        return 1.0
     first, second = _named_actions(new, "deployed"), _named_actions(old, "deployed")
     logged = _named_actions(new, "logged")
     if not first or {name: values.dtype.kind for name, values in first.items()} != {

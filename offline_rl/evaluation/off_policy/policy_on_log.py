@@ -23,6 +23,27 @@ ONE_PERIOD = "It judges one period from the log's own states, not the long run."
 NO_DENSITY = "Importance weights cannot judge a policy that puts out exact numbers."
 
 
+def obstacle_to_weights(module: ModulePolicy) -> str | None:
+    """Why importance weights cannot judge this kind of policy, whatever the log, or None."""
+    if module.has_density:
+        return None
+    kind = "a flow policy has no density" if module.is_flow else "a chunk of actions has no density for a single step"
+    return f"Importance weights need the probability of each action, and {kind}."
+
+
+def obstacle_to_fqe(module: ModulePolicy) -> str | None:
+    """Q of single steps would judge a policy that predicts anew at each, which may do much better or worse.
+
+    Q of whole chunks would be biased wherever the log's later actions responded to what happened in between.
+    """
+    if module.chunk.executed == 1:
+        return None
+    return (
+        "Fitted Q evaluation judges a policy that decides at every step, and this one plays "
+        f"{module.chunk.executed} actions at a time."
+    )
+
+
 @dataclass(frozen=True)
 class ColumnGains:
     """The estimators' undiscounted gains in one column: the reward, or an outcome."""
@@ -59,6 +80,10 @@ class PolicyOnLog:
         if self.outputs.weighted_is_stochastic:
             return None
         return self.outputs.steps["weighted_log_probability"].isfinite().numpy()
+
+    @property
+    def without_density(self) -> Unavailable:
+        return Unavailable(unavailable=obstacle_to_weights(self.module) or NO_DENSITY)
 
     @property
     def leak_doubts(self) -> list[str]:
@@ -122,7 +147,7 @@ class PolicyOnLog:
             errors=fitted.gain_errors,
             doubts=fqe_doubts,
         )
-        gains: Gains = {"dr": Unavailable(unavailable=NO_DENSITY), "fqe": fqe, "replay": replay}
+        gains: Gains = {"dr": self.without_density, "fqe": fqe, "replay": replay}
         if (weights := self.deployed_weights) is None:
             return ColumnGains(episodes, gains)
         terms = importance_sampling.weighted_terms(episodes, weights, (fitted.q, fitted.v))["dr"]
@@ -134,6 +159,14 @@ class PolicyOnLog:
         gains["dr"] = Gain(**estimate.gain.model_dump(), on_log=0, errors=errors, doubts=estimate.doubts)
         return ColumnGains(episodes, gains, terms)
 
+    def replay_gains(self, episodes: EpisodeSteps, replay: Gain | Unavailable) -> ColumnGains:
+        """Where only the replay can judge: a running log's long run, and a policy that plays chunks."""
+        if not self.running and (obstacle := obstacle_to_fqe(self.module)):
+            fqe, doubly_robust = Unavailable(unavailable=obstacle), self.without_density
+        else:
+            fqe = doubly_robust = Unavailable(unavailable=ONE_PERIOD)
+        return ColumnGains(episodes, {"dr": doubly_robust, "fqe": fqe, "replay": replay})
+
     @cached_property
     def deployed_weights(self) -> Array | None:
         """The weights of the policy as it is deployed. If the log has no propensities, the behaviour model's serve."""
@@ -141,9 +174,3 @@ class PolicyOnLog:
             return None
         weights = self.importance_weights(self.settings.behaviour == "fitted")
         return self.importance_weights(fitted=True) if weights is None else weights
-
-
-def long_run_gains(episodes: EpisodeSteps, replay: Gain | Unavailable) -> ColumnGains:
-    """For a running log, of which only the replay sees the long run."""
-    one_period = Unavailable(unavailable=ONE_PERIOD)
-    return ColumnGains(episodes, {"dr": one_period, "fqe": one_period, "replay": replay})

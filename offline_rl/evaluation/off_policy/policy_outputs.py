@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from offline_rl.connectors.action_layout import ActionLayout
-from offline_rl.connectors.action_pieces import ChooseAction
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.feature_kinds import is_image
 from offline_rl.episodes.spaces import leaves
@@ -29,13 +28,12 @@ class PolicyOutputs:
 
     `features` come from the policy's encoder and memory, and are the inputs of the estimators' models. `deployed` are
     the actions of the policy as it is deployed, and `weighted` those of the policy that importance weights evaluate.
+    Of a chunk they have the first action.
     """
 
     def __init__(self, module: ModulePolicy, log: LoggedEpisodes, tick: Tick) -> None:
         self._module, self.layout = module, module.connectors.layout
-        self.deployed_is_stochastic = any(
-            isinstance(piece, ChooseAction) and piece.sample for piece in module.connectors.module_to_env
-        )
+        self.deployed_is_stochastic = module.samples
         self.weighted_is_stochastic = self.deployed_is_stochastic or self.layout.dimensions > 0
         """A deterministic continuous policy has no density, so importance weights evaluate the stochastic one."""
         self._generator = torch.Generator().manual_seed(0)
@@ -63,6 +61,9 @@ class PolicyOutputs:
     def _policy_outputs(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
         logged = batch["action"]
         distribution = self._module.distribution(batch["obs"], features, batch.get("action_mask"))
+        if not self._module.has_density:
+            actions = self._actions(distribution, self.deployed_is_stochastic, len(logged))
+            return {"greedy": actions[:, 0], "deployed": actions, "weighted": actions}
         greedy = self._clipped(distribution.greedy())
         if self.weighted_is_stochastic:
             weighted_log_probability = distribution.log_prob(logged, self.continuous_bounds)
@@ -72,28 +73,29 @@ class PolicyOutputs:
             "greedy": greedy,
             "log_probability": distribution.log_prob(logged),
             "weighted_log_probability": weighted_log_probability,
-            "deployed": self._actions(distribution, self.deployed_is_stochastic),
-            "weighted": self._actions(distribution, self.weighted_is_stochastic),
+            "deployed": self._actions(distribution, self.deployed_is_stochastic, len(logged)),
+            "weighted": self._actions(distribution, self.weighted_is_stochastic, len(logged)),
         }
 
-    def _actions(self, distribution: ActionDistribution | SwitchedDistribution, sample: bool) -> Tensor:
-        greedy = distribution.greedy()
+    def _actions(self, distribution: ActionDistribution | SwitchedDistribution, sample: bool, rows: int) -> Tensor:
         if not sample:
-            return self._clipped(greedy)[:, None]
-        noises = torch.randn(SAMPLES, len(greedy), self.layout.width, generator=self._generator)
+            return self._clipped(distribution.greedy())[:, None]
+        noises = torch.randn(SAMPLES, rows, self._module.connectors.chunk_layout.width, generator=self._generator)
         return torch.stack([self._clipped(distribution.sample(noise)[0]) for noise in noises], dim=1)
 
     def _clipped(self, actions: Tensor) -> Tensor:
-        """Clips actions to their bounds, as the environment would receive them."""
-        return actions.clamp(*self._bounds) if self.layout.dimensions else actions
+        """The first action of each prediction, clipped to its bounds as the environment would receive it."""
+        return actions[:, : self.layout.width].clamp(*self._bounds) if self.layout.dimensions else actions
 
     def fit_metrics(self) -> ActionAgreement:
         logged, greedy = self.steps["logged"], self.steps["greedy"]
         agrees = ((greedy - logged).abs() <= _AGREEMENT_TOLERANCE).reshape(len(logged), -1).all(dim=1)
-        log_probabilities = self.steps.get("log_probability")
+        losses = -self.steps["log_probability"] if "log_probability" in self.steps else None
+        if not self._module.has_density:
+            losses = energy_scores(self.steps["deployed"], logged)
         return ActionAgreement(
             steps=len(logged),
-            loss=None if log_probabilities is None else float(-log_probabilities.double().mean()),
+            loss=None if losses is None else float(losses.double().mean()),
             agreement=float(agrees.double().mean()),
             outside_range=float(self._outside_range().double().mean()),
             at_bound=self._share_at_bound() if self.layout.dimensions else None,
@@ -108,6 +110,17 @@ class PolicyOutputs:
             return (distances.abs() <= _BOUND_TOLERANCE).double().mean(dim=0)
 
         return float((shares(self.steps["greedy"]) * (shares(self.steps["logged"]) < 0.5)).max())
+
+
+def energy_scores(draws: Tensor, logged: Tensor) -> Tensor:
+    """E|x - a| - E|x - x'| / 2 for each step, from draws x [steps, samples, width] and logged actions a [steps, width].
+
+    A proper scoring rule that needs no density: it is lowest for the log's own distribution.
+    """
+    samples = draws.shape[1]
+    to_logged = (draws - logged[:, None]).square().sum(dim=2).sqrt().mean(dim=1)
+    apart = torch.cdist(draws, draws).sum(dim=(1, 2)) / max(samples * (samples - 1), 1)
+    return to_logged - apart / 2
 
 
 def outside_logged_range(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:

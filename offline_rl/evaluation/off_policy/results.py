@@ -51,7 +51,7 @@ class ActionAgreement(BaseModel):
 
     steps: int
     loss: float | None
-    """The mean negative log-likelihood of the logged actions. None for a function."""
+    """The mean negative log-likelihood of the logged actions, or their energy score. None for a function."""
     agreement: float
     """The share of steps with the same choices, and with every number within 5% of its range."""
     outside_range: float
@@ -96,6 +96,8 @@ class Assessment(BaseModel):
     logged: Interval | None
     """The behaviour policy's discounted return. None without rewards."""
     modules: dict[str, ActionAgreement]
+    loss_is_energy_score: bool = False
+    """True for a flow and for chunks, which give an action no likelihood."""
     estimates: dict[Estimator, Estimate | Unavailable]
     errors: dict[Estimator, SplitErrors] = {}
     """Each estimate's errors, for a paired comparison with another policy's."""
@@ -115,7 +117,9 @@ class Assessment(BaseModel):
     def conditions(self) -> object:
         """What must be equal for two assessments to be comparable."""
         logged_value = None if self.logged is None else self.logged.value
-        return self.fingerprint, self.episodes, self.discount, self.behaviour, logged_value
+        # Without FQE, runs are ranked by their loss, of which there are two kinds.
+        by_energy_score = self.loss_is_energy_score and isinstance(self.estimates["fqe"], Unavailable)
+        return self.fingerprint, self.episodes, self.discount, self.behaviour, logged_value, by_energy_score
 
     def headline(self) -> Estimator | None:
         """The estimator to show first. It prefers no doubts, then the greedy policy, then less reliance on a model."""

@@ -5,11 +5,9 @@ from offline_rl.evaluation.off_policy.fqe import FittedQ, FittedValue
 from offline_rl.evaluation.off_policy.gain_verdict import describe_gain, disagreement, verdict_from
 from offline_rl.evaluation.off_policy.model_replay.checked_estimate import ReplayAssessment
 from offline_rl.evaluation.off_policy.policy_on_log import (
-    NO_DENSITY,
     ONE_PERIOD,
     ColumnGains,
     PolicyOnLog,
-    long_run_gains,
 )
 from offline_rl.evaluation.off_policy.results import IMPORTANCE_WEIGHTED, Assessment, Estimate, Gain, Unavailable
 from offline_rl.evaluation.statistics import around, clipped
@@ -31,7 +29,7 @@ def fit_reward_q(case: PolicyOnLog, time_share: float) -> FittedQ:
 def add_weighted_estimates(assessment: Assessment, case: PolicyOnLog, fitted: FittedValue | None) -> None:
     estimates = assessment.estimates
     if "weighted_log_probability" not in case.outputs.steps:
-        estimates |= dict.fromkeys(IMPORTANCE_WEIGHTED, Unavailable(unavailable=NO_DENSITY))
+        estimates |= dict.fromkeys(IMPORTANCE_WEIGHTED, case.without_density)
     weights = case.importance_weights(case.settings.behaviour == "fitted")
     if weights is None:
         return
@@ -47,8 +45,7 @@ def add_all_estimates(
 ) -> ColumnGains:
     """Adds every estimator's value and gain, and the verdict."""
     episodes, fits = case.episodes, fqe.results()
-    too_little = doubts.check_episode_count(len(episodes.lengths)) or doubts.check_rare_rewards(episodes, case.agrees)
-    data_doubts = case.leak_doubts + too_little + case.support_doubts
+    data_doubts = _data_doubts(case)
     model_doubts = data_doubts + (replay.trajectory_doubts if isinstance(replay, ReplayAssessment) else [])
     fitted = fits[0]
     assessment.errors["fqe"] = fitted.errors
@@ -72,7 +69,7 @@ def add_all_estimates(
             )
     undiscounted = episodes.with_discount(1)
     if case.running:
-        gains = long_run_gains(undiscounted, replay_gain)
+        gains = case.replay_gains(undiscounted, replay_gain)
     else:
         fqe_doubts = model_doubts + case.q_doubts(fqe, fits[-1], undiscounted.returns)
         gains = case.column_gains(undiscounted, fits[-1], fqe_doubts, replay_gain, doubt_rare=True)
@@ -83,6 +80,27 @@ def add_all_estimates(
         estimate.doubts.append(conflict)
     _add_verdict(assessment, case)
     return gains
+
+
+def add_replay_estimate(
+    assessment: Assessment, case: PolicyOnLog, replay: ReplayAssessment | Unavailable
+) -> ColumnGains:
+    """As `add_all_estimates`, for a policy that only the replay can judge."""
+    if isinstance(replay, ReplayAssessment):
+        assessment.stretches = replay.stretches
+        replay.gain.doubts[:0] = _data_doubts(case)
+    gains = case.replay_gains(
+        case.episodes.with_discount(1), replay if isinstance(replay, Unavailable) else replay.gain
+    )
+    assessment.gains = gains.gains
+    _add_verdict(assessment, case)
+    return gains
+
+
+def _data_doubts(case: PolicyOnLog) -> list[str]:
+    episodes = case.episodes
+    too_little = doubts.check_episode_count(len(episodes.lengths)) or doubts.check_rare_rewards(episodes, case.agrees)
+    return case.leak_doubts + too_little + case.support_doubts
 
 
 def _add_verdict(assessment: Assessment, case: PolicyOnLog) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from offline_rl.algorithms.auto import Auto
+from offline_rl.algorithms.auto import Auto, Family
 from offline_rl.algorithms.base import Algorithm
 from offline_rl.algorithms.bc import BC
 from offline_rl.algorithms.constant_action import ConstantAction
 from offline_rl.algorithms.cql import CQL
+from offline_rl.algorithms.flow_bc import FlowBC
+from offline_rl.algorithms.fql import FQL
 from offline_rl.algorithms.iql import IQL
 from offline_rl.algorithms.marwil import MARWIL
 from offline_rl.algorithms.reward_model import RewardModel
@@ -29,6 +31,7 @@ from offline_rl.training.algorithm_choice import takes_actions_of
 
 _QUICK_CRITICS_RATE = 1e-3
 """At IQL's default rate, values do not reach back over a long horizon within a short round."""
+_FQL_CAUTION = 30
 _PENALTY_LEVELS = (0.5, 2, 8)
 """What one standard deviation of a limited outcome costs, in standard deviations of the reward."""
 
@@ -46,6 +49,30 @@ class Candidate:
 
 CLONE = Candidate("clone", BC(), "clone")
 SAMPLING_CLONE = Candidate("sampling clone", BC(), "clone", samples=True)
+FLOW_CLONE = Candidate("flow_bc", FlowBC(), "flow_bc")
+
+
+def _families(job: Job, dataset: Dataset) -> Collection[Family]:
+    """Flows take several times as long as the others, so by default they run only where those cannot."""
+    assert isinstance(job.algorithm, Auto)
+    if job.algorithm.among is not None:
+        return job.algorithm.among
+    if _has_chunks(job) or dataset.manifest.statistics.returns is None:
+        return ("flow_bc", "fql")
+    return ("constant", "reward_model", "iql", "cql", "marwil")
+
+
+def _has_chunks(job: Job) -> bool:
+    return job.action_chunk is not None and job.action_chunk.length > 1
+
+
+def is_tried(candidate: Candidate, job: Job, dataset: Dataset) -> bool:
+    algorithm = candidate.algorithm
+    return (
+        candidate.family in _families(job, dataset)
+        and (algorithm.takes_chunks or not _has_chunks(job))
+        and takes_actions_of(algorithm, dataset)
+    )
 
 
 def _by_caution(layout: ActionLayout, one_step: bool) -> Iterator[Candidate]:
@@ -56,6 +83,7 @@ def _by_caution(layout: ActionLayout, one_step: bool) -> Iterator[Candidate]:
         "cql": {"": CQL(), "bold": CQL(conservative_weight=weight / 5)},
         "marwil": {"": MARWIL(), "bold": MARWIL(beta=4.0)},
         "constant": {"": ConstantAction()},
+        "fql": {"": FQL(), "cautious": FQL(alpha=_FQL_CAUTION * FQL().alpha)},
     }
     if one_step:
         levels["reward_model"] = {"": RewardModel(), "bold": RewardModel(prior_weight=0.01, weight_decay=0.1)}
@@ -64,25 +92,28 @@ def _by_caution(layout: ActionLayout, one_step: bool) -> Iterator[Candidate]:
             yield Candidate(f"{level} {family}".strip(), algorithm, family)
 
 
-def challengers(auto: Auto, dataset: Dataset, outcome_prices: Mapping[str, float]) -> list[Candidate]:
+def challengers(job: Job, dataset: Dataset, outcome_prices: Mapping[str, float]) -> list[Candidate]:
     """Every candidate but the clone. `outcome_prices` has the reward's deviation over each limited column's."""
     layout = ActionLayout(next(iter(dataset.spaces.values())).action)
     one_step = dataset.manifest.statistics.lengths.max == 1
+    discount = {"discount": job.algorithm.discount}
     field = [
-        Candidate(candidate.name, candidate.algorithm.model_copy(update={"discount": auto.discount}), candidate.family)
+        Candidate(candidate.name, candidate.algorithm.model_copy(update=discount), candidate.family)
         for candidate in _by_caution(layout, one_step)
-        if candidate.family in auto.among and takes_actions_of(candidate.algorithm, dataset)
+        if is_tried(candidate, job, dataset)
     ]
-    if not field:
-        raise InputError(f"No kind of candidate in algorithm.among suits {dataset.reference}. Add iql or marwil.")
-    if not outcome_prices:
-        return field
+    clones = [FLOW_CLONE] if is_tried(FLOW_CLONE, job, dataset) else []
+    if not field and not clones:
+        advice = "With action_chunk, add fql or flow_bc." if _has_chunks(job) else "Add iql or marwil."
+        raise InputError(f"No kind of candidate in algorithm.among suits {dataset.reference}. {advice}")
+    if not field or not outcome_prices:
+        return field + clones
     base = next((candidate for candidate in field if candidate.family == "reward_model"), field[0])
     for level in _PENALTY_LEVELS:
         penalties = tuple((column, level * price) for column, price in outcome_prices.items())
         name = f"{base.name}, penalty {level}"
         field.append(Candidate(name, base.algorithm, name, penalties))
-    return field
+    return field + clones
 
 
 def outcome_prices(dataset: Dataset, names: Sequence[str], rows: Array) -> dict[str, float]:

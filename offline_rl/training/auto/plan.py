@@ -6,13 +6,14 @@ import numpy as np
 
 from offline_rl.algorithms.auto import Auto
 from offline_rl.config.job import Job
+from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.episodes.space_merging import merged_spaces
 from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.limits import check_limits
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.storage.dataset import Dataset
-from offline_rl.training.auto.field import Candidate, challengers, outcome_prices
-from offline_rl.training.auto.splits import HOLDOUT, Splits, split_episodes
+from offline_rl.training.auto.field import FLOW_CLONE, Candidate, challengers, is_tried, outcome_prices
+from offline_rl.training.auto.splits import HOLDOUT, Splits, has_several_agents, split_episodes
 
 _DEFAULT_HOLDOUT = 0.2
 _MIN_PICKING_EPISODES = 10
@@ -29,6 +30,8 @@ class Plan:
     field: list[Candidate]
     obstacle: str | None = None
     """Why nothing but a clone is trained, if that is so."""
+    tries_flow: bool = False
+    """Whether a clone of the log may be a flow."""
 
     @property
     def cross_fits_verdict(self) -> bool:
@@ -50,6 +53,10 @@ def _with_model(job: Job, dataset: Dataset) -> Job:
 def make_plan(job: Job, dataset: Dataset, has_rollouts: bool) -> Plan:
     assert isinstance(job.algorithm, Auto)
     _check_evaluation(job, dataset, has_rollouts)
+    if job.action_chunk is not None:
+        for spaces in dataset.spaces.values():
+            job.action_chunk.check_actions(ActionLayout(spaces.action))
+    tries_flow = is_tried(FLOW_CLONE, job, dataset)
     holdout = job.evaluation.holdout
     if isinstance(holdout, str):
         holdout = open_dataset(holdout).reference
@@ -60,10 +67,11 @@ def make_plan(job: Job, dataset: Dataset, has_rollouts: bool) -> Plan:
         splits = split_episodes(dataset, picking_holdout, picks_by_log)
         if all(np.count_nonzero(splits.folds == fold) >= _MIN_PICKING_EPISODES for fold in splits.picking):
             prices = outcome_prices(dataset, list(job.limits), splits.folds != HOLDOUT)
-            field = challengers(job.algorithm, dataset, prices)
-            return Plan(_pinned(_with_model(job, dataset), dataset, picking_holdout), splits, field)
+            field = challengers(job, dataset, prices)
+            return Plan(_pinned(_with_model(job, dataset), dataset, picking_holdout), splits, field, None, tries_flow)
         obstacle = _too_few(job)
-    return Plan(_pinned(job, dataset, holdout), split_episodes(dataset, holdout, picks_by_log=False), [], obstacle)
+    splits = split_episodes(dataset, holdout, picks_by_log=tries_flow)
+    return Plan(_pinned(job, dataset, holdout), splits, [], obstacle, tries_flow)
 
 
 def _check_evaluation(job: Job, dataset: Dataset, has_rollouts: bool) -> None:
@@ -94,7 +102,7 @@ def _obstacle(job: Job, dataset: Dataset, picks_by_log: bool) -> str | None:
     statistics = dataset.manifest.statistics
     if statistics.returns is None:
         return f"{_CLONED}, which has no rewards."
-    if picks_by_log and (len(dataset.index) > statistics.episodes or len(dataset.manifest.spaces) > 1):
+    if picks_by_log and has_several_agents(dataset):
         why = "limits cannot be checked" if job.limits else "only an environment can tell a better one"
         return f"{_CLONED}, since {why} for several agents."
     if picks_by_log and statistics.episodes < 4 * _MIN_PICKING_EPISODES:

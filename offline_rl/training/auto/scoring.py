@@ -4,11 +4,14 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import torch
 
 from offline_rl.config.job import Job
 from offline_rl.evaluation.limits import Limit, OutcomeEstimate
+from offline_rl.evaluation.off_policy.branching import Branching, measure_branching
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet
+from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
 from offline_rl.evaluation.off_policy.screening import DecisionTerms, Screening, ScreeningEvaluator, pooled_screening
 from offline_rl.evaluation.off_policy.shared_models import SharedModels
@@ -21,6 +24,9 @@ from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
 from offline_rl.training.auto.splits import Splits, has_single_choices
+
+_BRANCHING_STEPS = 10_000
+_MIN_SAMPLED_EPISODES = 30
 
 
 class Scorer:
@@ -71,6 +77,18 @@ class Scorer:
     def agreement(self, fit: Fit, fold: int) -> float:
         policy = self._policy(fit)
         return self._evaluator(fold, policy).agreement(policy, self._monitor(fit))
+
+    def branching(self, clone: Fit, flow: Fit, fold: int) -> Branching | None:
+        """On the fold's episodes, or on an even sample of them if they are many."""
+        modules = [next(iter(self._policy(fit).modules.values())) for fit in (clone, flow)]
+        rows = np.flatnonzero(self._splits.folds == fold)
+        steps = int(self._dataset.index["length"].to_numpy()[rows].sum())
+        stride = max(min(steps // _BRANCHING_STEPS, len(rows) // _MIN_SAMPLED_EPISODES), 1)
+        chosen = np.zeros(len(self._splits.folds), bool)
+        chosen[rows[::stride]] = True
+        memory = memory_bytes(self._job.resources.memory)
+        log = LoggedEpisodes(modules[1], self._dataset, modules[1].agents, chosen, 1, memory, modules[1].chunk)
+        return measure_branching(modules[0], modules[1], log, self._monitor(flow).stage("comparing it with the clone"))
 
     def _screen(self, fits: Mapping[int, Fit]) -> Screening:
         if not fits:

@@ -12,6 +12,7 @@ from offline_rl.runs.run import Run
 from offline_rl.runs.selection_record import CandidateScore, Selection
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
+from offline_rl.training.auto.clone_choice import choose_clone
 from offline_rl.training.auto.field import CLONE, SAMPLING_CLONE
 from offline_rl.training.auto.plan import Plan
 from offline_rl.training.auto.scoring import Scorer
@@ -47,9 +48,14 @@ class Search:
     def most_updates(self) -> int:
         """For a progress bar. Two tournaments share each fit of a first round."""
         in_rounds = sum(tournament.most_updates() for tournament in self._tournaments)
-        return self._updates + (in_rounds // 2 if len(self._tournaments) > 1 else in_rounds)
+        in_clones = 2 * self._updates if self._plan.tries_flow and not self._by_rollouts else 0
+        if self._plan.tries_flow and self._plan.obstacle and self._by_rollouts:
+            in_clones = self._updates
+        return self._updates + in_clones + (in_rounds // 2 if len(self._tournaments) > 1 else in_rounds)
 
     def run(self, runs: CandidateRuns, scorer: Scorer) -> SearchResult:
+        if self._plan.obstacle and self._plan.tries_flow:
+            return self._better_clone(runs, scorer, self._plan.obstacle)
         if self._plan.obstacle:
             # Without rewards the log is taken for demonstrations, whose likeliest action is the one to copy.
             samples = has_discrete_actions(self._dataset) and self._dataset.manifest.statistics.returns is not None
@@ -60,6 +66,9 @@ class Search:
                 tournament.finish_round(scorer)
         main = self._tournaments[0]
         winner = main.winner()
+        # With rollouts, the flow has already lost to the clone.
+        if winner is None and self._plan.tries_flow and not self._by_rollouts:
+            return self._better_clone(runs, scorer, self._why_the_clone())
         if winner is None:
             return self._result(runs, self._clone(main, scorer), self._why_the_clone(), fell_back=True)
         result = self._result(runs, main.final_fit(winner), self._why(winner), fell_back=False)
@@ -88,6 +97,16 @@ class Search:
         return self._full_clone(
             has_discrete_actions(self._dataset) and scorer.agreement(fit, fold) < _DETERMINISTIC_AGREEMENT
         )
+
+    def _better_clone(self, runs: CandidateRuns, scorer: Scorer, why_a_clone: str) -> SearchResult:
+        choice = choose_clone(self._plan, self._dataset, runs, scorer, self._by_rollouts)
+        fell_back = choice.winner is CLONE or self._dataset.manifest.statistics.returns is not None
+        fit = Fit(choice.winner, self._updates, frozenset({HOLDOUT}))
+        result = self._result(runs, fit, f"{why_a_clone} {choice.reason}", fell_back)
+        if not self._tournaments:
+            selection = result.selection
+            selection.field, selection.measure, selection.episodes = choice.scores, choice.measure, choice.episodes
+        return result
 
     def _full_clone(self, samples: bool) -> Fit:
         return Fit(SAMPLING_CLONE if samples else CLONE, self._updates, frozenset({HOLDOUT}))

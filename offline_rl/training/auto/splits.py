@@ -36,6 +36,10 @@ def has_discrete_actions(dataset: Dataset) -> bool:
     return not any(ActionLayout(spaces.action).dimensions for spaces in dataset.spaces.values())
 
 
+def has_several_agents(dataset: Dataset) -> bool:
+    return len(dataset.index) > dataset.manifest.statistics.episodes or len(dataset.manifest.spaces) > 1
+
+
 def has_single_choices(dataset: Dataset) -> bool:
     """Whether every episode is one decision among discrete actions."""
     return dataset.manifest.statistics.lengths.max == 1 and has_discrete_actions(dataset)

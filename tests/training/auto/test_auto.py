@@ -183,7 +183,7 @@ def test_a_stopped_run_resumes_with_the_candidates_that_it_has_and_ends_the_same
     with pytest.raises(KeyboardInterrupt) as stop:
         orl.train(orl.Job(dataset=dataset, **QUICK), out="run", progress=False, on_progress=stop_at_the_third)
     assert stop.value.__notes__ == [
-        f"Training was stopped. To go on, repeat the command with --out {Path('run').resolve()} --resume."
+        f"Training was stopped. To go on, repeat it with `out='{Path('run').resolve()}', resume=True`."
     ]
     assert orl.Run("run").record.status == "interrupted"
     with pytest.raises(orl.InputError, match=r"training\.seed was 0"):

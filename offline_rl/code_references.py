@@ -162,11 +162,13 @@ def checked(constructor: Callable[Arguments, None]) -> Callable[Arguments, None]
 
     @wraps(constructor)
     def construct(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        # By name, so that an error names its argument.
         arguments = signature.bind(*args, **kwargs).arguments
+        instance = arguments.pop("self")
         try:
-            cast(Any, validated)(**arguments)
+            cast(Any, validated)(instance, **arguments)
         except ValidationError as error:
-            raise InputError(f"{arguments['self'].type_name()}: {explain(error)}") from None
+            raise InputError(f"{instance.type_name()}: {explain(error)}") from None
 
     return construct
 

@@ -8,6 +8,8 @@ from offline_rl.config.job_yaml import dump_job as dump_job
 from offline_rl.config.job_yaml import parse_yaml as parse_yaml
 from offline_rl.cures import cures_in as cures_in
 from offline_rl.cures import split_at_cures as split_at_cures
+from offline_rl.distributed.cpu_limit import limit_torch_threads
+from offline_rl.distributed.cpu_limit import usable_cpus as usable_cpus
 from offline_rl.errors import describe_error
 from offline_rl.formatting import duration as duration
 from offline_rl.formatting import number as format_number
@@ -84,6 +86,7 @@ def serve_policy(folder: AnyPath, allow: Collection[str]) -> "ServedPolicy":
     """Loads a promoted policy, to answer rows of JSON."""
     from offline_rl.policy.serving import ServedPolicy
 
+    limit_torch_threads()
     return ServedPolicy(folder, allow)
 
 

@@ -8,7 +8,9 @@ _MAX_LENGTH = 80
 
 
 def as_cells(rows: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
-    return [{name: _shortened(_text(value)) for name, value in row.items()} for row in rows]
+    """Leaves out the columns that mean something only with several agents."""
+    hidden = ("agent", "env_step") if all(row.get("agent") == "agent" for row in rows) else ()
+    return [{name: _shortened(_text(value)) for name, value in row.items() if name not in hidden} for row in rows]
 
 
 def _text(value: Any) -> str:

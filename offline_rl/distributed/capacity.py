@@ -8,13 +8,23 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from offline_rl.distributed.ray_session import cluster_address
 from offline_rl.errors import InputError, warn
+from offline_rl.formatting import sentence
 
 _DEFAULT_WAIT_SECONDS = 30
 _RUNNERS_PER_CPU = 2
 
 
 def has_gpus() -> bool:
-    return bool(ray.cluster_resources().get("GPU"))
+    """Whether Ray has GPUs that torch can use. Ray also counts Apple's, AMD's and Intel's, whatever torch's build."""
+    return bool(ray.cluster_resources().get("GPU")) and _torch_supports_gpus()
+
+
+def _torch_supports_gpus() -> bool:
+    import torch
+
+    # A cluster's nodes run the same build as this one, which may itself have no GPU.
+    is_alone = cluster_address() is None and len(ray.nodes()) == 1
+    return bool(torch.cuda.is_available() if is_alone else torch.backends.cuda.is_built())
 
 
 def learner_resources(on_gpu: bool) -> dict[str, float]:
@@ -63,6 +73,11 @@ def require_learners(learners: int, on_gpu: bool, wait: float) -> None:
             f"{demand}, but after {seconds:g} seconds {_cluster_name()} has "
             f"{_format_resources(ray.available_resources())} free, of {_format_resources(ray.cluster_resources())}. "
             "Ask for less, or raise resources.wait."
+        )
+    if on_gpu and not _torch_supports_gpus():
+        raise InputError(
+            f"{sentence(_cluster_name())} has GPUs, but this build of torch cannot use them. Install one for CUDA "
+            "or ROCm, or set resources.device to cpu."
         )
 
 

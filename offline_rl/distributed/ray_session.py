@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +22,6 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Otherwise Ray would start new reader processes for every window of streamed data.
     "RAY_idle_worker_killing_time_threshold_ms": "600000",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 
 _lock = threading.RLock()
@@ -112,7 +110,9 @@ def _without_native_logs() -> Iterator[None]:
 @contextmanager
 def private_start() -> Iterator[None]:
     """A Ray node that starts in this block listens on loopback only, and makes no outside connections."""
-    with _temporary_environment(_EMBEDDED_ENVIRONMENT), ray_private.isolated_node(), _without_native_logs():
+    # The loopback interface is always the first, whatever the system calls it.
+    variables = _EMBEDDED_ENVIRONMENT | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    with _temporary_environment(variables), ray_private.isolated_node(), _without_native_logs():
         yield
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from offline_rl.errors import InputError, StorageError
+from offline_rl.extras import require_extra
 from offline_rl.registry.home import home_folder
 
 URL_VARIABLE = "OFFLINE_RL_DATABASE_URL"
@@ -124,7 +124,6 @@ def _engine(url: sa.URL, pid: int) -> sa.Engine:
     """Cached per process id, since a forked process must not share connections."""
     if url.drivername == "sqlite":
         return sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": 60, "isolation_level": None})
-    if find_spec("psycopg") is None:
-        raise InputError("PostgreSQL needs one more package: pip install 'psycopg[binary]'")
+    require_extra("psycopg", "postgresql", "A registry on PostgreSQL")
     connect_args = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
     return sa.create_engine(url, pool_pre_ping=True, pool_size=8, max_overflow=40, connect_args=connect_args)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from offline_rl.errors import InputError, OfflineRLError, StorageError
+from offline_rl.errors import InputError, OfflineRLError, StorageError, warn
 from offline_rl.fs.paths import AnyPath
 from offline_rl.fs.remote import RemotePath
 from offline_rl.registry.home import home_folder
@@ -92,15 +92,23 @@ class _Lease:
         holder = _lease_holder(self._path)
         # A lease from this machine is stale: a live process's file lock would have kept us out.
         if holder and holder["machine"] != self._machine:
-            seconds_left = float(holder["until"]) - time.time()
-            if seconds_left > 0:
-                raise InputError(
-                    f"Another machine is training in {self._path.parent}. "
-                    f"If it has died, try again in {seconds_left:.0f} seconds."
-                )
+            self._outwait(holder)
         self._renew()
         self._renewer.start()
         return self
+
+    def _outwait(self, holder: dict[str, str]) -> None:
+        """A job that is retried on a new machine finds its own lease. Only a living holder renews one."""
+        # The holder's clock may be ahead of ours.
+        expires_at = min(float(holder["until"]), time.time() + _LEASE_SECONDS)
+        if expires_at > time.time():
+            warn(f"Another machine has the lease on {self._path.parent}. Waiting to see whether it is still alive.")
+        while time.time() < expires_at:
+            time.sleep(_RENEW_SECONDS / 10)
+            if (current := _lease_holder(self._path)) is None:
+                return
+            if current != holder:
+                raise InputError(f"Another machine is training in {self._path.parent}.")
 
     def __exit__(self, *exception: object) -> None:
         self._released.set()

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from offline_rl.errors import InputError
+from offline_rl.extras import require_extra
 from offline_rl.fs.paths import AnyPath, remove_tree
 from offline_rl.runs.run import Run
 
@@ -15,8 +15,7 @@ MetricsRow = Mapping[str, float | None]
 
 
 def check_tensorboard(folder: AnyPath) -> None:
-    if find_spec("tensorboard") is None:
-        raise InputError("training.tensorboard needs that package: pip install tensorboard.")
+    require_extra("tensorboard", "tensorboard", "training.tensorboard")
     if not isinstance(folder, Path):
         raise InputError("training.tensorboard needs a run folder on a disk. Leave it out, or choose another place.")
 

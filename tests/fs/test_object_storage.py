@@ -152,6 +152,14 @@ class TestRuns:
         with lock.locked(s3) as check:
             check()
 
+    def test_a_job_that_is_retried_on_a_new_machine_gets_its_lease_back(self, s3, monkeypatch):
+        monkeypatch.setattr(lock, "_RENEW_SECONDS", 0.5)
+        until = time.time() + 1
+        (s3 / ".lock").write_bytes(json.dumps({"machine": "the dead pod", "token": "", "until": until}).encode())
+        with pytest.warns(orl.OfflineRLWarning, match="Waiting"), lock.locked(s3) as check:
+            assert time.time() > until
+            check()
+
     def test_a_trainer_whose_lease_expired_writes_nothing_more(self, s3, monkeypatch):
         with lock.locked(s3) as check:
             # Meanwhile another machine took the lock, finished, and released it.

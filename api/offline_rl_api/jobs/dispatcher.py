@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -12,6 +11,7 @@ from contextlib import suppress
 from filelock import Timeout
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store, worker
 from offline_rl_api.jobs.store import StoredJob
@@ -20,6 +20,8 @@ from offline_rl_api.service_folders import remove_stale, service_folder
 from offline_rl_api.settings import ServiceSettings
 
 _MAX_DEATHS = 3
+_KILLED = -9
+"""The exit status of a process that the kernel killed."""
 _POLL_SECONDS = 0.5
 _CLEANUP_INTERVAL_SECONDS = 600
 _log = logging.getLogger("uvicorn.error")
@@ -108,7 +110,7 @@ class Dispatcher:
             store.update_if(job_id, ["running"], status="queued", deaths=deaths, outcome=outcome)
         else:
             cause = f"exit status {exit_status}" if exit_status >= 0 else f"signal {-exit_status}"
-            hint = "It may have run out of memory." if exit_status == -signal.SIGKILL else "See its log."
+            hint = "It may have run out of memory." if exit_status == _KILLED else "See its log."
             error = f"The job's process died {deaths} times, last with {cause}. {hint}"
             store.update_if(job_id, ["running"], status="failed", deaths=deaths, outcome=outcome | {"error": error})
 
@@ -139,7 +141,7 @@ class Dispatcher:
             job.id, ["queued"], status="running", attempts=attempt, started=job.started or store.now()
         ):
             return False
-        threads = max(1, (os.cpu_count() or 1) // self._settings.max_running)
+        threads = max(1, hosting.usable_cpus() // self._settings.max_running)
         with files.log.open("ab") as log:
             self._workers[job.id] = subprocess.Popen(
                 [sys.executable, "-Pum", worker.__name__, job.id, str(attempt), *self._settings.modules],

@@ -30,7 +30,9 @@ _NICENESS = 5
 
 def main(job_id: str, attempt: str, *modules: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.nice(_NICENESS)
+    # The server should answer promptly meanwhile. Not every system has priorities, or lets them be changed.
+    with suppress(AttributeError, OSError):
+        os.nice(_NICENESS)
     sys.path.append(str(Path.cwd()))
     files = JobFiles(job_id)
     with files.lock(SECONDS_TO_STOP):
@@ -80,7 +82,7 @@ def _stop_when_asked(files: JobFiles) -> None:
         time.sleep(_POLL_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(SECONDS_TO_STOP)
-    os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(STOPPED)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times list and detail requests from 16 clients, with 10,000 versions registered and a training job running.
+"""Times list and detail requests from 16 clients, with 10,000 versions, 10,000 runs and a job that trains.
 
 python benchmarks/serving.py [--seconds 30]       With OFFLINE_RL_DATABASE_URL set to an empty database, on PostgreSQL.
 """
@@ -25,6 +25,7 @@ import offline_rl as orl
 from offline_rl import hosting
 from offline_rl.registry.schema import registry, versions
 
+RUNS = 10_000
 NAMES, VERSIONS_EACH, CLIENTS, BAR_MS = 2500, 4, 16, 250
 
 
@@ -42,6 +43,24 @@ def fill_registry():
         connection.execute(versions.insert(), rows)
 
 
+def fill_runs():
+    """Copies of one real run, which the registry finds in the home folder. Returns their ids."""
+    job = orl.Job(dataset="trained-on", algorithm="bc", training={"updates": 1000}, evaluation={"holdout": 0.2})
+    first = orl.train(job, progress=False)
+    for number in range(RUNS - 1):
+        ignore = shutil.ignore_patterns("checkpoints", "run.json", ".lock")
+        folder = shutil.copytree(
+            first.path, first.path.with_name(f"copy-{number}"), ignore=ignore, copy_function=os.link
+        )
+        trained_on = first.record.job | {"dataset": f"line-{number % NAMES:04}@1"}
+        record = first.record.model_copy(update={"name": f"try-{number:05}", "job": trained_on})
+        (folder / "run.json").write_text(record.model_dump_json())
+    started = time.perf_counter()
+    ids = [run["id"] for run in orl.list_runs()]
+    print(f"Finding and listing {len(ids):,} runs for the first time took {time.perf_counter() - started:.0f} s")
+    return ids
+
+
 def send_request(connection, path, body=None):
     payload = json.dumps(body) if body else None
     connection.request("POST" if body else "GET", path, payload, {"Content-Type": "application/json"})
@@ -49,7 +68,7 @@ def send_request(connection, path, body=None):
     return response.status, response.read()
 
 
-def client(port, run, seed, seconds):
+def client(port, run, run_ids, seed, seconds):
     """Sends its next request as soon as the last is answered."""
     connection = http.client.HTTPConnection("127.0.0.1", port)
     rng = random.Random(seed)
@@ -63,14 +82,18 @@ def client(port, run, seed, seconds):
             "a dataset": f"/v1/datasets/{name}@{rng.randint(1, VERSIONS_EACH)}",
             "its versions": f"/v1/datasets/{name}/versions",
             "the runs": "/v1/runs",
-            "the run": f"/v1/runs/{run}",
+            "a dataset's runs": f"/v1/runs?dataset={name}",
+            "a search of the runs": f"/v1/runs?search={name[-4:]}",
+            "the page of runs, by gain": "/runs?sort=gain",
+            "a finished run": f"/v1/runs/{rng.choice(run_ids)}",
+            "the run that trains": f"/v1/runs/{run}",
         }
         kind = rng.choice(list(paths))
         timings.append((kind, send_request(connection, paths[kind])[0], 1000 * (time.perf_counter() - started)))
     return timings
 
 
-def measure(port, seconds):
+def measure(port, run_ids, seconds):
     connection = http.client.HTTPConnection("127.0.0.1", port)
     job = {"dataset": "trained-on", "algorithm": "cql", "training": {"updates": 10**8}}
     run = json.loads(send_request(connection, "/v1/runs", job)[1])["id"]
@@ -84,7 +107,7 @@ def measure(port, seconds):
     while not (before := updates()):
         time.sleep(0.2)
     with ThreadPoolExecutor(CLIENTS) as clients:
-        per_client = clients.map(lambda seed: client(port, run, seed, seconds), range(CLIENTS))
+        per_client = clients.map(lambda seed: client(port, run, run_ids, seed, seconds), range(CLIENTS))
         timings = [timing for client_timings in per_client for timing in client_timings]
     by_kind = defaultdict(list)
     for kind, _, milliseconds in timings:
@@ -123,8 +146,9 @@ def main():
     with tempfile.TemporaryDirectory() as home:
         os.environ["OFFLINE_RL_HOME"] = home
         fill_registry()
+        run_ids = fill_runs()
         with running_server() as port:
-            passed = measure(port, seconds)
+            passed = measure(port, run_ids, seconds)
     sys.exit(not passed)
 
 

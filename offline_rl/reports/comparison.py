@@ -125,7 +125,10 @@ def _shared_assessments(runs: Sequence[Run]) -> list[Assessment | None]:
 
 
 def comparison(runs: Sequence[Run]) -> dict[str, Any] | None:
-    """Ranks the groups of runs: the best first, then the doubted, then those with no score. None for a single run."""
+    """Ranks the groups of runs: the best first, then any that break a limit, the doubted, and those with no score.
+
+    None for a single run.
+    """
     if len(runs) < 2:
         return None
     group_indices = group_by_job(runs)
@@ -139,7 +142,13 @@ def comparison(runs: Sequence[Run]) -> dict[str, Any] | None:
         )
     ]
     sign = -1 if measure == "loss" else 1
-    groups.sort(key=lambda group: (group["doubted"], -sign * group["score"]["value"]) if group["score"] else (2, 0))
+    groups.sort(
+        key=lambda group: (
+            (group["doubted"], group["breaks_a_limit"], -sign * group["score"]["value"])
+            if group["score"]
+            else (2, 0, 0)
+        )
+    )
     same_conditions = len({score.conditions for score in scores if score}) <= 1
     logged = None
     if same_conditions and measure in TITLES:
@@ -161,6 +170,7 @@ def _group(indices: Sequence[int], results: Sequence[_RunResults], scores: Seque
     members = [results[index] for index in indices]
     group_scores = [scores[index] for index in indices]
     known = [score for score in group_scores if score]
+    outcomes = [outcome for member in members if member.assessment for outcome in member.assessment.outcomes.values()]
     return {
         "runs": [str(member.run.path) for member in members],
         "seeds": [member.run.record.job["training"]["seed"] for member in members],
@@ -168,6 +178,7 @@ def _group(indices: Sequence[int], results: Sequence[_RunResults], scores: Seque
         "verdicts": [member.run.verdict_by(member.evaluation, member.assessment) for member in members],
         "score": over_seeds([score.interval for score in known]).model_dump() if known else None,
         "doubted": any(score.doubted for score in known),
+        "breaks_a_limit": any(outcome.status == "broken" for outcome in outcomes),
     }
 
 

@@ -41,6 +41,7 @@ from offline_rl.training.format_upgrades import with_stored_defaults
 from offline_rl.training.warm_start import with_pinned_policies
 
 _RETURN_QUANTILES = 2000
+_STOPPED = "Training was stopped."
 
 
 def algorithm_title(job: Job) -> str:
@@ -141,10 +142,9 @@ def initial_record(
 
 def record_failure(run: RunWriter, error: BaseException) -> None:
     if isinstance(error, KeyboardInterrupt):
-        advice = f"Training was stopped. To go on, repeat it with {cure(out=str(run.path), resume=True)}."
         # A candidate's run may have left its own advice.
-        error.__notes__ = [advice]
-        run.update(status="interrupted", error=advice)
+        error.__notes__ = [f"{_STOPPED} To go on, repeat it with {cure(out=str(run.path), resume=True)}."]
+        run.update(status="interrupted", error=_STOPPED)
         return
     cause = str(error) if isinstance(error, OfflineRLError) else "".join(traceback.format_exception_only(error)).strip()
     run.update(status="diverged" if isinstance(error, TrainingDiverged) else "failed", error=cause)

@@ -7,6 +7,7 @@ import offline_rl as orl
 from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
 from offline_rl.evaluation.statistics import around, over_seeds
 from offline_rl.reports.comparison import comparison
+from offline_rl.runs.writer import RunWriter
 from support import tabular
 from support.data import small_job
 
@@ -67,3 +68,13 @@ def test_runs_with_their_own_holdouts_are_paired_on_a_dataset_that_both_were_eva
     )
     assert 0 < pair["difference"]["low"] < pair["difference"]["value"] == pytest.approx(good - poor)
     assert "ranks policies and not algorithms" in orl.report(*runs).read_text()
+
+
+def test_a_run_that_breaks_a_limit_does_not_win():
+    held_out = tabular.log(300, 0, name="held")
+    runs = [train_bc(tabular.log(100, seed, name=f"log{seed}"), holdout=held_out, rank_by="loss") for seed in (1, 2)]
+    leader = orl.Run(comparison(runs)["winner"])
+    broken = {"leaks": orl.OutcomeEstimate(limit=0, status="broken")}
+    RunWriter(leader.path).add_assessment(leader.assessment.model_copy(update={"outcomes": broken}))
+    assert comparison(runs)["winner"] not in (None, str(leader.path))
+    assert "It alone breaks no limit" in orl.report(*runs).read_text()

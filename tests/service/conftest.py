@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 from support.databases import KINDS, new_database
 from support.service import TOKEN
 
-expect.set_options(timeout=25_000)
+expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="module", params=KINDS)

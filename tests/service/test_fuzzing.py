@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import offline_rl as orl
 from support.data import dataset_of, episode
 from support.runs import COMMAND
 from support.service import TOKEN, Server, job_of
@@ -23,11 +24,15 @@ def shared_server(shared_database, tmp_path_factory):
 def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
     dataset_of(episode(range(5)), episode([0, 1]))
     run = server.wait_until_ended(server.submit("/v1/runs", job_of("data")))["id"]
+    orl.promote(run, name="data")
     # This one never ends, so no fuzzed job ever starts. It also keeps the dataset from being deleted.
     server.wait_for_updates(
         server.submit("/v1/runs", job_of("data", callbacks=["support.service:Sleeps"], training={"log_every": 50}))
     )
-    real_values = {"path.name": "data", "path.id": run, "body.dataset": "data", "body.algorithm": "bc"}
+    # A job that waits to use the run keeps that from being deleted too.
+    server.submit(f"/v1/runs/{run}/promote", {"name": "data"})
+    real_values = {"path.id": run, "body.algorithm": "bc"}
+    real_values |= dict.fromkeys(["path.name", "query.dataset", "body.dataset", "body.against"], "data")
     Path("schemathesis.toml").write_text(
         "".join(
             f"[dictionaries.d{index}]\nvalues = [{json.dumps(value)}]\n"

@@ -159,7 +159,7 @@ def test_a_run_is_trained_evaluated_compared_promoted_and_downloaded(page, serve
     page.get_by_text("More settings").click()
     page.locator("[name=settings]").fill("algorithm: {among: [reward_model]}")
     press(page, "Train")
-    expect(page.locator("#report")).to_contain_text("better")
+    expect(page.locator("#report")).to_contain_text("Better than the log")
     assert drawn_titles(page)
     assert_presentable(page, server, "run")
     server.restart()

@@ -23,6 +23,8 @@ _JUMP_FACTOR = 25
 _USUAL_QUANTILE = 0.9
 _MAX_SAMPLED_ROWS = 50_000
 _MIN_TIME_LIMIT = 10
+_MAX_WRAP_STEP = 0.5
+"""In radians, how far an angle may move in the step at which it wraps around."""
 
 
 class QualityFindings(BaseModel):
@@ -75,6 +77,10 @@ def _find_out_of_bounds(
 def _find_jumps(values: Array, has_predecessor: Array, counter: PlaceholderCounter) -> Array:
     """Mask of the rows where an element changes by far more than usual, and by over half of its range."""
     changes = np.abs(np.diff(values, axis=0, prepend=values[:1]))
+    # An angle that wraps around has hardly moved.
+    wraps = np.abs(changes - 2 * np.pi) < _MAX_WRAP_STEP
+    if wraps.any():
+        changes[wraps & (np.ptp(values, axis=0) < 2 * np.pi + _MAX_WRAP_STEP)] = 0
     if placeholders := counter.placeholders():
         # A step to or from a placeholder is not a reset, and must not widen the range that jumps are compared with.
         is_placeholder = placeholder_mask(values, placeholders)

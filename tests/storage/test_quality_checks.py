@@ -89,3 +89,9 @@ def test_verify_names_a_file_that_changed_or_is_gone(file):
     (dataset.path / file).unlink()
     with pytest.raises(orl.InputError, match=f"{file} cannot be read"):
         orl.verify_dataset("data")
+
+
+@pytest.mark.parametrize(("period", "is_reset"), [(2 * np.pi, False), (4.0, True)])
+def test_an_angle_that_wraps_around_is_no_missed_reset(period, is_reset):
+    arrays = {"observations": np.arange(200)[:, None] * 0.05 % period, "actions": np.arange(200) % 2}
+    assert warned(orl.import_dataset(arrays, name="data", episode_length=200), "missed reset") == is_reset

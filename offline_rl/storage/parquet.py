@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from offline_rl.errors import InputError
-from offline_rl.fs.atomic import write_atomically
+from offline_rl.fs.atomic import staged_file, write_atomically
 from offline_rl.fs.paths import AnyPath, open_input
 
 _TAIL_BYTES = 2**16
@@ -17,8 +19,22 @@ _TAIL_BYTES = 2**16
 
 def write_parquet(path: AnyPath, table: pa.Table, row_groups: Sequence[int]) -> tuple[str, int]:
     """Writes row groups of exactly the given sizes, and returns the file's SHA-256 and size."""
-    string_columns = [field.name for field in table.schema if pa.types.is_string(field.type)]
+    if isinstance(path, Path):
+        # Not through memory, since one episode of video can take gigabytes.
+        with staged_file(path) as staging, staging.open("w+b") as file:
+            _write_row_groups(file, table, row_groups)
+            size = file.tell()
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest(), size
     sink = pa.BufferOutputStream()
+    _write_row_groups(sink, table, row_groups)
+    content = memoryview(sink.getvalue())
+    write_atomically(path, content)
+    return hashlib.sha256(content).hexdigest(), len(content)
+
+
+def _write_row_groups(sink: Any, table: pa.Table, row_groups: Sequence[int]) -> None:
+    string_columns = [field.name for field in table.schema if pa.types.is_string(field.type)]
     with pq.ParquetWriter(
         sink,
         table.schema,
@@ -32,9 +48,6 @@ def write_parquet(path: AnyPath, table: pa.Table, row_groups: Sequence[int]) -> 
         for rows in row_groups:
             writer.write_table(table.slice(start, rows), row_group_size=rows)
             start += rows
-    content = memoryview(sink.getvalue())
-    write_atomically(path, content)
-    return hashlib.sha256(content).hexdigest(), len(content)
 
 
 @contextmanager

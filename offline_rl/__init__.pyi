@@ -94,11 +94,11 @@ from .reports.dataset_report import report_dataset as report_dataset
 from .reports.run_report import report as report
 from .runs.catalogue import describe_run as describe_run
 from .runs.catalogue import list_runs as list_runs
+from .runs.catalogue import open_run as open_run
 from .runs.dataset_deletion import delete_dataset as delete_dataset
 from .runs.dataset_deletion import prune_dataset as prune_dataset
 from .runs.deletion import delete_run as delete_run
 from .runs.mlflow_logging import log_to_mlflow as log_to_mlflow
 from .runs.run import Run as Run
-from .runs.run import open_run as open_run
 from .storage.dataset import Dataset as Dataset
 from .training.sweep import Sweep as Sweep

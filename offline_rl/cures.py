@@ -5,13 +5,15 @@ another message quotes it, a worker sends it back, or a manifest stores it.
 """
 
 import ast
+import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_IN_TEXT = re.compile(r"`([a-z_]+=[^`]+)`")
+# What a message quotes is the user's text, and is skipped.
+_IN_TEXT = re.compile(r"""(?<![\w`])(?:'[^'\n]*'|"[^"\n]*")(?!\w)|`([a-z_]+=[^`]+)`""")
 _NEEDS_NO_QUOTES = re.compile(r"[\w:=,./@+-]*[\w=]", re.ASCII)
 _FLAG_NAMES = {"columns": "column", "allow": "allow-module", "env_args": "env-arg", "all_versions": "all"}
 _BLANK_ENTRIES = {"columns": "COLUMNS", "env_args": "VALUE"}
@@ -59,7 +61,7 @@ def split_at_cures(text: str) -> list[str | Cure]:
     parts: list[str | Cure] = []
     start = 0
     for match in _IN_TEXT.finditer(text):
-        if (found := _parse(match[1])) is not None:
+        if match[1] and (found := _parse(match[1])) is not None:
             parts += [text[start : match.start()], found]
             start = match.end()
     return [*parts, text[start:]]
@@ -89,7 +91,9 @@ def _parse(arguments: str) -> Cure | None:
         call = ast.parse(f"cure({arguments})", mode="eval").body
         if not isinstance(call, ast.Call):
             return None
-        return Cure({str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords})
+        found = Cure({str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords})
+        json.dumps(found.as_json(), allow_nan=False, ensure_ascii=False).encode()
+        return found
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return None
 

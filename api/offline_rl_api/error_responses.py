@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 
 import offline_rl as orl
 from offline_rl import hosting
+from offline_rl_api.client_wording import for_clients
 from offline_rl_api.exceptions import Busy, Conflict
-from offline_rl_api.server_paths import without_paths
 
 _ERROR_CODES = {
     400: "malformed",
@@ -71,7 +71,7 @@ def cures_of(message: str | None) -> list[dict[str, Any]]:
 
 def error_body(http_error: HTTPException) -> ErrorBody:
     # A message may quote the request, and a lone surrogate cannot be encoded as UTF-8.
-    message = without_paths(http_error.detail)[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    message = for_clients(http_error.detail)[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
     code = _ERROR_CODES.get(http_error.status_code) or HTTPStatus(http_error.status_code).name.lower()
     return ErrorBody(error=Problem(code=code, message=message, cures=cures_of(message) or None))
 

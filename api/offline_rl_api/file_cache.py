@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import offline_rl as orl
+from offline_rl import hosting
 from offline_rl_api.exceptions import Busy
 from offline_rl_api.service_folders import service_folder
 
@@ -19,7 +20,6 @@ _INPUT_ERROR_STATUS = 2
 _ERROR_MARK = "\0"
 """Sets the message apart from whatever else was printed."""
 _ONNX_FILE = "policy.onnx"
-_POLICY_FILES = ("policy.json", "weights.safetensors")
 _waiting_slots = threading.Semaphore(_MAX_WAITING)
 _making_lock = threading.Lock()
 
@@ -36,7 +36,7 @@ def comparison(folders: Sequence[Any]) -> Path:
 
 
 def onnx_model(policy: Any, module: str | None, modules: Sequence[str]) -> Path:
-    cache_key = b"".join(hashlib.sha256((policy / name).read_bytes()).digest() for name in _POLICY_FILES)
+    cache_key = b"".join(hashlib.sha256((policy / name).read_bytes()).digest() for name in hosting.POLICY_FILES)
     allow = [allowed.partition(":")[0] for allowed in modules]
     return _cached_folder(["onnx", str(policy), module or "", *allow], cache_key) / _ONNX_FILE
 

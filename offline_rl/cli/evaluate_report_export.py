@@ -141,7 +141,7 @@ def export(
 ) -> None:
     """Write a policy as ONNX, with its connectors inside."""
     from offline_rl.policy.onnx_export import export_policy
-    from offline_rl.runs.run import open_run
+    from offline_rl.runs.catalogue import open_run
 
     with stdout_to_stderr():
         source = open_run(run).policy_folder(best) if best else run

@@ -11,7 +11,7 @@ from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import DESCRIPTION, load_policy
 from offline_rl.registry.promoted_policies import promoted_unless_path
-from offline_rl.registry.run_queries import run_called
+from offline_rl.runs.catalogue import entry_called
 from offline_rl.runs.run import Run
 
 AnyPolicy = Run | Policy | AnyPath | str | Callable[..., Any]
@@ -37,7 +37,7 @@ def run_named_by(place: AnyPath | str) -> Run | None:
         return Run(place)
     if not isinstance(place, str) or (locate(place) / DESCRIPTION).is_file() or promoted_unless_path(place):
         return None
-    entry = run_called(place)
+    entry = entry_called(place)
     return None if entry is None else Run(entry.path)
 
 
@@ -68,7 +68,10 @@ def open_policy(policy: AnyPolicy, allow: Collection[str], best: bool = False) -
 
 
 def _names_function(policy: object) -> bool:
-    return isinstance(policy, str) and ":" in policy and "://" not in policy and not locate(policy).exists()
+    if not isinstance(policy, str) or ":" not in policy or "://" in policy:
+        return False
+    # A run's name may hold a colon too.
+    return not locate(policy).exists() and " " not in policy
 
 
 def _promoted_name(policy: Policy) -> str | None:

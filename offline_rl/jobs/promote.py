@@ -17,10 +17,10 @@ from offline_rl.policy.tensor_files import decode_tensors
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.promoted_policies import PromotedPolicy, add_policy_version
 from offline_rl.registry.version_queries import check_name
-from offline_rl.runs.catalogue import find_entry
+from offline_rl.runs.catalogue import find_entry, open_run
 from offline_rl.runs.dataset_observation_ranges import ranges_in
 from offline_rl.runs.lineage import training_sets
-from offline_rl.runs.run import Run, open_run
+from offline_rl.runs.run import Run
 from offline_rl.runs.writer import checkpoint_folder
 
 

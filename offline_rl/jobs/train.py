@@ -8,7 +8,8 @@ from offline_rl.cures import cure
 from offline_rl.distributed.ray_session import ray_session
 from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
-from offline_rl.registry.run_queries import check_run_name, run_called
+from offline_rl.registry.run_queries import check_run_name
+from offline_rl.runs.catalogue import entry_called
 from offline_rl.runs.run import Run
 from offline_rl.training.stop_signals import interruptible
 from offline_rl.training.trainers import trainer_for
@@ -36,7 +37,7 @@ def train(
     if resume and out is None:
         if name is None:
             raise InputError(f"To resume, give the run's folder with {cure(out=...)}, or its {cure(name=...)}.")
-        if (entry := run_called(name)) is not None:
+        if (entry := entry_called(name)) is not None:
             out, name = entry.path, entry.name
     job = job if isinstance(job, Job) else load_job(job)
     if job.sweep is not None:

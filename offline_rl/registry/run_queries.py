@@ -23,6 +23,9 @@ RunOrder = Literal["created", "name", "status", "dataset", "algorithm", "seconds
 SWEEP = "sweep"
 """What a sweep has in place of an algorithm."""
 
+KILLED = "Its process ended without warning."
+
+_INTERNAL_FIELDS = ("number", "location", "scheduled", "needs", "record_changed")
 _MAX_NAME_LENGTH = 100
 _ID = re.compile(r"[0-9a-f]{12}")
 _MAX_SUGGESTION_CANDIDATES = 1000
@@ -39,6 +42,8 @@ class RunEntry:
     name: str
     location: str
     status: RunStatus
+    scheduled: bool
+    """Whether a scheduler has it queued or running, and so knows its status better than its folder does."""
     error: str | None
     dataset: str | None
     algorithm: str | None
@@ -49,6 +54,8 @@ class RunEntry:
     created: str
     started: str | None
     """None until it has a folder."""
+    record_changed: int | None
+    """When its local record was last written, in nanoseconds, as of this row."""
     seconds: float | None
     updates: int | None
     mean_return: float | None
@@ -67,8 +74,13 @@ class RunEntry:
     def is_active(self) -> bool:
         return self.status in ("queued", "running")
 
+    @property
+    def is_readable(self) -> bool:
+        """Whether its folder opens as a `Run`."""
+        return self.started is not None and not self.is_sweep and self.status not in ("missing", "unreadable")
+
     def summary(self) -> dict[str, Any]:
-        shown = {key: value for key, value in vars(self).items() if key not in ("number", "location", "needs")}
+        shown = {key: value for key, value in vars(self).items() if key not in _INTERNAL_FIELDS}
         return dict(hide_in_document(shown | {"path": str(self.path)}))
 
 
@@ -207,11 +219,14 @@ def _save(connection: sa.Connection, folder: AnyPath, values: dict[str, Any]) ->
     name = values.pop("name", None)
     if parent is not None and parent.algorithm == SWEEP:
         name, values["sweep"] = name or f"{parent.name}/{folder.name}", parent.id
-    if row is not None and row.started is not None and values.get("started") not in (None, row.started):
+    if row is not None and row.identity is not None and values.get("identity") not in (None, row.identity):
         # The folder was emptied, and holds another run now.
         connection.execute(runs.update().where(_columns.id == row.id).values(location=None))
         row = None
     if row is not None:
+        # A killed process records nothing, but its scheduler may have.
+        if row.scheduled or (row.status == "failed" and values.get("error") == KILLED):
+            values |= {"status": row.status, "error": row.error}
         connection.execute(runs.update().where(_columns.id == row.id).values(name=name or row.name, **values))
         return
     # The service names a run's folder after its job, whose id the run keeps.
@@ -226,12 +241,10 @@ def _save(connection: sa.Connection, folder: AnyPath, values: dict[str, Any]) ->
     )
 
 
-def set_run_status(run_id: str, status: RunStatus, error: str | None = None) -> None:
-    """For a scheduler, which knows of a run before and after its folder does."""
-    with training_registry.writing() as connection:
-        connection.execute(
-            runs.update().where(_columns.id == run_id).values(status=status, error=error, updated=time.time())
-        )
+def set_run_status(connection: sa.Connection, run_id: str, status: RunStatus, error: str | None) -> None:
+    """For a scheduler, which knows of a run before and after its folder does. It is part of its transaction."""
+    values = {"status": status, "scheduled": status in ("queued", "running"), "error": error, "updated": time.time()}
+    connection.execute(runs.update().where(_columns.id == run_id).values(values))
 
 
 def forget_run(run_id: str) -> None:

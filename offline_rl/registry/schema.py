@@ -48,6 +48,8 @@ runs = sa.Table(
     # Null once the run is deleted.
     sa.Column("location", sa.Text, unique=True),
     sa.Column("status", sa.String(16), nullable=False),
+    # While this is set, only the scheduler changes the status.
+    sa.Column("scheduled", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("error", sa.Text),
     sa.Column("dataset", sa.Text, index=True),
     sa.Column("algorithm", sa.Text),
@@ -55,6 +57,8 @@ runs = sa.Table(
     sa.Column("needs", sa.JSON, nullable=False),
     sa.Column("created", sa.String(32), nullable=False),
     sa.Column("started", sa.String(32)),
+    sa.Column("identity", sa.Text),
+    sa.Column("record_changed", sa.BigInteger),
     sa.Column("seconds", sa.Double),
     sa.Column("updated", sa.Double, nullable=False),
     sa.Column("updates", sa.BigInteger),

@@ -7,8 +7,9 @@ from offline_rl.errors import InputError
 from offline_rl.fs.paths import AnyPath
 from offline_rl.reports.comparison import comparison, group_by_job, group_labels
 from offline_rl.reports.curves import curves_of
+from offline_rl.runs.catalogue import open_run
 from offline_rl.runs.ranking_measures import MEASURE_TITLES, score_by
-from offline_rl.runs.run import Run, open_run
+from offline_rl.runs.run import Run
 from offline_rl.secret_redaction import hide_in_document
 
 

@@ -19,7 +19,8 @@ def run_entries(**query: Any) -> list[RunEntry]:
     if query.get("statuses") is not None:
         for entry in select_runs(statuses=["running"]):
             refreshed(entry)
-    return [refreshed(entry) for entry in select_runs(**query)]
+    entries = [refreshed(entry) for entry in select_runs(**query)]
+    return select_runs(**query) if None in entries else [entry for entry in entries if entry is not None]
 
 
 def list_runs(
@@ -48,27 +49,44 @@ def list_runs(
     return [entry.summary() for entry in entries]
 
 
+def entry_called(reference: str) -> RunEntry | None:
+    """By id or name."""
+    register_stored_runs()
+    entry = run_called(reference)
+    return None if entry is None else refreshed(entry)
+
+
+def open_run(run: RunReference) -> Run:
+    """Opens a run by its folder, or by its name or id in the registry."""
+    if isinstance(run, Run):
+        return run
+    if isinstance(run, str) and not Run.is_at(run):
+        if (entry := entry_called(run)) is not None:
+            return Run(entry.path)
+        if not locate(run).exists():
+            raise no_such_run(run)
+    return Run(run)
+
+
 def find_entry(run: RunReference) -> RunEntry:
     """By folder, id or name. A folder that is not in the registry yet is added."""
-    register_stored_runs()
     folder = locate(run.path if isinstance(run, Run) else run).resolve()
     if holds_run_or_sweep(folder):
         register(folder)
         entry = run_at(folder)
     else:
-        entry = run_called(str(run)) or run_at(folder)
-    if entry is None:
+        entry = entry_called(str(run)) or run_at(folder)
+    if entry is None or (current := refreshed(entry)) is None:
         raise no_such_run(str(run))
-    return refreshed(entry)
+    return current
 
 
 def describe_run(run: RunReference) -> dict[str, Any]:
     """A run's line in `list_runs`, with its `Run.summary()`, a sweep's `trials`, and what was made from it."""
     entry = find_entry(run)
     dependents = dependents_of_run(entry)
-    has_results = entry.status != "unreadable" and Run.is_at(entry.path)
     return {
-        **(Run(entry.path).summary() if has_results else {}),
+        **(Run(entry.path).summary() if entry.is_readable else {}),
         **entry.summary(),
         "trials": [trial.summary() for trial in run_entries(sweep=entry.id, descending=False)],
         "promoted_as": [policy.reference for policy in dependents.policies],

@@ -2,19 +2,17 @@
 
 from contextlib import suppress
 
-from offline_rl.errors import InUse, warn
+from offline_rl.errors import InputError, InUse, warn
 from offline_rl.fs.atomic import remove_leftovers
 from offline_rl.fs.paths import AnyPath, entries, remove_tree
 from offline_rl.registry.dependents import dependents_of_run
-from offline_rl.registry.run_queries import RunEntry, forget_run, run_with_id, select_runs
-from offline_rl.runs.catalogue import RunReference, find_entry
+from offline_rl.registry.run_queries import RunEntry, forget_run, run_with_id
+from offline_rl.runs.catalogue import RunReference, find_entry, run_entries
 from offline_rl.runs.lock import LOCK_FILE, is_locked, locked
 from offline_rl.runs.registration import holds_run_or_sweep
-from offline_rl.runs.run import CANDIDATES_FOLDER, CHECKPOINTS_FOLDER, RECORD_FILE, RUN_FILES
+from offline_rl.runs.run import CANDIDATES_FOLDER, CHECKPOINTS_FOLDER, POLICY_FILES, RECORD_FILE, RUN_FILES
 from offline_rl.runs.sweep_record import SWEEP_FILE
 from offline_rl.runs.tensorboard import TENSORBOARD_FOLDER
-
-_POLICY_FILES = ("policy.json", "weights.safetensors")
 
 
 def delete_run(run: RunReference) -> list[str]:
@@ -27,10 +25,13 @@ def delete_run(run: RunReference) -> list[str]:
 
 def delete_entry(entry: RunEntry) -> list[str]:
     sweep = None if entry.sweep is None else run_with_id(entry.sweep)
-    doomed = [*select_runs(sweep=entry.id), entry]
+    doomed = [*run_entries(sweep=entry.id), entry]
     for run in doomed if sweep is None else [*doomed, sweep]:
-        if run.status == "queued" or is_locked(run.path):
+        if run.scheduled or is_locked(run.path):
             raise InUse(f"The run {run.name} has not ended. Stop it, or wait until it does.")
+    for run in doomed:
+        if run.status == "unreadable":
+            raise InputError(f"{run.error} So its files may not be a run's. Remove its folder yourself, and try again.")
     later_runs = dependents_of_run(entry).runs
     for run in doomed:
         if holds_run_or_sweep(run.path):
@@ -44,13 +45,16 @@ def delete_entry(entry: RunEntry) -> list[str]:
 def _remove_files(folder: AnyPath) -> None:
     with locked(folder):
         remove_leftovers(folder)
-        for name in (CHECKPOINTS_FOLDER, CANDIDATES_FOLDER, TENSORBOARD_FOLDER):
-            remove_tree(folder / name)
+        remove_leftovers(folder / CHECKPOINTS_FOLDER)
+        checkpoints = [path for path in entries(folder / CHECKPOINTS_FOLDER) if path.name.isdecimal()]
+        for tree in (*checkpoints, folder / CANDIDATES_FOLDER, folder / TENSORBOARD_FOLDER):
+            remove_tree(tree)
         for policy in (folder / "policy", folder / "best"):
-            for name in _POLICY_FILES:
+            for name in POLICY_FILES:
                 (policy / name).unlink(missing_ok=True)
+        for name in (CHECKPOINTS_FOLDER, "policy", "best"):
             with suppress(OSError):
-                policy.rmdir()
+                (folder / name).rmdir()
         # The record goes last, so that a deletion that is cut off can be repeated.
         for name in (*RUN_FILES, RECORD_FILE, SWEEP_FILE):
             (folder / name).unlink(missing_ok=True)

@@ -10,7 +10,8 @@ from typing import Any
 from offline_rl.errors import OfflineRLError
 from offline_rl.extras import require_extra
 from offline_rl.fs.paths import AnyPath
-from offline_rl.runs.run import Run, open_run
+from offline_rl.runs.catalogue import open_run
+from offline_rl.runs.run import Run
 
 _ARTIFACTS = ("job.yaml", "report.html", "report.json", "policy/policy.json", "policy/weights.safetensors")
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "running": "RUNNING"}

@@ -10,11 +10,11 @@ from offline_rl.errors import InputError, OfflineRLError, warn
 from offline_rl.fs.paths import AnyPath, entries, locate
 from offline_rl.progress import progress_saved_to
 from offline_rl.registry.home import home_folder, location_of, storage_folder
-from offline_rl.registry.run_queries import SWEEP, RunEntry, registered_locations, run_with_id, save_runs
+from offline_rl.registry.run_queries import KILLED, SWEEP, RunEntry, registered_locations, run_with_id, save_runs
 from offline_rl.runs.live import progress_file
 from offline_rl.runs.lock import is_locked
-from offline_rl.runs.run import Run
-from offline_rl.runs.sweep_record import SweepRecord
+from offline_rl.runs.run import RECORD_FILE, Run
+from offline_rl.runs.sweep_record import SWEEP_FILE, SweepRecord
 
 Described = tuple[AnyPath, dict[str, Any]]
 
@@ -24,7 +24,16 @@ _scan_lock = threading.Lock()
 
 
 def holds_run_or_sweep(folder: AnyPath) -> bool:
-    return Run.is_at(folder) or SweepRecord.is_at(folder)
+    with suppress(PermissionError):
+        return Run.is_at(folder) or SweepRecord.is_at(folder)
+    return False
+
+
+def _record_changed(folder: AnyPath) -> int | None:
+    for name in (RECORD_FILE, SWEEP_FILE) if isinstance(folder, Path) else ():
+        with suppress(OSError):
+            return Path(str(folder), name).stat().st_mtime_ns
+    return None
 
 
 def trial_folders(sweep: AnyPath) -> list[AnyPath]:
@@ -55,7 +64,7 @@ def listed_as_running(folder: AnyPath) -> Iterator[None]:
 def register_stored_runs() -> None:
     """Registers the runs in the home folder and the storage that are not known, as those of an earlier release."""
     with _scan_lock:
-        for parent in dict.fromkeys([home_folder() / "runs", storage_folder() / "runs"]):
+        for parent in dict.fromkeys([(home_folder() / "runs").resolve(), (storage_folder() / "runs").resolve()]):
             if isinstance(parent, Path) and not parent.is_dir():
                 continue
             # Object storage has no such time, and is listed once.
@@ -72,21 +81,18 @@ def register_stored_runs() -> None:
             _scanned[home_folder(), parent] = changed, list(waiting)
 
 
-def refreshed(entry: RunEntry) -> RunEntry:
-    """The entry, after noticing that its process was killed, or that its folder has gone or come back."""
-    if entry.status == "queued" or (entry.started is None and entry.status != "unreadable"):
+def refreshed(entry: RunEntry) -> RunEntry | None:
+    """The entry, after noticing that its process was killed, or that its folder has changed, gone or come back.
+
+    None if another run has taken its folder.
+    """
+    if entry.scheduled or (entry.started is None and entry.status != "unreadable"):
         return entry
     folder = entry.path
-    if entry.status == "running":
-        is_current = is_locked(folder)
-    elif entry.status == "unreadable":
-        is_current = False
-    else:
-        is_current = not isinstance(folder, Path) or holds_run_or_sweep(folder) == (entry.status != "missing")
-    if is_current:
+    if is_locked(folder) if entry.status == "running" else _record_changed(folder) == entry.record_changed:
         return entry
     save_runs(_described(folder))
-    return run_with_id(entry.id) or entry
+    return run_with_id(entry.id)
 
 
 def _described(folder: AnyPath) -> list[Described]:
@@ -96,14 +102,14 @@ def _described(folder: AnyPath) -> list[Described]:
             return list(_sweep_rows(folder))
         if Run.is_at(folder):
             return [(folder, _run_row(Run(folder)))]
-    except InputError as error:
-        return [(folder, {"status": "unreadable", "error": str(error)})]
-    return [(folder, {"status": "missing", "error": "Its folder is gone."})]
+    except (InputError, OSError) as error:
+        return [(folder, {"status": "unreadable", "error": str(error), "record_changed": _record_changed(folder)})]
+    return [(folder, {"status": "missing", "error": "Its folder is gone.", "record_changed": None})]
 
 
 def _status(folder: AnyPath, recorded: str, error: str | None) -> dict[str, Any]:
     if recorded == "running" and not is_locked(folder):
-        return {"status": "interrupted", "error": "Its process ended without warning."}
+        return {"status": "interrupted", "error": KILLED}
     return {"status": recorded, "error": error}
 
 
@@ -120,6 +126,8 @@ def _run_row(run: Run) -> dict[str, Any]:
         "algorithm": job["algorithm"]["name"],
         "needs": list(dict.fromkeys(needs)),
         "started": record.started,
+        "identity": record.started + record.nonce,
+        "record_changed": _record_changed(run.path),
         "seconds": training_seconds if record.seconds is None else record.seconds,
         "updates": record.updates,
         "mean_return": None if evaluation is None else evaluation.mean_return,
@@ -138,6 +146,8 @@ def _sweep_rows(folder: AnyPath) -> Iterator[Described]:
         "dataset": record.dataset or first.get("dataset"),
         "algorithm": SWEEP,
         "started": record.started or first.get("started"),
+        "identity": record.started,
+        "record_changed": _record_changed(folder),
         "seconds": sum(row["seconds"] or 0 for row in readable) if record.seconds is None else record.seconds,
     }
     yield folder, row

@@ -84,6 +84,7 @@ def resumed_record(earlier: RunRecord, current: RunRecord) -> RunRecord:
     inherited = {
         "name": current.name or earlier.name,
         "started": earlier.started,
+        "nonce": earlier.nonce,
         "seconds": (earlier.seconds or 0) + (current.seconds or 0),
         "updates": earlier.updates,
         "ancestors": earlier.ancestors or current.ancestors,

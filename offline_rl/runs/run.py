@@ -12,7 +12,6 @@ from offline_rl.fs.jsonl import JsonLinesFile
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.fs.versioned_json import versioned_json
 from offline_rl.notebook_display import card, interval_text
-from offline_rl.registry.run_queries import no_such_run, run_called
 from offline_rl.runs.run_record import FORMAT_VERSION, RunRecord
 from offline_rl.runs.verdicts import as_fields, mismatch_with_log, verdict_fields
 from offline_rl.sources.d4rl.catalogue import scores_fit_rollouts
@@ -24,6 +23,7 @@ _ASSESSMENTS_FILE = "assessments.jsonl"
 ANIMATION_FILE = "rollout.gif"
 JOB_FILE = "job.yaml"
 RUN_FILES = (METRICS_FILE, _EVALUATIONS_FILE, _ASSESSMENTS_FILE, ANIMATION_FILE, JOB_FILE, "report.html", "report.json")
+POLICY_FILES = ("weights.safetensors", "policy.json")
 CHECKPOINTS_FOLDER = "checkpoints"
 CANDIDATES_FOLDER = "candidates"
 _SUMMARY_FIELDS = {"status", "updates", "updates_per_second", "data_wait_fraction", "warnings", "best", "selection"}
@@ -152,15 +152,3 @@ class Run:
         returns = {"value": evaluation.mean_return, "low": evaluation.low, "high": evaluation.high}
         score_range = scores["expert"] - scores["random"]
         return {key: 100 * (raw_return - scores["random"]) / score_range for key, raw_return in returns.items()}
-
-
-def open_run(run: "Run | AnyPath | str") -> Run:
-    """Opens a run by its folder, or by its name or id in the registry."""
-    if isinstance(run, Run):
-        return run
-    if isinstance(run, str) and not Run.is_at(run):
-        if (entry := run_called(run)) is not None:
-            return Run(entry.path)
-        if not locate(run).exists():
-            raise no_such_run(run)
-    return Run(run)

@@ -40,6 +40,8 @@ class RunRecord(BaseModel):
     status: Literal["running", "finished", "diverged", "interrupted", "failed"] = "running"
     error: str | None = None
     started: str
+    nonce: str = ""
+    """Tells it from another run that started in the same second. Empty in runs of format 1."""
     seconds: float | None = None
     """How long it has run, judging included, over all the times that it was resumed. None in runs of format 1."""
     job: dict[str, Any]

@@ -175,8 +175,12 @@ class TrainingLoop:
             self._scheduler.submit(snapshot, self.updates == self._job.training.updates, on_progress, only_missing)
         except _EvaluationInterrupted:
             return False
-        # Rollouts go on to their end, whatever is requested meanwhile.
-        return not (self._scheduler.has_evaluators and self.stop_requested.is_set())
+        return not self._is_stopped_while_judging
+
+    @property
+    def _is_stopped_while_judging(self) -> bool:
+        """Rollouts go on to their end, whatever is requested meanwhile, so this is asked after them."""
+        return self._scheduler.has_evaluators and self.stop_requested.is_set()
 
     def _evaluation_is_due(self) -> bool:
         every = self._periods.evaluation
@@ -225,7 +229,8 @@ class TrainingLoop:
         if self._evaluation_is_due() and not stopping and not self._submit(self.latest_snapshot, bar):
             stopping = interval.saved
         self._log_evaluations(wait=self.is_finished, row=interval.metrics)
-        return not stopping
+        # Remote runners may have been waited for just now.
+        return not (stopping or (self.is_finished and self._is_stopped_while_judging))
 
     def _update_until(self, target: int, group: LearnerGroup, bar: ProgressBar) -> None:
         last_shown = 0.0

@@ -128,6 +128,7 @@ def initial_record(
     software = {name: version(name) for name in ("offline-rl", "torch", "gymnasium", "numpy")}
     return RunRecord(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
+        nonce=uuid.uuid4().hex[:8],
         job=hide_in_document(job),
         dataset=dataset.summary(),
         dataset_returns=returns.tolist(),

@@ -115,6 +115,14 @@ def test_a_warm_start_takes_over_the_values_that_a_run_had_learned(name):
     assert fitted["q"] == pytest.approx(plain["q"], abs=1e-3)
 
 
+def test_runs_and_sweeps_in_the_home_folder_are_found():
+    Path("runs/cql").rename("home/runs/old-cql")
+    Path("sweep").rename("home/runs/old-sweep")
+    assert orl.open_run("old-cql").record.job["algorithm"]["name"] == "cql"
+    found = {run["name"]: (run["status"], run["algorithm"]) for run in orl.list_runs(search="old-")}
+    assert (found.pop("old-cql"), found.pop("old-sweep"), len(found)) == (("finished", "cql"), ("finished", "sweep"), 2)
+
+
 def test_a_sweep_knows_its_finished_trials(expected):
     assert len(orl.sweep(orl.Job(**expected["sweep"]), out="sweep").skipped) == 2
 
@@ -124,6 +132,10 @@ def test_the_service_has_its_jobs_and_trains_from_its_run(expected, tmp_path):
         for job in expected["jobs"]:
             assert server.job(job["id"]).items() >= job.items()
         assert orl.load_policy(server.download_and_unzip(f"/v1/runs/{job['id']}/policy")).updates == 5
+        listed = server.get_json("/v1/runs")["items"]
+        assert [(run["id"], run["status"], run["dataset"]) for run in listed] == [(job["id"], "succeeded", "served@1")]
+        pages = ["/runs", f"/runs/{job['id']}", "/jobs", "/datasets/served", f"/jobs/{expected['jobs'][0]['id']}"]
+        assert {server.get(page).status_code for page in pages} == {200}
         server.wait_until_ended(server.submit("/v1/runs", job_of("served", init=job["id"])))
 
 

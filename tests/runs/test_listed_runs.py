@@ -112,11 +112,25 @@ def test_a_killed_or_moved_run_is_noticed_and_a_reused_folder_is_another_run():
     assert orl.list_runs()[0]["status"] == "missing"
     Path("away").rename(run.path)
     assert orl.list_runs()[0]["status"] == "interrupted"
-    RunWriter(run.path).update(started="2020-01-01T00:00:00+00:00")
     old_id = orl.describe_run(run)["id"]
     shutil.rmtree(run.path)
     train(out="run")
     assert [entry["id"] == old_id for entry in orl.list_runs()] == [False]
+
+
+def test_deleting_never_takes_another_runs_or_another_tools_files(home):
+    data()
+    train(name="alpha", out="a"), train(name="beta", out="b")
+    shutil.rmtree("a")
+    Path("b").rename("a")
+    with pytest.raises(orl.NotFound):
+        orl.delete_run("alpha")
+    foreign = home / "runs" / "foreign"
+    foreign.mkdir(parents=True)
+    (foreign / "run.json").write_text("{}")
+    with pytest.raises(orl.InputError, match="Remove its folder yourself"):
+        orl.delete_run("foreign")
+    assert (orl.Run("a").name, (foreign / "run.json").exists()) == ("beta", True)
 
 
 def test_deleting_keeps_the_users_files_and_promoted_policies(cli):
@@ -124,12 +138,18 @@ def test_deleting_keeps_the_users_files_and_promoted_policies(cli):
     shared, plain = train(name="shared", out="shared"), train(name="plain")
     orl.promote(shared, name="live")
     train(name="later", init=shared, model={})
-    for name in ("notes.txt", "policy/card.md"):
+    for name in ("notes.txt", "policy/card.md", "checkpoints/mine.pt"):
         (shared.path / name).write_text("mine")
     with pytest.warns(orl.OfflineRLWarning) as caught:
         orl.delete_run("shared")
     assert "later started from shared" in str(caught[-1].message)
-    assert {path.name for path in shared.path.rglob("*")} == {"notes.txt", "policy", "card.md"}
+    assert {path.name for path in shared.path.rglob("*")} == {
+        "notes.txt",
+        "policy",
+        "card.md",
+        "checkpoints",
+        "mine.pt",
+    }
     assert orl.load_policy("live").updates == 5
     assert cli("runs", "delete", "plain").status == 0
     assert (plain.path.exists(), names()) == (False, ["later"])

@@ -1,13 +1,14 @@
-"""schemathesis, on the service's own OpenAPI document."""
+"""schemathesis on the service's own OpenAPI document, and odd values in the pages' forms."""
 
 import json
 import subprocess
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
 import offline_rl as orl
-from support.data import dataset_of, episode
+from support.data import dataset_of, episode, small_job
 from support.runs import COMMAND
 from support.service import TOKEN, Server, job_of
 
@@ -62,3 +63,46 @@ def test_no_request_makes_the_server_fail_or_answer_against_its_schema(server):
         server.get_json("/v1/jobs", status="queued")["items"] + server.get_json("/v1/jobs", status="cancelled")["items"]
     )
     assert "Traceback" not in (server.folder / "server.log").read_text()
+
+
+ODD_VALUES = [
+    "",
+    "-1",
+    "1e999",
+    "nan",
+    "9" * 40,
+    "%s{0}'\"<`a=1j`",
+    "\0",
+    "é/../@",
+    "[&a 1, *a]",
+    "{a: {b: 1}}",
+    "x" * 300,
+]
+
+
+@pytest.mark.slow
+def test_no_odd_value_makes_a_page_or_a_form_fail(server):
+    dataset_of(episode(range(5)), episode([0, 1]), name="paged")
+    run = orl.describe_run(orl.train(small_job("paged"), progress=False))["id"]
+    source = server.upload()
+    forms = {
+        "/runs": {"dataset": "paged", "algorithm": "bc", "name": "a", "seed": "0", "holdout": "0.5", "settings": ""},
+        "/register": {"name": "a", "source": source, "previewed": "", "cure": "", "columns": "", "header": ""},
+        f"/runs/{run}/jobs/estimate": {"dataset": "paged", "behaviour": ""},
+        f"/runs/{run}/jobs/evaluate": {"env": "", "episodes": ""},
+        f"/runs/{run}/jobs/compare": {"against": "a", "dataset": "paged"},
+        f"/runs/{run}/jobs/promote": {"name": "a", "force": ""},
+        "/datasets/paged/prune": {"versions": ""},
+        "/policies/paged/rollback": {"version": ""},
+    }
+    addresses = [f"/runs?{key}=" for key in ("search", "dataset", "status", "sort", "ascending", "cursor")]
+    addresses += [f"/runs/{run}?again=", "/comparison?run=", "/datasets/paged/prune?keep=", "/register/", "/policies/"]
+    addresses += ["/runs/", "/jobs/", "/datasets/", "/static/"]
+    as_browser = {"Accept": "text/html"}
+    for value in ODD_VALUES:
+        for address in addresses:
+            assert server.get(address + quote(value, safe=""), headers=as_browser).status_code < 500, (address, value)
+        for path, fields in forms.items():
+            for field in fields:
+                form = fields | {"form_key": "0", field: value}
+                assert server.post(path, data=form, headers=as_browser).status_code < 500, (path, field, value)

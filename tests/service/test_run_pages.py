@@ -112,6 +112,7 @@ def test_a_run_is_edited_followed_through_a_restart_and_cancelled_while_it_is_ju
 
     follow(page, "Edit and run again")
     expect(page.locator("[name=seed]")).to_have_value("7")
+    expect(page.locator("[name=name]")).to_have_value("my run-2")
     expect(page.locator("[name=settings]")).to_have_value(re.compile("Nowhere-v0"))
     page.locator("[name=settings]").fill("training: {log_every: 100}")
     press(page, "Train")

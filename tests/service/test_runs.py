@@ -63,6 +63,8 @@ def test_errors_carry_their_cures_and_no_flag_pattern_or_path(server):
     ]
     for message in (failed["error"], *(error_of(response)[1] for response in refused)):
         assert not re.search(rf"--[a-z]|\^|\[A-Z|{server.folder.parent}", message), message
+    for text in ("`a=1j`", "`force=True`"):
+        assert server.get(f"/v1/policies/{text}").json()["error"].keys() == {"code", "message"}
     assert refused[4].json()["error"]["cures"] == [{"max_expansion": None}]
 
 

@@ -46,6 +46,9 @@ class PinnedJob:
             self._check_only_pinned(variant)
 
     def _pin(self, key: str, value: Any) -> Any:
+        if key == "evaluation.holdout" and isinstance(value, str):
+            # It may be a share, such as 20%.
+            value = orl.Job(dataset="any", evaluation={"holdout": value}).evaluation.holdout
         if _DATASET_KEY.fullmatch(key) and (isinstance(value, str) or (key == "dataset" and type(value) is int)):
             reference = open_registered(str(value)).reference
             if reference not in self.datasets:

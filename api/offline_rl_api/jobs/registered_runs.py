@@ -10,16 +10,8 @@ from offline_rl import hosting
 from offline_rl_api.exceptions import Conflict
 from offline_rl_api.jobs import store
 
-_JOB_STATUSES: dict[str, store.Status] = {
-    "queued": "queued",
-    "running": "running",
-    "finished": "succeeded",
-    "interrupted": "cancelled",
-    "diverged": "failed",
-    "failed": "failed",
-    "missing": "failed",
-    "unreadable": "failed",
-}
+_JOB_STATUSES: dict[str, store.Status] = {word: status for status, word in store.RUN_STATUSES.items()}
+_JOB_STATUSES |= {"diverged": "failed", "missing": "failed", "unreadable": "failed"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +72,7 @@ class RegisteredRun:
 
 
 def new_location(run_id: str) -> str:
-    return hosting.location_of(hosting.storage_folder() / "runs" / run_id)
+    return hosting.location_of((hosting.storage_folder() / "runs" / run_id).resolve())
 
 
 def run_statuses(status: store.Status | None) -> list[str] | None:
@@ -95,11 +87,11 @@ def with_jobs(entries: Sequence[hosting.RunEntry]) -> list[RegisteredRun]:
 
 def find_run(run_id: str) -> RegisteredRun:
     entry = hosting.run_with_id(run_id)
-    if entry is None:
+    if entry is None or (entry := hosting.refreshed(entry)) is None:
         if store.find(run_id).kind == "train":
             raise orl.NotFound(f"The run {run_id} has been deleted.")
         raise orl.NotFound(f"{run_id} is a job, but not a run.")
-    return with_jobs([hosting.refreshed(entry)])[0]
+    return with_jobs([entry])[0]
 
 
 def register_job(job: store.StoredJob) -> None:
@@ -110,13 +102,14 @@ def register_job(job: store.StoredJob) -> None:
     row = {
         "name": job.work.get("run_name"),
         "status": store.RUN_STATUSES[job.status],
+        "scheduled": job.is_active,
         "error": job.outcome.get("error"),
         "dataset": arguments["dataset"],
         "algorithm": algorithm,
         "needs": job.datasets,
         "created": job.created,
     }
-    hosting.save_runs([(hosting.folder_at(job.work["folder"]), row)])
+    hosting.save_runs([(hosting.folder_at(job.work["folder"]).resolve(), row)])
 
 
 def register_stored_jobs() -> None:

@@ -141,6 +141,8 @@ def update_if(job_id: str, statuses: Sequence[Status], **fields: Any) -> bool:
         result = connection.execute(
             jobs.update().where(jobs.c.id == job_id, jobs.c.status.in_(statuses)).values(fields)
         )
-    if result.rowcount and "status" in fields:
-        hosting.set_run_status(job_id, RUN_STATUSES[fields["status"]], fields.get("outcome", {}).get("error"))
-    return result.rowcount == 1
+        if result.rowcount and "status" in fields:
+            # Only a training job has a run of its own id.
+            error = fields.get("outcome", {}).get("error")
+            hosting.set_run_status(connection, job_id, RUN_STATUSES[fields["status"]], error)
+        return result.rowcount == 1

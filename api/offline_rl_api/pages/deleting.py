@@ -1,5 +1,6 @@
 """The pages that ask before a run or a dataset is deleted, and name what depends on it."""
 
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -9,6 +10,7 @@ import offline_rl as orl
 from offline_rl import hosting
 from offline_rl_api.app_state import service_of
 from offline_rl_api.jobs.registered_runs import find_run
+from offline_rl_api.pages.form_input import FormValues
 from offline_rl_api.pages.rendering import redirect, render_page
 from offline_rl_api.rest.datasets import Name, Reference
 
@@ -44,18 +46,18 @@ def confirm_dataset(request: Request, name: Reference) -> Response:
 
 
 @router.post("/datasets/{name}/delete")
-def delete_dataset(request: Request, name: Reference) -> Response:
-    service_of(request).queue.delete_dataset(name, all_versions="@" not in name)
-    return redirect("/datasets")
+@router.post("/datasets/{name}/prune")
+def delete_versions(request: Request, name: Reference, values: FormValues) -> Response:
+    """Deletes the versions that the page named, and none that has been added since."""
+    name = name.partition("@")[0]
+    for reference in values.get("versions", "").split():
+        if not re.fullmatch(rf"{re.escape(name)}@[0-9]{{1,9}}", reference):
+            raise orl.InputError(f"{reference!r} is no version of {name}.")
+        service_of(request).queue.delete_dataset(reference, all_versions=False)
+    return redirect(f"/datasets/{name}" if request.url.path.endswith("/prune") else "/datasets")
 
 
 @router.get("/datasets/{name}/prune")
 def confirm_pruning(request: Request, name: Name, keep: Keep = 1) -> Response:
     doomed, spared = service_of(request).queue.prune_dataset(name, keep, force=False, dry_run=True)
     return render_page(request, "prune.html", name=name, keep=keep, doomed=doomed, spared=spared)
-
-
-@router.post("/datasets/{name}/prune")
-def prune(request: Request, name: Name, keep: Keep = 1) -> Response:
-    service_of(request).queue.prune_dataset(name, keep, force=False, dry_run=False)
-    return redirect(f"/datasets/{name}")

@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 import offline_rl as orl
 from offline_rl import hosting
-from offline_rl_api.server_paths import without_paths
+from offline_rl_api.client_wording import for_clients
 
 _LABELS = {"env": "Environment", "header": "Header row", "columns": "Roles by pattern", "allow": "Allowed modules"}
 
@@ -40,7 +40,7 @@ def _setting(label: str, value: Any) -> Markup:
 
 
 def message_html(text: str) -> Markup:
-    parts = hosting.split_at_cures(without_paths(text))
+    parts = hosting.split_at_cures(for_clients(text))
     worded = []
     for part, following in zip(parts, [*parts[1:], None], strict=True):
         if isinstance(part, orl.Cure):

@@ -12,7 +12,6 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from offline_rl import hosting
 from offline_rl_api.app_state import service_of
 from offline_rl_api.pages.form_wording import label_of, message_html, with_code
-from offline_rl_api.server_paths import without_paths
 
 _CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; img-src data:; "
@@ -43,7 +42,6 @@ _templates.filters |= {
     "message": message_html,
     "with_code": with_code,
     "label": label_of,
-    "without_paths": without_paths,
 }
 _templates.globals |= {"query": _query_string}
 

@@ -12,7 +12,7 @@ from offline_rl import hosting
 from offline_rl_api.jobs import store
 from offline_rl_api.jobs.registered_runs import RegisteredRun, find_run, run_statuses, with_jobs
 from offline_rl_api.pages.form_input import FormProblem
-from offline_rl_api.pages.form_wording import cure_html
+from offline_rl_api.pages.form_wording import cure_html, message_html
 from offline_rl_api.pages.jobs import log_tail
 from offline_rl_api.pages.rendering import render_page
 from offline_rl_api.rest.pagination import PAGE_SIZE, NumberCursor, Search, offset_page
@@ -78,8 +78,7 @@ def render_run(
     """`values` and `problem` are those of the form for that `action`."""
     entry = run.entry
     trials = with_jobs(hosting.run_entries(sweep=run.id, descending=False)) if entry.is_sweep else []
-    is_readable = entry.status != "unreadable" and orl.Run.is_at(entry.path)
-    stored = orl.Run(entry.path) if is_readable else None
+    stored = orl.Run(entry.path) if entry.is_readable else None
     has_policy = stored is not None and not run.is_active and (entry.path / "policy" / "policy.json").is_file()
     curves_of, rows = hosting.live_metrics(entry.path) if stored is not None and run.is_active else (None, [])
     reported = [trial.entry for trial in trials if trial.status == "succeeded"] if stored is None else [entry]
@@ -90,6 +89,7 @@ def render_run(
         200 if problem is None else problem.status,
         run=run_details(run),
         has_job=run.job is not None,
+        can_resume=run.job is not None and run.job.status in ("failed", "cancelled"),
         sweep=None if entry.sweep is None else hosting.run_with_id(entry.sweep),
         trials=[run_summary(trial) for trial in trials],
         stored=stored,
@@ -115,12 +115,16 @@ def _dataset_names() -> list[str]:
 
 def _report(entries: Sequence[hosting.RunEntry]) -> Markup:
     by_path = {str(entry.path.resolve()): entry for entry in entries}
-    return hosting.fragments.runs_fragment(
-        [orl.Run(entry.path) for entry in entries],
-        link=lambda run: f"/runs/{by_path[str(run.path)].id}",
-        name=lambda run: by_path[str(run.path)].name,
-        word=cure_html,
-    )
+    try:
+        return hosting.fragments.runs_fragment(
+            [orl.Run(entry.path) for entry in entries],
+            link=lambda run: f"/runs/{by_path[str(run.path)].id}",
+            name=lambda run: by_path[str(run.path)].name,
+            word=cure_html,
+        )
+    except orl.InputError as error:
+        # A damaged run still needs its page, to be deleted from.
+        return Markup('<div class="problem">{}</div>').format(message_html(str(error)))
 
 
 @router.get("/comparison")

@@ -1,8 +1,10 @@
 """The form that starts a run."""
 
 import copy
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import yaml
@@ -70,7 +72,13 @@ def edit(request: Request, id: str) -> Response:
     job = run.own_job()
     problem = FormProblem(job.outcome["error"]) if "error" in job.outcome else None
     dataset = open_registered(job.work["arguments"]["dataset"])
-    return render_page(request, "train.html", form=training_form(dataset, _values_from(job.request), problem))
+    values = _values_from(job.request)
+    if values["name"]:
+        # A name that two runs share finds neither.
+        stem = re.sub(r"-\d+$", "", values["name"])[:90]
+        taken = {entry.name for entry in hosting.run_entries(search=stem)}
+        values["name"] = next(name for number in count(2) if (name := f"{stem}-{number}") not in taken)
+    return render_page(request, "train.html", form=training_form(dataset, values, problem))
 
 
 def _job_from(values: Mapping[str, str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from starlette.responses import Response
 import offline_rl as orl
 from offline_rl_api import file_cache
 from offline_rl_api.app_state import service_of
+from offline_rl_api.client_wording import messages_for_clients
 from offline_rl_api.request_models import NAME, REFERENCE, Pruning, Registration
 from offline_rl_api.rest.downloads import REPORT_RESPONSES, ZIP_RESPONSES, ReportFormat, report_response, zip_response
 from offline_rl_api.rest.jobs import IdempotencyKey, accepted
@@ -26,7 +27,6 @@ from offline_rl_api.rest.pagination import (
     page_of,
 )
 from offline_rl_api.rest.response_models import Ancestor, Deleted, JobDetail, Pruned, Trajectory, Version, VersionDetail
-from offline_rl_api.server_paths import messages_without_paths
 
 router = APIRouter(prefix="/v1/datasets", tags=["datasets"])
 _MAX_VERSION = 2**31 - 1
@@ -62,7 +62,7 @@ def list_datasets(search: Search = "", cursor: NameCursor = None, limit: Limit =
 @router.get("/{name}", response_model=VersionDetail)
 def get_dataset(name: Reference) -> dict[str, Any]:
     """Counts, statistics, spaces, origin and warnings."""
-    return dict(messages_without_paths(orl.open_dataset(name).summary()))
+    return dict(messages_for_clients(orl.open_dataset(name).summary()))
 
 
 @router.delete("/{name}")

@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict, Json
 
 import offline_rl as orl
 from offline_rl import hosting
+from offline_rl_api.client_wording import for_clients, messages_for_clients
 from offline_rl_api.error_responses import cures_of
 from offline_rl_api.jobs.registered_runs import RegisteredRun
 from offline_rl_api.jobs.store import Kind, Status, StoredJob
 from offline_rl_api.jobs.worker_exchange_files import JobFiles, counts_of
 from offline_rl_api.request_models import REFERENCE
-from offline_rl_api.server_paths import messages_without_paths, without_paths
 
 
 class _ResponseModel(BaseModel):
@@ -161,7 +161,7 @@ def _live_fields(state: hosting.ProgressState | None) -> dict[str, Any]:
 
 
 def _error_fields(error: str | None) -> dict[str, Any]:
-    message = None if error is None else without_paths(error)
+    message = None if error is None else for_clients(error)
     return {"error": message, "cures": cures_of(message)}
 
 
@@ -178,7 +178,7 @@ def job_summary(job: StoredJob) -> dict[str, Any]:
 
 def job_details(job: StoredJob) -> dict[str, Any]:
     outcome = {"result": job.outcome.get("result"), "warnings": job.outcome.get("warnings", [])}
-    return job_summary(job) | dict(messages_without_paths(outcome))
+    return job_summary(job) | dict(messages_for_clients(outcome))
 
 
 def run_summary(run: RegisteredRun) -> dict[str, Any]:
@@ -211,8 +211,8 @@ def run_details(run: RegisteredRun) -> dict[str, Any]:
     if run.job is not None:
         return job_details(run.job) | run_summary(run)
     details: dict[str, Any] = {"request": {}, "result": None, "warnings": [], "trials": run.trials}
-    if run.entry.status != "unreadable" and orl.Run.is_at(run.entry.path):
+    if run.entry.is_readable:
         stored = orl.Run(run.entry.path)
         details |= {"request": stored.record.job, "warnings": stored.record.warnings}
         details["result"] = stored.summary() if run.status == "succeeded" else None
-    return run_summary(run) | dict(messages_without_paths(details))
+    return run_summary(run) | dict(messages_for_clients(details))

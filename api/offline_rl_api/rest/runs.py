@@ -133,7 +133,7 @@ def get_run_report(id: str, form: ReportFormat, trial: Trial = None) -> Response
 def download_policy(id: str, trial: Trial = None, best: bool = False) -> Response:
     """The policy's folder, which `load_policy` opens once it is unpacked."""
     folder = _policy_folder(id, trial, best)
-    return zip_response(folder, ["weights.safetensors", "policy.json"], f"{folder.name}-{id}")
+    return zip_response(folder, hosting.POLICY_FILES, f"{folder.name}-{id}")
 
 
 @router.get("/runs/{id}/policy.onnx", response_class=Response, responses=_ONNX_RESPONSES)

@@ -34,6 +34,9 @@ def filter_(
     exclude_ids: Ids = None,
     since: Time = None,
     until: Time = None,
+    success: Annotated[
+        bool | None, typer.Option(help="Keep those that are marked as successes, or the others.")
+    ] = None,
     unique: Annotated[bool, typer.Option("--unique", help="Leave out exact repeats.")] = False,
     top: Annotated[
         float | None, typer.Option(metavar="FRACTION", help="Keep the best of what is left, by return.")
@@ -55,6 +58,7 @@ def filter_(
         exclude_ids=_split_at_commas(exclude_ids),
         since=since,
         until=until,
+        success=success,
         unique=unique,
         top=top,
         engine=cast(Any, engine),
@@ -105,12 +109,15 @@ def merge(
 def export(
     dataset: DatasetArgument,
     out: Annotated[str, typer.Option(metavar="FILE.hdf5|FOLDER|minari://ID", help="It must not exist yet.")],
-    format: Annotated[str | None, typer.Option(metavar="minari|d4rl", help="By default told from --out.")] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="minari|d4rl|lerobot", help="By default d4rl for HDF5, else minari.")
+    ] = None,
+    fps: Annotated[int | None, typer.Option(help="LeRobot's frame rate. By default the source's, or 30.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a dataset as Minari's or D4RL's."""
+    """Write a dataset as Minari's, D4RL's or LeRobot's."""
     from offline_rl.registry.exporting import export_dataset
 
     with stdout_to_stderr():
-        path = export_dataset(dataset, out, format=cast(Any, format))
+        path = export_dataset(dataset, out, format=cast(Any, format), fps=fps)
     print_result({"path": str(path)}, as_json, f"Exported to {path}")

@@ -13,13 +13,17 @@ from offline_rl.formatting import number
 app = typer.Typer(help="Import, inspect, curate and export datasets.", no_args_is_help=True)
 
 _SOURCE_HELP = (
-    "A file, folder, glob or zip of tables (CSV, Excel, Parquet, Arrow, JSON), HDF5 (D4RL, d3rlpy), npz or RLlib "
-    "recordings; a Minari dataset; minari://ID or d4rl://ID."
+    "A file, folder, glob or zip of tables (CSV, Excel, Parquet, Arrow, JSON), HDF5 (D4RL, d3rlpy, robomimic, Isaac "
+    "Lab), npz or RLlib recordings; a Minari, LeRobot, RLDS or zarr dataset; minari://ID, d4rl://ID or "
+    "hf://datasets/OWNER/NAME."
+)
+_FORMAT_HELP = (
+    "minari, d4rl, d3rlpy, npz, rllib, lerobot, robomimic, rlds, zarr, parquet, arrow, csv, xlsx, json or jsonl."
 )
 _COLUMN_HELP = (
     "Which columns or arrays play a role: episode, step, time, group, agent, obs, next_obs, action, reward, cost, "
-    "outcome, terminated, truncated, done, start, action_prob, action_logp, action_mask, info or extra. COLUMNS is a "
-    "name, a comma list or a glob; not:NAME inverts a flag. Repeatable."
+    "outcome, terminated, truncated, done, start, success, action_prob, action_logp, action_mask, info or extra. "
+    "COLUMNS is a name, a comma list or a glob; not:NAME inverts a flag. Repeatable."
 )
 
 
@@ -31,9 +35,7 @@ def _option(metavar: str, help: str) -> Any:
 def import_(
     source: Annotated[str, typer.Argument(help=_SOURCE_HELP)],
     name: Name,
-    format: Annotated[
-        str | None, _option("F", "minari, d4rl, d3rlpy, npz, rllib, parquet, arrow, csv, xlsx, json or jsonl.")
-    ] = None,
+    format: Annotated[str | None, _option("F", _FORMAT_HELP)] = None,
     env: Annotated[str | None, _option("ID", "The environment that the data came from.")] = None,
     action_space: Annotated[
         str | None, _option("discrete:N|box:LOW:HIGH", "By default the environment's or the data's.")
@@ -64,6 +66,17 @@ def import_(
         bool, typer.Option("--clip-actions", help="Store actions clipped to their bounds.")
     ] = False,
     actions_normalised: Annotated[bool | None, typer.Option(help="Whether RLlib had normalize_actions on.")] = None,
+    split: Annotated[
+        str | None, _option("NAME", "Of robot data; also a range of episodes, as in 'train[:100]'.")
+    ] = None,
+    image_size: Annotated[str | None, _option("H,W", "Resize every image of robot data.")] = None,
+    no_video: Annotated[bool, typer.Option("--no-video", help="Leave out videos and images.")] = False,
+    only_successes: Annotated[
+        bool, typer.Option("--only-successes", help="Leave out episodes that are not marked as successes.")
+    ] = False,
+    success_reward: Annotated[
+        float | None, _option("R", "Reward the last step of each success, and end it there.")
+    ] = None,
     max_expansion: Annotated[int | None, _option("N", "How many times its size a compressed file may hold.")] = None,
     append: Annotated[
         bool, typer.Option("--append", help="Add new files to the newest version, with its options.")
@@ -109,6 +122,11 @@ def import_(
             time_limit=time_limit,
             clip_actions=clip_actions,
             actions_normalised=actions_normalised,
+            split=split,
+            image_size=image_size,
+            video=not no_video,
+            only_successes=only_successes,
+            success_reward=success_reward,
             max_expansion=max_expansion,
         )
     print_dataset(result if isinstance(result, dict) else result.summary(), as_json)

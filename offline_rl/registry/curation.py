@@ -1,5 +1,6 @@
 """Filters, splits and merges datasets into new versions."""
 
+import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import to_jsonable_python
 
+from offline_rl.cures import column_cure
 from offline_rl.distributed.engine import Engine
 from offline_rl.episodes.spaces import Array
 from offline_rl.episodes.validation import locate_by_episode
@@ -43,14 +45,16 @@ def filter_dataset(
     exclude_ids: Collection[str | int] | None = None,
     since: datetime | str | None = None,
     until: datetime | str | None = None,
+    success: bool | None = None,
     unique: bool = False,
     top: float | None = None,
     engine: Engine = "auto",
 ) -> Dataset:
     """The episodes that meet every condition, as the next version of `name`: by default the dataset's own.
 
-    Bounds are inclusive, except that an episode must start before `until`. `unique` leaves out exact repeats. `top`
-    keeps that fraction, by return, of what the other conditions leave.
+    Bounds are inclusive, except that an episode must start before `until`. `success` goes by the episodes' tag of
+    that name. `unique` leaves out exact repeats. `top` keeps that fraction, by return, of what the other conditions
+    leave.
     """
     parent = open_dataset(dataset)
     episodes = episode_table(parent.index)
@@ -73,6 +77,9 @@ def filter_dataset(
         if listed_ids is not None:
             conditions[key] = [str(listed_ids)] if isinstance(listed_ids, str | int) else list(map(str, listed_ids))
             keep &= _mask_of_ids(episodes, conditions[key], parent) == include
+    if success is not None:
+        keep &= _successes(parent) == success
+        conditions["success"] = success
     if unique:
         keep &= ~episodes["repeated"].to_numpy()
         conditions["unique"] = True
@@ -192,6 +199,18 @@ def _require_column(episodes: pa.Table, column: str, dataset: Dataset) -> pa.Chu
             f"{count:,} of the {len(episodes):,} episodes of {dataset.reference} have no {column.replace('_', ' ')}."
         )
     return episodes[column]
+
+
+def _successes(dataset: Dataset) -> Array:
+    """Whether each episode is marked as a success."""
+    _, first_rows = np.unique(codes(dataset.index["episode_id"]), return_index=True)
+    marks = [json.loads(tags or "{}").get("success") for tags in dataset.index["tags"].take(first_rows).to_pylist()]
+    if unmarked := sum(mark not in (True, False) for mark in marks):
+        raise InputError(
+            f"{unmarked:,} of the {len(marks):,} episodes of {dataset.reference} have no mark of success. Import robot "
+            f"data with {column_cure(success=...)}, or give each episode a tag called success."
+        )
+    return np.array(marks, bool)
 
 
 def _mask_of_ids(episodes: pa.Table, ids: list[str], dataset: Dataset) -> Array:

@@ -41,6 +41,7 @@ _MAY_DIFFER_BY_FILE = (
     "encoding",
     "sheet",
     "actions_normalised",
+    "split",
 )
 
 
@@ -77,7 +78,8 @@ def inspect_source(
     try:
         preview = _preview(source, name, append, engine, options, samples)
     except InputError as error:
-        roles = likely_roles(list(samples), ImportOptions(columns=options.get("columns") or {}).columns)
+        named = ImportOptions(columns=options.get("columns") or {}).columns
+        roles = likely_roles(list(samples), named) if samples.roles is None else samples.roles
         return {"columns": samples, "roles": roles, "preview": None, "error": str(error)}
     return {"columns": samples, "roles": preview["roles"], "preview": preview, "error": None}
 
@@ -95,9 +97,13 @@ def _preview(
         first_new = 0 if written is None or parent is None else min(len(parent.index), len(dataset.index) - 1)
         preview = {
             "roles": {role: names for role, names in roles.items() if names},
-            "rows": dataset.rows(first_new, 0, 5),
+            "rows": [_without_images(row) for row in dataset.rows(first_new, 0, 5)],
         }
         return dataset.summary() | preview | {"name": None, "version": None, "path": None}
+
+
+def _without_images(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: f"{len(value):,} bytes" if isinstance(value, bytes) else value for name, value in row.items()}
 
 
 def _describe_source(source: Any) -> str:
@@ -152,7 +158,7 @@ def _write_source(
         raise InputError(f"{cure(clip_actions=...)} is for continuous actions, but these are choices. Leave it out.")
     if parent is not None:
         opened = _prepare_append(parent, opened, draft)
-    draft.writer.write(opened.parts, opened.decoded_bytes)
+    draft.writer.write(opened.parts, opened.bytes_for_engine)
     index = draft.writer.index()
     stored_count = 0 if parent is None else len(parent.index)
 
@@ -190,6 +196,8 @@ def _with_saved_options(user_options: ImportOptions, origin: dict[str, Any]) -> 
                 f"Leave {cure(**{key: ...})} out, or import everything again without {cure(append=...)}."
             )
     overrides = {key: value for key, value in user_options.non_defaults().items() if key in may_differ}
+    # Which episodes were taken from one source says nothing about the next.
+    overrides.setdefault("split", None)
     resolved = origin.get("resolved", {})
     if resolved.get("columns", {}).get("time"):
         # Format 1 cut its periods in UTC, whatever offset the times had.

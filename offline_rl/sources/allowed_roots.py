@@ -2,14 +2,14 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from offline_rl.allow_lists import Restrictions
 from offline_rl.errors import InputError, NotAllowed
 from offline_rl.fs.paths import AnyPath, locate
 
-_CATALOGUES = ("d4rl", "minari")
+_CATALOGUES = ("d4rl", "minari", "hf")
 
 
 def check_source(source: AnyPath | str) -> None:
@@ -33,6 +33,18 @@ def check_files(source: object, files: Iterable[Path]) -> None:
     restrictions = Restrictions.in_force()
     if restrictions is not None and not all(_is_inside(file, restrictions) for file in files):
         raise NotAllowed(f"{source} holds a link to a place that this server may not read. Remove the link.")
+
+
+def paths_below(folder: Path) -> Iterator[Path]:
+    """The folder and everything in it, through symbolic links. Each path is yielded before it is entered."""
+    yield folder
+    visited = set()
+    for parent, children, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            children.clear()
+            continue
+        visited.add(real)
+        yield from (Path(parent, name) for name in children + files)
 
 
 def _stays_inside(source: AnyPath | str, restrictions: Restrictions) -> bool:

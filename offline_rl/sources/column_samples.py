@@ -14,6 +14,9 @@ _MAX_SHOWN_NUMBERS = 8
 class ColumnSamples(dict[str, list[str]]):
     """Readers fill it in before they assign roles, so that it is there even if the import is then refused."""
 
+    roles: dict[str, list[str]] | None = None
+    """The likely roles, from a reader whose rules for them are not those of tables."""
+
     def add(self, name: str, values: Iterable[Any]) -> None:
         if name not in self:
             self[name] = [_as_text(value) for value in islice(values, SAMPLE_VALUES)]

@@ -19,6 +19,7 @@ import pyarrow as pa
 from offline_rl.errors import InputError
 from offline_rl.sources.size_limits import check_expansion
 
+VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov")
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ": lzma.open,
@@ -61,7 +62,7 @@ def natural_order(text: str) -> list[Any]:
     ]
 
 
-def _is_junk(relative: str) -> bool:
+def is_junk(relative: str) -> bool:
     """Whether this is one of the files that Spark, macOS, Windows and Office leave beside the data."""
     parts = PurePosixPath(relative).parts
     return any(part.startswith((".", "_", "~$")) for part in parts) or parts[-1].lower() in _JUNK_NAMES
@@ -106,7 +107,7 @@ def _files_matching(pattern: Path) -> dict[Path, str]:
 def _short_names(paths: Iterable[Path], root: Path) -> dict[Path, str]:
     """Maps each path, except those of junk files, to its name relative to `root`."""
     names = {path: path.relative_to(root).as_posix() for path in paths}
-    return {path: name for path, name in names.items() if not _is_junk(name)}
+    return {path: name for path, name in names.items() if not is_junk(name)}
 
 
 def _unpack(
@@ -145,7 +146,7 @@ def _unzip(file: SourceFile, scratch: Path, max_expansion: int) -> Iterator[Sour
     with zipfile.ZipFile(file.path) as archive:
         if "[Content_Types].xml" in archive.namelist():
             raise InputError(f"{file.name} is an Office document, but no workbook. Save the table as xlsx or CSV.")
-        members = [member for member in archive.filelist if not member.is_dir() and not _is_junk(member.filename)]
+        members = [member for member in archive.filelist if not member.is_dir() and not is_junk(member.filename)]
         check_expansion(file.name, compressed_bytes, sum(member.file_size for member in members), max_expansion)
         for member in sorted(members, key=lambda member: natural_order(member.filename)):
             name = f"{member.filename} in {file.name}"

@@ -3,7 +3,7 @@
 import re
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,16 @@ from offline_rl.distributed.ray_session import ensure_ray, ray_session
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.fs.paths import AnyPath, locate
+from offline_rl.sources import hub, robot_formats
 from offline_rl.sources.allowed_roots import check_files, check_source
 from offline_rl.sources.arrays.reader import read_array_dict, read_array_files
 from offline_rl.sources.d4rl import catalogue as d4rl_catalogue
-from offline_rl.sources.files import SourceFile, find_files, is_workbook
+from offline_rl.sources.files import SourceFile, find_files, is_junk, is_workbook
 from offline_rl.sources.imported_files import changed_file_error, new_files
 from offline_rl.sources.local_copy import copy_to_scratch
 from offline_rl.sources.minari import reader as minari_reader
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.rlds.tfrecord import starts_a_record
 from offline_rl.sources.rllib.reader import is_rllib_table, read_rllib
 from offline_rl.sources.rllib.repeated_writes import new_writes
 from offline_rl.sources.tables.file_formats import open_streams
@@ -70,38 +72,55 @@ def open_source(
         if opened is None:
             return None
         return replace(opened, environment=entry.environment, reference_scores=entry.scores)
+    if scheme == "hf":
+        snapshot = hub.fetch(str(source))
+        return _open_path(
+            str(source), snapshot.path, snapshot.name_of, options, workspace, imported, download=snapshot.download
+        )
     if scheme in ("http", "https", "ftp"):
         raise InputError(
-            f"Cannot read from {scheme}://. A source is a path, a URI in object storage, minari://ID or d4rl://ID."
+            f"Cannot read from {scheme}://. A source is a path, a URI in object storage, hf://datasets/OWNER/NAME, "
+            "minari://ID or d4rl://ID."
         )
     location = minari_reader.fetch(rest) if scheme == "minari" and rest else locate(source)
     if isinstance(location, Path):
         return _open_path(location, location, str, options, workspace, imported, may_link=scheme != "minari")
-    copy = copy_to_scratch(location, workspace.scratch)
+    copy = copy_to_scratch(location, workspace.scratch, options.video)
     return _open_path(location, copy.path, copy.name_of, options, workspace, imported)
 
 
 def _open_path(
-    path: AnyPath,
+    path: AnyPath | str,
     local: Path,
     name_of: Callable[[Path], str],
     options: ImportOptions,
     workspace: Workspace,
     imported: Sequence[Mapping[str, Any]],
     may_link: bool = False,
+    download: Callable[[Sequence[Path]], None] | None = None,
 ) -> Source | None:
     """`local` is the path itself or its copy, and `name_of` gives the name by which the user knows a file in it.
 
     With `may_link`, symbolic links are checked against the allowed roots. That is for paths that the user named, not
-    for downloads.
+    for downloads. `download` fetches videos that are not there yet.
     """
-    check: Callable[[list[Path]], None] = partial(check_files, path) if may_link else lambda files: None
+    check: Callable[[Iterable[Path]], None] = partial(check_files, path) if may_link else lambda files: None
     if options.format in (None, "minari") and (folder := minari_reader.data_folder(local)):
         check([folder, *folder.rglob("*")])
         workspace.runner.paths.append(folder)
         return minari_reader.read_minari(folder, options)
     if options.format == "minari" and not zipfile.is_zipfile(local):
         raise InputError(f"{path} is not a Minari dataset: it has no data/metadata.json with episodes beside it.")
+
+    if found := robot_formats.find_robot_dataset(local, name_of, check, options, workspace.scratch):
+        format, dataset = found
+        if dataset.archive_bytes is None:
+            dataset = replace(dataset, download=download)
+        robot_data = robot_formats.read_robot_folder(format, dataset, options, workspace, imported)
+        unread = [name for name in dataset.beside if not (is_junk(name) or _NOT_DATA.search(name))]
+        if robot_data is not None and unread:
+            robot_data.warnings.append(f"Only {dataset.name} was read, and not what lies beside it: {listing(unread)}.")
+        return robot_data
 
     all_files = find_files(local, name_of, workspace.scratch, options.max_expansion, check)
     workspace.runner.paths.append(all_files[-1].path)
@@ -116,6 +135,8 @@ def _open_path(
     if {MANIFEST, INDEX} <= {file.short_name.rpartition("/")[2] for file in all_files}:
         raise InputError(f"{path} holds a version that offline-rl stored. It needs no import: use its folder's path.")
     data_files = [file for file in all_files if file not in ignored]
+    if robot_formats.are_robomimic(data_files, options):
+        return robot_formats.read_robomimic(data_files, options, workspace, imported)
     if (
         data_files
         and all(file.head().startswith(b"PAR1") for file in data_files)
@@ -142,6 +163,8 @@ def _detect_container(file: SourceFile) -> str:
     head = file.head(64)
     if not head:
         raise InputError(f"{file.name} is empty.")
+    if starts_a_record(head):
+        raise InputError(f"{file.name} is a TFRecord file. Name the folder that has it and its features.json.")
     if head.startswith(b"PAR1"):
         return "parquet"
     if head.startswith(b"PK\x03\x04"):

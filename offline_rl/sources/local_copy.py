@@ -9,6 +9,7 @@ from pathlib import Path
 
 from offline_rl.errors import InputError
 from offline_rl.fs.remote import RemotePath
+from offline_rl.sources.files import VIDEO_SUFFIXES
 
 _PARALLEL_DOWNLOADS = 8
 _MINARI_FILES = ("metadata.json", "main_data.hdf5")
@@ -26,14 +27,15 @@ class LocalCopy:
         return str(self.root / copy.relative_to(self.folder).as_posix())
 
 
-def copy_to_scratch(source: RemotePath, scratch: Path) -> LocalCopy:
-    """`source` is a file, a folder or a glob."""
+def copy_to_scratch(source: RemotePath, scratch: Path, video: bool = True) -> LocalCopy:
+    """`source` is a file, a folder or a glob. Without `video`, videos are not downloaded."""
     is_file = source.is_file()
     root, files = (source.parent, [source]) if is_file else _list_files(source)
     if is_file and source.name in _MINARI_FILES:
         files = root.files()
     folder = scratch / "source"
     copies = []
+    files = [file for file in files if video or file.suffix not in VIDEO_SUFFIXES]
     for file in files:
         parts = _parts_below(root, file)
         if ".." in parts:

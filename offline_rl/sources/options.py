@@ -12,7 +12,23 @@ from offline_rl.errors import InputError, suggestion
 from offline_rl.settings_base import Settings
 from offline_rl.time_parsing import as_zone, duration_in_microseconds
 
-Format = Literal["minari", "d4rl", "d3rlpy", "npz", "rllib", "parquet", "csv", "jsonl", "json", "xlsx", "arrow"]
+Format = Literal[
+    "minari",
+    "d4rl",
+    "d3rlpy",
+    "npz",
+    "rllib",
+    "parquet",
+    "csv",
+    "jsonl",
+    "json",
+    "xlsx",
+    "arrow",
+    "lerobot",
+    "robomimic",
+    "rlds",
+    "zarr",
+]
 BoundaryRule = Literal["any", "last-terminal", "timeouts"]
 ROLES = (
     "episode",
@@ -30,6 +46,7 @@ ROLES = (
     "truncated",
     "done",
     "start",
+    "success",
     "action_prob",
     "action_logp",
     "action_mask",
@@ -74,6 +91,20 @@ def _valid_encoding(name: str) -> str:
     return name
 
 
+def _valid_image_size(size: object) -> str:
+    text = ",".join(map(str, size)) if isinstance(size, list | tuple) else str(size)
+    if not (match := re.fullmatch(r"\s*([1-9]\d{0,4})\s*[,x]\s*([1-9]\d{0,4})\s*", text)):
+        raise ValueError(f"expected a height and a width, as in 96,128, got {size!r}")
+    return f"{match[1]},{match[2]}"
+
+
+def _not_zero(reward: float) -> float:
+    if not reward:
+        raise ValueError("expected a reward other than 0")
+    return reward
+
+
+ImageSize = Annotated[str, BeforeValidator(_valid_image_size, json_schema_input_type=str | list[int])]
 Patterns = Annotated[
     list[str],
     BeforeValidator(lambda names: [names] if isinstance(names, str) else names, json_schema_input_type=str | list[str]),
@@ -129,6 +160,23 @@ class ImportOptions(Settings):
     """Excel. The worksheet to read. By default every visible one that holds a table."""
     decimal: Literal[".", ","] | None = None
     """CSV. The decimal mark, where that is ambiguous."""
+    split: str | None = None
+    """Robot data. A split or mask, a range of episodes, or both: like `valid`, `[:90]` or `train[:100]`."""
+    video: bool = True
+    """Robot data. Whether videos and images are read."""
+    image_size: ImageSize | None = None
+    """Robot data. The height and width to which every image is resized: like `96,128`."""
+    only_successes: bool = False
+    """Robot data. Whether episodes that are not marked as successes are left out."""
+    success_reward: Annotated[float, AfterValidator(_not_zero)] | None = None
+    """Robot data. Added to the last reward of each episode that is marked as a success, which then terminates."""
+
+    @property
+    def image_shape(self) -> tuple[int, int] | None:
+        if self.image_size is None:
+            return None
+        height, width = self.image_size.split(",")
+        return int(height), int(width)
 
     @property
     def period(self) -> int | None:

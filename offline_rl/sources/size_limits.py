@@ -14,11 +14,11 @@ MAX_CATEGORIES = 10_000
 _FREE_EXPANSION_BYTES = 64 * 2**20
 
 
-def check_expansion(name: object, stored_bytes: int, expanded_bytes: int, max_expansion: int) -> None:
-    """Refuses a decompression bomb."""
-    if expanded_bytes > _FREE_EXPANSION_BYTES + max_expansion * stored_bytes:
+def check_expansion(name: object, stored_bytes: int, expanded_bytes: int, max_expansion: int, factor: int = 1) -> None:
+    """Refuses a decompression bomb. `factor` multiplies the allowance."""
+    if expanded_bytes > _FREE_EXPANSION_BYTES + factor * max_expansion * stored_bytes:
         raise InputError(
-            f"{name} expands from {stored_bytes:,} bytes to over {max_expansion} times that. "
+            f"{name} expands from {stored_bytes:,} bytes to over {factor * max_expansion} times that. "
             f"If it should, raise {cure(max_expansion=...)}."
         )
 

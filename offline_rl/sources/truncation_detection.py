@@ -22,7 +22,8 @@ def find_time_limit(source: Source, runner: TaskRunner) -> int | None:
 
     Returns None if the longest episodes end in an outcome, as a course of treatment does: those are real terminals.
     """
-    tables = runner.run([partial(_endings, part) for part in source.parts], source.decoded_bytes)
+    parts = source.reward_parts or source.parts
+    tables = runner.run([partial(_endings, part) for part in parts], source.bytes_for_engine)
     table = pa.concat_tables([_ENDINGS.empty_table(), *tables])
     lengths, terminated, last_change, mean_change = (table[name].to_numpy() for name in _ENDINGS.names)
     if not len(lengths) or (limit := likely_time_limit(lengths, terminated)) is None:

@@ -39,5 +39,14 @@ class Source:
     """Whether the episodes' ids are the user's, not generated ones."""
     one_end_flag: bool = False
     """Whether the source has a single done flag, which does not tell terminations from time limits."""
+    reward_parts: Sequence[SourcePart] = ()
+    """The same episodes with only their rewards and ends, where that is much cheaper to read."""
+    prefers_one_process: bool = False
+    """Whether the `auto` engine stays local at any size, because every worker would hold an episode of images."""
     spaces: Mapping[str, AgentSpaces] = field(default_factory=dict)
     """The spaces of the blocks that the parts yield, by agent."""
+
+    @property
+    def bytes_for_engine(self) -> int:
+        """The size by which the `auto` engine is chosen."""
+        return 0 if self.prefers_one_process else self.decoded_bytes

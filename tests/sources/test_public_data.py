@@ -50,6 +50,23 @@ def test_a_bench_heaters_runs_are_one_episode_each():
     assert (summary["episodes"], summary["steps"], summary["mean_return"]) == (12, 10_807, None)
 
 
+@pytest.mark.parametrize(
+    ("file", "split", "counts"),
+    [
+        ("pusht.zarr.zip", None, (206, 25_650, None)),
+        ("bridge_rlds", None, (25, 250, 0)),
+        ("bridge_rlds", "val", (25, 250, 0)),
+    ],
+)
+def test_robot_demonstrations_import_with_their_known_counts(file, split, counts):
+    if not (FOLDER / "robots" / file).exists():
+        pytest.skip(f"{file} is not in OFFLINE_RL_TEST_DATA")
+    dataset = orl.import_dataset(FOLDER / "robots" / file, name="robot", split=split)
+    summary = dataset.summary()
+    assert (summary["episodes"], summary["steps"], summary["mean_return"]) == counts
+    assert not warned(dataset, "missed reset")
+
+
 def test_a_bandit_log_goes_from_import_to_a_report_with_estimates(cli, tmp_path):
     file = FOLDER / "tables/obd_bts_men.csv"
     if not file.exists():

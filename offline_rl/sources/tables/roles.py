@@ -52,7 +52,11 @@ _ALIASES = {
 
 def assign_roles(names: Sequence[str], user_columns: Mapping[str, list[str]]) -> dict[str, list[str]]:
     """Returns the columns of each role that has any. An inverted flag keeps its `not:` prefix."""
-    roles = {role: _match_patterns(names, role, patterns) for role, patterns in user_columns.items()}
+    if any(user_columns.get("success", [])):
+        raise InputError(
+            f"The role success is for robot data. Here, keep such a column with {column_cure(outcome=...)}."
+        )
+    roles = {role: match_patterns(names, role, patterns) for role, patterns in user_columns.items()}
     for pair in _ALTERNATIVES:
         if all(roles.get(role) for role in pair):
             raise InputError(f"Give either {pair[0]} or {pair[1]}, not both.")
@@ -83,7 +87,7 @@ def likely_roles(names: Sequence[str], user_columns: Mapping[str, list[str]]) ->
         taken = {name.removeprefix(INVERTED) for columns in roles.values() for name in columns}
         with suppress(InputError):
             if role in user_columns:
-                roles[role] = _match_patterns(names, role, user_columns[role])
+                roles[role] = match_patterns(names, role, user_columns[role])
             elif not any(role in pair and any(map(roles.get, pair)) for pair in _ALTERNATIVES):
                 roles[role] = _match_aliases([name for name in names if name not in taken], role, names)
     return {role: columns for role, columns in roles.items() if columns}
@@ -116,7 +120,7 @@ def pair_next_obs(observations: list[str], successors: list[str]) -> dict[str, s
     return dict(zip(observations, successors, strict=False))
 
 
-def _match_patterns(names: Sequence[str], role: str, patterns: list[str]) -> list[str]:
+def match_patterns(names: Sequence[str], role: str, patterns: list[str]) -> list[str]:
     by_key = {column_key(name): name for name in names}
     single_patterns = []
     for pattern in patterns:

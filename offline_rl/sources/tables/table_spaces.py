@@ -90,7 +90,7 @@ def table_spaces(
     numeric = [field.name for field in layout.fields if field.numeric]
     packed = [column_key(name) for field in layout.fields if field.name == PACKED_LEAF for name in field.columns]
     naming = TableNaming({role: layout.roles[role] for role in named}, vocabularies, numeric, packed)
-    observation, action = _nest(leaf_spaces, "obs", declared.tuples), _nest(leaf_spaces, "action", declared.tuples)
+    observation, action = nest(leaf_spaces, "obs", declared.tuples), nest(leaf_spaces, "action", declared.tuples)
     return AgentSpaces(observation, action, naming), warnings
 
 
@@ -179,14 +179,14 @@ def check_mask_width(layout: ColumnLayout, spaces: AgentSpaces) -> None:
             raise InputError(f"The action mask has {flags} flags, which does not fit {describe(spaces.action)}.")
 
 
-def _nest(leaf_spaces: Mapping[str, Leaf], role: str, tuples: bool) -> Space:
+def nest(leaf_spaces: Mapping[str, Leaf], role: str, tuples: bool = False) -> Space:
     """Builds the nested space of `role` from leaves with dotted names."""
     if role in leaf_spaces:
         return leaf_spaces[role]
     keys = dict.fromkeys(
         name.removeprefix(f"{role}.").partition(".")[0] for name in leaf_spaces if name.startswith(f"{role}.")
     )
-    subspaces: dict[str, Any] = {unquote(key): _nest(leaf_spaces, f"{role}.{key}", tuples) for key in keys}
+    subspaces: dict[str, Any] = {unquote(key): nest(leaf_spaces, f"{role}.{key}", tuples) for key in keys}
     positions = [str(position) for position in range(len(subspaces))]
     return (
         Tuple([subspaces[position] for position in positions])

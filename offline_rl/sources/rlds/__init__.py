@@ -1,0 +1,1 @@
+"""Reads RLDS datasets from their TFRecord files, without TensorFlow."""

@@ -1,0 +1,1 @@
+"""The path that robot formats share: from their keys to roles, and from there to episodes."""

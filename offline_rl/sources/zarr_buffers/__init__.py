@@ -1,0 +1,1 @@
+"""Reads the zarr replay buffers of Diffusion Policy and its descendants."""

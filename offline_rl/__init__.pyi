@@ -8,6 +8,8 @@ from .algorithms.base import Step as Step
 from .algorithms.base import frozen as frozen
 from .algorithms.bc import BC as BC
 from .algorithms.cql import CQL as CQL
+from .algorithms.flow_bc import FlowBC as FlowBC
+from .algorithms.fql import FQL as FQL
 from .algorithms.iql import IQL as IQL
 from .algorithms.marwil import MARWIL as MARWIL
 from .algorithms.rebrac import ReBRAC as ReBRAC
@@ -19,10 +21,12 @@ from .config.job_file import load_job as load_job
 from .connectors.action_pieces import ChooseAction as ChooseAction
 from .connectors.action_pieces import ClipActions as ClipActions
 from .connectors.action_pieces import UnsquashActions as UnsquashActions
+from .connectors.angles import SinCosAngles as SinCosAngles
 from .connectors.batch import History as History
 from .connectors.batch import Sequences as Sequences
 from .connectors.history_pieces import FrameStacking as FrameStacking
 from .connectors.history_pieces import PreviousActionsAndRewards as PreviousActionsAndRewards
+from .connectors.image_shift import RandomShift as RandomShift
 from .connectors.module_pipelines import Connectors as Connectors
 from .connectors.observation_pieces import FlattenObservations as FlattenObservations
 from .connectors.observation_pieces import InfoToObservation as InfoToObservation
@@ -32,6 +36,7 @@ from .connectors.piece import InputPiece as InputPiece
 from .connectors.piece import Setup as Setup
 from .connectors.piece import TargetPiece as TargetPiece
 from .connectors.pipeline import Pipeline as Pipeline
+from .connectors.relative_actions import RelativeActions as RelativeActions
 from .connectors.target_pieces import NStep as NStep
 from .connectors.target_pieces import OutcomePenalty as OutcomePenalty
 from .connectors.target_pieces import Returns as Returns

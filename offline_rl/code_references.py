@@ -15,6 +15,7 @@ from pydantic import ValidationError, validate_call
 from offline_rl.allow_lists import check_code, is_within
 from offline_rl.cures import cure
 from offline_rl.errors import InputError, suggestion
+from offline_rl.extras import install_advice
 from offline_rl.settings_base import explain
 
 Arguments = ParamSpec("Arguments")
@@ -69,9 +70,8 @@ def import_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"Cannot import {name!r}: {error}. Install it, or run from its folder, or add that to PYTHONPATH."
-        ) from None
+        advice = install_advice(error) or "Install it, or run from its folder, or add that to PYTHONPATH."
+        raise InputError(f"Cannot import {name!r}: {error}. {advice}") from None
 
 
 def resolve(reference: str) -> Any:

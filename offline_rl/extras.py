@@ -5,6 +5,8 @@ from types import ModuleType
 
 from offline_rl.errors import InputError
 
+_ENVIRONMENT_EXTRAS = {"mujoco": "mujoco", "pettingzoo": "pettingzoo", "mpe2": "pettingzoo"}
+
 
 def require_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Imports `module`, or says how to install it. `purpose` starts the sentence, as in "Decoding video"."""
@@ -14,3 +16,9 @@ def require_extra(module: str, extra: str, purpose: str) -> ModuleType:
         raise InputError(
             f"{purpose} needs the {extra} extra ({error}). Install it with: pip install 'offline-rl[{extra}]'"
         ) from None
+
+
+def install_advice(error: BaseException) -> str | None:
+    """For an error that an environment's import raised, if one of our extras has what it lacks."""
+    extra = _ENVIRONMENT_EXTRAS.get(error.name or "") if isinstance(error, ImportError) else None
+    return None if extra is None else f"It needs the {extra} extra. Install it with: pip install 'offline-rl[{extra}]'"

@@ -56,7 +56,7 @@ class ServiceSettings(BaseModel, frozen=True):
         if self.token is not None and (len(self.token) < _MIN_TOKEN_LENGTH or not self.token.isascii()):
             raise orl.InputError(f"{TOKEN_VARIABLE} must have at least {_MIN_TOKEN_LENGTH} characters, all ASCII.")
         for root in self.roots:
-            if (root.endswith("://") and root not in ("d4rl://", "minari://")) or root.startswith("file://"):
+            if (root.endswith("://") and root not in ("d4rl://", "minari://", "hf://")) or root.startswith("file://"):
                 raise orl.InputError(f"--allow-root {root} must be a folder, or a URI with a bucket.")
             if "://" not in root and not (root and Path(root).expanduser().is_dir()):
                 raise orl.InputError(f"--allow-root {root} is not a folder.")

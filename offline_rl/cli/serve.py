@@ -14,7 +14,7 @@ def serve(
         typer.Option(
             "--allow-root",
             metavar="DIR",
-            help="A folder or URI prefix to import from; d4rl:// or minari:// for their downloads. Repeatable.",
+            help="A folder or URI prefix to import from; d4rl://, minari:// or hf:// for their downloads. Repeatable.",
         ),
     ] = None,
     modules: Annotated[

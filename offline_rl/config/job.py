@@ -9,6 +9,7 @@ from pydantic import (
     FiniteFloat,
     NonNegativeInt,
     PlainSerializer,
+    PositiveFloat,
     PositiveInt,
     StringConstraints,
     model_validator,
@@ -98,7 +99,7 @@ class EvaluationSettings(Settings):
     holdout: Annotated[Holdout, BeforeValidator(_as_holdout)] = None
     """Logged episodes to judge the policy by: a fraction of the dataset, `{last: 28d}` of it, or another dataset."""
     rank_by: Literal["auto", "return", "gain", "fqe", "dr", "wis", "pdis", "is", "loss"] = "auto"
-    """What picks `best/` and ranks a sweep. `auto` is `return`, else `fqe` (`gain` for a running log), else `loss`."""
+    """What picks `best/`, and if set ranks a sweep. `auto` is `return`, else `fqe` (or `gain`), else `loss`."""
     estimates: EstimateSettings = EstimateSettings()
 
     @model_validator(mode="after")
@@ -136,6 +137,8 @@ class Job(Settings):
     """`NAME`, `NAME@3` or the path or URI of a version's folder."""
     fingerprint: str | None = None
     """If set, a dataset with any other content is refused."""
+    mix: dict[Location, PositiveFloat] = {}
+    """More datasets to draw batches from, each with its weight. `dataset` has the weight 1, and alone is judged by."""
     algorithm: Annotated[
         Algorithm,
         BeforeValidator(as_algorithm, json_schema_input_type=str | Spec),
@@ -163,7 +166,7 @@ class Job(Settings):
     ] = []
     """Each as `module:Class` or `{type: module:Class, ...}`."""
     init: Location | None = None
-    """A run, or a promoted policy, to start from. It applies to every module that has no `init` of its own."""
+    """A run or a promoted policy to start from, by folder or name. It applies to modules without their own."""
     modules: dict[Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")], ModuleSettings] = {}
     """By name. Without any, agents with the same spaces share a module."""
     sweep: SweepSettings | None = None

@@ -1,10 +1,11 @@
 """Training batches, the output of the learner pipeline. docs/algorithms.md lists the keys, shapes and units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from offline_rl.episodes.spaces import map_values
@@ -51,6 +52,11 @@ def tensors_in(batch: Batch) -> list[Tensor]:
 def stack_batches(batch: Batch, count: int) -> Batch:
     """Views the batch's rows as `count` equal batches along a new first axis."""
     return map_tensors(lambda tensor: tensor.unflatten(0, (count, -1)), batch)
+
+
+def concatenate_batches(batches: Sequence[Batch], axis: int) -> Batch:
+    joined = (torch.cat(tensors, axis) for tensors in zip(*map(tensors_in, batches), strict=True))
+    return map_tensors(lambda _: next(joined), batches[0])
 
 
 def unstack_batch(stacked: Batch) -> list[Batch]:

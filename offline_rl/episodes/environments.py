@@ -12,6 +12,7 @@ from offline_rl.cures import cure
 from offline_rl.episodes.episode import SINGLE_AGENT
 from offline_rl.episodes.spaces import AgentSpaces
 from offline_rl.errors import InputError
+from offline_rl.extras import install_advice
 from offline_rl.secret_redaction import HIDDEN, hide_arguments
 
 WRAPPERS = "gymnasium_wrappers"
@@ -70,7 +71,8 @@ def make_environment(name: str, arguments: Mapping[str, Any]) -> Any:
                     raise ValueError(f"{wrapper!r} is not one of {', '.join(REPEATABLE_WRAPPERS)}")
                 env = getattr(gym.wrappers, wrapper)(env, **options)
     except (gym.error.Error, ImportError) as error:
-        raise EnvironmentUnavailable(f"Cannot make the environment {name!r}: {error}") from None
+        cause = install_advice(error.__cause__ or error) or error
+        raise EnvironmentUnavailable(f"Cannot make the environment {name!r}: {cause}") from None
     except (TypeError, ValueError, KeyError, AssertionError) as error:
         if not arguments and not isinstance(error, TypeError):
             raise

@@ -9,6 +9,7 @@ import torch
 from pydantic import FiniteFloat
 
 from offline_rl.config.job import EvaluationSettings
+from offline_rl.distributed.cpu_limit import limit_torch_threads
 from offline_rl.errors import warn
 from offline_rl.evaluation.limits import Limits
 from offline_rl.evaluation.off_policy.evaluator import OffPolicyEvaluator
@@ -75,6 +76,7 @@ def judging_setup(
     settings = EstimateSettings(
         **settings.model_dump() | {key: value for key, value in arguments.items() if value is not None}
     )
+    limit_torch_threads()
     memory = memory_bytes(resources.memory)
     # The run may have been trained on a GPU that this machine lacks.
     use_gpu = resources.device != "cpu" and torch.cuda.is_available()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from offline_rl.distributed.cpu_limit import limit_torch_threads
 from offline_rl.distributed.ray_session import cluster_address, ensure_ray
 from offline_rl.errors import InputError
 from offline_rl.learning.settings import ResourceSettings
@@ -28,6 +29,7 @@ class Hardware:
 
     @classmethod
     def find(cls, resources: ResourceSettings) -> "Hardware":
+        limit_torch_threads()
         name = resources.device
         if not is_remote(resources):
             return cls(resources, False, _local_device(name))

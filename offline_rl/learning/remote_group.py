@@ -7,7 +7,7 @@ from offline_rl.distributed.worker_group import WorkerGroup, WorkerState
 from offline_rl.learning.checkpoint import TrainingState
 from offline_rl.learning.local_group import LocalLearnerGroup
 from offline_rl.learning.worker import LearnerSpec, LearnerWorker, WorkerReport
-from offline_rl.loading.data_loader import DataLoader
+from offline_rl.loading.mixed_loader import loader_for
 from offline_rl.loading.read_plan import RankInfo
 
 _SECONDS_PER_COMMAND = 0.5
@@ -40,7 +40,7 @@ def _start(state: WorkerState, spec: LearnerSpec, resumed: TrainingState | None)
     state.close()
     rank_info = RankInfo(state.rank, state.world_size)
     loaders = {
-        name: DataLoader(module.data, state.device, rank_info, spec.training.batch_size)
+        name: loader_for(module.data, state.device, rank_info, spec.training.batch_size)
         for name, module in spec.trainable_modules.items()
     }
     worker = state.enter_context(LearnerWorker(spec, loaders, rank_info, state.device, resumed))

@@ -106,8 +106,18 @@ class DataLoader:
             ensure_ray()
         self.preload()
         plan = replace(self._plan, seed=seed)
-        samples = len(plan.rank_info.share_of(self.spec.samples_in(batch_size)))
-        yield from prefetched(self._chunks(plan, samples, start, epochs), ahead=2, device=self.device)
+        chunks = self._chunks(plan, self.samples_of_rank(batch_size), start, epochs)
+        yield from prefetched(chunks, ahead=2, device=self.device)
+
+    def samples_of_rank(self, batch_size: int) -> int:
+        return len(self._plan.rank_info.share_of(self.spec.samples_in(batch_size)))
+
+    def batches_per_chunk(self, samples: int) -> int:
+        return min(max(1, CHUNK_BYTES // (samples * self._batch_maker.sample_bytes)), _MAX_BATCHES_PER_CHUNK)
+
+    def position_after(self, batches: int, batch_size: int, seed: int) -> ReadPosition:
+        """Where `chunks` is once it has served so many, worked out without reading."""
+        return replace(self._plan, seed=seed).position_after(batches, self.samples_of_rank(batch_size))
 
     def _pools(
         self, plan: ReadPlan, start: ReadPosition, epochs: int | None
@@ -145,7 +155,7 @@ class DataLoader:
     ) -> Iterator[Chunk]:
         """All batches of a chunk are gathered, and go through the pieces, in one call."""
         epoch, group, served = position
-        per_chunk = min(max(1, CHUNK_BYTES // (samples * self._batch_maker.sample_bytes)), _MAX_BATCHES_PER_CHUNK)
+        per_chunk = self.batches_per_chunk(samples)
         order = upload({"order": plan.batches(epoch, group, len(starts), samples)}, self.device)["order"]
         # A resumed run gets the same chunks, since a batch's place in memory can change how sums round.
         for first in range(served - served % per_chunk, len(order), per_chunk):

@@ -1,9 +1,9 @@
 """An immutable description of what one module trains on. Each learner makes a `DataLoader` of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +22,24 @@ from offline_rl.loading.batching import BatchMaker
 from offline_rl.loading.category_dropout import CategoryDropout
 from offline_rl.loading.episode_selection import EpisodeSelection
 from offline_rl.loading.read_plan import RankInfo
-from offline_rl.loading.row_decoding import row_format
+from offline_rl.loading.row_decoding import RowFormat, common_format, row_format
 from offline_rl.loading.shard_reader import ShardReader
+from offline_rl.loading.shards import SampleContext
 from offline_rl.loading.trajectory_sums import TrajectorySums
 from offline_rl.storage.dataset import Dataset
+
+
+class MixedDataset(NamedTuple):
+    """A dataset that is drawn from beside the first, whose own weight is 1."""
+
+    dataset: Dataset
+    weight: float
+
+
+class MixedPart(NamedTuple):
+    weight: float
+    reader: ShardReader
+    sums: TrajectorySums
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,23 @@ class DataSpec:
     batch_maker: BatchMaker
     reader: ShardReader
     sums: TrajectorySums
+    mixed: tuple[MixedPart, ...] = ()
+    """The other datasets. They go through the same pieces."""
+
+    @property
+    def weights(self) -> list[float]:
+        return [1.0, *(part.weight for part in self.mixed)]
+
+    def parts(self) -> list[Self]:
+        """A spec of each dataset alone."""
+        others = [replace(self, reader=part.reader, sums=part.sums, mixed=()) for part in self.mixed]
+        return [replace(self, mixed=()), *others]
+
+    def map_parts(self, change: Callable[[Self], Self]) -> Self:
+        first, *others = map(change, self.parts())
+        weights = self.weights[1:]
+        mixed = (MixedPart(weight, other.reader, other.sums) for weight, other in zip(weights, others, strict=True))
+        return replace(first, mixed=tuple(mixed))
 
     @property
     def engine(self) -> str:
@@ -56,7 +87,7 @@ class DataSpec:
         return math.ceil(batch_size / self.batch_maker.length)
 
     def for_remote_learners(self, world_size: int) -> Self:
-        return replace(self, reader=self.reader.for_remote_learners(world_size))
+        return self.map_parts(lambda part: replace(part, reader=part.reader.for_remote_learners(world_size)))
 
 
 def describe_data(
@@ -75,6 +106,7 @@ def describe_data(
     trains_other: bool = False,
     input_action_space: Space | None = None,
     chunk: ActionChunk = SINGLE_ACTION,
+    mixed: Sequence[MixedDataset] = (),
 ) -> DataSpec:
     """Builds copies of the pieces, and checks all that can be checked without reading a data file.
 
@@ -86,7 +118,9 @@ def describe_data(
     pipelines = (
         Connectors(defaults=["learner"]) if connectors is None else make_connectors(connectors, spaces, DEFAULTS)
     )
-    pool_format = row_format(dataset, agents, pipelines.reads, selection)
+    sources = [(dataset, selection)]
+    sources += [(other, EpisodeSelection(np.ones(len(other.index), bool), spaces)) for other, _ in mixed]
+    pool_format = common_format([row_format(source, agents, pipelines.reads, chosen) for source, chosen in sources])
     if "reward" not in pool_format.columns:
         pipelines.drop_unneeded_targets(())
     shapes = {name: pool_format.columns[name][1] for name in pipelines.reads}
@@ -94,17 +128,37 @@ def describe_data(
     pipelines.build(setup, look_back, input_action_space)
     pipelines.requires_grad_(False)
 
+    has_open_ends = any(_has_open_ends(source, chosen, agents) for source, chosen in sources)
+    dropout = CategoryDropout(spaces) if trains_other and spaces.naming.other_codes() else None
+    batch_maker = BatchMaker(pipelines, sequences, pool_format.row_bytes, has_open_ends, next_actions, dropout)
+    views = [chosen.apply_to(source) for source, chosen in sources]
+    reader, *others = _readers(views, pool_format, batch_maker.context, memory, engine)
+    parts = tuple(
+        MixedPart(weight, other, TrajectorySums(batch_maker, other.shards))
+        for (_, weight), other in zip(mixed, others, strict=True)
+    )
+    return DataSpec(agents, spaces, pipelines, batch_maker, reader, TrajectorySums(batch_maker, reader.shards), parts)
+
+
+def _has_open_ends(dataset: Dataset, selection: EpisodeSelection, agents: list[str]) -> bool:
     index = dataset.index.filter(selection.mask)
     ends = index.filter(pc.is_in(index["agent"], pa.array(agents)))["end"]
     if len(ends) == 0:
         raise InputError(f"None of the chosen episodes has the agent {agents[0]!r}.")
-    has_open_ends = pc.any(pc.not_equal(ends, "terminated")).as_py()
-    dropout = CategoryDropout(spaces) if trains_other and spaces.naming.other_codes() else None
-    batch_maker = BatchMaker(pipelines, sequences, pool_format.row_bytes, has_open_ends, next_actions, dropout)
-    reader = ShardReader.of(selection.apply_to(dataset), pool_format, batch_maker.context, memory, engine)
-    # Raises now, before anything is read, if the memory budget is too small.
-    reader.plan(RankInfo())
-    return DataSpec(agents, spaces, pipelines, batch_maker, reader, TrajectorySums(batch_maker, reader.shards))
+    return bool(pc.any(pc.not_equal(ends, "terminated")).as_py())
+
+
+def _readers(
+    datasets: Sequence[Dataset], pool_format: RowFormat, context: SampleContext, memory: int, engine: Engine
+) -> list[ShardReader]:
+    """They share the memory equally, except that the small ones leave what they do not need to the others."""
+    readers = {}
+    for number, dataset in sorted(enumerate(datasets), key=lambda entry: entry[1].manifest.statistics.steps):
+        budget = memory // (len(datasets) - len(readers))
+        readers[number] = reader = ShardReader.of(dataset, pool_format, context, budget, engine)
+        # Raises now, before anything is read, if the memory budget is too small.
+        memory -= min(budget, sum(reader.plan(RankInfo()).shard_bytes))
+    return [readers[number] for number in range(len(datasets))]
 
 
 def _matching_agents(dataset: Dataset, patterns: str | Sequence[str]) -> list[str]:

@@ -10,6 +10,7 @@ from offline_rl.connectors.module_pipelines import Connectors
 from offline_rl.connectors.piece import EpisodePiece
 from offline_rl.loading.data_loader import DataLoader
 from offline_rl.loading.data_spec import DataSpec
+from offline_rl.loading.mixed_loader import loader_for
 
 
 def fit_pieces(
@@ -22,7 +23,7 @@ def fit_pieces(
 
     If given, `fitted` supplies the state of the input and action pieces, and `target_state` that of the others.
     """
-    loader = DataLoader(spec, device)
+    loader = loader_for(spec, device)
     connectors = spec.connectors
     if fitted is not None:
         connectors.env_to_module.load_state_dict(fitted.env_to_module.state_dict())
@@ -34,7 +35,13 @@ def fit_pieces(
         if existing_state is None:
             sees_chunks = stage.inverted and spec.batch_maker.chunk_length > 1
             stage.piece.fit(partial(loader.every_action_chunk if sees_chunks else loader.every_step, index))
-        if isinstance(stage.piece, EpisodePiece) and spec.reader.has_segments:
-            spec = replace(spec, sums=spec.sums.with_cuts_of(index, spec.reader.segment_pools(device)))
-            loader = DataLoader(spec, device)
+        if isinstance(stage.piece, EpisodePiece) and any(part.reader.has_segments for part in spec.parts()):
+            spec = spec.map_parts(partial(_with_cuts, index, device))
+            loader = loader_for(spec, device)
     return loader
+
+
+def _with_cuts(stage: int, device: torch.device, spec: DataSpec) -> DataSpec:
+    if not spec.reader.has_segments:
+        return spec
+    return replace(spec, sums=spec.sums.with_cuts_of(stage, spec.reader.segment_pools(device)))

@@ -90,6 +90,20 @@ class ReadPlan:
         order = np.random.default_rng([self.seed, 1, epoch, group, self.rank_info.rank]).permutation(samples)
         return np.resize(order, (math.ceil(samples / batch_size), batch_size))
 
+    def position_after(self, batches: int, batch_size: int) -> ReadPosition:
+        epoch = 0
+        while True:
+            samples = [sum(stop - start for _, start, stop in group) for group in self.shard_groups(epoch)]
+            # Beside other learners, a group without samples serves one batch of padding.
+            counts = [max(math.ceil(count / batch_size), self.rank_info.world_size > 1) for count in samples]
+            if self.resident:
+                return ReadPosition(batches // counts[0], 0, batches % counts[0])
+            for group, count in enumerate(counts):
+                if batches < count:
+                    return ReadPosition(epoch, group, batches)
+                batches -= count
+            epoch += 1
+
     def _bytes(self, slices: list[ShardSlice]) -> int:
         return sum(self.shard_bytes[shard_slice.shard_index] for shard_slice in slices)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -82,6 +82,14 @@ def row_format(dataset: Dataset, agents: Sequence[str], reads: Sequence[str], se
             raise InputError(f"A connector piece reads {name!r}, but its values differ in shape: {sorted(shapes)}.")
         columns[name] = (np.dtype(np.float32), shapes.pop())
     return RowFormat(tuple(agents), columns, spaces)
+
+
+def common_format(formats: Sequence[RowFormat]) -> RowFormat:
+    """For datasets that share batches. A missing reward or mask has a meaning, but a missing probability has none."""
+    columns = {name: column for one_format in formats for name, column in one_format.columns.items()}
+    if not all("action_logp" in one_format.columns for one_format in formats):
+        columns.pop("action_logp", None)
+    return replace(formats[0], columns=columns)
 
 
 def decode(shards: Sequence[Shard], pool_format: RowFormat) -> pa.Table:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Collection, Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from offline_rl.cures import cure
 from offline_rl.episodes.source_table_naming import CATEGORY_BLANKS
 from offline_rl.episodes.spaces import leaves
 from offline_rl.errors import InputError, OfflineRLError, suggestion, warn
+from offline_rl.extras import require_extra
 from offline_rl.fs.atomic import write_atomically
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.policy.module_policy import ModulePolicy
@@ -43,8 +43,8 @@ def export_policy(
     policy: Any, out: AnyPath | str, *, module: str | None = None, allow: Collection[str] = (), force: bool = False
 ) -> ExportedModel:
     """Writes one module as ONNX, with its connectors inside. `policy` is a Policy, a run or as for `load_policy`."""
-    if missing := [name for name in ("onnx", "onnxruntime", "onnxscript") if find_spec(name) is None]:
-        raise InputError(f"Exporting needs more packages: pip install {' '.join(missing)}")
+    for package in ("onnx", "onnxruntime", "onnxscript"):
+        require_extra(package, "onnx", "Exporting")
     path = locate(out).resolve()
     if path.suffix != ".onnx" or path.is_dir():
         raise InputError(f"A policy is exported to a file whose name ends in .onnx, not to {path}.")

@@ -150,10 +150,9 @@ def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
     location = locate(path)
     if not any((candidate / DESCRIPTION).is_file() for candidate in (location, location / "policy")):
         # Imported here, so that loading a folder needs no database.
-        from offline_rl.registry.promoted_policies import promoted_unless_path
+        from offline_rl.registry.promoted_policies import folder_named_by
 
-        if (promoted := promoted_unless_path(path)) is not None:
-            location = promoted.path
+        location = folder_named_by(path) or location
     folder = next(
         (candidate for candidate in (location, location / "policy") if (candidate / DESCRIPTION).is_file()), None
     )

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from offline_rl.errors import InputError, NotFound, suggestion
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.registry.home import folder_at, location_of, storage_folder
+from offline_rl.registry.run_queries import run_called
 from offline_rl.registry.schema import policy_versions, training_registry
 from offline_rl.registry.version_queries import NAME, check_name
 
@@ -74,11 +75,13 @@ def find_policy(reference: str) -> PromotedPolicy:
     return current
 
 
+def _is_stored_at(place: AnyPath | str) -> bool:
+    return any((locate(place) / name).is_file() for name in ("policy.json", "run.json", "policy/policy.json"))
+
+
 def promoted_unless_path(place: AnyPath | str) -> PromotedPolicy | None:
     """The promoted policy of that name, if there is one. A run's or a policy's folder of that name comes first."""
-    folder = locate(place)
-    is_stored_there = any((folder / name).is_file() for name in ("policy.json", "run.json", "policy/policy.json"))
-    if is_stored_there or not _REFERENCE.fullmatch(str(place)):
+    if _is_stored_at(place) or not _REFERENCE.fullmatch(str(place)):
         return None
     try:
         return find_policy(str(place))
@@ -86,6 +89,14 @@ def promoted_unless_path(place: AnyPath | str) -> PromotedPolicy | None:
         if "@" in str(place):
             raise
         return None
+
+
+def folder_named_by(place: AnyPath | str) -> AnyPath | None:
+    """The folder of the promoted policy, or else of the run, that has this name. None if `place` is itself one."""
+    if (promoted := promoted_unless_path(place)) is not None:
+        return promoted.path
+    run = run_called(place) if isinstance(place, str) and not _is_stored_at(place) else None
+    return None if run is None else run.path
 
 
 def list_policies(name: str | None = None) -> list[PromotedPolicy]:

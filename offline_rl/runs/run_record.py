@@ -52,7 +52,7 @@ class RunRecord(BaseModel):
     """A digest of which episode has which id. None in runs of format 1."""
     terms: VerdictTerms = VerdictTerms()
     ancestors: list[TrainingSet] | None = None
-    """The training sets of the runs that it was initialised from. None in runs of format 1."""
+    """What else it has learned from: its `mix`, and the data of the runs it started from. None in runs of format 1."""
     modules: dict[str, dict[str, Any]]
     software: dict[str, str]
     warnings: list[str] = []

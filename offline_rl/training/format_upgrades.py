@@ -60,7 +60,7 @@ def with_stored_defaults(job: Job, stored: dict[str, Any]) -> tuple[Job, dict[st
     algorithm = job.algorithm
     fields = type(algorithm).model_fields
     new_defaults = {key: fields[key].default for key in _ADDED_TO_ALGORITHMS if key in fields}
-    added_keys: dict[str, Any] = {"fallback": False, "limits": {}, "action_chunk": None}
+    added_keys: dict[str, Any] = {"fallback": False, "limits": {}, "action_chunk": None, "mix": {}}
     stored = added_keys | stored | {"algorithm": new_defaults | old_defaults | stored["algorithm"]}
     inherited = {key: stored["algorithm"][key] for key in old_defaults.keys() - algorithm.model_fields_set}
     if isinstance(algorithm, Auto) and algorithm.among is None:
@@ -80,7 +80,7 @@ def as_format_1(job: Job) -> dict[str, Any]:
     """The job as format 1 wrote it, by which a sweep of that format recognises its finished trials."""
     document = job.model_dump(mode="json", fallback=repr)
     added_settings: list[tuple[Settings, dict[str, Any], Sequence[str]]] = [
-        (job, document, ["fallback", "limits", "action_chunk"]),
+        (job, document, ["fallback", "limits", "action_chunk", "mix"]),
         (job.algorithm, document["algorithm"], _ADDED_TO_ALGORITHMS),
         (job.evaluation.estimates, document["evaluation"]["estimates"], ["max_seconds"]),
         (job.training, document["training"], ["compile"]),

@@ -36,7 +36,11 @@ def run_in_parallel(
     A trial whose process dies is retried, and resumes from its checkpoint. `on_wait` is called about once a second.
     """
     ensure_ray()
-    paths = [home_folder(), folder, *{open_dataset(job.dataset).path for job in jobs.values()}]
+    paths = [
+        home_folder(),
+        folder,
+        *{open_dataset(name).path for job in jobs.values() for name in (job.dataset, *job.mix)},
+    ]
     node_selector = {NODE_LABEL: f"in({','.join(find_placement('ray', paths).nodes)})"}
     reservations = {}
     max_running = settings.at_once or len(trials)

@@ -38,6 +38,7 @@ from offline_rl.runs.writer import RunWriter
 from offline_rl.secret_redaction import hide_in_document
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.format_upgrades import with_stored_defaults
+from offline_rl.training.mixed_datasets import mixed_training_sets, open_mix, with_pinned_mix
 from offline_rl.training.warm_start import with_pinned_policies
 
 _RETURN_QUANTILES = 2000
@@ -62,7 +63,7 @@ class RunFolder:
         self, job: Job, out: AnyPath | str | None, resume: bool, name: str | None, listed: bool = True
     ) -> None:
         """A run that is not `listed`, as a candidate of `auto` is not, stays out of the registry."""
-        self.job, self._resume, self._name, self._listed = job, resume, name, listed
+        self._resume, self._name, self._listed = resume, name, listed
         self._opened_at = time.monotonic()
         self.dataset = dataset = open_pinned(job.dataset, job.fingerprint)
         if job.fingerprint not in (None, dataset.fingerprint):
@@ -71,6 +72,8 @@ class RunFolder:
                 f"{dataset.fingerprint}. Name the version that it was made for, or remove `fingerprint`."
             )
         check_limits(job.limits, dataset.outcomes, dataset.reference)
+        self._mixed = open_mix(job, dataset)
+        self.job = with_pinned_mix(job, self._mixed)
         self.path = path = _new_folder(dataset, algorithm_title(job)) if out is None else locate(out)
         if isinstance(path, RemotePath) and not path.replaces_atomically:
             raise InputError(
@@ -86,7 +89,8 @@ class RunFolder:
     def opened(self) -> Iterator[Self]:
         """Holds the locks. `job` gains what it leaves to a resumed run, and its promoted policies are pinned."""
         with self.stack:
-            self.stack.enter_context(lock_version(self.dataset.name, self.dataset.version))
+            for dataset in (self.dataset, *(other for other, _ in self._mixed)):
+                self.stack.enter_context(lock_version(dataset.name, dataset.version))
             stored_job = None
             if self._resume and Run.is_at(self.path):
                 self.check_lock = self.stack.enter_context(locked(self.path))
@@ -134,7 +138,7 @@ def initial_record(
         dataset_returns=returns.tolist(),
         episode_ids=ids_digest(dataset),
         terms=VerdictTerms.of(dataset),
-        ancestors=ancestors_of(job),
+        ancestors=[*mixed_training_sets(job["mix"]), *ancestors_of(job)],
         modules={},
         software=software | {"python": platform.python_version(), "device": str(hardware.device)},
         warnings=warnings,

@@ -25,6 +25,7 @@ from offline_rl.learning.worker import LearnerSpec, TrainableModule
 from offline_rl.loading.data_loader import DataLoader
 from offline_rl.loading.data_spec import DataSpec, describe_data
 from offline_rl.loading.episode_selection import EpisodeSelection
+from offline_rl.loading.mixed_loader import samples_by_dataset
 from offline_rl.loading.piece_fitting import fit_pieces
 from offline_rl.loading.seen_categories import seen_categories
 from offline_rl.models.networks import Networks, PolicyNetwork
@@ -37,6 +38,7 @@ from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.format_upgrades import models_agree, rescale_format_1_critics
+from offline_rl.training.mixed_datasets import covering_spaces, open_mix, with_mixed_categories
 from offline_rl.training.module_spaces import grown_model, grown_spaces, matched_by_name, new_spaces
 from offline_rl.training.scale_and_fallback_fitting import fit_action_scales, fit_fallback, fit_reward_scales
 from offline_rl.training.warm_start import WarmStart, find_warm_start
@@ -58,6 +60,8 @@ class TrainingSetup:
         check_device_fits(job.training, hardware.device)
         self._job = job
         self._dataset = dataset
+        self._mixed = open_mix(job, dataset)
+        self._datasets = [dataset, *(other for other, _ in self._mixed)]
         self._allow = allow
         self._device = hardware.local_device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
@@ -148,10 +152,16 @@ class TrainingSetup:
             selection=EpisodeSelection(self._training_mask, spaces),
             trains_other=True,
             chunk=chunk,
+            mixed=self._mixed,
         )
-        if job.algorithm.needs and not data.has_rewards:
+        # Refuses weights that the batch is too small for, before anything is read.
+        if self._mixed:
+            samples_by_dataset(data.weights, data.samples_in(job.training.batch_size), job.resources.learners)
+        unrewarded = [dataset for dataset in self._datasets if not _has_rewards(dataset)]
+        if job.algorithm.needs and (unrewarded or not data.has_rewards):
+            lacking = (unrewarded or self._datasets)[0]
             raise InputError(
-                f"{type(job.algorithm).__name__} needs rewards, and {self._dataset.reference} has none. "
+                f"{type(job.algorithm).__name__} needs rewards, and {lacking.reference} has none. "
                 "Use bc, or flow_bc for continuous actions."
             )
 
@@ -207,12 +217,12 @@ class TrainingSetup:
 
     def _choose_spaces(self, agents: list[str], warm_start: WarmStart | None) -> AgentSpaces:
         dataset = self._dataset
-        logged = dataset.spaces[agents[0]]
+        logged = covering_spaces(dataset, self._mixed, agents[0])
         # An environment gives a category as its place in the dataset's vocabulary, so then that is kept whole.
         if self._job.evaluation.env is not None or dataset.manifest.environment is not None:
             seen = logged.naming.observed_vocabularies()
         else:
-            seen = seen_categories(dataset, agents, self._training_mask)
+            seen = with_mixed_categories(seen_categories(dataset, agents, self._training_mask), self._mixed, agents)
         if warm_start is None:
             return new_spaces(logged, seen)
         return grown_spaces(warm_start.module, logged, seen, warm_start.init)
@@ -249,7 +259,8 @@ class TrainingSetup:
         if warm_start is not None and warm_start.state is not None:
             rescale_format_1_critics(trainable, warm_start.state, warm_start.name)
         if (fallback := self.modules[name].fallback) is not None:
-            fit_fallback(fallback, loader, self._dataset.manifest.statistics.steps, self._job.training.seed)
+            steps = sum(dataset.manifest.statistics.steps for dataset in self._datasets)
+            fit_fallback(fallback, loader, steps, self._job.training.seed)
         return loader
 
     def learner_spec(self, loaders: Mapping[str, DataLoader]) -> LearnerSpec:
@@ -290,6 +301,10 @@ class TrainingSetup:
         elif job.init is None:
             resolved["connectors"] = next(iter(modules.values())).connectors
         return job.model_copy(update=resolved).model_dump(mode="json", fallback=repr)
+
+
+def _has_rewards(dataset: Dataset) -> bool:
+    return any("reward" in file.columns for file in dataset.manifest.files)
 
 
 def _asks_for_greedy(pieces: Any) -> bool:

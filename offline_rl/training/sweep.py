@@ -25,6 +25,7 @@ from offline_rl.runs.registration import listed_as_running
 from offline_rl.runs.run import Run
 from offline_rl.runs.sweep_record import SweepRecord
 from offline_rl.training.format_upgrades import as_format_1
+from offline_rl.training.mixed_datasets import open_mix, with_pinned_mix
 from offline_rl.training.seed_group_loop import train_together
 from offline_rl.training.seed_groups import SeedGroup, needs_no_ray, seed_groups
 from offline_rl.training.stop_signals import interruptible
@@ -143,8 +144,9 @@ def _made_comparable(jobs: Mapping[str, Job]) -> dict[str, Job]:
         if len(discounts) > 1 and evaluation.holdout is not None and evaluation.estimates.discount is None:
             estimates = evaluation.estimates.model_copy(update={"discount": max(discounts)})
             evaluation = evaluation.model_copy(update={"estimates": estimates})
-        pinned[name] = with_pinned_policies(job, None).model_copy(
-            update={"dataset": open_dataset(job.dataset).reference, "evaluation": evaluation}
+        dataset = open_dataset(job.dataset)
+        pinned[name] = with_pinned_policies(with_pinned_mix(job, open_mix(job, dataset)), None).model_copy(
+            update={"dataset": dataset.reference, "evaluation": evaluation}
         )
     return pinned
 

@@ -24,7 +24,7 @@ from offline_rl.models.networks import FlowNetwork, PolicyNetwork
 from offline_rl.models.weight_growth import Growth, grown_state
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.saving import load_policy, stored_provenance
-from offline_rl.registry.promoted_policies import promoted_unless_path
+from offline_rl.registry.promoted_policies import folder_named_by
 from offline_rl.runs.writer import checkpoint_folder
 
 
@@ -158,7 +158,7 @@ def find_warm_start(name: str, settings: ModuleSettings, agents: list[str], allo
 
 
 def with_pinned_policies(job: Job, resumed: Mapping[str, Any] | None) -> Job:
-    """The job with each `init` that is a promoted name replaced by that version's folder.
+    """The job with each `init` that is the name of a promoted policy or of a run replaced by its folder.
 
     `resumed` is the stored job of the run that it resumes. A bare name then means the version that the run began with.
     """
@@ -169,8 +169,8 @@ def with_pinned_policies(job: Job, resumed: Mapping[str, Any] | None) -> Job:
                 began_with[provenance["name"]] = init
 
     def pinned(init: str | None) -> str | None:
-        promoted = None if init is None else promoted_unless_path(init)
-        return init if promoted is None else began_with.get(init, str(promoted.path))
+        folder = None if init is None else folder_named_by(init)
+        return init if folder is None else began_with.get(init, str(folder))
 
     modules = {name: module.model_copy(update={"init": pinned(module.init)}) for name, module in job.modules.items()}
     return job.model_copy(update={"init": pinned(job.init), "modules": modules})

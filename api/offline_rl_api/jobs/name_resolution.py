@@ -64,13 +64,15 @@ class PinnedJob:
             self.warm_start_runs.append(run_id)
             self._run_folders.append(str(hosting.folder_at(find_run(run_id).policy_location(trial or None))))
             return self._run_folders[-1]
+        if key == "mix" and isinstance(value, dict):
+            return {self._pin("dataset", name): weight for name, weight in value.items()}
         if isinstance(value, dict):
             return {name: self._pin(f"{key}.{name}", child) for name, child in value.items()}
         return value
 
     def _check_only_pinned(self, job: orl.Job) -> None:
         """Refuses any dataset or `init` that `_pin` did not resolve, however the request spelt its key."""
-        for dataset in (job.dataset, job.evaluation.holdout):
+        for dataset in (job.dataset, job.evaluation.holdout, *job.mix):
             _check_among(dataset, self.datasets)
         for init in (job.init, *(module.init for module in job.modules.values())):
             _check_among(init, self._run_folders)

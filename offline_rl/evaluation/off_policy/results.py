@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 from offline_rl.evaluation.limits import OutcomeEstimate
 from offline_rl.evaluation.statistics import Interval, SplitErrors
-from offline_rl.evaluation.verdict import Verdict, VerdictTerms
+from offline_rl.evaluation.verdict import Verdict, VerdictTerms, verdict_sentence
+from offline_rl.notebook_display import card, interval_text
 
 Estimator = Literal["is", "pdis", "wis", "dr", "fqe"]
 TITLES: dict[Estimator, str] = {
@@ -112,6 +113,23 @@ class Assessment(BaseModel):
     actions: list[ActionCounts] = []
     asked_by: str | None = None
     """If training made it, a digest of the job's `evaluation` settings."""
+
+    def _repr_html_(self) -> str:
+        gain = self.verdict.gain if self.verdict else None
+        rows = [
+            ("Gain over the log", interval_text(gain.model_dump() if gain else None)),
+            ("The log's discounted return", interval_text(self.logged.model_dump() if self.logged else None)),
+        ]
+        for name, estimate in self.estimates.items():
+            if isinstance(estimate, Estimate):
+                doubt = f". Do not trust it: {estimate.doubts[0]}" if estimate.doubts else ""
+                rows.append((f"By {TITLES[name]}", f"{interval_text(estimate.model_dump())}{doubt}"))
+        for column, outcome in self.outcomes.items():
+            rows.append((column, interval_text(outcome.policy.model_dump() if outcome.policy else None)))
+        title = f"From {self.episodes:,} {'held-out ' if self.held_out else ''}episodes of {self.dataset}"
+        if self.verdict is None:
+            return card(title, None, rows)
+        return card(title, verdict_sentence(self.verdict, self.terms), rows, self.verdict.reasons[1:])
 
     @property
     def conditions(self) -> object:

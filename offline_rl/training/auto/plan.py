@@ -35,8 +35,11 @@ class Plan:
 
     @property
     def cross_fits_verdict(self) -> bool:
-        """Not with a holdout by time, which is to test on later data, nor if `init` may have trained on other folds."""
-        return self.splits.cross_fitted and isinstance(self.job.evaluation.holdout, float) and not _has_init(self.job)
+        """Not with a holdout by time, which is to test on later data, nor if `init` or `mix` may hold other folds."""
+        job = self.job
+        return (
+            self.splits.cross_fitted and isinstance(job.evaluation.holdout, float) and not (_has_init(job) or job.mix)
+        )
 
 
 def _has_init(job: Job) -> bool:

@@ -1,7 +1,8 @@
-"""Writes the manual's tables of settings from their declarations: python docs/settings_tables.py"""
+"""Writes the manual's tables of settings from their declarations: python docs/settings_tables.py [PAGE]..."""
 
 import json
 import re
+import sys
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -29,5 +30,5 @@ def refreshed(text):
 
 
 if __name__ == "__main__":
-    for page in Path(__file__).parent.glob("*.md"):
+    for page in [Path(name) for name in sys.argv[1:]] or Path(__file__).parent.glob("*.md"):
         page.write_text(refreshed(page.read_text()))

@@ -72,6 +72,7 @@ def dataset_name_pattern() -> str:
 
 
 def allowed_roots() -> list[str]:
+    """The folders and URI prefixes that `restrict` lets sources come from. Empty if it has not been called."""
     restrictions = Restrictions.in_force()
     return [] if restrictions is None else restrictions.roots
 

@@ -1,7 +1,7 @@
 site_name: offline-rl
 site_description: Turn recorded decisions into a policy that people can trust.
 strict: true
-# So that the built site can also be read from a disk.
+# So that the built site can also be read from a disk. Only its search needs a web server.
 use_directory_urls: false
 exclude_docs: |
   *.py
@@ -54,7 +54,7 @@ plugins:
             show_attribute_values: false
             separate_signature: true
             show_signature_annotations: true
-            line_length: 100
+            line_length: 76
 
 nav:
   - Start here:

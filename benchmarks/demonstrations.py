@@ -51,7 +51,7 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as home:
         if "pusht" in args.tasks:
-            offline_rl(home, "datasets", "import", args.pusht, "--name=pusht", "--column=obs=state")
+            offline_rl(home, "datasets", "import", args.pusht, "--name=pusht")
         if "obstacle" in args.tasks:
             with contextlib.chdir(ROOT / "datasets"):
                 run(home, sys.executable, "obstacle.py")

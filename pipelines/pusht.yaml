@@ -1,5 +1,5 @@
 # Pushes a T-shaped block into place, from people's demonstrations. The return is an episode's highest reward.
-# First: offline-rl datasets import pusht.zarr.zip --name pusht --column obs=state
+# First: offline-rl datasets import pusht.zarr.zip --name pusht
 dataset: pusht
 algorithm: flow_bc
 action_chunk: {length: 8, execute: 8}

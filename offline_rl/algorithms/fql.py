@@ -32,13 +32,13 @@ class FQL(RewardAlgorithm):
     takes_chunks: ClassVar[bool] = True
     needs: ClassVar[frozenset[str]] = frozenset({"next_obs"})
 
-    alpha: PositiveFloat = 0.001
+    alpha: PositiveFloat = 0.002
     """Weight of the distance from the flow, against Q over its mean size. Tune this first: higher is safer."""
     normalize_distance: bool = True
     """Divides that distance by the variance of the log's actions, so narrow data binds more. The paper does not."""
     flow_steps: PositiveInt = 10
     """Euler steps of the flow that clones the log. The policy takes one."""
-    target_rate: float = Field(default=0.005, gt=0, le=1)
+    target_rate: float = Field(default=0.02, gt=0, le=1)
     """Polyak averaging coefficient τ of the target networks, applied at every update."""
     target_q: Literal["mean", "min"] = "mean"
     """How the two target critics are combined. `min` is clipped double Q-learning."""

@@ -32,9 +32,9 @@ class Selection(BaseModel):
     fell_back: bool
     """Whether the policy is a clone for want of a better one."""
     reason: str
-    measure: Literal["gain", "return", "agreement"] | None = None
+    measure: Literal["gain", "return", "energy score"] | None = None
     """None if nothing was scored. A gain over the log in the verdict's measure, the return of rollouts, or between
-    clones their agreement with the log where it has several ways to act."""
+    clones the energy score on held-out actions, of which the lowest is best."""
     episodes: int = 0
     """How many episodes the scores come from."""
     verdict_episodes: int | None = None

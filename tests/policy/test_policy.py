@@ -76,7 +76,7 @@ def test_code_that_a_policy_names_is_not_imported_without_permission(tmp_path, m
     description.write_text(json.dumps(document))
     (tmp_path / "planted.py").write_text("open('imported', 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(orl.InputError, match="--allow-module planted"):
+    with pytest.raises(orl.InputError, match=r"allow=\[.planted.\]"):
         orl.load_policy(description.parent, allow=["plant"])
     assert not (tmp_path / "imported").exists()
 

@@ -9,6 +9,7 @@ from offline_rl.connectors.action_layout import ActionLayout
 from offline_rl.connectors.batch import Batch
 from offline_rl.connectors.feature_kinds import is_image
 from offline_rl.episodes.spaces import leaves
+from offline_rl.evaluation.off_policy.energy_score import energy_scores
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
 from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
 from offline_rl.evaluation.off_policy.results import ActionAgreement
@@ -110,17 +111,6 @@ class PolicyOutputs:
             return (distances.abs() <= _BOUND_TOLERANCE).double().mean(dim=0)
 
         return float((shares(self.steps["greedy"]) * (shares(self.steps["logged"]) < 0.5)).max())
-
-
-def energy_scores(draws: Tensor, logged: Tensor) -> Tensor:
-    """E|x - a| - E|x - x'| / 2 for each step, from draws x [steps, samples, width] and logged actions a [steps, width].
-
-    A proper scoring rule that needs no density: it is lowest for the log's own distribution.
-    """
-    samples = draws.shape[1]
-    to_logged = (draws - logged[:, None]).square().sum(dim=2).sqrt().mean(dim=1)
-    apart = torch.cdist(draws, draws).sum(dim=(1, 2)) / max(samples * (samples - 1), 1)
-    return to_logged - apart / 2
 
 
 def outside_logged_range(layout: ActionLayout, actions: Tensor, logged: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from offline_rl.config.job import Job
+from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.limits import Limit, OutcomeEstimate
-from offline_rl.evaluation.off_policy.branching import Branching, measure_branching
+from offline_rl.evaluation.off_policy.energy_score import scores_of_clones
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet
 from offline_rl.evaluation.off_policy.logged_episodes import LoggedEpisodes
 from offline_rl.evaluation.off_policy.progress_and_deadline import ProgressMonitor
@@ -25,7 +26,7 @@ from offline_rl.storage.dataset import Dataset
 from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
 from offline_rl.training.auto.splits import Splits, has_single_choices
 
-_BRANCHING_STEPS = 10_000
+_SAMPLED_STEPS = 10_000
 _MIN_SAMPLED_EPISODES = 30
 
 
@@ -78,17 +79,17 @@ class Scorer:
         policy = self._policy(fit)
         return self._evaluator(fold, policy).agreement(policy, self._monitor(fit))
 
-    def branching(self, clone: Fit, flow: Fit, fold: int) -> Branching | None:
-        """On the fold's episodes, or on an even sample of them if they are many."""
+    def energy_scores(self, clone: Fit, flow: Fit, fold: int) -> Array:
+        """[2, episodes]: on the fold's episodes, or on an even sample of them if they are many."""
         modules = [next(iter(self._policy(fit).modules.values())) for fit in (clone, flow)]
         rows = np.flatnonzero(self._splits.folds == fold)
         steps = int(self._dataset.index["length"].to_numpy()[rows].sum())
-        stride = max(min(steps // _BRANCHING_STEPS, len(rows) // _MIN_SAMPLED_EPISODES), 1)
+        stride = max(min(steps // _SAMPLED_STEPS, len(rows) // _MIN_SAMPLED_EPISODES), 1)
         chosen = np.zeros(len(self._splits.folds), bool)
         chosen[rows[::stride]] = True
         memory = memory_bytes(self._job.resources.memory)
-        log = LoggedEpisodes(modules[1], self._dataset, modules[1].agents, chosen, 1, memory, modules[1].chunk)
-        return measure_branching(modules[0], modules[1], log, self._monitor(flow).stage("comparing it with the clone"))
+        log = LoggedEpisodes(modules[0], self._dataset, modules[0].agents, chosen, 1, memory, modules[0].chunk)
+        return scores_of_clones(modules[0], modules[1], log, self._monitor(flow).stage("drawing actions"))
 
     def _screen(self, fits: Mapping[int, Fit]) -> Screening:
         if not fits:

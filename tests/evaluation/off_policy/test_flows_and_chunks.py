@@ -6,8 +6,7 @@ import torch
 from gymnasium.spaces import Box
 
 import offline_rl as orl
-from offline_rl.evaluation.off_policy.branching import agreement_at_steps
-from offline_rl.evaluation.off_policy.policy_outputs import energy_scores
+from offline_rl.evaluation.off_policy.energy_score import energy_scores
 from support.data import NUMBER, dataset_of, episode, random_dataset, small_job
 from support.learning import put_out
 
@@ -78,11 +77,3 @@ def test_the_energy_score():
     draws, logged = torch.tensor([[[0.0, 0.0], [6.0, 8.0]]]), torch.tensor([[-3.0, -4.0]])
     assert energy_scores(draws, logged).item() == (5 + 15) / 2 - 10 / 2
     assert energy_scores(draws[:, :1], logged).item() == 5
-
-
-def test_two_modes_branch_and_noise_around_one_does_not():
-    two_modes = torch.tensor([[2.0, 0.0], [-2.0, 0.0]]).repeat(1, 16, 1)
-    result = agreement_at_steps(two_modes, cloned=torch.zeros(1, 2), logged=torch.tensor([[2.0, 5.0]]))
-    assert [value.item() for value in result.values()] == pytest.approx([True, np.exp(-2), (1 + np.exp(-8)) / 2])
-    noise = torch.randn(500, 32, 2, generator=torch.Generator().manual_seed(0))
-    assert agreement_at_steps(noise, noise[:, 0], noise[:, 1])["branches"].float().mean() < 0.05

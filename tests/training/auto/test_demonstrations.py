@@ -6,6 +6,8 @@ import pytest
 from gymnasium.spaces import Box
 
 import offline_rl as orl
+from offline_rl.evaluation.statistics import around
+from offline_rl.training.auto.clone_choice import choose_by_improvement
 from offline_rl.training.auto.plan import make_plan
 from support.data import NUMBER, dataset_of, random_dataset
 
@@ -43,8 +45,22 @@ def selection_on(dataset, updates=400, **settings):
 @pytest.mark.parametrize(("branches", "winner"), [(True, "flow_bc"), (False, "clone")])
 def test_held_out_actions_choose_a_flow_where_demonstrations_branch_and_not_where_they_are_noisy(branches, winner):
     selection = selection_on(demonstrations(branches))
-    assert (selection.winner, selection.measure) == (winner, "agreement")
+    assert (selection.winner, selection.measure) == (winner, "energy score")
     assert [score.name for score in selection.field] == ["clone", "flow_bc"]
+
+
+@pytest.mark.parametrize(
+    ("value", "margin", "winner", "reason"),
+    [
+        (0.05, 0.01, "flow_bc", "5.0% better"),
+        (0.02, 0.05, "flow_bc", "may be chance"),
+        (0.004, 0.001, "clone", "as well as"),
+        (-0.02, 0.05, "clone", "as well as"),
+    ],
+)
+def test_a_flow_must_be_ahead_by_what_may_be_a_useful_amount(value, margin, winner, reason):
+    chosen, why = choose_by_improvement(around(value, margin))
+    assert (chosen.name, reason in why) == (winner, True)
 
 
 def test_with_an_environment_rollouts_choose():

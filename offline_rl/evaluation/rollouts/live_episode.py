@@ -64,7 +64,9 @@ class LiveEpisode:
 
     @property
     def total_reward(self) -> float:
-        return float(sum(sum(trajectory.rewards) for trajectory in self.trajectories.values()))
+        """Summed over all agents, including those that have not acted."""
+        credited = sum(sum(trajectory.rewards) for trajectory in self.trajectories.values())
+        return float(credited + sum(self._early_rewards.values()))
 
     def actor_inputs(self) -> list[ActorInput]:
         """One for each agent in `to_act`."""

@@ -5,6 +5,8 @@ import pytest
 from scipy.stats import norm
 
 import offline_rl as orl
+from offline_rl.evaluation.rollouts.env_adapters import Turn
+from offline_rl.evaluation.rollouts.live_episode import LiveEpisode
 from support.acting import untrained_policy
 from support.data import small_job
 from support.environments import COME_AND_GO, COUNTDOWN, TURNS
@@ -94,6 +96,14 @@ def test_agents_may_join_late_and_leave_early():
         "late": ([2, 3], 2, "truncated"),
     }
     assert (len(episode), episode.agents["late"].observations.tolist()) == (4, [2, 3, 4])
+
+
+def test_the_return_includes_the_rewards_of_an_agent_that_never_acts():
+    episode = LiveEpisode(0, 0)
+    episode.add_turn(Turn(to_act={"first": (0, {})}))
+    episode.add_decisions({"first": orl.Decision(0)})
+    episode.add_turn(Turn(rewards={"first": 1, "second": -3}))
+    assert episode.total_reward == -2
 
 
 def test_a_reward_between_an_agents_turns_goes_to_its_last_action():

@@ -1,6 +1,6 @@
 """Opens untrusted HDF5 files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,10 +15,21 @@ def open_hdf5(path: Path, name: object = None) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
-    except (OSError, RuntimeError, KeyError) as error:
+    except InputError:
+        raise
+    # h5py raises any of these for damaged metadata, such as a name, a link or a type.
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, SystemError) as error:
         raise InputError(
             f"{name or path} is cut off, damaged or unreadable ({error}). Copy or download it again."
         ) from None
+
+
+def text_names(names: Iterable[str | bytes]) -> Iterator[str]:
+    """h5py gives a name that is not UTF-8 as bytes. That is refused, through `open_hdf5`."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ValueError(f"the name {name!r} is not UTF-8")
+        yield name
 
 
 def checked_arrays(file: h5py.File, name: object, max_expansion: int) -> dict[str, h5py.Dataset]:
@@ -33,7 +44,7 @@ def each_checked_array(file: h5py.File, name: object, max_expansion: int) -> Ite
         if isinstance(link, h5py.ExternalLink):
             raise InputError(f"{name}: {key!r} is a link to another file. Copy the data into this one.")
     file_bytes, declared_bytes = file.id.get_filesize(), 0
-    for key in links:
+    for key in text_names(links):
         if not isinstance(array := file.get(key), h5py.Dataset):
             continue
         if array.is_virtual or array.external:

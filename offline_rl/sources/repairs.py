@@ -1,5 +1,6 @@
 """Checks and adjustments that apply to a source's episodes, whatever its format."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -33,7 +34,7 @@ def read_repaired(part: SourcePart, options: ImportOptions) -> PartContent:
         if options.env is not None:
             _refuse_out_of_bounds_observations(block, locate, options.env)
         if options.time_limit is not None:
-            block = _with_time_limit(block, options.time_limit, content.warning_counts)
+            block = _with_time_limit(block, options.time_limit, bool(options.success_reward), content.warning_counts)
         if options.clip_actions:
             block = _with_clipped_actions(block, locate, content.warning_counts)
         blocks.append((block, locate))
@@ -71,8 +72,12 @@ def _refuse_out_of_bounds_observations(block: EpisodeBlock, locate: Locate, env:
             )
 
 
-def _with_time_limit(block: EpisodeBlock, limit: int, warning_counts: WarningCounts) -> EpisodeBlock:
+def _with_time_limit(
+    block: EpisodeBlock, limit: int, successes_terminate: bool, warning_counts: WarningCounts
+) -> EpisodeBlock:
     timed_out = (block.ends == TERMINATED) & (block.lengths >= limit)
+    if successes_terminate:
+        timed_out &= [not json.loads(tags or "{}").get("success") for tags in block.labels["tags"].to_pylist()]
     warning_counts.add_rows(
         "Terminals at the time limit, stored as truncated: {}.",
         timed_out,

@@ -30,12 +30,16 @@ from offline_rl.sources.robots.recording import (
 )
 from offline_rl.sources.robots.splits import parse_split
 from offline_rl.sources.robots.stored_arrays import RowReader, array_key
-from offline_rl.sources.untrusted_hdf5 import each_checked_array, open_hdf5
+from offline_rl.sources.untrusted_hdf5 import each_checked_array, open_hdf5, text_names
 
 _TASK = "task"
 _UNUSED_ATTRIBUTES = ("num_samples", "model_file", "ep_meta", "camera_info")
 _ANNOTATIONS = ("initial_state/", "obs/datagen_info/", "obs/subtask_term_signals/")
 """Isaac Lab's notes for replaying and generating demonstrations. A policy does not see them."""
+_LIBERO_WARNING = (
+    "LIBERO records each observation after the action in its row, not before it. The rows are kept as they are, since "
+    "LIBERO's own training pairs them so."
+)
 
 
 @dataclass(frozen=True)
@@ -52,16 +56,19 @@ def is_robomimic(file: SourceFile) -> bool:
         # The file has not been checked yet, so no link in it is followed.
         if not isinstance(hdf5.get("data", getlink=True), h5py.HardLink) or not isinstance(hdf5["data"], h5py.Group):
             return False
-        return "env_args" in hdf5["data"].attrs or any(re.fullmatch(r"demo_\d+", name) for name in hdf5["data"])
+        data = hdf5["data"]
+        return "env_args" in data.attrs or any(re.fullmatch(r"demo_\d+", name) for name in text_names(data))
 
 
 def open_robomimic(files: Sequence[SourceFile], options: ImportOptions) -> Recording:
     demos: list[_Demo] = []
     versions = {}
+    is_libero = False
     for file in files:
         with open_hdf5(file.path, file.name) as hdf5:
             demos += _demos_of(hdf5, file, f"{file.short_name}:" if len(files) > 1 else "", options)
             versions[str(hdf5.attrs.get("format_version", 0))] = file.name
+            is_libero |= "problem_info" in hdf5["data"].attrs
     if len(versions) > 1:
         first, second, *_ = versions.values()
         raise InputError(
@@ -72,6 +79,9 @@ def open_robomimic(files: Sequence[SourceFile], options: ImportOptions) -> Recor
     empty = [demo.entry.id for demo in demos if not any(demo.rows.values())]
     demos = [demo for demo in demos if any(demo.rows.values())]
     keys = _common_keys(demos)
+    warnings = [f"Demonstrations without rows, left out: {len(empty):,} (first: {empty[0]})."] if empty else []
+    if is_libero and not any(name.startswith("next_obs") for name in keys):
+        warnings.append(_LIBERO_WARNING)
     return Recording(
         "robomimic",
         keys,
@@ -79,7 +89,7 @@ def open_robomimic(files: Sequence[SourceFile], options: ImportOptions) -> Recor
         partial(_read, keys),
         lambda: sum(file.path.stat().st_size for file in files),
         conventions={"format_version": next(iter(versions))},
-        warnings=[f"Demonstrations without rows, left out: {len(empty):,} (first: {empty[0]})."] if empty else [],
+        warnings=warnings,
     )
 
 
@@ -131,7 +141,7 @@ def _mask_members(array: h5py.Dataset, mask: str, name: str) -> list[str]:
 
 def _attributes(demo: h5py.Group) -> dict[str, Array]:
     """A demonstration's attributes, each as one row. RoboCasa and LIBERO keep the task's text in one, as JSON."""
-    values = {name: demo.attrs[name] for name in demo.attrs if name not in _UNUSED_ATTRIBUTES}
+    values = {name: demo.attrs[name] for name in text_names(demo.attrs) if name not in _UNUSED_ATTRIBUTES}
     for group, attribute, field in ((demo, "ep_meta", "lang"), (demo.parent, "problem_info", "language_instruction")):
         with suppress(KeyError, TypeError, ValueError, RecursionError):
             if task := json.loads(group.attrs[attribute])[field]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -75,7 +74,7 @@ def open_lerobot(folder: DatasetFolder, options: ImportOptions) -> Recording:
         entries,
         FrameTables(folder, keys | notes, tasks if "task_index" in keys else None, info.fps),
         folder.stored_bytes,
-        partial(_require_videos, folder),
+        lambda name, addresses, essential: _require_videos(folder, name, addresses),
         conventions={"fps": info.fps} | names,
         warnings=list(_disagreements(info, listed, found, indices, options)),
     )

@@ -23,8 +23,8 @@ from offline_rl.formatting import listing
 from offline_rl.fs.atomic import staged_folder
 from offline_rl.sources.lerobot import statistics
 from offline_rl.sources.lerobot.metadata import INFO
+from offline_rl.sources.robots.conventions import recorded_conventions, robot_records
 from offline_rl.sources.robots.images import has_channels_first, is_image_shape
-from offline_rl.sources.robots.imported_episodes import recorded_conventions
 from offline_rl.sources.robots.key_roles import TASK_NAMES
 from offline_rl.sources.robots.recording import TEXT
 from offline_rl.storage.dataset import Dataset
@@ -71,7 +71,7 @@ def write_lerobot(dataset: Dataset, folder: Path, fps: int | None) -> list[str]:
     import pandas as pd
 
     spaces = dataset.spaces[SINGLE_AGENT]
-    conventions = recorded_conventions(dataset.manifest.origin.get("files", []))
+    conventions = recorded_conventions(robot_records(dataset))
     rate = fps or conventions.get("fps") or _DEFAULT_FPS
     stored = {name for file in dataset.manifest.files for name in file.columns}
     task_column = _task_column(dataset, stored)
@@ -174,11 +174,13 @@ def _feature_names(spaces: AgentSpaces, task_column: str | None) -> dict[str, st
 
 
 def _leaves(episode: Episode, spaces: AgentSpaces) -> dict[str, Array]:
-    """The rows of the steps, with the observation's categories as their words."""
+    """The rows of the steps, with the observation's categories as their words, and numeric choices as numbers."""
     leaves = to_leaves(spaces.observation, episode.observations, "obs")
     leaves |= to_leaves(spaces.action, episode.actions, "action")
     for column, words in spaces.naming.observed_vocabularies().items():
         leaves[column] = np.array(words, TEXT)[leaves[column]]
+    for column in spaces.naming.numeric:
+        leaves[column] = np.array(spaces.naming.values_of(column), float)[leaves[column]]
     return {column: _channels_last(values[: len(episode)]) for column, values in leaves.items()}
 
 

@@ -86,13 +86,15 @@ def read_recording(
     _require_memory(entries, lengths, filler.row_bytes(), has_images)
 
     bounds = cut_by_size(offsets, (_IMAGE_PART_BYTES if has_images else FILE_BYTES) // filler.row_bytes())
-    rewards_only = replace(filler, layout=replace(layout, columns={}, successors={}, tags=[]))
+    # A time limit is found from the ends and rewards as they were logged.
+    as_logged = options.model_copy(update={"success_reward": None})
+    rewards_only = replace(filler, layout=replace(layout, options=as_logged, columns={}, successors={}, tags=[]))
     return Source(
         [partial(filler, entries[start:stop], lengths[start:stop]) for start, stop in bounds],
         decoded_bytes,
         {"format": recording.format, "roles": roles, "files": records},
         warnings=warnings + space_warnings,
-        one_end_flag=roles.keys() & set(END_ROLES) == {"done"} and not options.success_reward,
+        one_end_flag=roles.keys() & set(END_ROLES) == {"done"},
         reward_parts=[partial(rewards_only, entries[start:stop], lengths[start:stop]) for start, stop in bounds],
         prefers_one_process=has_images,
         spaces={SINGLE_AGENT: spaces},
@@ -114,10 +116,11 @@ def _add_samples(recording: Recording, samples: ColumnSamples) -> None:
 def _require_files(recording: Recording, layout: KeyLayout, source: str) -> list[str]:
     """Checked in advance, so that a missing video is not found only after the others have been decoded."""
     addresses = [entry.address for entry in recording.entries]
+    essential = {*layout.roles["obs"], *layout.roles["action"], *layout.successors.values()}
     warnings = []
     for name in dict.fromkeys(name.removeprefix(INVERTED) for names in layout.roles.values() for name in names):
         try:
-            warnings += recording.require_files(name, addresses)
+            warnings += recording.require_files(name, addresses, name in essential)
         except UnreadableKey as problem:
             advice = layout.how_to_leave_out(name)
             raise InputError(f"{name!r} of {source} {problem}. Copy or download it again{advice}.") from None

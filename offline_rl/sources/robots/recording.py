@@ -92,8 +92,11 @@ class Recording:
     """
     stored_bytes: Callable[[], int]
     """The size of the files. It is asked after `require_files`, which may download more."""
-    require_files: Callable[[str, Sequence[Any]], list[str]] = lambda key, addresses: []
-    """Raises `UnreadableKey` if files are missing that hold this key. Returns warnings."""
+    require_files: Callable[[str, Sequence[Any], bool], list[str]] = lambda key, addresses, essential: []
+    """Raises `UnreadableKey` if files are missing that hold this key. Returns warnings.
+
+    A key is essential if it is part of the observation or the action.
+    """
     flags_mark_observations: bool = False
     """Whether a flagged last row is the final observation, and not a step."""
     discard_key: str | None = None

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,8 @@ class _Rows:
 
 def open_zarr(folder: DatasetFolder, options: ImportOptions) -> Recording:
     arrays, keys, lengths = _find_arrays(folder, options)
-    ends = _episode_ends(folder, arrays, keys.pop(EPISODE_ENDS, Key(problem="is missing, or is no zarr array")))
+    ends_key = keys.pop(EPISODE_ENDS, Key(problem="is missing, or is no zarr array"))
+    ends = _episode_ends(folder, arrays, ends_key, options)
     for name, key in keys.items():
         expected = len(ends) if key.per_episode else int(ends[-1])
         if key.problem is None and lengths[name] != expected:
@@ -81,7 +83,7 @@ def open_zarr(folder: DatasetFolder, options: ImportOptions) -> Recording:
         entries,
         partial(_read, arrays, keys),
         folder.stored_bytes,
-        lambda name, addresses: _require_chunks(name, arrays[name], options),
+        lambda name, addresses, essential: _require_chunks(name, arrays[name], keys[name], essential, options),
     )
 
 
@@ -136,7 +138,7 @@ def _array_metadata(folder: DatasetFolder) -> Iterator[tuple[str, dict[str, Any]
                     )
 
 
-def _episode_ends(folder: DatasetFolder, arrays: Mapping[str, _StoredArray], key: Key) -> Array:
+def _episode_ends(folder: DatasetFolder, arrays: Mapping[str, _StoredArray], key: Key, options: ImportOptions) -> Array:
     try:
         if key.problem is not None:
             raise UnreadableKey(key.problem)
@@ -145,29 +147,37 @@ def _episode_ends(folder: DatasetFolder, arrays: Mapping[str, _StoredArray], key
             raise UnreadableKey("does not hold one whole number for each episode")
         if not len(ends) or not ends[-1] or (np.diff(ends.astype(np.int64), prepend=0) < 0).any():
             raise UnreadableKey("is empty, or does not rise from one episode to the next")
+        _require_chunks(EPISODE_ENDS, arrays[EPISODE_ENDS], key, True, options)
     except UnreadableKey as problem:
         raise InputError(f"{folder.name_of(EPISODE_ENDS)} {problem}. Mend it, or copy it again.") from None
     return ends.astype(np.int64)
 
 
-def _require_chunks(name: str, stored: _StoredArray, options: ImportOptions) -> list[str]:
+def _require_chunks(name: str, stored: _StoredArray, key: Key, essential: bool, options: ImportOptions) -> list[str]:
     """zarr reads a chunk that is not there as its fill value, whether it was lost or held nothing else."""
     if options.placeholders == "keep":
         return []
     array = stored.open()
     chunk_shape = array.shards or array.chunks
     grid = [math.ceil(size / max(chunk, 1)) for size, chunk in zip(array.shape, chunk_shape, strict=True)]
-    chunks = map(array.metadata.encode_chunk_key, np.ndindex(*grid))
-    if (absent := next((chunk for chunk in chunks if not (stored.path / chunk).is_file()), None)) is None:
+    chunk_key = array.metadata.encode_chunk_key
+    absent = (index for index in np.ndindex(*grid) if not (stored.path / chunk_key(index)).is_file())
+    if (first := next(absent, None)) is None:
         return []
-    problem = f"lacks chunks (first: {absent}), so those rows read as {array.fill_value}"
+    problem = f"lacks chunks (first: {chunk_key(first)}), so those rows read as {array.fill_value}"
     # zarr 2, which leaves this field out, wrote every chunk.
     if stored.metadata.get("zarr_format") != 2 or "dimension_separator" in stored.metadata:
-        if math.prod(array.shape[1:]) == 1:
+        if essential:
+            # A camera drops a frame now and then. Any other gap cannot be told from a loss.
+            is_isolated = (after[0] - before[0] != 1 for before, after in pairwise(chain([first], absent)))
+            is_plausible = key.is_image and chunk_shape[0] == 1 and all(is_isolated)
+        elif math.prod(key.shape) == 1:
             # Sparse rewards and flags are like that.
             return []
-        # A black frame and an unused sensor are real. Many rows of zeros amid readings are not.
-        if chunk_shape[0] == 1 or all(path.name.startswith((".", "zarr.")) for path in stored.path.iterdir()):
+        else:
+            is_unused = all(path.name.startswith((".", "zarr.")) for path in stored.path.iterdir())
+            is_plausible = chunk_shape[0] == 1 or is_unused
+        if is_plausible:
             return [f"{name!r} {problem}. If they held anything else, copy it again."]
     raise UnreadableKey(f"{problem}. If that is what they hold, pass {cure(placeholders='keep')}")
 

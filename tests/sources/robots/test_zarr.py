@@ -151,3 +151,28 @@ def test_damage_is_refused(damage, message):
     damage(write_buffer())
     with pytest.raises(orl.InputError, match=message):
         imported("push.zarr")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "chunk_rows", "lost"),
+    [("action", (1,), 4, [1]), ("state", (2,), 12, [0]), ("state", (2,), 1, [5]), ("img", (8, 8, 3), 1, [5, 6])],
+)
+def test_lost_observations_and_actions_never_become_zeros(name, shape, chunk_rows, lost):
+    folder = write_buffer(**{name: None})
+    zarr.open_group(folder).create_array(f"data/{name}", data=np.ones((12, *shape)), chunks=(chunk_rows, *shape))
+    for chunk in lost:
+        (folder / "data" / name / f"{chunk}{'.0' * len(shape)}").unlink()
+    with pytest.raises(orl.InputError, match=f"'{name}' .* lacks chunks"):
+        imported(folder)
+
+
+def test_single_black_frames_are_read_but_lost_episode_ends_are_refused():
+    frames = np.ones((12, 8, 8, 3), np.uint8)
+    frames[[2, 7]] = 0
+    root = zarr.open_group(write_buffer())
+    root.create_array("data/img", data=frames, chunks=(1, 8, 8, 3))
+    assert warned(imported("push.zarr"), "'img' lacks chunks (first: 2.0.0.0)")
+    root.create_array("meta/episode_ends", data=np.array(ENDS), chunks=(1,), overwrite=True)
+    Path("push.zarr/meta/episode_ends/0").unlink()
+    with pytest.raises(orl.InputError, match="episode_ends lacks chunks"):
+        imported("push.zarr")

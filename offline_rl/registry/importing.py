@@ -131,7 +131,7 @@ def _write_source(
     settings = _with_saved_options(user_options, parent_origin)
     if parent is not None:
         settings = _with_outcomes_of(parent, settings, user_options.columns.get("outcome", []))
-    workspace = Workspace(description, draft.scratch, draft.runner, None if parent is None else parent.spaces, samples)
+    workspace = Workspace(description, draft.scratch, draft.runner, parent, samples)
     opened = open_source(source, settings, workspace, parent_origin.get("files", []))
     if opened is None:
         return None, parent
@@ -143,6 +143,8 @@ def _write_source(
         "files": parent_origin.get("files", []) + opened.origin.get("files", []),
         "contents": parent_origin.get("contents", []),
     }
+    if parent is not None:
+        origin["zones"] = sorted({*parent.manifest.time_zones(), *origin.get("zones", [])})
     if opened.one_end_flag and parent is None and settings.time_limit is None:
         settings = settings.model_copy(update={"time_limit": find_time_limit(opened, draft.runner)})
         origin["time_limit"] = settings.time_limit

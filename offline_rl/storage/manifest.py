@@ -87,6 +87,10 @@ class Manifest(BaseModel):
     appended_index_sha256: list[str] = []
     """Each append puts its rows of the index in a file of its own, so that later versions can share them all."""
 
+    def time_zones(self) -> list[str]:
+        """The zones, or offsets from UTC, of the clocks that the source's times were read on."""
+        return list(self.origin.get("zones") or [self.origin.get("options", {}).get("timezone") or "UTC"])
+
     def index_files(self) -> dict[str, str]:
         """Maps each index file's name to its checksum, in order."""
         checksums = [self.index_sha256, *self.appended_index_sha256]

@@ -141,6 +141,16 @@ def test_an_append_may_use_another_placeholders_option():
     assert dataset.summary()["steps"] == 2 * ROWS - 1
 
 
+@pytest.mark.parametrize("column", ["obs_outside", "action", "kwh", "late"])
+def test_an_append_is_judged_together_with_the_stored_values(column):
+    def night(**columns):
+        return log(**{"kwh": 3.0, "late": 0.0, "action": np.resize([1499, 2499], ROWS)} | columns)
+
+    orl.import_dataset(night(), name="data", columns={"cost": "kwh", "reward": [], "outcome": "late"})
+    with pytest.raises(orl.InputError, match=f"'{column}' is -9999 .* other values lie between (?!-3 )"):
+        orl.import_dataset(night(**{column: -9999}), name="data", append=True)
+
+
 def test_a_column_of_nothing_but_placeholders_gets_a_warning():
     assert warned(orl.import_dataset(log(obs_inside=-9999.0), name="data"), "Possible placeholders", "'obs_inside'")
 

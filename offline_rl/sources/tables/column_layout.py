@@ -24,7 +24,7 @@ from offline_rl.sources.column_samples import SAMPLE_VALUES, ColumnSamples
 from offline_rl.sources.options import ImportOptions
 from offline_rl.sources.size_limits import MAX_CELL_BYTES, too_large
 from offline_rl.sources.tables import cells
-from offline_rl.sources.tables.nested_cells import check_depth, is_list, is_text, looks_nested, parse_nested
+from offline_rl.sources.tables.nested_cells import check_depth, is_list, is_text, leaves_of, looks_nested, parse_nested
 from offline_rl.sources.tables.roles import FLAG_ROLES, INVERTED, assign_roles, pair_next_obs, spellings
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.timestamps import guess_format
@@ -83,6 +83,14 @@ class ColumnLayout:
 
     def of(self, role: str) -> list[StoredField]:
         return [field for field in self.fields if field.role == role]
+
+    def dict_columns(self) -> list[tuple[str, str]]:
+        """The role and name of each column whose cells are dicts, even empty ones, and so may gain keys."""
+        if self.array_starts is not None:
+            return []
+        plain = {(field.role, name) for field in self.fields if not field.path for name in field.columns}
+        roles = ("obs", "action", "info", "extra")
+        return [(role, name) for role in roles for name in self.roles.get(role, []) if (role, name) not in plain]
 
     @property
     def numbers_episodes(self) -> bool:
@@ -155,12 +163,7 @@ def plan_layout(
     for role in ("obs", "action", "action_mask", "action_prob", "action_logp", "reward", "cost", "info", "extra"):
         fields += _role_fields(role, roles.get(role, []), sample, categorical)
     fields += [_outcome_field(name, sample, options) for name in roles.get("outcome", [])]
-    successors = pair_next_obs(roles["obs"], roles.get("next_obs", []))
-    fields += [
-        replace(field, name=f"next_{field.name}", columns=tuple(successors[column] for column in field.columns))
-        for field in fields
-        if field.role == "obs" and successors
-    ]
+    fields = with_next_obs(fields, roles)
     layout = ColumnLayout(options, roles, fields, _grouping(roles, options), time_format, list(sample), warnings, {})
     if rows := [stream.rows for stream in streams if isinstance(stream, ArrayStream)]:
         layout = _for_arrays(replace(layout, array_starts=[0, *accumulate(rows)]), sample)
@@ -168,6 +171,24 @@ def plan_layout(
     if left_out := [name for name in layout.unused if name not in stored_columns]:
         warnings.append(f"These columns have no role, and were left out: {listing(left_out)}.")
     return layout
+
+
+def with_next_obs(fields: list[StoredField], roles: Mapping[str, list[str]]) -> list[StoredField]:
+    successors = pair_next_obs(roles["obs"], roles.get("next_obs", []))
+    return fields + [
+        replace(field, name=f"next_{field.name}", columns=tuple(successors[column] for column in field.columns))
+        for field in fields
+        if field.role == "obs" and successors
+    ]
+
+
+def late_fields(layout: ColumnLayout, role: str, name: str, dicts: pa.Array) -> Iterator[StoredField]:
+    """The fields for those keys in a batch of one column's dicts that the first rows lacked."""
+    known = {field.path for field in layout.of(role) if field.columns[0] == name}
+    for path, values in leaves_of(dicts):
+        if path and path not in known and values.null_count < len(values):
+            for field in _leaf_fields(StoredField(role, (name,), path), values.drop_null(), False):
+                yield _named(field, layout.roles[role])
 
 
 def _for_arrays(layout: ColumnLayout, sample: Sample) -> ColumnLayout:
@@ -290,15 +311,8 @@ def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[s
         values, locate = sample[name]
         if name not in categorical and len(values) and looks_nested(values):
             values = parse_nested(values, name, locate)
-        if role in ("info", "extra"):
-            stem = child_name(role, name)
-        elif len(names) > 1:
-            stem = child_name(role, column_key(name))
-        else:
-            stem = role
         fields += [
-            replace(field, name=reduce(child_name, field.path, stem))
-            for field in _leaf_fields(StoredField(role, (name,)), values, name in categorical)
+            _named(field, names) for field in _leaf_fields(StoredField(role, (name,)), values, name in categorical)
         ]
     if len(names) > 1 and role not in ("info", "extra") and all(map(_is_scalar, fields)):
         return [StoredField(role, tuple(names), (), (len(names),), max(field.dtype for field in fields))]
@@ -312,6 +326,16 @@ def _role_fields(role: str, names: list[str], sample: Sample, categorical: set[s
     if fields and role in ("reward", "cost", "action_logp") and math.prod(fields[0].shape) > 1:
         raise InputError(f"The {role} must be one number per row, but {names[0]!r} has the shape {fields[0].shape}.")
     return fields
+
+
+def _named(field: StoredField, role_columns: Sequence[str]) -> StoredField:
+    """Gives a field that is only called after its role the name under which it is stored."""
+    stem = field.role
+    if stem in ("info", "extra"):
+        stem = child_name(stem, field.columns[0])
+    elif len(role_columns) > 1:
+        stem = child_name(stem, column_key(field.columns[0]))
+    return replace(field, name=reduce(child_name, field.path, stem))
 
 
 def _outcome_field(column: str, sample: Sample, options: ImportOptions) -> StoredField:

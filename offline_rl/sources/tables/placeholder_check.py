@@ -3,11 +3,43 @@
 import math
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from offline_rl.cures import cure
+from offline_rl.episodes.outcomes import OUTCOME_PREFIX
 from offline_rl.episodes.sentinel_values import PlaceholderCount, PlaceholderCounter
+from offline_rl.episodes.source_table_naming import column_key
 from offline_rl.errors import InputError
 from offline_rl.formatting import listing
 from offline_rl.sources.options import ImportOptions
+from offline_rl.sources.tables.column_layout import StoredField
+from offline_rl.storage.dataset import Dataset
+
+
+def add_stored_ranges(
+    counters: Mapping[str, PlaceholderCounter], fields: Iterable[StoredField], parent: Dataset
+) -> None:
+    """Widens the counters' ranges by the values of the dataset that is appended to, as if all were imported at once."""
+    for field in fields:
+        counter = counters.get(field.name)
+        if counter is None or not counter.occurrences:
+            continue
+        stored_names = {"cost": "reward", "outcome": OUTCOME_PREFIX + field.name.removeprefix("outcome.")}
+        name = stored_names.get(field.role, field.name)
+        keys = list(map(column_key, field.columns))
+        stored = PlaceholderCounter(is_reward=field.role in ("reward", "cost", "outcome"))
+        for block in parent.chosen_blocks([name], np.ones(len(parent.index), bool)):
+            column, naming = block.columns.get(name), block.spaces.naming
+            if column is None or column.values[0].size != len(counter.low):
+                continue
+            values = column.values[column.present]
+            if name in naming.numeric:
+                values = np.array(naming.values_of(name))[values]
+            stored_keys = list(map(column_key, naming.columns.get(name, [])))
+            if len(keys) > 1 and sorted(keys) == sorted(stored_keys):
+                values = values[:, list(map(stored_keys.index, keys))]
+            stored.add(values.astype(float) * (-1 if field.role == "cost" else 1), str, str)
+        counter.extend(stored.low, stored.high, [])
 
 
 def check_placeholders(

@@ -23,13 +23,14 @@ from offline_rl.sources.column_samples import ColumnSamples
 from offline_rl.sources.options import ROLES, ImportOptions
 from offline_rl.sources.space_inference import DeclaredSpaces, resolve_spaces
 from offline_rl.sources.tables.block_building import BlockBuilder
-from offline_rl.sources.tables.column_layout import ColumnLayout, plan_layout
-from offline_rl.sources.tables.placeholder_check import check_placeholders
+from offline_rl.sources.tables.column_layout import ColumnLayout, plan_layout, with_next_obs
+from offline_rl.sources.tables.placeholder_check import add_stored_ranges, check_placeholders
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES
 from offline_rl.sources.tables.sorted_rows import Slice
 from offline_rl.sources.tables.spill_by_episode import PARTITIONS, Partitioner, Spill, TableStatistics
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
 from offline_rl.sources.tables.table_spaces import check_mask_width, has_few_levels, table_spaces
+from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.source_interface import FILE_BYTES, Source
 from offline_rl.storage.warning_counts import WarningCounts
 
@@ -56,9 +57,13 @@ class Workspace:
     """The source's name, for messages."""
     scratch: Path
     runner: TaskRunner
-    parent_spaces: Mapping[str, AgentSpaces] | None = None
-    """The spaces of the dataset that is being appended to."""
+    parent: Dataset | None = None
+    """The dataset that is being appended to."""
     samples: ColumnSamples = dataclasses.field(default_factory=ColumnSamples)
+
+    @property
+    def parent_spaces(self) -> Mapping[str, AgentSpaces] | None:
+        return None if self.parent is None else self.parent.spaces
 
 
 def read_table(
@@ -75,12 +80,18 @@ def read_table(
         layout = plan_layout(streams, options, workspace.samples, late_columns)
         if layout.roles != first_roles:
             task_statistics = _partition_rows(streams, layout, workspace)
+    if late := {name: field for statistics in task_statistics for name, field in statistics.late_fields.items()}:
+        layout = replace(layout, fields=layout.fields + with_next_obs(list(late.values()), layout.roles))
+        task_statistics = _partition_rows(streams, layout, workspace)
     if _terminal_is_step_limit(layout, task_statistics):
         roles = {"truncated" if role == "terminated" else role: names for role, names in layout.roles.items()}
         warning = "'done' is never set and 'terminal' is at regular steps, so that is read as a step limit."
         layout = replace(layout, roles=roles, warnings=[*layout.warnings, warning])
         task_statistics = _partition_rows(streams, layout, workspace)
-    placeholders, placeholder_warnings = check_placeholders(_merge_placeholder_counters(task_statistics), options)
+    counters = _merge_placeholder_counters(task_statistics)
+    if workspace.parent is not None:
+        add_stored_ranges(counters, layout.fields, workspace.parent)
+    placeholders, placeholder_warnings = check_placeholders(counters, options)
     if placeholders:
         # Placeholders are only known once the whole column is read. A new pass keeps them out of the action bounds.
         layout = replace(layout, placeholders=placeholders)
@@ -136,10 +147,14 @@ def read_table(
             if field.name in spaces.naming.vocabularies and not (field.path or field.numeric)
         ],
     }
+    zones = {zone for statistics in task_statistics for zone in statistics.zones}
     return Source(
         [partial(builder, slices, before) for slices, before in zip(runs, counts.cumsum(axis=0), strict=True)],
         decoded_bytes,
-        {"resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {})},
+        {
+            "resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {}),
+            "zones": [options.timezone] if options.timezone else sorted(zones),
+        },
         warnings=_layout_warnings(layout, spaces)
         + row_warnings
         + space_warnings

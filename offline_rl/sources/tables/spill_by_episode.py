@@ -20,12 +20,12 @@ from offline_rl.episodes.validation import Locate, any_in_row
 from offline_rl.errors import InputError
 from offline_rl.sources.size_limits import MAX_CATEGORIES
 from offline_rl.sources.tables import cells
-from offline_rl.sources.tables.column_layout import ColumnLayout, StoredField, by_key
-from offline_rl.sources.tables.nested_cells import is_text, leaves_of, parse_nested
+from offline_rl.sources.tables.column_layout import ColumnLayout, StoredField, by_key, late_fields
+from offline_rl.sources.tables.nested_cells import is_text, parse_nested
 from offline_rl.sources.tables.placeholder_check import element_name
 from offline_rl.sources.tables.roles import END_ROLES, FLAG_ROLES, INVERTED
 from offline_rl.sources.tables.streams import ArrayStream, TableStream
-from offline_rl.sources.tables.time_zones import HOUR, LocalClock, refuse_clock_change, written_offsets
+from offline_rl.sources.tables.time_zones import HOUR, LocalClock, refuse_clock_change, written_offsets, written_zones
 from offline_rl.sources.tables.timestamps import NO_TIME, as_times
 from offline_rl.sources.tables.unassigned_columns import refuse_episode_column, refuse_group_column
 from offline_rl.sources.tables.vocabularies import count_categories, refuse_too_many
@@ -79,6 +79,8 @@ class TableStatistics(BaseModel):
     """By field. A next observation counts with its observation."""
     agents: set[str] = set()
     groups: set[str] = set()
+    zones: set[str] = set()
+    """The time zones that the times were written in."""
     rows: int = 0
     flag_counts: dict[str, int] = {}
     """How often each flag is set, by role."""
@@ -86,6 +88,8 @@ class TableStatistics(BaseModel):
     """The greatest common divisor of the terminal rows' positions in their files, counted from 1."""
     columns: dict[str, str] = {}
     """Every column's name, by its key."""
+    late_fields: dict[str, StoredField] = {}
+    """By name, the fields for keys of dicts that the layout lacks."""
     files_with_rows: set[int] = set()
     warning_counts: WarningCounts = WarningCounts()
 
@@ -115,14 +119,19 @@ class _RowBatch:
             raise InputError(f"{self.stream.name} has no column {name!r}, which the other rows have.")
         return pa.nulls(len(self.row_numbers))
 
-    def parsed(self, name: str) -> pa.Array:
-        return self._parsed[name] if name in self._parsed else self.column(name, required=False)
+    def parsed(self, name: str, required: bool) -> pa.Array:
+        """A column of lists or dicts, which may be written as text."""
+        if name not in self._parsed:
+            values = self.column(name, required)
+            if is_text(values.type):
+                values = parse_nested(cells.without_blanks(values), name, self.locate)
+            self._parsed[name] = values
+        return self._parsed[name]
 
     def cells_of(self, field: StoredField, column_index: int) -> pa.Array:
         name = field.columns[column_index]
-        values = self._parsed.get(name) or self.column(name, field.role not in _OPTIONAL_ROLES)
-        if (field.path or (field.shape and len(field.columns) == 1)) and is_text(values.type):
-            values = self._parsed[name] = parse_nested(cells.without_blanks(values), name, self.locate)
+        is_nested = field.path or (field.shape and len(field.columns) == 1)
+        values = (self.parsed if is_nested else self.column)(name, field.role not in _OPTIONAL_ROLES)
         for key in field.path:
             if not pa.types.is_struct(values.type):
                 cells.refuse(values, values.is_valid(), name, self.locate, "but the first rows hold dicts.")
@@ -134,6 +143,7 @@ class _RowBatch:
 class Partitioner:
     def __init__(self, layout: ColumnLayout, stem: Path) -> None:
         self._layout = layout
+        self._dict_columns = layout.dict_columns()
         self._stem = stem
         self._statistics = TableStatistics()
         self._buffer: list[pa.Table] = []
@@ -205,7 +215,9 @@ class Partitioner:
         if "agent" in columns:
             self._statistics.agents.update(pc.unique(columns["agent"]).to_pylist())
         columns |= {field.name: self._convert_field(field, rows) for field in layout.fields}
-        self._warn_of_unknown_keys(rows)
+        for role, name in self._dict_columns:
+            for field in late_fields(layout, role, name, rows.parsed(name, required=False)):
+                self._statistics.late_fields.setdefault(field.name, field)
         self._refuse_unnamed_columns(rows, columns)
         columns["key"] = self._keys(columns, rows, file)
         return pa.table(columns | {"partition": self._partitions(columns, file).astype(np.int16)})
@@ -234,6 +246,7 @@ class Partitioner:
         written = rows.column(name)
         times = as_times(written, name, rows.locate, layout.time_format)
         offsets = written_offsets(written, times, layout.time_format)
+        self._statistics.zones |= written_zones(written, offsets)
         owners = pc.binary_join_element_wise(pa.repeat("", len(times)), *labels, "\0")
         if self._clock is not None:
             times = self._clock.to_utc(
@@ -265,15 +278,6 @@ class Partitioner:
         if may_lack_group and unused and float_fields:
             values = [from_binary(columns[field.name], np.dtype(field.dtype), field.shape) for field in float_fields]
             refuse_group_column(unused, np.nan_to_num(np.column_stack(values)), columns.get("time"))
-
-    def _warn_of_unknown_keys(self, rows: _RowBatch) -> None:
-        for name in {field.columns[0] for field in self._layout.fields if field.path}:
-            known = {field.path for field in self._layout.fields if field.columns[0] == name}
-            for path, values in leaves_of(rows.parsed(name)):
-                if path and path not in known:
-                    warning = f"Values of {'.'.join([name, *path])!r}, a key that the first rows lack, left out: {{}}."
-                    present = values.is_valid().to_numpy(zero_copy_only=False)
-                    self._statistics.warning_counts.add_rows(warning, present, rows.locate)
 
     def _keys(self, columns: dict[str, Any], rows: _RowBatch, file: int) -> Array:
         """A number per row that, together with the episode or group column, all rows of an episode share."""

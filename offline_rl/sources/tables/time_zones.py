@@ -13,6 +13,7 @@ from offline_rl.episodes.validation import Locate, first_row
 from offline_rl.errors import InputError
 from offline_rl.sources.tables.cells import is_numeric, refuse
 from offline_rl.sources.tables.timestamps import NO_TIME
+from offline_rl.time_parsing import offset_name
 
 HOUR = 3_600_000_000
 _DAY = 24 * HOUR
@@ -34,6 +35,13 @@ def written_offsets(column: pa.Array, times: Array, time_format: str | None) -> 
     hours, minutes = (pc.utf8_lpad(group, 1, "0").cast(pa.int64()).to_numpy() for group in (hours, minutes))
     offsets = np.where(pc.equal(sign, "-"), -HOUR, HOUR) * (hours + minutes / 60)
     return np.where(match.is_valid(), offsets, np.nan)
+
+
+def written_zones(column: pa.Array, offsets: Array) -> set[str]:
+    """The zone of the column's type, or else the names of its `written_offsets`."""
+    if zone := getattr(column.type, "tz", None):
+        return {zone}
+    return {offset_name(round(60 * offset / HOUR)) for offset in np.unique(offsets[~np.isnan(offsets)])}
 
 
 def near_a_clock_change(times: Array) -> Array:

@@ -230,12 +230,15 @@ def test_an_episode_joined_across_files_by_their_order_is_reported():
 
 
 def test_columns_and_keys_that_the_first_rows_lack_are_used_or_reported():
-    early = [{"episode": 0, "obs": {"x": step}, "action": 0} for step in range(2100)]
-    late = [{"episode": 1, "obs": {"x": 0, "y": 1}, "action": 0, "terminated": True, "note": "hi"}]
+    early = [{"episode": 0, "obs": {"x": step}, "action": 0, "info": {}} for step in range(2100)]
+    late = [{"episode": 1, "obs": {"x": 0, "y": 1}, "action": 0, "info": {"why": "jam"}, "terminated": 1, "note": "hi"}]
     Path("logs").mkdir()
     for name, rows in (("a", early), ("b", late)):
         pd.DataFrame(rows).to_json(f"logs/{name}.jsonl", orient="records", lines=True)
-    dataset = orl.import_dataset("logs", name="data")
-    assert [episode.end for episode in dataset.episodes()] == ["unfinished", "terminated"]
+    with pytest.raises(orl.InputError, match=r"'obs\.y' is missing.* line 1 of \S*a\.jsonl"):
+        orl.import_dataset("logs", name="data")
+    dataset = orl.import_dataset("logs", name="data", missing="cut", columns={"info": "info"})
+    (episode,) = dataset.episodes()
+    assert (episode.end, episode.observations["y"].item()) == ("terminated", 1)
+    assert episode.infos[0] == {"info": {"why": "jam"}}
     assert warned(dataset, "were left out: note")
-    assert warned(dataset, "'obs.y', a key that the first rows lack")

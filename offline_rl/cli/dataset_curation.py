@@ -12,7 +12,10 @@ app = typer.Typer()
 
 Ids = Annotated[list[str] | None, typer.Option(metavar="ID,ID", help="Episodes' ids. Repeatable.")]
 Time = Annotated[
-    str | None, typer.Option(metavar="TIME", help="Of the episode's start, as in 2024-05-31T14:30; UTC by default.")
+    str | None,
+    typer.Option(
+        metavar="TIME", help="Of the episode's start, as in 2024-05-31T14:30; by default in the dataset's time zone."
+    ),
 ]
 
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -23,14 +23,15 @@ from offline_rl.registry.datasets import Reference, open_dataset, parent_record
 from offline_rl.registry.drafts import Draft
 from offline_rl.registry.version_queries import check_name
 from offline_rl.sources.repairs import common_spaces, read_for_merging
+from offline_rl.sources.robots.conventions import require_compatible_datasets, robot_records
 from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import codes, episode_table
 from offline_rl.storage.reader import ReadUnit, read_together
 from offline_rl.storage.source_interface import PartContent, Source, SourcePart
-from offline_rl.time_parsing import as_datetime
+from offline_rl.time_parsing import as_datetime, as_zone
 
-_ORIGIN_KEYS_FOR_APPEND = ("options", "resolved", "time_limit", "files", "contents")
+_ORIGIN_KEYS_FOR_APPEND = ("options", "resolved", "time_limit", "files", "contents", "zones")
 
 
 def filter_dataset(
@@ -54,7 +55,7 @@ def filter_dataset(
 
     Bounds are inclusive, except that an episode must start before `until`. `success` goes by the episodes' tag of
     that name. `unique` leaves out exact repeats. `top` keeps that fraction, by return, of what the other conditions
-    leave.
+    leave. A time without a zone is in the dataset's own, or else in UTC.
     """
     parent = open_dataset(dataset)
     episodes = episode_table(parent.index)
@@ -65,8 +66,8 @@ def filter_dataset(
         "max_return": (max_return, "return", pc.less_equal),
         "min_length": (min_length, "length", pc.greater_equal),
         "max_length": (max_length, "length", pc.less_equal),
-        "since": (None if since is None else as_datetime(since), "start_time", pc.greater_equal),
-        "until": (None if until is None else as_datetime(until), "start_time", pc.less),
+        "since": (None if since is None else _local_time(since, parent), "start_time", pc.greater_equal),
+        "until": (None if until is None else _local_time(until, parent), "start_time", pc.less),
     }
     for key, (bound, column, compare) in bounds.items():
         if bound is not None:
@@ -121,7 +122,7 @@ def split_dataset(
         check_name(name)
     rule: dict[str, Any]
     if at is not None and fraction is None and seed is None:
-        rule = {"at": as_datetime(at)}
+        rule = {"at": _local_time(at, parent)}
         in_second = pc.greater_equal(_require_column(episodes, "start_time", parent), rule["at"]).to_numpy()
     elif at is None and fraction is not None and 0 < fraction < 1 and (seed or 0) >= 0:
         rule = {"fraction": fraction, "seed": seed or 0}
@@ -142,6 +143,7 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
     if len(datasets) < 2:
         raise InputError("Merging needs at least two datasets.")
     parents = [open_dataset(dataset) for dataset in datasets]
+    require_compatible_datasets(parents)
     spaces = common_spaces(parent.spaces for parent in parents)
     parts: list[SourcePart] = []
     taken_ids = pa.array([], pa.string())
@@ -173,6 +175,9 @@ def merge_datasets(*datasets: Reference, name: str, engine: Engine = "auto") -> 
             f"Only some of the datasets have these outcomes, so the merged one lacks them: {listing(unshared)}."
         )
     origin: dict[str, Any] = {"format": "merge", "parents": [parent_record(parent) for parent in parents]}
+    origin["zones"] = sorted({zone for parent in parents for zone in parent.manifest.time_zones()})
+    # These hold the conventions, which later merges, appends and exports go by.
+    origin["files"] = [record for parent in parents for record in robot_records(parent)]
     source = Source(
         parts=parts,
         decoded_bytes=sum(parent.decoded_bytes for parent in parents),
@@ -190,6 +195,11 @@ def _registered_name(dataset: Dataset) -> str:
     if dataset.name is None:
         raise InputError(f"{dataset.path} is not registered, so the result needs a name.")
     return dataset.name
+
+
+def _local_time(time: datetime | str, dataset: Dataset) -> datetime:
+    zones = dataset.manifest.time_zones()
+    return as_datetime(time, as_zone(zones[0]) if len(zones) == 1 else UTC)
 
 
 def _require_column(episodes: pa.Table, column: str, dataset: Dataset) -> pa.ChunkedArray:

@@ -12,6 +12,7 @@ from offline_rl.loading.data_spec import MixedDataset
 from offline_rl.loading.seen_categories import seen_categories
 from offline_rl.registry.datasets import open_dataset
 from offline_rl.runs.run_record import TrainingSet
+from offline_rl.sources.robots.conventions import require_compatible_datasets
 from offline_rl.storage.dataset import Dataset
 
 
@@ -26,6 +27,7 @@ def open_mix(job: Job, dataset: Dataset) -> list[MixedDataset]:
         if lacking := sorted(dataset.spaces.keys() - other.spaces.keys()):
             raise InputError(f"{other.reference} of `mix` lacks the agent {lacking[0]!r} of {dataset.reference}.")
         paths.append(other.path)
+    require_compatible_datasets([dataset, *(other for other, _ in mixed)])
     return mixed
 
 

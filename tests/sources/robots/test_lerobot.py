@@ -169,6 +169,17 @@ def test_an_append_takes_only_the_episodes_that_were_recorded_since(lerobot):
         imported(folder, append=True)
 
 
+def test_a_merge_refuses_other_motor_names_and_keeps_its_own(lerobot):
+    folder = lerobot / "v2.1"
+    dataset = imported(folder, video=False)
+    merged = orl.merge_datasets(dataset, dataset, name="twice")
+    features = json.loads((folder / "meta/info.json").read_text())["features"]
+    features["action"]["names"].reverse()
+    edit_info(folder, features=features)
+    with pytest.raises(orl.InputError, match=r"names of action of other@1 is \['elbow', 'shoulder'\]"):
+        orl.merge_datasets(merged, imported(folder, name="other", video=False), name="both")
+
+
 def test_the_data_wins_over_stale_metadata(lerobot):
     folder = lerobot / "v2.1"
     edit_info(folder, total_episodes=2, splits={"train": "0:2", "test": "2:3"})

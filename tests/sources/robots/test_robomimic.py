@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import offline_rl as orl
-from support.data import warned
+from support.data import small_job, warned
 
 
 def imported(source, name="arm", **options):
@@ -201,3 +202,58 @@ def test_tables_refuse_the_options_of_robot_data():
     for options in ({"split": "train"}, {"video": False}, {"success_reward": 1}, {"columns": {"success": "ok"}}):
         with pytest.raises(orl.InputError, match=r"does not apply|is for robot data"):
             imported(arrays, **options)
+
+
+def test_with_a_reward_for_success_the_failures_at_a_time_limit_are_still_truncated():
+    demo = {"obs": np.arange(12.0), "dones": np.arange(12) == 11}
+    demos = {number: demo | {"actions": np.full(12, number / 2)} for number in range(3)}
+    write_demos("fixed.hdf5", demos, {number: {"success": number == 1} for number in demos})
+    episodes = imported("fixed.hdf5", success_reward=1).episodes()
+    assert [episode.end for episode in episodes] == ["truncated", "terminated", "truncated"]
+
+
+@pytest.mark.filterwarnings("ignore:.*already holds")
+@pytest.mark.parametrize("splits", [("[:1]", "[1:]", None), (None, "[1:]"), ("train", None), ("[1:]", "[:2]")], ids=str)
+def test_splits_that_overlap_store_each_episode_once(lift, splits):
+    imported(lift, split=splits[0])
+    for split in splits[1:]:
+        imported(lift, split=split, append=True)
+    dataset = imported(shutil.copy(lift, "copy.hdf5"), append=True)
+    assert sorted(dataset.index["episode_id"].to_pylist()) == ["demo_0", "demo_10", "demo_2"]
+
+
+def test_an_episode_that_has_changed_is_refused_under_another_split(lift):
+    imported(lift, split="train")
+    write_demos(lift, {0: robomimic_demo(5)})
+    with pytest.raises(orl.InputError, match="have changed since they were imported"):
+        imported(lift, append=True)
+
+
+def test_quaternion_orders_are_never_merged_or_mixed(lift):
+    with h5py.File(write_demos("newer.hdf5", {0: robomimic_demo(1)}), "a") as file:
+        file.attrs["format_version"] = 1
+    old, new = imported(lift), imported("newer.hdf5", name="newer")
+    derived = orl.filter_dataset(orl.merge_datasets(old, old, name="twice"), unique=True)
+    for combine in (
+        lambda: orl.merge_datasets(derived, new, name="both"),
+        lambda: orl.train(small_job(derived, mix={"newer": 1})),
+        lambda: imported("newer.hdf5", name="twice", append=True),
+    ):
+        with pytest.raises(orl.InputError, match=r"order of quaternions\) of newer.* is 1, but that of .* is 0"):
+            combine()
+
+
+@pytest.mark.parametrize("name", [b"demo_1", b"joint_pos", b"seed"])
+def test_a_name_that_is_not_text_is_refused_as_damage(isaac, name):
+    Path(isaac).write_bytes(Path(isaac).read_bytes().replace(name, name[:-1] + b"\xff"))
+    with pytest.raises(orl.InputError, match=r"stack\.hdf5 is cut off, damaged"):
+        imported(isaac)
+
+
+def test_liberos_rows_keep_their_pairing_with_a_warning(isaac):
+    before = imported(isaac)
+    with h5py.File(isaac, "a") as file:
+        file["data"].attrs["problem_info"] = "{}"
+    dataset = imported(isaac, name="libero")
+    assert dataset.fingerprint == before.fingerprint
+    assert (warned(before, "LIBERO"), warned(dataset, "LIBERO", "after the action")) == (False, True)

@@ -65,9 +65,9 @@ def export_dataset(
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
     naming = opened.spaces[SINGLE_AGENT].naming
     as_words = naming.observed_vocabularies() if out_format == "lerobot" else {}
-    if vocabularies := [name for name in naming.vocabularies if name not in as_words]:
+    if vocabularies := [name for name in naming.vocabularies if name not in (*as_words, *naming.numeric)]:
         warnings.append(
-            f"{', '.join(vocabularies)} are written as numbers; the dataset's summary has their vocabularies."
+            f"{', '.join(vocabularies)} are written as indices; the dataset's summary has their vocabularies."
         )
     for warning in warnings:
         warn(warning)

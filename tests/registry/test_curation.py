@@ -94,6 +94,30 @@ def test_a_split_at_a_time(dataset):
         orl.split_dataset("data", at="2030-01-01")
 
 
+@pytest.mark.parametrize(("offset", "options"), [("", {"timezone": "Asia/Shanghai"}), ("+08:00", {})])
+def test_times_without_a_zone_are_on_the_datasets_own_clock(offset, options):
+    def day(number, **options):
+        text = f"episode,time,obs,action\n{number},2024-03-0{number} 00:00{offset},{number},0"
+        return table(text, path=f"{number}.csv", **options)
+
+    day(1, **options)
+    day(2, append=True)
+    day(3, append=True)
+    merged = orl.merge_datasets(*orl.split_dataset("data", at="2024-03-03"), name="whole")
+    assert ids(orl.open_dataset("data-test")) == [3]
+    assert ids(orl.filter_dataset(merged, since="2024-03-02", until="2024-03-03")) == [2]
+
+
+@pytest.mark.filterwarnings("ignore::offline_rl.OfflineRLWarning")
+@pytest.mark.parametrize(("format", "out"), [("d4rl", "out.hdf5"), ("minari", "out-v0"), ("lerobot", "out")])
+def test_numeric_choices_are_exported_as_their_values(format, out):
+    prices = [2499, 999, 1499, 999]
+    dataset = orl.import_dataset(pd.DataFrame({"episode": 0, "obs": 0.5, "action": prices, "reward": 1}), name="data")
+    (exported,) = orl.import_dataset(orl.export_dataset(dataset, out, format=format), name="back").episodes()
+    levels = orl.open_dataset("back").spaces["agent"].naming.vocabularies.get("action")
+    assert [int(levels[action] if levels else action) for action in exported.actions.ravel()] == prices
+
+
 def test_a_merge_keeps_categories_widens_bounds_and_renames_clashing_ids():
     header = "episode,obs,action\n"
     first, second = table(f"{header}0,sun,1.5", name="a"), table(f"{header}0,fog,-2.5\n1,sun,0.5", name="b")

@@ -31,7 +31,9 @@ def write_d4rl(dataset: Dataset, path: Path) -> list[str]:
     rows_written: dict[str, int] = {}
     with staged_file(path) as staging, h5py.File(staging, "w") as file:
         # Actions of 0.0 and 1.0, or a few of many choices, would otherwise come back as another kind.
-        file.attrs["discrete_action"] = not isinstance(spaces.action, Box)
+        # Numeric choices, such as prices, are neither kind: they are no indices.
+        if not spaces.naming.numeric:
+            file.attrs["discrete_action"] = not isinstance(spaces.action, Box)
         for units in dataset.units_by_file():
             block = read_together(units)
             for key, values in _arrays(block, has_next_obs).items():
@@ -73,6 +75,8 @@ def _arrays(block: EpisodeBlock, has_next_obs: bool) -> dict[str, Array]:
         for name, column in block.columns.items()
         if name != "env_step" and column.values.dtype != object and column.present[steps].all()
     }
+    if block.spaces.naming.numeric:
+        arrays["actions"] = np.array(block.spaces.naming.values_of("action"))[arrays["actions"]]
     if has_next_obs:
         # After a terminal step the observation may be unknown. Nothing bootstraps from it.
         arrays["next_observations"] = block.columns["obs"].values[steps + block.observed[steps + 1]]

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box
 
 from offline_rl.episodes.environments import WRAPPERS
 from offline_rl.episodes.episode import SINGLE_AGENT, Episode
@@ -53,9 +54,18 @@ def write_minari(dataset: Dataset, folder: Path, minari_id: str) -> list[str]:
     if not stored_columns.isdisjoint({"info.action_mask", "obs.action_mask"}):
         left_out.discard("action_mask")
 
+    warnings = []
+    action_space, episodes = spaces.action, dataset.episodes()
+    if spaces.naming.numeric:
+        levels = np.array(spaces.naming.values_of("action"), float)[:, None]
+        action_space = Box(levels.min(), levels.max(), (1,), np.float64)
+        episodes = (
+            replace(episode, actions=levels[episode.actions]) for episode in episodes if isinstance(episode, Episode)
+        )
+        warnings.append("Minari has no space for a choice among numbers, so the actions are their values in a Box.")
+
     with staged_folder(folder) as staging:
-        storage = MinariStorage.new(staging / "data", spaces.observation, spaces.action, jpeg_encoding=False)
-        episodes = dataset.episodes()
+        storage = MinariStorage.new(staging / "data", spaces.observation, action_space, jpeg_encoding=False)
         written, invented = 0, 0
         while batch := [episode for episode in islice(episodes, _EPISODES_PER_WRITE) if isinstance(episode, Episode)]:
             lacks_final = [
@@ -71,7 +81,6 @@ def write_minari(dataset: Dataset, folder: Path, minari_id: str) -> list[str]:
             invented += len(marked)
         storage.update_metadata(metadata)
 
-    warnings = []
     if left_out:
         warnings.append(f"Minari has no place for these columns, so they were left out: {listing(sorted(left_out))}.")
     if invented:

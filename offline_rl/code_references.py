@@ -16,6 +16,7 @@ from offline_rl.allow_lists import check_code, is_within
 from offline_rl.cures import cure
 from offline_rl.errors import InputError, suggestion
 from offline_rl.extras import install_advice
+from offline_rl.secret_redaction import HIDDEN
 from offline_rl.settings_base import explain
 
 Arguments = ParamSpec("Arguments")
@@ -180,6 +181,8 @@ def create(spec: Any, base: type[Configured], built_in: Mapping[str, type], kind
     if not isinstance(spec, Mapping) or "type" not in spec:
         raise InputError(f"Expected a {kind}, its name or {{type: NAME, ...}}, got {spec!r}.")
     arguments = {key: value for key, value in spec.items() if key != "type"}
+    if hidden := [key for key, value in arguments.items() if HIDDEN in repr(value)]:
+        raise InputError(f"{spec['type']}: {hidden[0]} is a credential, and was not stored. Give it again in the job.")
     object_class = find_class(spec["type"], base, built_in, kind)
     signature = object_class._signature()
     takes_kwargs = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in signature.parameters.values())

@@ -40,6 +40,7 @@ from offline_rl.runs.live import progress_file as progress_file
 from offline_rl.runs.registration import refreshed as refreshed
 from offline_rl.runs.registration import register_stored_runs as register_stored_runs
 from offline_rl.runs.run import POLICY_FILES as POLICY_FILES
+from offline_rl.secret_redaction import hide_in_document as hide_in_document
 from offline_rl.settings_base import explain as explain
 from offline_rl.settings_base import problem_text as problem_text
 from offline_rl.sources.allowed_roots import check_source

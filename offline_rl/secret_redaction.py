@@ -35,10 +35,10 @@ def hide_arguments(value: Any, name: str = "") -> Any:
 
 
 def hide_in_document(value: Any) -> Any:
-    """Redacts a JSON document: secrets among environment arguments (`env_args` or `args`), and URIs anywhere."""
+    """Redacts a JSON document: secrets among the arguments of environments and callbacks, and URIs anywhere."""
     if isinstance(value, Mapping):
         return {
-            key: hide_arguments(child) if key in ("env_args", "args") else hide_in_document(child)
+            key: hide_arguments(child) if key in ("env_args", "args", "callbacks") else hide_in_document(child)
             for key, child in value.items()
         }
     if isinstance(value, list):

@@ -73,7 +73,7 @@ class ComparisonRequest(BaseModel, extra="forbid"):
 class Promotion(BaseModel, extra="forbid"):
     trial: Trial = None
     name: Name
-    force: bool = Field(default=False, description="Also if its verdict is worse, or it is unfinished.")
+    force: bool = Field(default=False, description="Also if it is worse, breaks a limit or is unfinished.")
 
 
 class Pruning(BaseModel, extra="forbid"):

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -61,17 +61,18 @@ def set_aside(source: str, version: str) -> None:
     os.utime(folder)
 
 
-def forget_versions(deleted: Collection[str]) -> None:
-    """Removes the uploads of these deleted versions, unless another version was made from them."""
+def remove_orphaned() -> None:
+    """Removes the imported uploads whose dataset versions have all been deleted."""
     for file in service_folder("imported").glob(f"*/{_VERSIONS}"):
-        versions = set(file.read_text().split())
-        if not versions.isdisjoint(deleted) and not any(map(_exists, versions)):
+        versions = file.read_text().split()
+        if versions and not any(map(_exists, versions)):
             shutil.rmtree(file.parent, ignore_errors=True)
 
 
 def _exists(version: str) -> bool:
+    name, _, number = version.partition("@")
     with suppress(orl.NotFound):
-        return orl.open_dataset(version).name is not None
+        return any(row["version"] == int(number) for row in orl.list_datasets(name=name))
     return False
 
 
@@ -79,6 +80,7 @@ def remove_unused(sources_in_use: Iterable[str]) -> None:
     in_use = {source.removeprefix(SCHEME) for source in sources_in_use}
     remove_stale(service_folder("uploads"), in_use)
     remove_stale(service_folder("imported"), in_use, _IMPORTED_SECONDS)
+    remove_orphaned()
 
 
 def remove_partial() -> None:

@@ -31,7 +31,9 @@ def _description(summary: Mapping[str, Any]) -> str:
 def promote(
     run: RunArgument,
     name: Annotated[str, typer.Option(help="The policy's name. An existing one gets a new version.")],
-    force: Annotated[bool, typer.Option("--force", help="Also if its verdict is worse, or it is unfinished.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also if it is worse, breaks a limit or is unfinished.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a run's policy the one that NAME means."""

@@ -22,6 +22,9 @@ from offline_rl.runs.registration import register
 from offline_rl.runs.run import ANIMATION_FILE, Run
 from offline_rl.runs.writer import RunWriter
 
+_BEST_SEED_OFFSET = 250_000
+"""The episodes that picked the best weights would flatter them."""
+
 
 def evaluate(
     run: AnyPolicy,
@@ -48,6 +51,8 @@ def evaluate(
     if animate and not source.is_run:
         raise InputError("An animation goes in a run's report, so it needs the run's folder.")
     run_settings = EvaluationSettings(**({} if source.run is None else source.run.record.job["evaluation"]))
+    if best and seed is None:
+        seed = run_settings.seed + _BEST_SEED_OFFSET
     arguments = {"episodes": episodes, "seed": seed, "max_steps": max_steps, "runners": runners}
     overrides = {key: value for key, value in arguments.items() if value is not None}
     settings = EvaluationSettings(**run_settings.model_dump() | overrides)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from offline_rl.code_references import resolve
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, warn
 from offline_rl.evaluation.function_actor import FunctionActor
 from offline_rl.fs.paths import AnyPath, locate
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import DESCRIPTION, load_policy
 from offline_rl.registry.promoted_policies import promoted_unless_path
+from offline_rl.registry.run_queries import select_runs
 from offline_rl.runs.catalogue import entry_called
 from offline_rl.runs.run import Run
 
@@ -35,7 +36,11 @@ def run_named_by(place: AnyPath | str) -> Run | None:
     """The run in that folder, or of that name or id. A folder, and then a promoted policy, come before a run's name."""
     if Run.is_at(place):
         return Run(place)
-    if not isinstance(place, str) or (locate(place) / DESCRIPTION).is_file() or promoted_unless_path(place):
+    if not isinstance(place, str) or (locate(place) / DESCRIPTION).is_file():
+        return None
+    if (promoted := promoted_unless_path(place)) is not None:
+        if any(entry.name == place for entry in select_runs(search=place)):
+            warn(f"A run is called {place!r} too, but the name means {promoted.reference}. Give the run by its id.")
         return None
     entry = entry_called(place)
     return None if entry is None else Run(entry.path)

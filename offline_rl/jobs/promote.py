@@ -27,7 +27,7 @@ from offline_rl.runs.writer import checkpoint_folder
 def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> PromotedPolicy:
     """Copies a run's policy to the next version of `name`, which the name then means.
 
-    Without `force`, it refuses a run that has not finished, and a policy whose verdict is `worse`.
+    Without `force`, it refuses a run that has not finished, and a policy that is `worse` or breaks a limit.
     """
     check_name(name, "policy")
     # Read again, since a Run object is a view of the folder as it was.
@@ -41,7 +41,9 @@ def promote(run: Run | AnyPath | str, *, name: str, force: bool = False) -> Prom
         files = {WEIGHTS: (source / WEIGHTS).read_bytes()}
     decode_tensors(files[WEIGHTS], str(source / WEIGHTS), "Restore it from a copy or a checkpoint.")
     verdict = run.verdict_by(run.evaluation, run.assessment)
-    if verdict["verdict"] is not None and verdict["verdict"]["decision"] == "worse" and not force:
+    outcomes = run.assessment.outcomes.values() if run.assessment else ()
+    is_worse = verdict["verdict"] is not None and verdict["verdict"]["decision"] == "worse"
+    if (is_worse or any(outcome.status == "broken" for outcome in outcomes)) and not force:
         raise InputError(f"{verdict['verdict_text']} {anyway}")
     # With the critics, a run that starts from this policy goes on as it would from the run.
     checkpoint = checkpoint_folder(run.path, updates)

@@ -66,7 +66,8 @@ def export_policy(
     _add_vocabularies(model, module_policy)
     metadata = {"updates": policy.updates, "agents": module_policy.agents, "spaces": module_policy.spaces.to_json()}
     if policy.provenance is not None:
-        metadata["provenance"] = policy.provenance
+        # The file leaves this machine, so it names none of its folders.
+        metadata["provenance"] = policy.provenance | {"run": policy.provenance.get("run_name")}
     model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(metadata))
     session = _session(model)
     try:

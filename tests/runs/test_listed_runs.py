@@ -58,6 +58,26 @@ def test_a_name_serves_wherever_a_run_does(cli):
     assert (promoted.provenance["run_id"], promoted.provenance["run_name"]) == (shown["id"], "pumps")
 
 
+class Notifies(orl.Callback):
+    def __init__(self, token):
+        self.token = token
+
+
+def test_a_callbacks_secret_is_in_none_of_the_runs_files():
+    run = train(data(), callbacks=[Notifies("hunter2")])
+    assert not [file for file in run.path.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    with pytest.raises(orl.InputError, match="token is a credential"):
+        orl.load_job(run.path / "job.yaml")
+
+
+def test_a_run_that_breaks_a_limit_is_promoted_only_by_force():
+    run = train(data(), evaluation={"holdout": 0.5, "estimates": {"fqe_updates": 1}})
+    broken = {"leaks": orl.OutcomeEstimate(limit=0, status="broken")}
+    RunWriter(run.path).add_assessment(run.assessment.model_copy(update={"outcomes": broken}))
+    with pytest.raises(orl.InputError, match="force=True"):
+        orl.promote(run, name="live")
+
+
 def test_a_name_that_two_runs_share_is_refused_with_their_ids(cli):
     data()
     train(name="twice"), train(name="twice")

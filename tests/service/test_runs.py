@@ -46,6 +46,15 @@ def test_a_run_of_the_service_is_in_the_commands_list_from_the_start(server, cli
     assert server.post("/v1/datasets/queued/prune").json() == {"deleted": ["queued@1"], "spared": {}}
 
 
+def test_no_answer_repeats_a_credential(server):
+    data(name="keyed")
+    evaluation = {"env": "CartPole-v1", "env_args": {"api_key": "hunter2"}}
+    run_id = server.submit("/v1/runs", job_of("keyed", evaluation=evaluation))
+    server.submit(f"/v1/runs/{run_id}/cancel")
+    for path in (f"/v1/runs/{run_id}", f"/v1/jobs/{run_id}", f"/runs/{run_id}"):
+        assert ("api_key" in (text := server.get(path).text), "hunter2" in text) == (True, False)
+
+
 def test_errors_carry_their_cures_and_no_flag_pattern_or_path(server):
     log = "time,obs,action,reward\n01/02/2024,0.5,0,1\n02/02/2024,1.5,1,0\n"
     body = {"name": "dated", "source": server.upload(log), "episode_every": "1d"}

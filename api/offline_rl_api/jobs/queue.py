@@ -159,7 +159,7 @@ class JobQueue:
                 if any(_may_overlap(reference, needed) for needed in job.datasets):
                     raise orl.InUse(f"The job {job.id} is using {reference}. Cancel it, or wait until it ends.")
             deleted = orl.delete_dataset(reference, all_versions=all_versions)
-            uploads.forget_versions(deleted)
+            uploads.remove_orphaned()
             return deleted
 
     def prune_dataset(self, name: str, keep: int, force: bool, dry_run: bool) -> tuple[list[str], dict[str, str]]:
@@ -172,7 +172,8 @@ class JobQueue:
             deleted = [reference for reference in unneeded if reference not in spared]
             if not dry_run:
                 for reference in deleted:
-                    uploads.forget_versions(orl.delete_dataset(reference))
+                    orl.delete_dataset(reference)
+                uploads.remove_orphaned()
             return deleted, spared
 
     def delete_run(self, run_id: str) -> list[str]:

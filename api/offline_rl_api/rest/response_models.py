@@ -177,8 +177,12 @@ def job_summary(job: StoredJob) -> dict[str, Any]:
 
 
 def job_details(job: StoredJob) -> dict[str, Any]:
+    return job_summary(job) | _outcome_fields(job)
+
+
+def _outcome_fields(job: StoredJob) -> dict[str, Any]:
     outcome = {"result": job.outcome.get("result"), "warnings": job.outcome.get("warnings", [])}
-    return job_summary(job) | dict(messages_for_clients(outcome))
+    return dict(messages_for_clients(outcome)) | {"request": hosting.hide_in_document(job.request)}
 
 
 def run_summary(run: RegisteredRun) -> dict[str, Any]:
@@ -209,7 +213,7 @@ def run_summary(run: RegisteredRun) -> dict[str, Any]:
 
 def run_details(run: RegisteredRun) -> dict[str, Any]:
     if run.job is not None:
-        return job_details(run.job) | run_summary(run)
+        return run_summary(run) | _outcome_fields(run.job)
     details: dict[str, Any] = {"request": {}, "result": None, "warnings": [], "trials": run.trials}
     if run.entry.is_readable:
         stored = orl.Run(run.entry.path)

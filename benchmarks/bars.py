@@ -21,6 +21,7 @@ CASES = {
     "pendulum_random-marwil": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "marwil", 5_000, None),
     "pendulum_random-cql": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "cql", 10_000, -200),
     "pendulum_random-iql": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "iql", 15_000, -200),
+    "pendulum_random-fql": ("pendulum_random_v1.1.0.h5", "Pendulum-v1", "fql", 10_000, -200),
     "hopper_replay-iql": ("hopper-v5-replay.hdf5", "Hopper-v5", "iql", 50_000, 2_800),
 }
 

@@ -18,6 +18,7 @@ from .algorithms.reward_scale import RewardScale as RewardScale
 from .algorithms.td3_bc import TD3BC as TD3BC
 from .config.job import Job as Job
 from .config.job_file import load_job as load_job
+from .connectors.action_chunk import ActionChunk as ActionChunk
 from .connectors.action_pieces import ChooseAction as ChooseAction
 from .connectors.action_pieces import ClipActions as ClipActions
 from .connectors.action_pieces import UnsquashActions as UnsquashActions

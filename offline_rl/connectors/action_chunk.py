@@ -11,6 +11,8 @@ from offline_rl.settings_base import Settings
 
 
 class ActionChunk(Settings):
+    """A job's `action_chunk`: the policy predicts several actions at once, and plays them in turn."""
+
     length: PositiveInt
     """How many consecutive actions the policy predicts at once."""
     execute: PositiveInt | None = None

@@ -152,7 +152,7 @@ def _readers(
     datasets: Sequence[Dataset], pool_format: RowFormat, context: SampleContext, memory: int, engine: Engine
 ) -> list[ShardReader]:
     """They share the memory equally, except that the small ones leave what they do not need to the others."""
-    readers = {}
+    readers: dict[int, ShardReader] = {}
     for number, dataset in sorted(enumerate(datasets), key=lambda entry: entry[1].manifest.statistics.steps):
         budget = memory // (len(datasets) - len(readers))
         readers[number] = reader = ShardReader.of(dataset, pool_format, context, budget, engine)

@@ -28,7 +28,7 @@ def choose_measure(
             return None
         if off_policy_evaluator.obstacle:
             return "loss"
-        return "gain" if off_policy_evaluator.running else "fqe"
+        return "gain" if off_policy_evaluator.running or off_policy_evaluator.obstacle_to("fqe") else "fqe"
     if rank_by == "return":
         if rollout_evaluator is None:
             raise InputError(

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -82,7 +83,8 @@ def test_the_policys_files_carry_its_provenance_and_onnx_gives_its_probabilities
     promoted = orl.promote(valve_run(connectors=[orl.ChooseAction(sample=True)]), name="valve")
     assert json.loads((promoted.path / "policy.json").read_text())["provenance"] == promoted.provenance
     assert cli("export", "valve", "--out", "valve.onnx").status == 0
-    assert json.loads(onnx.load("valve.onnx").metadata_props[0].value)["provenance"] == promoted.provenance
+    exported = json.loads(onnx.load("valve.onnx").metadata_props[0].value)["provenance"]
+    assert exported == promoted.provenance | {"run": Path(promoted.provenance["run"]).name}
 
     noise = np.random.default_rng(0).standard_normal((3, 1), np.float32)
     inputs = {"obs.sky": np.array(["wet", "wet", "hail"]), "obs.level": np.ones((3, 1)), "noise": noise}

@@ -157,8 +157,8 @@ class TestRuns:
         until = time.time() + 1
         (s3 / ".lock").write_bytes(json.dumps({"machine": "the dead pod", "token": "", "until": until}).encode())
         with pytest.warns(orl.OfflineRLWarning, match="Waiting"), lock.locked(s3) as check:
-            assert time.time() > until
             check()
+        assert time.time() > until
 
     def test_a_trainer_whose_lease_expired_writes_nothing_more(self, s3, monkeypatch):
         with lock.locked(s3) as check:

@@ -3,14 +3,20 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any, cast
 
 from torch import nn
 
 from offline_rl.code_references import Spec, resolve
 from offline_rl.connectors.action_layout import ActionLayout
+from offline_rl.connectors.action_pieces import UnsquashActions
+from offline_rl.connectors.angles import SinCosAngles
+from offline_rl.connectors.history_pieces import FrameStacking
+from offline_rl.connectors.observation_pieces import MeanStdFilter
 from offline_rl.connectors.piece import ActionPiece, InputPiece, Piece, PipelineName, Setup, TargetPiece
 from offline_rl.connectors.pipeline import DEFAULTS, Pipeline, as_piece
+from offline_rl.connectors.relative_actions import RelativeActions
 from offline_rl.connectors.target_pieces import NStep, Returns
 from offline_rl.connectors.window import Window
 from offline_rl.episodes.spaces import AgentSpaces, Space
@@ -185,13 +191,29 @@ def describe(supplied: Any) -> Description:
 
 
 def make_connectors(supplied: Any, spaces: AgentSpaces, defaults: Collection[PipelineName]) -> Connectors:
-    function = as_function(supplied)
-    if function is None:
-        return Connectors(supplied, defaults=defaults)
-    try:
-        inspect.signature(function).bind(spaces.observation, spaces.action)
-    except TypeError as error:
-        raise InputError(
-            f"A function that makes connectors takes the observation space and the action space. This one: {error}."
-        ) from None
-    return Connectors(function(spaces.observation, spaces.action), defaults=defaults)
+    if (function := as_function(supplied)) is not None:
+        try:
+            inspect.signature(function).bind(spaces.observation, spaces.action)
+        except TypeError as error:
+            raise InputError(
+                f"A function that makes connectors takes the observation space and the action space. This one: {error}."
+            ) from None
+        supplied = function(spaces.observation, spaces.action)
+    connectors = Connectors(supplied, defaults=defaults)
+    _check_order(connectors)
+    return connectors
+
+
+def _check_order(connectors: Connectors) -> None:
+    """Refuses a piece that works in the environment's units at a place where the values are in others."""
+    for earlier, later in combinations([*connectors.env_to_module, *connectors.module_to_env], 2):
+        if isinstance(later, SinCosAngles) and isinstance(earlier, FrameStacking | MeanStdFilter):
+            raise InputError(
+                f"{later.name} needs the raw angles of one step, but here they are already standardised or stacked. "
+                "Put it before frame_stacking and mean_std_filter."
+            )
+        if isinstance(earlier, RelativeActions) and isinstance(later, UnsquashActions):
+            raise InputError(
+                f"{earlier.name} adds the observed position in the environment's units, but here the action is still "
+                "in the network's. Put it after unsquash_actions."
+            )

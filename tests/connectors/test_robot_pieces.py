@@ -82,3 +82,26 @@ def test_a_run_with_image_shifts_resumes_exactly():
         job = small_job(dataset, orl.BC(schedule="constant"), updates, connectors=["random_shift"])
         orl.train(job, out=out, resume=True)
     assert_identical("whole", "parts")
+
+
+@pytest.mark.parametrize(
+    ("pieces", "message"),
+    [
+        (["frame_stacking", SinCosAngles("load")], "Put it before frame_stacking"),
+        (["mean_std_filter", SinCosAngles("load")], "Put it before frame_stacking and mean_std_filter"),
+        (only(env_to_module=["frame_stacking", SinCosAngles("load")]), "Put it before frame_stacking"),
+        ([RelativeActions("arm.joints", [0, 1]), "unsquash_actions"], "Put it after unsquash_actions"),
+    ],
+)
+def test_a_piece_that_needs_the_environments_units_is_refused_where_it_would_get_others(pieces, message):
+    with pytest.raises(orl.InputError, match=message):
+        orl.train(small_job(random_dataset(ARM), connectors=pieces))
+
+
+def test_actions_are_relative_to_the_raw_current_observation_whatever_the_input_pieces():
+    dataset, relative = random_dataset(ARM), RelativeActions("arm.joints", [0, 1])
+    plain, processed = (
+        in_order(orl.OfflineData(dataset, connectors=[*pieces, relative]))["action"]
+        for pieces in ([], [SinCosAngles("arm.joints", [0]), "frame_stacking"])
+    )
+    assert processed.equal(plain)

@@ -53,6 +53,8 @@ class FQL(RewardAlgorithm):
 
 class FQLObjective(Objective):
     policy: FlowNetwork
+    action_low: Tensor
+    action_high: Tensor
 
     def __init__(self, settings: FQL, networks: Networks) -> None:
         super().__init__()
@@ -62,6 +64,9 @@ class FQLObjective(Objective):
         self.flow = networks.flow_policy(settings.flow_steps)
         self.critics = layer_norm_critics(networks)
         self.targets = self.target_of(self.critics, settings.target_rate)
+        low, high = self.policy.layout.bounds()
+        self.register_buffer("action_low", low, persistent=False)
+        self.register_buffer("action_high", high, persistent=False)
 
     def losses(self, batch: Batch, step: Step) -> dict[str, Loss]:
         flow_features, critic_features = self.flow.trunk(batch["obs"]), self.critics.trunk(batch["obs"])
@@ -111,8 +116,8 @@ class FQLObjective(Objective):
         return Loss((q_data - targets).square().mean(dim=0), batch["has_target"])
 
     def _clipped(self, actions: Tensor) -> Tensor:
-        return actions.clamp(-1, 1) if self.policy.layout.within_unit_box else actions
+        return actions.clamp(self.action_low, self.action_high)
 
     def _executed(self, actions: Tensor) -> Tensor:
         """The part of each chunk that is played, as the environment would get it."""
-        return self._clipped(actions[:, : self.critics.layout.dimensions])
+        return self._clipped(actions)[:, : self.critics.layout.dimensions]

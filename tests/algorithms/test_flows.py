@@ -123,3 +123,14 @@ def test_an_action_beyond_its_bound_is_valued_at_the_bound_less_a_cost_and_still
     action = torch.tensor([[1.5]], requires_grad=True)
     value = objective._value_of(action, torch.zeros(1, 1))
     assert (value.item(), torch.autograd.grad(value, action)[0].item()) == (-3 - 5 * 0.5**2, -3 - 5)
+
+
+def test_fql_clips_the_bounded_dimensions_beside_an_unbounded_one():
+    spaces = orl.AgentSpaces(NUMBER, Box(np.array([0, -np.inf], "f"), np.array([4, np.inf], "f")))
+    learner, batch = with_fixed_noise(dataset_of(episode([0, 1, 2], [[3.0, 1], [1.0, 5]]), spaces=spaces), FQL())
+    objective, seen = learner.objective, []
+    put_out(objective.policy.head, [30.0, 30.0])
+    objective.targets.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    update(learner, batch)
+    assert seen[0][:, 0].tolist() == [1, 1]
+    assert (seen[0][:, 1] > 10).all()

@@ -282,8 +282,14 @@ class ModulePolicy(nn.Module):
             if raw_mask is None:
                 raw_mask = find_action_mask(actor_input.observation, actor_input.info)
             if raw_mask is None:
+                if self.masked and actor_input.info is None:
+                    raise InputError(
+                        "This policy was trained with action masks, but got none. Pass action_mask= or info=. "
+                        "To allow every action, pass a mask of ones."
+                    )
+                # An environment may leave the mask out of its info at steps where every action is allowed.
                 if self.masked:
-                    warn("This policy was trained with action masks, but got none. Pass action_mask= or info=.")
+                    warn("This policy was trained with action masks, but info has none, so every action is allowed.")
                 continue
             mask = flat_mask(raw_mask)
             if len(mask) != sum(self._choices):

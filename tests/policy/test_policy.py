@@ -113,8 +113,13 @@ def test_a_policy_that_needs_rewards_asks_for_them():
 
 def test_a_policy_that_was_trained_with_masks_asks_for_one():
     policy = orl.load_policy(orl.train(small_job(dataset_of(episode([0, 1], action_masks=[[1, 0]])))).path)
-    with pytest.warns(orl.OfflineRLWarning, match="trained with action masks, but got none"):
+    with pytest.raises(orl.InputError, match="trained with action masks, but got none"):
         policy.act([0])
+    with pytest.raises(orl.InputError, match="trained with action masks, but got none"):
+        policy.act_batch([[0], [0]], action_masks=[[1, 0], None])
+    assert policy.act([0], action_mask=[0, 1])[0] == policy.act([0], info={"action_mask": [0, 1]})[0] == 1
+    with pytest.warns(orl.OfflineRLWarning, match="info has none, so every action is allowed"):
+        policy.act([0], info={})
 
 
 def test_rows_may_be_text_and_columns_may_be_series():

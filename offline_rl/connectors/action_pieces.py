@@ -169,21 +169,20 @@ class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
                 window["action_logp"] = window["action_logp"] + sign * log_jacobian
 
 
-def rescaling(source: UnsquashActions, wider: UnsquashActions) -> tuple[Tensor, Tensor] | None:
-    """The offset and scale [dimensions] at which the network's actions mean to `wider` what they meant to `source`.
-
-    None unless its bounds cover the source's.
-    """
+def rescaling(source: UnsquashActions, target: UnsquashActions) -> tuple[Tensor, Tensor]:
+    """The offset and scale [dimensions] at which the network's actions mean to `target` what they meant to `source`."""
     offsets, scales = [torch.zeros(0)], [torch.zeros(0)]
     for key in source.bounds:
-        old, new = cast(_Bounds, source.bounds[key]), cast(_Bounds, wider.bounds[key])
-        if not (
-            old.bounded.equal(new.bounded) and ((new.low <= old.low) & (new.high >= old.high) | ~new.bounded).all()
-        ):
-            return None
-        offsets.append(torch.where(new.radius > 0, (old.centre - new.centre) / new.radius, 0).flatten().float())
-        scales.append(torch.where(new.radius > 0, old.radius / new.radius, 1).flatten().float())
+        (old_centre, old_radius), (centre, radius) = source._centre_and_radius(key), target._centre_and_radius(key)
+        offsets.append(torch.where(radius > 0, (old_centre - centre) / radius, 0).flatten().float())
+        scales.append(torch.where(radius > 0, old_radius / radius, 1).flatten().float())
     return torch.cat(offsets), torch.cat(scales)
+
+
+def covers(target: UnsquashActions, source: UnsquashActions) -> bool:
+    """Whether every action within the bounds of `source` is within those of `target`."""
+    pairs = [(cast(_Bounds, source.bounds[key]), cast(_Bounds, target.bounds[key])) for key in source.bounds]
+    return all(((new.low <= old.low) & (new.high >= old.high)).all() for old, new in pairs)
 
 
 class ClipActions(_BoxPiece, built_in="clip_actions"):

@@ -1,4 +1,4 @@
-"""Fits trained weights to networks with more categories, more actions or wider bounds, keeping what they compute."""
+"""Fits trained weights to networks with more categories, more actions or other bounds, keeping what they compute."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from offline_rl.models.networks import MIN_ACTION_STD, Critics, FlowNetwork, Pol
 _NEW_ACTION_HANDICAP = 3.0
 """A new action's score starts this far below the mean of the known ones, so it is never the best, and rarely drawn."""
 _MIN_SPREAD_SCALE = 1e-3
+_BOUND_TOLERANCE = 1e-5
 
 State = dict[str, Tensor]
 
@@ -128,6 +129,10 @@ def _rescale_policy(state: State, policy: PolicyNetwork, growth: Growth) -> None
     weight, bias = state["head.output.weight"].clone(), state["head.output.bias"].clone()
     log_scale = growth.scale.clamp(min=_MIN_SPREAD_SCALE).log()
     if policy.squashed:
+        for dimension in (ends.abs().amax(dim=0) > 1 + _BOUND_TOLERANCE).nonzero().flatten().tolist():
+            ends[:, dimension], slope, intercept = _clipped_tanh(*ends[:, dimension].tolist())
+            weight[first + dimension] *= slope
+            bias[first + dimension] = slope * bias[first + dimension] + intercept
         state["mean_range"] = ends
         bias[first + dimensions :] += log_scale
     else:
@@ -136,3 +141,20 @@ def _rescale_policy(state: State, policy: PolicyNetwork, growth: Growth) -> None
         if "log_std" in state:
             state["log_std"] = state["log_std"] + log_scale
     state["head.output.weight"], state["head.output.bias"] = weight, bias
+
+
+def _clipped_tanh(low: float, high: float) -> tuple[Tensor, float, float]:
+    """Approximates a tanh onto [low, high] that is clipped to [-1, 1], which a squashed policy cannot express.
+
+    Returns the range of another tanh, and the least-squares slope and intercept of its input.
+    """
+    start, stop = max(low, -1), min(high, 1)
+    if start >= stop:
+        # Every action would sit at one bound, where no gradient could move it.
+        return torch.tensor([-1.0, 1.0]), 1, 0
+    outputs = torch.linspace(-0.95, 0.95, 39, dtype=torch.float64)
+    actions = (stop + start) / 2 + (stop - start) / 2 * outputs
+    old_inputs, inputs = ((2 * actions - high - low) / (high - low)).atanh(), outputs.atanh()
+    centred = old_inputs - old_inputs.mean()
+    slope = float(centred @ inputs / (centred @ centred))
+    return torch.tensor([start, stop]), slope, float(inputs.mean() - slope * old_inputs.mean())

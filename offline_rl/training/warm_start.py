@@ -11,7 +11,7 @@ from offline_rl.algorithms.base import Objective
 from offline_rl.config.job import Job, ModuleSettings
 from offline_rl.connectors.action_chunk import ActionChunk
 from offline_rl.connectors.action_layout import added_choices
-from offline_rl.connectors.action_pieces import UnsquashActions, rescaling
+from offline_rl.connectors.action_pieces import UnsquashActions, covers, rescaling
 from offline_rl.connectors.agent_mapping import matches
 from offline_rl.connectors.input_growth import load_input_pieces
 from offline_rl.connectors.module_pipelines import Connectors
@@ -63,11 +63,9 @@ class WarmStart:
     def _action_rescaling(self, connectors: Connectors) -> tuple[Tensor, Tensor]:
         for source, piece in zip(self.module.connectors.module_to_env, connectors.module_to_env, strict=True):
             if isinstance(source, UnsquashActions) and isinstance(piece, UnsquashActions):
-                if (offset_and_scale := rescaling(source, piece)) is not None:
-                    return offset_and_scale
-                warn(
-                    f"This dataset's action bounds do not cover those of {self.init}, whose actions are scaled to fit."
-                )
+                if not covers(piece, source):
+                    warn(f"This dataset's action bounds do not cover those of {self.init}, whose actions are clipped.")
+                return rescaling(source, piece)
         return torch.zeros(connectors.layout.dimensions), torch.ones(connectors.layout.dimensions)
 
     def head_obstacle(self, policy: PolicyNetwork) -> str | None:
@@ -105,13 +103,25 @@ class WarmStart:
             except RuntimeError as error:
                 raise InputError(f"The networks of init do not fit this algorithm's settings: {error}") from None
             return
+        elif isinstance(self.module.network, FlowNetwork):
+            for name, flow in objective.named_children():
+                if isinstance(flow, FlowNetwork):
+                    self._copy_flow(self.module.network, flow, name, growth)
         else:
-            # FQL's flow starts as the earlier policy too.
-            flows = [network for network in objective.children() if isinstance(network, FlowNetwork)]
-            for policy in flows if self.module.is_flow else [objective.policy]:
-                _copy_policy(self.module.network, policy, growth)
+            _copy_policy(self.module.network, objective.policy, growth)
         for target, source, *_ in objective.target_pairs:
             target.load_state_dict(source.state_dict())
+
+    def _copy_flow(self, source: FlowNetwork, flow: FlowNetwork, name: str, growth: Growth) -> None:
+        """A one-step head gives the whole way from the noise to the action, and any other gives a velocity."""
+        state = grown_state(flow, source.state_dict(), growth)
+        if (source.steps == 1) != (flow.steps == 1):
+            warn(
+                f"The {name} network takes only the pieces, the encoder and the memory of {self.init}, since only one "
+                "of the two acts in a single step. It learns its actions afresh."
+            )
+            state = {key: tensor for key, tensor in state.items() if not key.startswith("head.")}
+        flow.load_state_dict(state, strict=False)
 
 
 def _misfits(state: Mapping[str, Tensor], module: nn.Module) -> list[str]:

@@ -152,7 +152,8 @@ def test_a_warm_start_keeps_the_chunks_and_the_actions_within_wider_bounds(algor
 def test_fql_starts_its_flow_from_a_clones_and_other_heads_start_afresh():
     clone = trained(FLOW)
     weights = orl.load_policy(clone.path).modules["default"].network.state_dict()
-    run = trained({"name": "fql", "learning_rate": 1e-30}, init=clone)
+    with pytest.warns(orl.OfflineRLWarning, match="The policy network .* acts in a single step"):
+        run = trained({"name": "fql", "learning_rate": 1e-30}, init=clone)
     assert all(final_state(run.path)[f"default/objective/flow.{key}"].equal(value) for key, value in weights.items())
     with pytest.warns(orl.OfflineRLWarning, match="only one of the two is a flow"):
         assert not orl.load_policy(trained("iql", init=clone).path).modules["default"].samples

@@ -153,6 +153,8 @@ def comparison_text(comparison: Mapping[str, Any] | None) -> str:
 
 
 def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
+    from offline_rl.storage.manifest import recorded_roles
+
     returns = summary["returns"]
     rows = [
         ("Dataset", f"{summary['name']}@{summary['version']}" if summary["name"] else "not registered"),
@@ -173,7 +175,9 @@ def print_dataset(summary: Mapping[str, Any], as_json: bool) -> None:
     for agent, spaces in summary["agents"].items():
         suffix = f" of {agent}" if len(summary["agents"]) > 1 else ""
         rows += [(f"Observations{suffix}", spaces["observation_space"]), (f"Actions{suffix}", spaces["action_space"])]
-    roles = summary.get("roles") or next(iter(summary["agents"].values()))["columns"]
+    roles = (
+        summary.get("roles") or recorded_roles(summary["origin"]) or next(iter(summary["agents"].values()))["columns"]
+    )
     if summary["outcomes"]:
         roles = roles | {"outcome": list(summary["outcomes"])}
     for role, columns in roles.items():

@@ -70,7 +70,8 @@ def train(
     rows = [("Updates", f"{result['updates']:,} ({speed})")]
     if result["selection"]:
         rows.insert(0, ("Chosen", result["selection"]["winner"]))
-    logged_rows = [("In the data", number(run.record.dataset["mean_return"]))]
+    logged_return = run.record.dataset["mean_return"]
+    logged_rows = [] if logged_return is None else [("In the data", number(logged_return))]
     if result["evaluation"]:
         rows += evaluation_rows(result["evaluation"]) + logged_rows
     elif not result["assessment"]:
@@ -80,17 +81,17 @@ def train(
         ]
     rows += [("Run", result["run"]), ("Report", result["report"])]
     estimates_text = f"{assessment_text(result['assessment'])}\n\n" if result["assessment"] else ""
-    return print_result(
-        result, as_json, _field_text(result["selection"]) + estimates_text + format_table(rows) + verdict_text(result)
-    )
+    field_text = _field_text(result["selection"], result["updates"])
+    return print_result(result, as_json, field_text + estimates_text + format_table(rows) + verdict_text(result))
 
 
-def _field_text(selection: Mapping[str, Any] | None) -> str:
-    """Each candidate of `auto` at its last round, and why the winner won."""
+def _field_text(selection: Mapping[str, Any] | None, updates: int) -> str:
+    """Each candidate of `auto` at its last round, but the winner at the round that won, and why it won."""
     if selection is None or not selection["field"]:
         return ""
     rows = [("Candidate", "Updates", selection["measure"].capitalize(), "95% interval", "")]
-    for entry in {entry["name"]: entry for entry in selection["field"]}.values():
+    won = [entry for entry in selection["field"] if (entry["name"], entry["updates"]) == (selection["winner"], updates)]
+    for entry in {entry["name"]: entry for entry in selection["field"] + won}.values():
         score = entry["score"] or dict.fromkeys(("value", "low", "high"))
         remarks = ["doubted"] if entry["doubts"] else []
         if entry["limits"] in ("unclear", "broken"):

@@ -6,10 +6,10 @@ from offline_rl.config.job import Job
 from offline_rl.config.job_file import load_job
 from offline_rl.cures import cure
 from offline_rl.distributed.ray_session import ray_session
-from offline_rl.errors import InputError
+from offline_rl.errors import InputError, warn
 from offline_rl.fs.paths import AnyPath
 from offline_rl.registry.run_queries import check_run_name
-from offline_rl.runs.catalogue import entry_called
+from offline_rl.runs.catalogue import entry_called, run_entries
 from offline_rl.runs.run import Run
 from offline_rl.training.stop_signals import interruptible
 from offline_rl.training.trainers import trainer_for
@@ -39,6 +39,8 @@ def train(
             raise InputError(f"To resume, give the run's folder with {cure(out=...)}, or its {cure(name=...)}.")
         if (entry := entry_called(name)) is not None:
             out, name = entry.path, entry.name
+    if name is not None and not resume and any(entry.name == name for entry in run_entries(search=name)):
+        warn(f"Another run is called {name!r}, so the two can be found only by their ids. Delete one to free the name.")
     job = job if isinstance(job, Job) else load_job(job)
     if job.sweep is not None:
         raise InputError("This job has a `sweep`, so it is many runs. Use offline_rl.sweep.")

@@ -28,7 +28,7 @@ from offline_rl.sources.tables.roles import likely_roles
 from offline_rl.sources.truncation_detection import find_time_limit
 from offline_rl.storage.dataset import Dataset
 from offline_rl.storage.index import content_hash
-from offline_rl.storage.manifest import EnvironmentSpec
+from offline_rl.storage.manifest import EnvironmentSpec, recorded_roles
 from offline_rl.storage.source_interface import Source
 
 _MAY_DIFFER_BY_FILE = (
@@ -92,11 +92,9 @@ def _preview(
         if written is not None:
             draft.writer.finish(written)
         dataset = parent if written is None and parent is not None else Dataset(draft.writer.folder)
-        origin = dataset.manifest.origin
-        roles = origin.get("roles") or origin.get("resolved", {}).get("columns", {})
         first_new = 0 if written is None or parent is None else min(len(parent.index), len(dataset.index) - 1)
         preview = {
-            "roles": {role: names for role, names in roles.items() if names},
+            "roles": recorded_roles(dataset.manifest.origin),
             "rows": [_without_images(row) for row in dataset.rows(first_new, 0, 5)],
         }
         return dataset.summary() | preview | {"name": None, "version": None, "path": None}

@@ -1,5 +1,6 @@
 """`manifest.json`: what a dataset version holds and where it came from."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -106,3 +107,9 @@ def read_manifest(folder: AnyPath) -> Manifest:
         raise InputError(f"{folder} is not a dataset version: it has no {MANIFEST}.")
     with versioned_json(folder / MANIFEST, FORMAT_VERSION) as document:
         return Manifest.model_validate(document)
+
+
+def recorded_roles(origin: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The source's columns under each role, as the import found them."""
+    roles = origin.get("roles") or origin.get("resolved", {}).get("columns", {})
+    return {role: names for role, names in roles.items() if names}

@@ -76,11 +76,14 @@ def test_a_run_that_breaks_a_limit_is_promoted_only_by_force():
     RunWriter(run.path).add_assessment(run.assessment.model_copy(update={"outcomes": broken}))
     with pytest.raises(orl.InputError, match="force=True"):
         orl.promote(run, name="live")
+    assert orl.promote(run, name="live", force=True).version == 1
 
 
 def test_a_name_that_two_runs_share_is_refused_with_their_ids(cli):
     data()
-    train(name="twice"), train(name="twice")
+    train(name="twice")
+    with pytest.warns(orl.OfflineRLWarning, match="Another run is called"):
+        train(name="twice")
     refused = cli("runs", "delete", "twice")
     assert refused.status == 2
     assert all(run["id"] in refused.err for run in orl.list_runs())

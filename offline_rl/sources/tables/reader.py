@@ -155,7 +155,7 @@ def read_table(
             "resolved": resolved | ({"episode_every": "row"} if layout.grouping == "row" else {}),
             "zones": [options.timezone] if options.timezone else sorted(zones),
         },
-        warnings=_layout_warnings(layout, spaces)
+        warnings=_layout_warnings(layout, spaces, appending=workspace.parent is not None)
         + row_warnings
         + space_warnings
         + placeholder_warnings
@@ -241,7 +241,7 @@ def _partition_runs(spills: Sequence[Spill]) -> list[list[Slice]]:
     return runs
 
 
-def _layout_warnings(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
+def _layout_warnings(layout: ColumnLayout, spaces: AgentSpaces, appending: bool) -> list[str]:
     warnings = []
     options = layout.options
     if layout.grouping == "row" and options.episode_every is None:
@@ -254,11 +254,12 @@ def _layout_warnings(layout: ColumnLayout, spaces: AgentSpaces) -> list[str]:
         warnings.append(
             f"No column holds the reward, so the data can only be cloned. If one does, pass {column_cure(reward=...)}."
         )
-    if categorical := [
+    categorical = [
         f"{field.source()} ({len(spaces.naming.vocabularies[field.name])} values)"
         for field in layout.fields
         if field.name in spaces.naming.vocabularies and not field.numeric
-    ]:
+    ]
+    if categorical and not appending:
         warnings.append(f"These columns are read as categories: {listing(categorical)}.")
     if spaces.naming.numeric:
         levels = [float(level) for level in spaces.naming.values_of("action")]

@@ -69,8 +69,9 @@ def judging_setup(
         trained = [TrainingSet(**training_set) for training_set in provenance["training_sets"]]
         policy_limits, measure = provenance.get("limits", {}), (provenance["verdict"] or {}).get("measure")
     elif isinstance(source.actor, Policy):
+        trained = [TrainingSet.unknown(source.name)]
         warn(
-            f"It is not known what {source.name} was trained on, so no episode is left out for it, and it has no "
+            f"It is not known what {source.name} was trained on, so its estimates are doubted, and it has no "
             "limits of its own. Name its run, or promote it."
         )
     settings = EstimateSettings(

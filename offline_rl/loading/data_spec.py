@@ -16,7 +16,7 @@ from offline_rl.connectors.module_pipelines import Connectors, make_connectors
 from offline_rl.connectors.piece import Setup
 from offline_rl.connectors.pipeline import DEFAULTS
 from offline_rl.distributed.engine import Engine
-from offline_rl.episodes.spaces import AgentSpaces, Space
+from offline_rl.episodes.spaces import AgentSpaces, Array, Space
 from offline_rl.errors import InputError
 from offline_rl.loading.batching import BatchMaker
 from offline_rl.loading.category_dropout import CategoryDropout
@@ -34,6 +34,8 @@ class MixedDataset(NamedTuple):
 
     dataset: Dataset
     weight: float
+    rows: Array
+    """A mask of the rows of its index that are trained on."""
 
 
 class MixedPart(NamedTuple):
@@ -119,7 +121,7 @@ def describe_data(
         Connectors(defaults=["learner"]) if connectors is None else make_connectors(connectors, spaces, DEFAULTS)
     )
     sources = [(dataset, selection)]
-    sources += [(other, EpisodeSelection(np.ones(len(other.index), bool), spaces)) for other, _ in mixed]
+    sources += [(other.dataset, EpisodeSelection(other.rows, spaces)) for other in mixed]
     pool_format = common_format([row_format(source, agents, pipelines.reads, chosen) for source, chosen in sources])
     if "reward" not in pool_format.columns:
         pipelines.drop_unneeded_targets(())
@@ -135,7 +137,7 @@ def describe_data(
     reader, *others = _readers(views, pool_format, batch_maker.context, memory, engine)
     parts = tuple(
         MixedPart(weight, other, TrajectorySums(batch_maker, other.shards))
-        for (_, weight), other in zip(mixed, others, strict=True)
+        for (_, weight, _), other in zip(mixed, others, strict=True)
     )
     return DataSpec(agents, spaces, pipelines, batch_maker, reader, TrajectorySums(batch_maker, reader.shards), parts)
 

@@ -29,6 +29,14 @@ class TrainingSet(BaseModel):
     fingerprint: str
     holdout: Any
     episode_ids: str | None = None
+    mixed_into: "TrainingSet | None" = None
+    """For a dataset of `mix`, the job's own. The episodes held out of that were not trained on here either."""
+    known: bool = True
+    """If false, `dataset` names a policy whose training data is not known."""
+
+    @classmethod
+    def unknown(cls, policy: str) -> "TrainingSet":
+        return cls(dataset=policy, fingerprint="", holdout=None, known=False)
 
 
 class RunRecord(BaseModel):

@@ -27,7 +27,7 @@ from offline_rl.learning.hardware import Hardware
 from offline_rl.registry.datasets import open_pinned
 from offline_rl.registry.home import storage_folder
 from offline_rl.registry.usage_locks import lock_version
-from offline_rl.runs.lineage import ancestors_of
+from offline_rl.runs.lineage import ancestors_of, own_training_set
 from offline_rl.runs.lock import locked
 from offline_rl.runs.registration import listed_as_running
 from offline_rl.runs.resuming import resumed_record
@@ -89,7 +89,7 @@ class RunFolder:
     def opened(self) -> Iterator[Self]:
         """Holds the locks. `job` gains what it leaves to a resumed run, and its promoted policies are pinned."""
         with self.stack:
-            for dataset in (self.dataset, *(other for other, _ in self._mixed)):
+            for dataset in (self.dataset, *(other.dataset for other in self._mixed)):
                 self.stack.enter_context(lock_version(dataset.name, dataset.version))
             stored_job = None
             if self._resume and Run.is_at(self.path):
@@ -130,15 +130,16 @@ def initial_record(
     if len(returns) > _RETURN_QUANTILES:
         returns = np.quantile(returns, (np.arange(_RETURN_QUANTILES) + 0.5) / _RETURN_QUANTILES)
     software = {name: version(name) for name in ("offline-rl", "torch", "gymnasium", "numpy")}
+    episode_ids = ids_digest(dataset)
     return RunRecord(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         nonce=uuid.uuid4().hex[:8],
         job=hide_in_document(job),
         dataset=dataset.summary(),
         dataset_returns=returns.tolist(),
-        episode_ids=ids_digest(dataset),
+        episode_ids=episode_ids,
         terms=VerdictTerms.of(dataset),
-        ancestors=[*mixed_training_sets(job["mix"]), *ancestors_of(job)],
+        ancestors=[*mixed_training_sets(job["mix"], own_training_set(job, episode_ids)), *ancestors_of(job)],
         modules={},
         software=software | {"python": platform.python_version(), "device": str(hardware.device)},
         warnings=warnings,

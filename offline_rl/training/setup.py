@@ -38,14 +38,14 @@ from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.format_upgrades import models_agree, rescale_format_1_critics
-from offline_rl.training.mixed_datasets import covering_spaces, open_mix, with_mixed_categories
+from offline_rl.training.mixed_datasets import covering_spaces, open_mix, with_mixed_categories, without_held_out
 from offline_rl.training.module_spaces import grown_model, grown_spaces, matched_by_name, new_spaces
 from offline_rl.training.scale_and_fallback_fitting import fit_action_scales, fit_fallback, fit_reward_scales
 from offline_rl.training.warm_start import WarmStart, find_warm_start
 
 
 class TrainingSetup:
-    """Builds a job's modules and checks them, reading no more of the data than its categories. `fit` reads the rest."""
+    """Builds a job's modules and checks them. Before `fit`, it reads only categories and what a `mix` repeats."""
 
     def __init__(
         self,
@@ -60,8 +60,6 @@ class TrainingSetup:
         check_device_fits(job.training, hardware.device)
         self._job = job
         self._dataset = dataset
-        self._mixed = open_mix(job, dataset)
-        self._datasets = [dataset, *(other for other, _ in self._mixed)]
         self._allow = allow
         self._device = hardware.local_device
         self._engine = "ray" if hardware.remote and job.resources.engine == "auto" else job.resources.engine
@@ -69,6 +67,11 @@ class TrainingSetup:
         self._is_candidate = candidate_rows is not None
         if candidate_rows is not None:
             self._training_mask = candidate_rows
+        memory = memory_bytes(job.resources.memory)
+        self._mixed = without_held_out(
+            open_mix(job, dataset), dataset, ~self._training_mask, memory, self._is_candidate
+        )
+        self._datasets = [dataset, *(other.dataset for other in self._mixed)]
         self._resumed = {} if checkpoint is None else stored_modules(checkpoint)
         self._warm_starts: dict[str, WarmStart | None] = {}
         self._module_settings = {

@@ -62,6 +62,15 @@ class Judgement:
     outcomes: dict[str, ColumnGains] = field(default_factory=dict)
 
 
+@dataclass
+class _PolicyOnHoldout(PolicyOnLog):
+    holdout_doubts: tuple[str, ...] = ()
+
+    @property
+    def leak_doubts(self) -> list[str]:
+        return [*super().leak_doubts, *self.holdout_doubts]
+
+
 class OffPolicyEvaluator:
     """Every policy that it assesses must have the same fitted connector pieces, as one run's checkpoints do."""
 
@@ -180,9 +189,9 @@ class OffPolicyEvaluator:
         if checked is not None and not checked.isfinite().all():
             raise InputError("The policy's outputs are not finite on this data, so it cannot be judged.")
         episodes = EpisodeSteps(log.lengths, outputs.steps["reward"].double().numpy(), self._discount)
-        trained_on = self._holdout_set.trained_on
-        return PolicyOnLog(
-            module, log, outputs, episodes, self.running, trained_on, self._settings, self.models, monitor
+        trained_on, doubts = self._holdout_set.trained_on, self._holdout_set.doubts
+        return _PolicyOnHoldout(
+            module, log, outputs, episodes, self.running, trained_on, self._settings, self.models, monitor, doubts
         )
 
     @cached_property

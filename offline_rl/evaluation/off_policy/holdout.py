@@ -43,6 +43,8 @@ class HoldoutSet:
     held_out: bool = False
     trained_on: bool = False
     left_out: int = 0
+    doubts: tuple[str, ...] = ()
+    """Why else no estimate on these episodes can be trusted."""
     running: bool = False
     """Whether the policy was trained on a running log, so that these are periods too unless they terminate."""
 
@@ -89,16 +91,17 @@ def ids_digest(dataset: Dataset) -> str:
     return hashlib.sha256(b"\0".join(pairs.to_pylist()) + times.tobytes()).hexdigest()[:32]
 
 
+def trajectory_keys(index: pa.Table, shift: int = 0) -> pa.ChunkedArray:
+    """Each row's digest, joined with the episode id of the row that is `shift` before it."""
+    ids = index["episode_id"].cast(pa.binary()).take(np.roll(np.arange(len(index)), shift))
+    return pc.binary_join_element_wise(index["digest"].cast(pa.binary()), ids, b"")
+
+
 def seen_in(evaluated: pa.Table, trained: pa.Table) -> bool:
     """Whether some evaluated trajectories were trained on. Short ones can match by chance, even with the same id."""
-
-    def keys(index: pa.Table, shift: int = 0) -> pa.ChunkedArray:
-        ids = index["episode_id"].cast(pa.binary()).take(np.roll(np.arange(len(index)), shift))
-        return pc.binary_join_element_wise(index["digest"].cast(pa.binary()), ids, b"")
-
-    trained_keys = keys(trained)
+    trained_keys = trajectory_keys(trained)
     # Pairing each digest with its neighbour's id measures how often keys match by chance.
-    share, by_chance = (pc.is_in(keys(evaluated, shift), trained_keys).to_numpy().mean() for shift in (0, 1))
+    share, by_chance = (pc.is_in(trajectory_keys(evaluated, shift), trained_keys).to_numpy().mean() for shift in (0, 1))
     return bool(share > min(0.5, 2 * by_chance + _NEGLIGIBLE_SHARE))
 
 

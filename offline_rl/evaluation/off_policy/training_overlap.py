@@ -17,6 +17,7 @@ _TOLERATED_COINCIDENCES = 4
 _MAX_RUN_LENGTH = 64
 _MAX_COPIES = 3
 _MIN_COPY_LENGTH = 4
+_MAX_REPEATED_SHARE = 0.1
 
 
 def row_hashes(values: NDArray[np.float32]) -> Hashes:
@@ -47,6 +48,12 @@ def repeated_steps(evaluated: Hashes, earlier: Hashes, trained: Mask) -> Mask:
             return repeated
         evaluated, earlier = _doubled(evaluated, length), _doubled(earlier, length)
         length *= 2
+
+
+def repeated_trajectories(repeated: Mask, lengths: Array) -> Mask:
+    """[trajectories]: those with more than a few of the `repeated` steps."""
+    counts = np.add.reduceat(repeated, np.cumsum(lengths) - lengths, dtype=int)
+    return np.asarray(counts > _MAX_REPEATED_SHARE * lengths)
 
 
 def _matches(evaluated: Hashes, earlier: Hashes, trained: Mask, length: int) -> tuple[Indices, Indices]:

@@ -11,7 +11,6 @@ from support.data import NUMBER, dataset_of, episode, random_dataset, small_job
 from support.learning import put_out
 
 SPACES = orl.AgentSpaces(NUMBER, Box(-1, 1, (1,)))
-pytestmark = pytest.mark.filterwarnings("ignore:It is not known what")
 
 
 def random_log(reward, steps, count):
@@ -26,7 +25,8 @@ def random_log(reward, steps, count):
 
 
 def policy_putting_out(outputs, algorithm, **settings):
-    policy = orl.load_policy(orl.train(small_job(random_dataset(SPACES), algorithm, 1, **settings)).path)
+    orl.promote(orl.train(small_job(random_dataset(SPACES), algorithm, 1, **settings)), name="fixed")
+    policy = orl.load_policy("fixed")
     put_out(policy.modules["default"].network.head, outputs)
     return policy
 

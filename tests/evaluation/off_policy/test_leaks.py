@@ -1,5 +1,7 @@
 """Nothing that a policy or its ancestors were trained on counts towards its verdict."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import offline_rl as orl
 from offline_rl.evaluation.off_policy.holdout import split_holdout
 from offline_rl.evaluation.off_policy.training_overlap import repeated_steps, row_hashes
+from offline_rl.training.auto import scoring
 from support import reservoir, tabular
 from support.data import small_job
 
@@ -95,3 +98,91 @@ def test_copies_of_training_episodes_in_the_same_dataset_are_left_out():
     assert (assessment.left_out, assessment.episodes) == (copies.sum(), (~copies).sum())
     assert assessment.left_out > 0
     assert assessment.verdict.measure == "reward_per_step"
+
+
+def noisy_rows(count, seed=0, level=0.0):
+    rng = np.random.default_rng(seed)
+    return rows(count, seed).assign(action=rng.integers(2, size=count), reward=level + rng.normal(size=count))
+
+
+def doubted_for(reason, assessment):
+    verdict = assessment.verdict
+    is_doubted = any(reason in doubt for doubt in assessment.gains["dr"].doubts)
+    assert not is_doubted or (verdict.decision == "unclear" and any(reason in text for text in verdict.reasons))
+    return is_doubted
+
+
+HELD_OUT = {"holdout": 0.4, "estimates": QUICK}
+
+
+def test_what_remains_without_the_best_episodes_gives_no_verdict():
+    log = orl.import_dataset(noisy_rows(600), name="log")
+    best, _ = orl.split_dataset(orl.filter_dataset(log, name="best", top=0.3), fraction=0.1)
+    clone = orl.train(small_job(best))
+    assert doubted_for("biased sample", orl.train(small_job(log, init=clone, evaluation=HELD_OUT)).assessment)
+    verdict = orl.compare(lambda row: 0, clone, log, **QUICK).verdict
+    assert (verdict.decision, "biased sample" in verdict.reasons[0]) == ("unclear", True)
+    fresh = orl.import_dataset(noisy_rows(600, seed=1), name="fresh")
+    assert not doubted_for("biased sample", orl.estimate(clone, fresh, **QUICK))
+
+
+def test_a_cleaned_log_that_grows_and_drifts_keeps_its_verdict():
+    first = orl.train(small_job(orl.filter_dataset(orl.import_dataset(noisy_rows(400), name="log"), min_return=-2)))
+    grown = orl.import_dataset(noisy_rows(400, seed=1, level=5), name="log", append=True)
+    assessment = orl.train(small_job(grown, init=first, evaluation=HELD_OUT)).assessment
+    assert (assessment.left_out > 100, assessment.gains["dr"].doubts) == (True, [])
+
+
+def test_best_episodes_that_are_left_out_anyway_cause_no_doubt():
+    orl.filter_dataset(orl.import_dataset(noisy_rows(400), name="log"), name="best", top=0.2)
+    run = orl.train(small_job("log", mix={"best": 1}, evaluation=HELD_OUT))
+    grown = orl.import_dataset(noisy_rows(400, seed=1, level=5), name="log", append=True)
+    assert orl.estimate(run, grown, **QUICK).gains["dr"].doubts == []
+
+
+def test_a_policy_of_unknown_training_data_gives_no_verdict_nor_do_its_descendants():
+    log = orl.import_dataset(noisy_rows(400), name="log")
+    shutil.copytree(orl.train(small_job(log)).path / "policy", "copied")
+    with pytest.warns(orl.OfflineRLWarning, match="not known what"):
+        assert doubted_for("is not known", orl.estimate("copied", log, **QUICK))
+    child = orl.train(small_job(orl.import_dataset(rows(50, seed=1), name="other"), init="copied"))
+    assert doubted_for("is not known", orl.train(small_job(log, init=child, evaluation=HELD_OUT)).assessment)
+
+
+@pytest.mark.filterwarnings("ignore:These need")
+def test_deleted_training_data_gives_no_verdict_until_it_is_imported_again():
+    run = orl.train(small_job(orl.import_dataset(noisy_rows(200), name="early")))
+    orl.delete_dataset("early")
+    log = orl.import_dataset(pd.concat([noisy_rows(200), noisy_rows(300, seed=1)]), name="log")
+    with pytest.warns(orl.OfflineRLWarning, match="early@1 is gone"):
+        assert doubted_for("early@1 is gone", orl.estimate(run, log, **QUICK))
+    orl.import_dataset(noisy_rows(200), name="early")
+    assessment = orl.estimate(run, log, **QUICK)
+    assert (assessment.left_out, assessment.gains["dr"].doubts) == (200, [])
+
+
+@pytest.mark.filterwarnings("ignore:These need")
+@pytest.mark.parametrize("mix", [{}, {"best": 1}])
+def test_a_deleted_version_of_a_growing_log_is_found_in_a_later_one(mix):
+    orl.filter_dataset(orl.import_dataset(noisy_rows(300), name="log"), name="best", top=0.2)
+    run = orl.train(small_job("log", mix=mix, evaluation=HELD_OUT))
+    for seed in (1, 2):
+        grown = orl.import_dataset(noisy_rows(100, seed), name="log", append=True)
+        orl.delete_dataset(f"log@{seed}")
+    assessment = orl.estimate(run, grown, **QUICK)
+    assert (assessment.episodes, assessment.gains["dr"].doubts) == (run.assessment.episodes + 200, [])
+
+
+def test_auto_picks_on_episodes_that_its_init_was_not_trained_on(monkeypatch):
+    first = orl.train(small_job(orl.import_dataset(noisy_rows(400), name="log")))
+    grown = orl.import_dataset(noisy_rows(400, seed=1), name="log", append=True)
+    validation_rows = []
+    evaluator = scoring.ScreeningEvaluator
+
+    def spy(policy, episodes, *arguments):
+        validation_rows.extend(np.flatnonzero(episodes.chosen))
+        return evaluator(policy, episodes, *arguments)
+
+    monkeypatch.setattr(scoring, "ScreeningEvaluator", spy)
+    orl.train(small_job(grown, {"name": "auto", "among": ["constant"]}, 20, init=first, evaluation=HELD_OUT))
+    assert min(validation_rows) >= 400

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from offline_rl.episodes.spaces import Array
+from offline_rl.evaluation.off_policy.action_gaps import POOL_ROWS, ActionGaps, sampled_rows
 from offline_rl.evaluation.off_policy.mlp_ensemble import nearly_equal, standardized
 from offline_rl.evaluation.off_policy.policy_outputs import PolicyOutputs
 from offline_rl.evaluation.off_policy.progress_and_deadline import Tick
@@ -22,6 +23,8 @@ class BehaviourModel:
         self._features = standardized(outputs.steps["features"])
         self._masks = outputs.steps.get("action_mask")
         self._logged = outputs.steps["logged"]
+        self._layout = outputs.layout
+        self._episodes = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths))
         self._choices, self._bounds = outputs.layout.choices, outputs.continuous_bounds
         self._first_half = torch.from_numpy(np.repeat(cross_fitting_splits(len(lengths))[0], lengths))
         self._clones = [BehaviourClone(self._features.shape[1], outputs.layout) for _ in range(2)]
@@ -52,3 +55,16 @@ class BehaviourModel:
             first, second = (clone.forward(*inputs).log_prob(actions[rows], bounds) for clone in self._clones)
             chunks.append(torch.where(self._first_half[rows], second, first))
         return torch.cat(chunks)
+
+    @torch.no_grad()
+    def share_in_gaps(self, actions: Tensor) -> float:
+        """For one action per step, the share that lies between the modes of the logged actions."""
+        if not self._layout.dimensions:
+            return 0.0
+        rows = sampled_rows(len(actions), POOL_ROWS)
+        features, masks = self._features[rows], None if self._masks is None else self._masks[rows]
+        first, second = (self._layout.split(clone.forward(features, masks).greedy())[1] for clone in self._clones)
+        means = torch.where(self._first_half[rows, None], second, first)
+        logged, taken = (self._layout.split(values[rows])[1] for values in (self._logged, actions))
+        gaps = ActionGaps(features, logged, means, self._episodes[rows])
+        return gaps.share(features, taken - means, self._episodes[rows])

@@ -8,7 +8,7 @@ import numpy as np
 from offline_rl.episodes.spaces import Array
 from offline_rl.evaluation.off_policy.importance_sampling import EpisodeSteps, effective_sample_size
 from offline_rl.evaluation.off_policy.results import TITLES, Estimate, Estimator, Unavailable
-from offline_rl.evaluation.statistics import MIN_EVENTS
+from offline_rl.evaluation.statistics import MIN_EVENTS, Interval
 from offline_rl.formatting import listing, number
 
 _MIN_EPISODES = 30
@@ -16,6 +16,7 @@ _MEAN_WEIGHT_RANGE = (0.5, 2)
 _MEAN_WEIGHT_STANDARD_ERRORS = 4
 _MEAN_WEIGHT_SLACK = 0.1
 _MAX_UNSUPPORTED = 0.1
+_MAX_IN_GAPS = 0.05
 _MAX_OUTSIDE = 0.25
 _MAX_OUTLASTING = 0.05
 _MAX_AT_BOUND = 0.95
@@ -66,6 +67,16 @@ def check_support(policy_log_probs: Array, logged_log_probs: Array, outside_rang
     return [f"At {unsupported:.0%} of the steps the policy does what the log hardly ever did there."]
 
 
+def check_gaps(share: float) -> list[str]:
+    """`share` is that of the steps at which the policy's action lies between the modes of the logged ones."""
+    if share <= _MAX_IN_GAPS:
+        return []
+    return [
+        f"At {share:.0%} of the steps the log did one thing or another, and the policy does something in between, "
+        "which the log never tried."
+    ]
+
+
 def check_hidden_inputs(hidden: Sequence[str]) -> list[str]:
     return [f"The function may act on {' and '.join(hidden)}, which Q cannot see."] if hidden else []
 
@@ -104,6 +115,13 @@ def check_replay(outside: float, rare: float, drifting: Sequence[str], outlastin
             f"Under the policy {listing(drifting)} would keep drifting, so what it gains at first may not last."
         )
     return doubts + check_outlasting(outlasting)
+
+
+def check_attainable(gain: Interval, most: float) -> list[str]:
+    """`most` is the gain from earning the log's highest reward at every step."""
+    if gain.low <= most or math.isclose(gain.low, most, abs_tol=1e-9):
+        return []
+    return ["The model expects higher rewards than any in the log, so it is extrapolating."]
 
 
 def check_outlasting(share: float) -> list[str]:

@@ -92,7 +92,14 @@ class PolicyOnLog:
     @cached_property
     def support_doubts(self) -> list[str]:
         policy, logged = (self.behaviour.log_probabilities(self.outputs.steps[name]) for name in ("greedy", "logged"))
-        return doubts.check_support(policy.numpy(), logged.numpy(), self.outputs.fit_metrics().outside_range)
+        outside_range = self.outputs.fit_metrics().outside_range
+        return doubts.check_support(policy.numpy(), logged.numpy(), outside_range) + doubts.check_gaps(
+            self.share_in_gaps
+        )
+
+    @property
+    def share_in_gaps(self) -> float:
+        return self.behaviour.share_in_gaps(self.outputs.steps["deployed"][:, 0])
 
     def importance_weights(self, fitted: bool) -> Array | None:
         """[steps], from the `fitted` or the logged propensities. None if the log or the policy lacks probabilities."""

@@ -60,6 +60,10 @@ class ScreeningEvaluator(OffPolicyEvaluator):
         """The share of steps at which the policy's greedy action is the logged one."""
         return self._case_of(policy, monitor).outputs.fit_metrics().agreement
 
+    def share_in_gaps(self, policy: Policy, monitor: ProgressMonitor) -> float:
+        """The share of steps at which the policy's action lies between the modes of the logged ones."""
+        return self._case_of(policy, monitor).share_in_gaps
+
     def screen(self, policy: Policy, monitor: ProgressMonitor) -> Screening:
         """By model replay, or where the log cannot be replayed, by all the estimators."""
         ((name, log),) = self._logs.items()

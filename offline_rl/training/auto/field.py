@@ -26,8 +26,10 @@ from offline_rl.connectors.pipeline import DEFAULTS, as_piece
 from offline_rl.connectors.target_pieces import OutcomePenalty
 from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
+from offline_rl.sources.robots.conventions import robot_records
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.algorithm_choice import takes_actions_of
+from offline_rl.training.auto.splits import has_several_agents
 
 _QUICK_CRITICS_RATE = 1e-3
 """At IQL's default rate, values do not reach back over a long horizon within a short round."""
@@ -53,13 +55,21 @@ FLOW_CLONE = Candidate("flow_bc", FlowBC(), "flow_bc")
 
 
 def _families(job: Job, dataset: Dataset) -> Collection[Family]:
-    """Flows take several times as long as the others, so by default they run only where those cannot."""
+    """Flows take several times as long as the others, so by default they run only on demonstrations and chunks."""
     assert isinstance(job.algorithm, Auto)
     if job.algorithm.among is not None:
         return job.algorithm.among
     if _has_chunks(job) or dataset.manifest.statistics.returns is None:
         return ("flow_bc", "fql")
-    return ("constant", "reward_model", "iql", "cql", "marwil")
+    families: tuple[Family, ...] = ("constant", "reward_model", "iql", "cql", "marwil")
+    return (*families, "flow_bc") if robot_records(dataset) else families
+
+
+def may_fall_back_on_flow(job: Job, dataset: Dataset) -> bool:
+    """Whether a flow may replace a plain clone that turns out to average the log's ways of acting."""
+    assert isinstance(job.algorithm, Auto)
+    is_single_agent = not has_several_agents(dataset)
+    return job.algorithm.among is None and is_single_agent and takes_actions_of(FLOW_CLONE.algorithm, dataset)
 
 
 def _has_chunks(job: Job) -> bool:

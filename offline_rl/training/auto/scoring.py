@@ -20,14 +20,17 @@ from offline_rl.evaluation.rollouts.evaluator import RolloutEvaluator
 from offline_rl.evaluation.statistics import Interval
 from offline_rl.policy.policy import Policy
 from offline_rl.policy.saving import Snapshot, load_policy
+from offline_rl.runs.lineage import BIASED_SAMPLE, ancestors_of, exclude_trained_episodes
 from offline_rl.runs.selection_record import LIMIT_STATES, CandidateScore, LimitState
 from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
-from offline_rl.training.auto.splits import Splits, has_single_choices
+from offline_rl.training.auto.splits import HOLDOUT, Splits, has_single_choices
 
 _SAMPLED_STEPS = 10_000
 _MIN_SAMPLED_EPISODES = 30
+_MIN_UNSEEN_EPISODES = 30
+"""With fewer, every estimate would be doubted, and no candidate could win."""
 
 
 class Scorer:
@@ -45,6 +48,7 @@ class Scorer:
         self._job, self._dataset, self._splits, self._runs = job, dataset, splits, runs
         self._rollouts, self._device, self._allow, self._on_progress = rollouts, device, allow, on_progress
         self._models: dict[int, SharedModels] = {}
+        self._validation_rows: dict[int, Array] = {}
         self.terms_of = cache(self._terms_of)
         self.log_breaks_a_limit = False
         """Known once a candidate has been scored."""
@@ -81,15 +85,26 @@ class Scorer:
 
     def energy_scores(self, clone: Fit, flow: Fit, fold: int) -> Array:
         """[2, episodes]: on the fold's episodes, or on an even sample of them if they are many."""
-        modules = [next(iter(self._policy(fit).modules.values())) for fit in (clone, flow)]
-        rows = np.flatnonzero(self._splits.folds == fold)
-        steps = int(self._dataset.index["length"].to_numpy()[rows].sum())
-        stride = max(min(steps // _SAMPLED_STEPS, len(rows) // _MIN_SAMPLED_EPISODES), 1)
-        chosen = np.zeros(len(self._splits.folds), bool)
-        chosen[rows[::stride]] = True
+        policies = [self._policy(fit) for fit in (clone, flow)]
+        modules = [next(iter(policy.modules.values())) for policy in policies]
+        chosen = self._even_sample(self._rows_of(fold, policies[0]))
         memory = memory_bytes(self._job.resources.memory)
         log = LoggedEpisodes(modules[0], self._dataset, modules[0].agents, chosen, 1, memory, modules[0].chunk)
         return scores_of_clones(modules[0], modules[1], log, self._monitor(flow).stage("drawing actions"))
+
+    def share_in_gaps(self, fit: Fit) -> float:
+        """The share of the training steps at which its action lies between the modes of the logged ones."""
+        policy = self._policy(fit)
+        evaluator = self._evaluator_on(self._even_sample(self._splits.folds != HOLDOUT), policy)
+        return 0.0 if evaluator.obstacle else evaluator.share_in_gaps(policy, self._monitor(fit))
+
+    def _even_sample(self, chosen: Array) -> Array:
+        rows = np.flatnonzero(chosen)
+        steps = int(self._dataset.index["length"].to_numpy()[rows].sum())
+        stride = max(min(steps // _SAMPLED_STEPS, len(rows) // _MIN_SAMPLED_EPISODES), 1)
+        sample = np.zeros(len(chosen), bool)
+        sample[rows[::stride]] = True
+        return sample
 
     def _screen(self, fits: Mapping[int, Fit]) -> Screening:
         if not fits:
@@ -122,16 +137,30 @@ class Scorer:
         """It has no deadline, so that the winner does not depend on the machine's speed."""
         return ProgressMonitor(lambda stage, share: self._on_progress(f"scoring {fit.candidate.name}: {stage}"))
 
+    def _rows_of(self, fold: int, policy: Policy) -> Array:
+        """The fold without the episodes that `init` was trained on, if that leaves a large and fair enough sample."""
+        if fold not in self._validation_rows:
+            rows = self._splits.folds == fold
+            if ancestors := ancestors_of(self._job.model_dump(mode="json", fallback=repr)):
+                memory = memory_bytes(self._job.resources.memory)
+                unseen = exclude_trained_episodes(HoldoutSet(self._dataset, rows), policy, ancestors, memory)
+                if np.count_nonzero(unseen.chosen) >= _MIN_UNSEEN_EPISODES and BIASED_SAMPLE not in unseen.doubts:
+                    rows = unseen.chosen
+            self._validation_rows[fold] = rows
+        return self._validation_rows[fold]
+
     def _evaluator(self, fold: int, policy: Policy) -> ScreeningEvaluator:
         """Its reader has one policy's fitted pieces, so each policy gets a new one. The fold's models are shared."""
-        job = self._job
-        episodes = HoldoutSet(self._dataset, self._splits.folds == fold)
-        memory = memory_bytes(job.resources.memory)
-        evaluator = ScreeningEvaluator(
-            policy, episodes, job.evaluation.estimates, job.algorithm.discount, memory, self._device, job.limits
-        )
+        evaluator = self._evaluator_on(self._rows_of(fold, policy), policy)
         evaluator.models = self._models.setdefault(fold, evaluator.models)
         return evaluator
+
+    def _evaluator_on(self, rows: Array, policy: Policy) -> ScreeningEvaluator:
+        job, episodes = self._job, HoldoutSet(self._dataset, rows)
+        memory = memory_bytes(job.resources.memory)
+        return ScreeningEvaluator(
+            policy, episodes, job.evaluation.estimates, job.algorithm.discount, memory, self._device, job.limits
+        )
 
 
 def _is_over(outcome: OutcomeEstimate | None, limit: Limit) -> bool:

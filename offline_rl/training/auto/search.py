@@ -13,13 +13,15 @@ from offline_rl.runs.selection_record import CandidateScore, Selection
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.auto.candidate_runs import CandidateRuns, Fit
 from offline_rl.training.auto.clone_choice import choose_clone
-from offline_rl.training.auto.field import CLONE, SAMPLING_CLONE
+from offline_rl.training.auto.field import CLONE, FLOW_CLONE, SAMPLING_CLONE, may_fall_back_on_flow
 from offline_rl.training.auto.plan import Plan
 from offline_rl.training.auto.scoring import Scorer
 from offline_rl.training.auto.splits import HOLDOUT, has_discrete_actions
 from offline_rl.training.auto.tournament import Tournament
 
 _DETERMINISTIC_AGREEMENT = 0.95
+_MAX_SHARE_IN_GAPS = 0.02
+"""It is low, since one fork in an episode is enough to make a mean action fail."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Search:
         if self._plan.obstacle:
             # Without rewards the log is taken for demonstrations, whose likeliest action is the one to copy.
             samples = has_discrete_actions(self._dataset) and self._dataset.manifest.statistics.returns is not None
-            return self._result(runs, self._full_clone(samples), self._plan.obstacle, fell_back=True)
+            return self._fallback(runs, scorer, self._full_clone(samples), self._plan.obstacle)
         while fits := [fit for tournament in self._tournaments for fit in tournament.pending_fits()]:
             runs.train(fits)
             for tournament in self._tournaments:
@@ -70,7 +72,7 @@ class Search:
         if winner is None and self._plan.tries_flow and not self._by_rollouts:
             return self._better_clone(runs, scorer, self._why_the_clone())
         if winner is None:
-            return self._result(runs, self._clone(main, scorer), self._why_the_clone(), fell_back=True)
+            return self._fallback(runs, scorer, self._clone(main, scorer), self._why_the_clone())
         result = self._result(runs, main.final_fit(winner), self._why(winner), fell_back=False)
         if len(self._tournaments) == 1:
             return result
@@ -97,6 +99,18 @@ class Search:
         return self._full_clone(
             has_discrete_actions(self._dataset) and scorer.agreement(fit, fold) < _DETERMINISTIC_AGREEMENT
         )
+
+    def _fallback(self, runs: CandidateRuns, scorer: Scorer, clone: Fit, why_a_clone: str) -> SearchResult:
+        """That clone, or a flow if the clone's mean action is one that the log never took."""
+        result = self._result(runs, clone, why_a_clone, fell_back=True)
+        if self._by_rollouts or not may_fall_back_on_flow(self._plan.job, self._dataset):
+            return result
+        if (share := scorer.share_in_gaps(clone)) <= _MAX_SHARE_IN_GAPS:
+            return result
+        reason = (
+            f"{why_a_clone} It is a flow, since a plain clone averages two ways of acting at {share:.0%} of the steps."
+        )
+        return self._result(runs, Fit(FLOW_CLONE, self._updates, frozenset({HOLDOUT})), reason, fell_back=True)
 
     def _better_clone(self, runs: CandidateRuns, scorer: Scorer, why_a_clone: str) -> SearchResult:
         choice = choose_clone(self._plan, self._dataset, runs, scorer, self._by_rollouts)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import offline_rl as orl
+from offline_rl.training.auto.plan import make_plan
 from support.data import warned
 
 zarr = pytest.importorskip("zarr")
@@ -176,3 +177,9 @@ def test_single_black_frames_are_read_but_lost_episode_ends_are_refused():
     Path("push.zarr/meta/episode_ends/0").unlink()
     with pytest.raises(orl.InputError, match="episode_ends lacks chunks"):
         imported("push.zarr")
+
+
+def test_auto_tries_a_flow_on_demonstrations_that_have_rewards_too():
+    dataset = imported(write_buffer(reward=np.arange(12.0)))
+    assert dataset.returns.tolist() == [3, 25, 38]
+    assert make_plan(orl.Job(dataset=dataset), dataset, has_rollouts=False).tries_flow

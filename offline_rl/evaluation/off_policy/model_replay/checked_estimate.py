@@ -146,11 +146,15 @@ class ReplayEvaluator:
                 biases += self._outcome_model.bias(replayed).tolist()
         allowance = BIAS_SHARE_OF_GAIN + outside
         trajectory_doubts = doubts.check_replay(outside, rare, replayed.drifting, replayed.outlasting)
+        trajectory_doubts += doubts.check_gaps(estimator.share_in_gaps(replayed))
         gains = []
         for index, values in enumerate([self._episodes.rewards, *self._outcomes.values()]):
             gain = self._gain(values, member_gains[index], self._behaviour_gains[index], biases[index], allowance)
             gain.doubts[:0] = trajectory_doubts + self._fit_doubts(with_outcomes=index > 0)
             gains.append(gain)
+        gains[0].doubts += doubts.check_attainable(
+            around(float(member_gains[0].mean()), gains[0].errors.margin), self._gain_bounds(self._episodes.rewards)[1]
+        )
         first_period = None
         if replayed.first_period is not None:
             first_gain = float(replayed.first_period.mean())
@@ -174,9 +178,16 @@ class ReplayEvaluator:
         episodes = EpisodeSteps(self._episodes.lengths, values, 1)
         value, on_log = float(gains.mean()), float(behaviour_gains.mean())
         errors = SplitErrors.from_halves(gains, abs(on_log) + abs(bias) + allowance * abs(value))
-        logged_values = episodes.returns / episodes.lengths if self._is_running_log else episodes.returns
-        bounds = episodes.reward_bounds if self._is_running_log else episodes.return_bounds
-        interval = clipped(around(value, errors.margin), *(bound - logged_values.mean() for bound in bounds))
+        interval = clipped(around(value, errors.margin), *self._gain_bounds(values))
         on_log_margin = SplitErrors.from_halves(behaviour_gains).margin
-        check_doubts = doubts.check_behaviour_value(on_log, on_log_margin, logged_values)
+        check_doubts = doubts.check_behaviour_value(on_log, on_log_margin, self._logged_values(episodes))
         return Gain(**interval.model_dump(), on_log=on_log, errors=errors, doubts=check_doubts)
+
+    def _logged_values(self, episodes: EpisodeSteps) -> Array:
+        return episodes.returns / episodes.lengths if self._is_running_log else episodes.returns
+
+    def _gain_bounds(self, values: Array) -> tuple[float, float]:
+        episodes = EpisodeSteps(self._episodes.lengths, values, 1)
+        low, high = episodes.reward_bounds if self._is_running_log else episodes.return_bounds
+        logged = float(self._logged_values(episodes).mean())
+        return low - logged, high - logged

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from offline_rl.evaluation.off_policy.action_gaps import POOL_ROWS, ActionGaps, sampled_rows
 from offline_rl.evaluation.off_policy.mlp_ensemble import MEMBERS
 from offline_rl.evaluation.off_policy.model_replay.dynamics_model import DynamicsModel
 from offline_rl.evaluation.off_policy.model_replay.simulation import ReplayActor, ReplayedStep, replay_step, start_at
@@ -286,6 +287,20 @@ class ReplayEstimator:
         log_probs = dynamics.behaviour.forward(inputs[:, :width]).log_prob(actions)
         rare = log_probs < np.quantile(logged_log_probs, _RARE_ACTION_QUANTILE) - 1
         return float(self._outside(inputs).float().mean()), float(rare.float().mean())
+
+    @torch.no_grad()
+    def share_in_gaps(self, replayed: ReplayResult) -> float:
+        """The share of replayed steps whose action lies between the modes of the logged actions."""
+        dynamics, layout = self.dynamics, self.dynamics.actions.layout
+        if not layout.dimensions:
+            return 0.0
+        inputs, actions = (torch.cat(tensors) for tensors in zip(*replayed.visited, strict=True))
+        rows = sampled_rows(len(dynamics.inputs), POOL_ROWS)
+        logged_states, states = dynamics.state_vectors[rows], inputs[:, : dynamics.states.width]
+        logged_means, means = (layout.split(dynamics.behaviour(part).greedy())[1] for part in (logged_states, states))
+        logged = layout.split(dynamics.actions.logged[rows])[1]
+        gaps = ActionGaps(logged_states, logged, logged_means, self._episode_of[rows])
+        return gaps.share(states, layout.split(actions)[1] - means)
 
     @torch.no_grad()
     def reward_bias(self, replayed: ReplayResult) -> float:

@@ -138,7 +138,7 @@ class UnsquashActions(_BoxPiece, built_in="unsquash_actions"):
         if key not in self.moments:
             return bounds.centre, bounds.radius
         moments = cast(Moments, self.moments[key])
-        deviation = torch.where(moments.deviation > 1e-12 * moments.mean.abs(), moments.deviation, 1)
+        deviation = torch.where(moments.varies, moments.deviation, 1)
         return (
             torch.where(bounds.bounded, bounds.centre, moments.mean),
             torch.where(bounds.bounded, bounds.radius, deviation),

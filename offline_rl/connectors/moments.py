@@ -38,6 +38,11 @@ class Moments(nn.Module):
     def deviation(self) -> Tensor:
         return (self.squares / self.count.clamp(min=1)).sqrt()
 
+    @property
+    def varies(self) -> Tensor:
+        """Which elements were not constant, up to rounding."""
+        return self.deviation > 1e-12 * self.mean.abs()
+
 
 def fit_moments(
     by_leaf: nn.ModuleDict, windows: Callable[[], Iterable[Window]], space: Space, column: str, mask_column: str

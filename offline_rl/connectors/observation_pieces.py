@@ -1,8 +1,8 @@
 """Input pieces that normalise, flatten or extend the current observation."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -50,6 +50,24 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
     def fit(self, windows: Callable[[], Iterable[Window]]) -> None:
         fit_moments(self.moments, windows, self._space, "obs", "mask")
 
+    def refit_constant_columns(self, windows: Callable[[], Iterable[Window]]) -> bool:
+        """Fits the columns that were constant and vary in these windows. Returns whether there were any."""
+        fitted = cast(Mapping[str, Moments], self.moments)
+        fresh = {
+            key: Moments(moments.mean.shape).to(moments.mean.device)
+            for key, moments in fitted.items()
+            if not moments.varies.all()
+        }
+        fit_moments(nn.ModuleDict(fresh), windows, self._space, "obs", "mask")
+        has_changed = False
+        for key, new in fresh.items():
+            old = fitted[key]
+            refitted = new.varies & ~old.varies
+            old.mean.copy_(torch.where(refitted, new.mean, old.mean))
+            old.squares.copy_(torch.where(refitted, new.deviation.square() * old.count, old.squares))
+            has_changed |= bool(refitted.any())
+        return has_changed
+
     def forward(self, window: Window) -> None:
         window["obs"] = map_leaves(self._normalise, self._space, window["obs"])
 
@@ -58,8 +76,7 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
             return values
         moments = self.moments[str(index)]
         assert isinstance(moments, Moments)
-        deviation = moments.deviation
-        scale = torch.where(deviation > 1e-12 * moments.mean.abs(), 1 / deviation, 0)
+        scale = torch.where(moments.varies, 1 / moments.deviation, 0)
         normalised = ((values - moments.mean) * scale).float()
         return normalised if self.clip is None else normalised.clamp(-self.clip, self.clip)
 

@@ -1,6 +1,6 @@
 """Fits trained weights to networks with more categories, more actions or other bounds, keeping what they compute."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -69,6 +69,24 @@ def grown_state(model: nn.Module, trained: Mapping[str, Tensor], growth: Growth)
                 part[key] = _with_new_choices(part[key], growth, handicap)
         state |= {prefix + key: tensor for key, tensor in part.items()}
     return state
+
+
+@torch.no_grad()
+def zero_input_weights(model: nn.Module, features: Sequence[Tensor]) -> None:
+    """Makes every network ignore some features. `features` has a mask for each leaf of the input's vectors."""
+    for network in model.modules():
+        if not isinstance(network, PolicyNetwork | ValueNetwork | Critics):
+            continue
+        trunk = network.trunk
+        assert isinstance(trunk.encoder, DefaultEncoder)
+        masks = [
+            mask if (size := trunk.encoder.learned_size(index)) is None else torch.zeros(size, dtype=torch.bool)
+            for index, mask in enumerate(features)
+        ]
+        heads = network.heads if isinstance(network, Critics) else [network.head]
+        layers = [head.get_submodule("hidden.0") for head in heads]
+        for layer in layers if trunk.memory is None else [*layers, trunk.embedding]:
+            layer.get_parameter("weight")[:, torch.cat(masks).nonzero().flatten()] = 0
 
 
 def _rows_at(rows: Tensor, origins: Tensor) -> Tensor:

@@ -256,6 +256,7 @@ class TrainingSetup:
         else:
             target_state = warm_start.target_state(data.connectors)
             loader = fit_pieces(data, self._device, data.connectors, target_state)
+            warm_start.refit_constant_columns(trainable.objective, loader)
         fit_reward_scales(trainable, loader)
         if warm_start is None or warm_start.head_obstacle(trainable.objective.policy):
             fit_action_scales(trainable, loader)

@@ -1,7 +1,9 @@
 """Warm starts: initialises a module from one that an earlier run trained."""
 
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +15,19 @@ from offline_rl.connectors.action_chunk import ActionChunk
 from offline_rl.connectors.action_layout import added_choices
 from offline_rl.connectors.action_pieces import UnsquashActions, covers, rescaling
 from offline_rl.connectors.agent_mapping import matches
+from offline_rl.connectors.feature_kinds import as_vector, is_embedded, is_image
 from offline_rl.connectors.input_growth import load_input_pieces
 from offline_rl.connectors.module_pipelines import Connectors
+from offline_rl.connectors.observation_pieces import MeanStdFilter
 from offline_rl.episodes.source_table_naming import TableNaming
+from offline_rl.episodes.spaces import leaves, to_leaves
 from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
 from offline_rl.fs.paths import locate
 from offline_rl.learning.checkpoint import TrainingState
+from offline_rl.loading.data_loader import DataLoader
 from offline_rl.models.networks import FlowNetwork, PolicyNetwork
-from offline_rl.models.weight_growth import Growth, grown_state
+from offline_rl.models.weight_growth import Growth, grown_state, zero_input_weights
 from offline_rl.policy.module_policy import ModulePolicy
 from offline_rl.policy.saving import load_policy, stored_provenance
 from offline_rl.registry.promoted_policies import folder_named_by
@@ -112,6 +118,30 @@ class WarmStart:
         for target, source, *_ in objective.target_pairs:
             target.load_state_dict(source.state_dict())
 
+    def refit_constant_columns(self, objective: Objective, loader: DataLoader) -> None:
+        """The filters zero a column that was constant. If it now varies it is let through, at first to zero weights."""
+        pieces = loader.spec.connectors.env_to_module
+        inherited = deepcopy(pieces.state_dict())
+        has_changed = False
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, MeanStdFilter):
+                has_changed |= piece.refit_constant_columns(partial(loader.every_step, index))
+        if not has_changed:
+            return
+        # Later pieces may move or repeat a column, so its features are found by comparing the network's inputs.
+        refitted, after = deepcopy(pieces.state_dict()), _input_magnitudes(loader)
+        pieces.load_state_dict(inherited)
+        before = _input_magnitudes(loader)
+        pieces.load_state_dict(refitted)
+        has_own_encoder = self.module.model.encoder is not None
+        if not has_own_encoder:
+            zero_input_weights(objective, [(old == 0) & (new > 0) for old, new in zip(before, after, strict=True)])
+        if has_own_encoder or any(((old > 0) & (new != old)).any() for old, new in zip(before, after, strict=True)):
+            warn(
+                f"Columns that were constant for {self.init} now vary, and reach its own encoder or piece. "
+                "Its actions may differ until it has learned them."
+            )
+
     def _copy_flow(self, source: FlowNetwork, flow: FlowNetwork, name: str, growth: Growth) -> None:
         """A one-step head gives the whole way from the noise to the action, and any other gives a velocity."""
         state = grown_state(flow, source.state_dict(), growth)
@@ -122,6 +152,19 @@ class WarmStart:
             )
             state = {key: tensor for key, tensor in state.items() if not key.startswith("head.")}
         flow.load_state_dict(state, strict=False)
+
+
+def _input_magnitudes(loader: DataLoader) -> list[Tensor]:
+    """For each leaf of the network's input, each feature's absolute sum over the data. Images and ids have none."""
+    connectors = loader.spec.connectors
+    space = connectors.network_spaces.observation
+    inputs = leaves(space, "obs")
+    sums = {name: torch.zeros(1, dtype=torch.float64) for name in inputs}
+    for window in loader.every_step(len(connectors.input_stages)):
+        for name, values in to_leaves(space, window["obs"], "obs").items():
+            if not is_image(inputs[name]) and not is_embedded(inputs[name], connectors.setup.one_hot_up_to):
+                sums[name] = sums[name] + as_vector(inputs[name], values)[window["mask"]].abs().sum(dim=0).cpu()
+    return list(sums.values())
 
 
 def _misfits(state: Mapping[str, Tensor], module: nn.Module) -> list[str]:

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
 
 import offline_rl as orl
+from offline_rl.learning.hardware import Hardware
+from offline_rl.training.setup import TrainingSetup
 from support.data import NUMBER, dataset_of, episode, small_job
 
 
@@ -48,3 +51,46 @@ def test_a_head_is_not_copied_between_a_one_step_policy_and_a_flow_of_several_st
     before, after = (orl.load_policy(run.path).modules["default"].network for run in (first, later))
     assert not after.head.output.weight.equal(before.head.output.weight)
     assert after.action_std.equal(before.action_std)
+
+
+def valve_log(opening_varies):
+    """The action is the opening, which comes after an id and before a level in the network's input."""
+    rng = np.random.default_rng(0)
+    spaces = orl.AgentSpaces(Dict(a_id=Discrete(200), opening=NUMBER, water=NUMBER), Box(-1, 1, (1,)))
+    episodes = []
+    for _ in range(10):
+        opening = rng.uniform(-1, 1, (10, 1)).astype("f") * opening_varies
+        observations = {"a_id": np.zeros(10, int), "opening": 500 + 100 * opening, "water": rng.normal(size=(10, 1))}
+        episodes.append(orl.Episode(observations=observations, actions=opening, rewards=np.ones(10)))
+    return dataset_of(*episodes, spaces=spaces)
+
+
+def test_a_column_that_was_constant_is_learned_once_it_varies():
+    first = orl.train(small_job(valve_log(False)))
+    later = orl.train(small_job(valve_log(True), {"name": "bc", "learning_rate": 0.02}, 100, init=first))
+    rows = [{"a_id": 0, "opening": [opening], "water": [0]} for opening in (420, 580)]
+    assert actions_of(later, rows).ravel() == pytest.approx([-0.8, 0.8], abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"connectors": ["frame_stacking", "previous_actions_rewards"]},
+        {"model": {"hidden": [8], "memory": {"type": "lstm", "size": 4}}},
+    ],
+)
+def test_a_column_that_was_constant_changes_nothing_before_the_first_update(settings, monkeypatch):
+    first, dataset = orl.train(small_job(valve_log(False), "iql", **settings)), valve_log(True)
+
+    def computed():
+        job = small_job(dataset, "iql", init=first, **settings)
+        setup = TrainingSetup(job, dataset, (), Hardware(job.resources, False, torch.device("cpu")))
+        batch = next(setup.fit(None, None)["default"].in_order())
+        objective = setup.trainable_modules["default"].objective
+        values = [critics(batch["obs"], batch["action"]) for critics in (objective.critics, objective.targets)]
+        return torch.cat([*values, objective.policy(batch["obs"]).greedy().T])[:, batch["mask"]]
+
+    refitted = computed()
+    monkeypatch.setattr("offline_rl.training.warm_start.WarmStart.refit_constant_columns", lambda *_: None)
+    torch.testing.assert_close(refitted, computed())

@@ -52,7 +52,7 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
 
     def refit_constant_columns(self, windows: Callable[[], Iterable[Window]]) -> bool:
         """Fits the columns that were constant and vary in these windows. Returns whether there were any."""
-        fitted = cast(Mapping[str, Moments], self.moments)
+        fitted = self._leaf_moments
         fresh = {
             key: Moments(moments.mean.shape).to(moments.mean.device)
             for key, moments in fitted.items()
@@ -67,6 +67,26 @@ class MeanStdFilter(InputPiece, built_in="mean_std_filter"):
             old.squares.copy_(torch.where(refitted, new.deviation.square() * old.count, old.squares))
             has_changed |= bool(refitted.any())
         return has_changed
+
+    @property
+    def _leaf_moments(self) -> Mapping[str, Moments]:
+        return cast(Mapping[str, Moments], self.moments)
+
+    @property
+    def width(self) -> int:
+        """How many numbers it standardises."""
+        return sum(moments.mean.numel() for moments in self._leaf_moments.values())
+
+    def columns(self, window: Window) -> Tensor:
+        """[rows, steps, width]: those numbers, side by side."""
+        tensors = list(to_leaves(self._space, window["obs"], "obs").values())
+        return torch.cat([tensors[int(key)].reshape(*window["mask"].shape, -1).double() for key in self.moments], dim=2)
+
+    def hide(self, columns: Tensor) -> None:
+        """Treats these of its `columns`, bool [width], as constant."""
+        fitted = list(self._leaf_moments.values())
+        for moments, hidden in zip(fitted, columns.split([moments.mean.numel() for moments in fitted]), strict=True):
+            moments.squares.masked_fill_(hidden.view_as(moments.squares).to(moments.squares.device), 0)
 
     def forward(self, window: Window) -> None:
         window["obs"] = map_leaves(self._normalise, self._space, window["obs"])

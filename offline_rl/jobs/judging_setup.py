@@ -20,7 +20,7 @@ from offline_rl.evaluation.off_policy.settings import EstimateSettings, discount
 from offline_rl.jobs.policy_source import PolicySource
 from offline_rl.learning.settings import ResourceSettings
 from offline_rl.policy.policy import Policy
-from offline_rl.runs.lineage import exclude_trained_episodes, training_sets
+from offline_rl.runs.lineage import exclude_trained_episodes, training_sets, training_sets_at
 from offline_rl.runs.run_record import TrainingSet
 from offline_rl.settings_base import Settings, memory_bytes
 from offline_rl.storage.dataset import Dataset
@@ -69,11 +69,12 @@ def judging_setup(
         trained = [TrainingSet(**training_set) for training_set in provenance["training_sets"]]
         policy_limits, measure = provenance.get("limits", {}), (provenance["verdict"] or {}).get("measure")
     elif isinstance(source.actor, Policy):
-        trained = [TrainingSet.unknown(source.name)]
-        warn(
-            f"It is not known what {source.name} was trained on, so its estimates are doubted, and it has no "
-            "limits of its own. Name its run, or promote it."
-        )
+        trained = (source.actor.folder and training_sets_at(source.actor.folder)) or [TrainingSet.unknown(source.name)]
+        if not trained[0].known:
+            warn(
+                f"It is not known what {source.name} was trained on, so its estimates are doubted, and it has no "
+                "limits of its own. Name its run, or promote it."
+            )
     settings = EstimateSettings(
         **settings.model_dump() | {key: value for key, value in arguments.items() if value is not None}
     )

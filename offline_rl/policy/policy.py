@@ -14,6 +14,7 @@ from offline_rl.episodes.space_growth import without_other
 from offline_rl.episodes.spaces import AgentSpaces, map_values, space_mismatch
 from offline_rl.errors import InputError, warn
 from offline_rl.formatting import listing
+from offline_rl.fs.paths import AnyPath
 from offline_rl.policy.actor_protocol import ActorInput, Decision
 from offline_rl.policy.module_policy import ModulePolicy, PolicyState
 from offline_rl.policy.out_of_range_check import Ranges, outside_ranges
@@ -51,6 +52,8 @@ class Policy:
         """The number of training updates behind these weights."""
         self.provenance = provenance
         """For a promoted policy: its name, version, run, dataset, fingerprint and verdict."""
+        self.folder: AnyPath | None = None
+        """Where it was loaded from."""
         self._ranges = ranges or {}
         self._rng = np.random.default_rng()
         self._deferred_errors: dict[str, InputError] = {}

@@ -167,9 +167,11 @@ def load_policy(path: AnyPath | str, *, allow: Collection[str] = ()) -> Policy:
             for spec in specs:
                 require_permission(str(spec["type"]), allow, f"The policy in {folder}")
         try:
-            return Snapshot(description, read_tensors(folder / WEIGHTS, _RESTORE_HINT)).restore()
+            policy = Snapshot(description, read_tensors(folder / WEIGHTS, _RESTORE_HINT)).restore()
         except RuntimeError as error:
             raise _damaged_error(folder, error) from None
+    policy.folder = folder.resolve()
+    return policy
 
 
 def stored_provenance(folder: AnyPath) -> dict[str, Any] | None:

@@ -42,7 +42,7 @@ def ancestors_of(job: Mapping[str, Any], visited: frozenset[str] = frozenset()) 
     """The training sets of the runs that a resolved job is initialised from, and of their ancestors."""
     ancestors: list[TrainingSet] = []
     for init in {job["init"], *(module["init"] for module in job["modules"].values())} - {None, *visited}:
-        inherited = _training_sets_at(locate(init).resolve(), visited | {init})
+        inherited = training_sets_at(locate(init).resolve(), visited | {init})
         if inherited is None:
             inherited = [TrainingSet.unknown(init)]
             if job["evaluation"]["holdout"] is not None:
@@ -51,7 +51,7 @@ def ancestors_of(job: Mapping[str, Any], visited: frozenset[str] = frozenset()) 
     return ancestors
 
 
-def _training_sets_at(folder: AnyPath, visited: frozenset[str]) -> list[TrainingSet] | None:
+def training_sets_at(folder: AnyPath, visited: frozenset[str] = frozenset()) -> list[TrainingSet] | None:
     """The folder is a promoted policy's, or a run's, or that of a run's policy, best weights or checkpoint."""
     provenance = stored_provenance(folder)
     if provenance is not None:

@@ -38,6 +38,7 @@ from offline_rl.settings_base import memory_bytes
 from offline_rl.storage.continuing_task_detection import is_running_log
 from offline_rl.storage.dataset import Dataset
 from offline_rl.training.format_upgrades import models_agree, rescale_format_1_critics
+from offline_rl.training.growing_columns import hide_growing_columns
 from offline_rl.training.mixed_datasets import covering_spaces, open_mix, with_mixed_categories, without_held_out
 from offline_rl.training.module_spaces import grown_model, grown_spaces, matched_by_name, new_spaces
 from offline_rl.training.scale_and_fallback_fitting import fit_action_scales, fit_fallback, fit_reward_scales
@@ -257,6 +258,8 @@ class TrainingSetup:
             target_state = warm_start.target_state(data.connectors)
             loader = fit_pieces(data, self._device, data.connectors, target_state)
             warm_start.refit_constant_columns(trainable.objective, loader)
+        if is_running_log(self._dataset):
+            hide_growing_columns(loader)
         fit_reward_scales(trainable, loader)
         if warm_start is None or warm_start.head_obstacle(trainable.objective.policy):
             fit_action_scales(trainable, loader)

@@ -36,6 +36,21 @@ def test_the_fallback_keeps_a_policy_from_draining_the_reservoir_also_in_onnx():
     np.testing.assert_allclose(session.run(None, {"obs": states.astype(dtype)})[0], actions, atol=1e-4)
 
 
+@pytest.mark.parametrize("connectors", [[], ["frame_stacking"]])
+def test_columns_that_only_grow_change_nothing_after_the_logs_end(connectors):
+    log = reservoir.frame(days=6)
+    hours = (log["at"] - log["at"].min()) / pd.Timedelta(hours=1)
+    log = log.assign(meter=hours + 20 * log.site, day=hours // 24, hour=hours % 24)
+    columns = reservoir.COLUMNS | {"obs": ["level", "meter", "day", "hour"]}
+    dataset = orl.import_dataset(log, name="log", columns=columns, episode_every="1d", action_space="box:0:6")
+    policy = orl.load_policy(orl.train(small_job(dataset, "marwil", 1, connectors=connectors)).path)
+
+    def action(meter, day, hour):
+        return policy.act({"level": 40, "meter": meter, "day": day, "hour": hour})[0].tolist()
+
+    assert action(9000, 365, hour=8) == action(80, 3, hour=8) != action(80, 3, hour=12)
+
+
 def test_the_fallback_survives_a_resume():
     job = small_job(reservoir.log(days=2), "marwil", 8, {"log_every": 4})
     orl.train(job, out="whole")

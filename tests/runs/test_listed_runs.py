@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import offline_rl as orl
+from offline_rl.evaluation.statistics import around
 from offline_rl.progress import ProgressState
 from offline_rl.runs.live import progress_file
 from offline_rl.runs.lock import locked
@@ -72,7 +73,8 @@ def test_a_callbacks_secret_is_in_none_of_the_runs_files():
 
 def test_a_run_that_breaks_a_limit_is_promoted_only_by_force():
     run = train(data(), evaluation={"holdout": 0.5, "estimates": {"fqe_updates": 1}})
-    broken = {"leaks": orl.OutcomeEstimate(limit=0, status="broken")}
+    one = around(1, 0.1)
+    broken = {"leaks": orl.OutcomeEstimate(logged=one, policy=one, change=one, limit=0, status="broken")}
     RunWriter(run.path).add_assessment(run.assessment.model_copy(update={"outcomes": broken}))
     with pytest.raises(orl.InputError, match="force=True"):
         orl.promote(run, name="live")

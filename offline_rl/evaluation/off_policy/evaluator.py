@@ -12,6 +12,7 @@ from offline_rl.episodes.spaces import Array
 from offline_rl.errors import InputError
 from offline_rl.evaluation.limits import Limits, OutcomeEstimate, check_limits, with_limits
 from offline_rl.evaluation.off_policy.action_histograms import action_counts
+from offline_rl.evaluation.off_policy.doubts import TRAINED_ON
 from offline_rl.evaluation.off_policy.functions.module import FunctionModule
 from offline_rl.evaluation.off_policy.functions.outputs import FunctionOutputs
 from offline_rl.evaluation.off_policy.holdout import HoldoutSet
@@ -60,15 +61,6 @@ class Judgement:
     case: PolicyOnLog | None = None
     reward: ColumnGains | None = None
     outcomes: dict[str, ColumnGains] = field(default_factory=dict)
-
-
-@dataclass
-class _PolicyOnHoldout(PolicyOnLog):
-    holdout_doubts: tuple[str, ...] = ()
-
-    @property
-    def leak_doubts(self) -> list[str]:
-        return [*super().leak_doubts, *self.holdout_doubts]
 
 
 class OffPolicyEvaluator:
@@ -189,9 +181,9 @@ class OffPolicyEvaluator:
         if checked is not None and not checked.isfinite().all():
             raise InputError("The policy's outputs are not finite on this data, so it cannot be judged.")
         episodes = EpisodeSteps(log.lengths, outputs.steps["reward"].double().numpy(), self._discount)
-        trained_on, doubts = self._holdout_set.trained_on, self._holdout_set.doubts
-        return _PolicyOnHoldout(
-            module, log, outputs, episodes, self.running, trained_on, self._settings, self.models, monitor, doubts
+        leak_doubts = [*([TRAINED_ON] if self._holdout_set.trained_on else []), *self._holdout_set.doubts]
+        return PolicyOnLog(
+            module, log, outputs, episodes, self.running, leak_doubts, self._settings, self.models, monitor
         )
 
     @cached_property

@@ -61,7 +61,8 @@ class PolicyOnLog:
     outputs: PolicyOutputs
     episodes: EpisodeSteps
     running: bool
-    trained_on: bool
+    leak_doubts: list[str]
+    """Why these episodes are no fair test of the policy."""
     settings: EstimateSettings
     models: SharedModels
     monitor: ProgressMonitor
@@ -84,10 +85,6 @@ class PolicyOnLog:
     @property
     def without_density(self) -> Unavailable:
         return Unavailable(unavailable=obstacle_to_weights(self.module) or NO_DENSITY)
-
-    @property
-    def leak_doubts(self) -> list[str]:
-        return [doubts.TRAINED_ON] if self.trained_on else []
 
     @cached_property
     def support_doubts(self) -> list[str]:

@@ -25,8 +25,7 @@ def random_log(reward, steps, count):
 
 
 def policy_putting_out(outputs, algorithm, **settings):
-    orl.promote(orl.train(small_job(random_dataset(SPACES), algorithm, 1, **settings)), name="fixed")
-    policy = orl.load_policy("fixed")
+    policy = orl.load_policy(orl.train(small_job(random_dataset(SPACES), algorithm, 1, **settings)).path)
     put_out(policy.modules["default"].network.head, outputs)
     return policy
 

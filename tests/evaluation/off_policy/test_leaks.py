@@ -140,6 +140,12 @@ def test_best_episodes_that_are_left_out_anyway_cause_no_doubt():
     assert orl.estimate(run, grown, **QUICK).gains["dr"].doubts == []
 
 
+def test_a_loaded_policy_knows_its_runs_training_episodes():
+    policy = orl.load_policy(orl.train(small_job(orl.import_dataset(noisy_rows(200), name="log"))).path)
+    assessment = orl.estimate(policy, orl.import_dataset(noisy_rows(300, seed=1), name="log", append=True), **QUICK)
+    assert (assessment.left_out, assessment.gains["dr"].doubts) == (200, [])
+
+
 def test_a_policy_of_unknown_training_data_gives_no_verdict_nor_do_its_descendants():
     log = orl.import_dataset(noisy_rows(400), name="log")
     shutil.copytree(orl.train(small_job(log)).path / "policy", "copied")

@@ -181,5 +181,5 @@ def test_single_black_frames_are_read_but_lost_episode_ends_are_refused():
 
 def test_auto_tries_a_flow_on_demonstrations_that_have_rewards_too():
     dataset = imported(write_buffer(reward=np.arange(12.0)))
-    assert dataset.returns.tolist() == [3, 25, 38]
+    assert dataset.index["return"].to_pylist() == [3, 25, 38]
     assert make_plan(orl.Job(dataset=dataset), dataset, has_rollouts=False).tries_flow

@@ -55,4 +55,4 @@ def test_the_demo_trains_all_three_through_ray_and_prints_a_comparison(cli, monk
 def test_the_python_script_compares_three_algorithms():
     orl.record("CartPole-v1", name="pole", episodes=2)
     page = runpy.run_path(str(ROOT / "pipelines" / "compare_algorithms.py"))["compare"]("pole", "2")
-    assert "bc, marwil, cql on pole" in page.read_text()
+    assert all(text in page.read_text() for text in ("3 runs on pole", "bc", "marwil", "cql"))

@@ -30,7 +30,10 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would go, and delete nothing.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Delete a dataset's old versions, except those that a run or a promoted policy needs."""
+    """Delete a dataset's old versions.
+
+    Those that a run or a promoted policy needs are kept.
+    """
     from offline_rl.runs.dataset_deletion import prune_dataset
 
     pruned = prune_dataset(name, keep=keep, force=force, dry_run=dry_run)

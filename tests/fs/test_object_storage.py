@@ -105,7 +105,7 @@ class TestRuns:
         out = f"{bucket_storage}/run"
         with pytest.raises(KeyboardInterrupt):
             orl.train(job.model_copy(update={"callbacks": [Signals(20)]}), out=out)
-        with pytest.raises(orl.InputError, match="Pass --resume"):
+        with pytest.raises(orl.InputError, match="resume=True"):
             orl.train(job, out=out)
         # A partial checkpoint, as a process that is killed while saving leaves.
         (bucket_storage / "run/checkpoints/000000099/training.json").write_bytes(b"{")

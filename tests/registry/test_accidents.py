@@ -61,7 +61,7 @@ def test_a_holdout_in_quotes_or_percent_is_a_fraction(text):
 def train_then_delete_the_dataset():
     evaluation = {"holdout": 0.3, "estimates": {"fqe_updates": 5}}
     run = orl.train(small_job(table(LOG), evaluation=evaluation), out="run")
-    with pytest.warns(orl.OfflineRLWarning, match=f"These runs need data@1.*{run.path.name}"):
+    with pytest.warns(orl.OfflineRLWarning, match=f"These need data@1.*{run.path.name}"):
         orl.delete_dataset("data")
     return run
 

@@ -65,7 +65,7 @@ def test_a_worse_unfinished_or_damaged_policy_is_not_promoted():
     # The environment pays 3 in all, and the log got 9.
     dataset = dataset_of(*(episode(range(4), rewards=[3, 3, 3 + bonus]) for bonus in np.arange(8) / 100))
     worse = orl.train(small_job(dataset, evaluation={"env": COUNTDOWN, "episodes": 5}))
-    with pytest.raises(orl.InputError, match=r"Worse than the log.*--force"):
+    with pytest.raises(orl.InputError, match=r"Worse than the log.*force=True"):
         orl.promote(worse, name="live")
     with pytest.raises(KeyboardInterrupt):
         orl.train(small_job(dataset, "bc", 9, {"log_every": 2}, callbacks=[Signals(2)]), out="stopped")

@@ -51,6 +51,7 @@ def public_instances():
         *(orl.load_policy(sweep.runs[0].path), events.contexts("train_result")[0]),
         *(orl.promote(sweep.runs[0], name="live", force=True), orl.load_policy("live").act_detailed([[0]])),
         *(comparison, assessment, assessment.verdict, assessment.estimates["is"], orl.OutcomeEstimate()),
+        orl.ActionChunk(length=2),
     ]
 
 

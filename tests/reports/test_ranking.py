@@ -74,7 +74,8 @@ def test_a_run_that_breaks_a_limit_does_not_win():
     held_out = tabular.log(300, 0, name="held")
     runs = [train_bc(tabular.log(100, seed, name=f"log{seed}"), holdout=held_out, rank_by="loss") for seed in (1, 2)]
     leader = orl.Run(comparison(runs)["winner"])
-    broken = {"leaks": orl.OutcomeEstimate(limit=0, status="broken")}
+    one = around(1, 0.1)
+    broken = {"leaks": orl.OutcomeEstimate(logged=one, policy=one, change=one, limit=0, status="broken")}
     RunWriter(leader.path).add_assessment(leader.assessment.model_copy(update={"outcomes": broken}))
     assert comparison(runs)["winner"] not in (None, str(leader.path))
     assert "It alone breaks no limit" in orl.report(*runs).read_text()

@@ -119,7 +119,7 @@ def test_other_data_or_an_incompatible_job_is_refused_and_the_run_stays(cli, cha
 def test_a_run_is_neither_overwritten_nor_trained_twice_at_once(tmp_path):
     job = small_job(data())
     run = orl.train(job, out="run")
-    with pytest.raises(orl.InputError, match="Pass --resume"):
+    with pytest.raises(orl.InputError, match="resume=True"):
         orl.train(job, out="run")
     with locked(run.path), pytest.raises(orl.InputError, match="Another process is training"):
         orl.train(job, out="run", resume=True)

@@ -94,7 +94,7 @@ def test_the_datasets_environment_is_the_default():
     assert (run.evaluation.env, run.evaluation.updates) == ("CartPole-v1", 5)
 
 
-@pytest.mark.parametrize(("env", "reason"), [("Missing-v0", "Cannot make"), (COUNTDOWN, "--allow-module support")])
+@pytest.mark.parametrize(("env", "reason"), [("Missing-v0", "Cannot make"), (COUNTDOWN, "allow=..support")])
 def test_a_datasets_environment_that_is_missing_or_not_allowed_is_skipped_with_a_warning(env, reason):
     with pytest.warns(orl.OfflineRLWarning, match=f"Training without rollouts.*{reason}"):
         run = orl.train(small_job(dataset_of(episode([0, 1]), env=env)))
@@ -105,6 +105,6 @@ def test_a_datasets_own_environment_runs_with_permission_and_its_arguments():
     dataset = dataset_of(episode([0, 1]), env=COUNTDOWN, env_args={"length": 6})
     run = orl.train(small_job(dataset), allow=["support"])
     assert run.evaluation.mean_return == 6
-    with pytest.raises(orl.InputError, match="--allow-module support"):
+    with pytest.raises(orl.InputError, match="allow=..support"):
         orl.evaluate(run)
     assert orl.evaluate(run, env_args={"length": 2}, allow=["support"]).mean_return == 2

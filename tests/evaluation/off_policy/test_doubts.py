@@ -63,7 +63,7 @@ def test_a_sweep_over_the_discount_assesses_all_trials_at_one_discount_on_one_da
     tabular.log(40, 2, name="held")
     repeated = orl.sweep(job, out="sweep")
     assert [run.assessment.dataset for run in repeated.runs] == ["held@2", "held@2"]
-    assert repeated.summary()["comparison"]["logged"] == repeated.runs[0].assessment.logged.model_dump()
+    assert repeated.summary()["comparison"]["same_conditions"]
 
 
 def test_seeds_that_share_a_holdout_do_not_narrow_its_interval():

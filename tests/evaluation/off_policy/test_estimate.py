@@ -26,7 +26,8 @@ def test_the_command_gives_each_estimate_or_says_why_not(cli):
     command = ("evaluate", run.path, "--dataset", "log", "--fqe-updates", 5)
     estimates = cli(*command, "--json").json["estimates"]
     assert estimates["fqe"]["low"] <= estimates["fqe"]["value"] <= estimates["fqe"]["high"]
-    assert all("--behaviour fitted" in estimates[name]["unavailable"] for name in ("is", "pdis", "wis", "dr"))
+    assert all("behaviour='fitted'" in estimates[name]["unavailable"] for name in ("is", "pdis", "wis", "dr"))
+    assert "--behaviour fitted" in cli(*command).out
     text = cli(*command, "--behaviour", "fitted", "--discount", 0.5).out
     assert re.search(r"(?s)Discount 0.5.*logged.*wis.*from a fitted behaviour model.*Do not trust: is", text)
     assert orl.Run(run.path).assessment.discount == 0.99

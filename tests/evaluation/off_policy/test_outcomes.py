@@ -46,7 +46,7 @@ def test_a_broken_limit_rules_out_better_for_a_run_and_once_it_is_promoted(cli):
     assert verdict["reasons"][0].startswith("It breaks the limit on defaults: it adds 0.0")
     assert defaults["policy"]["low"] < 0.15 < defaults["policy"]["high"]
     assert '<b class="doubt">broken</b>' in (run.path / "report.html").read_text()
-    orl.promote(run, name="deployed")
+    orl.promote(run, name="deployed", force=True)
     assert orl.estimate("deployed", log, **WITHOUT_MODELS).outcomes["defaults"].status == "broken"
 
 

@@ -1,5 +1,6 @@
 """Runs the service."""
 
+import gc
 import signal
 import socket
 import sys
@@ -32,6 +33,9 @@ def serve(**flags: Any) -> None:
         orl.list_datasets(limit=1)
         register_stored_jobs()
         uploads.remove_partial()
+        # A run's summary needs it, and an import is slow while other requests compete for the interpreter.
+        import scipy.special  # noqa: F401
+
         from offline_rl_api.app import create_app
 
         config = uvicorn.Config(
@@ -41,6 +45,8 @@ def serve(**flags: Any) -> None:
             server_header=False,
             timeout_graceful_shutdown=_GRACEFUL_SHUTDOWN_SECONDS,
         )
+        # Otherwise each full collection walks all of torch's objects, and every request waits for it.
+        gc.freeze()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         print(
             f"Serving {hosting.home_folder()} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr, flush=True

@@ -1,6 +1,7 @@
 """Where the registry, the datasets and the runs are kept."""
 
 import os
+from functools import lru_cache
 from pathlib import Path
 
 from offline_rl.errors import InputError
@@ -9,7 +10,14 @@ from offline_rl.fs.paths import AnyPath, locate
 
 def home_folder() -> Path:
     """The folder of the registry and, by default, of the datasets and the runs."""
-    folder = locate(os.environ.get("OFFLINE_RL_HOME") or "~/.offline-rl").resolve()
+    folder = locate(os.environ.get("OFFLINE_RL_HOME") or "~/.offline-rl")
+    return _checked_home(folder.absolute() if isinstance(folder, Path) else folder)
+
+
+@lru_cache(maxsize=1)
+def _checked_home(folder: AnyPath) -> Path:
+    """Cached, since a list of runs asks for each of its rows."""
+    folder = folder.resolve()
     if not isinstance(folder, Path):
         raise InputError(
             f"OFFLINE_RL_HOME is {folder}, but the registry needs a local folder. "

@@ -27,6 +27,8 @@ KILLED = "Its process ended without warning."
 
 _INTERNAL_FIELDS = ("number", "location", "scheduled", "needs", "record_changed")
 _MAX_NAME_LENGTH = 100
+_MAX_SEARCHED_LENGTH = 200
+"""PostgreSQL limits the size of an index's rows."""
 _ID = re.compile(r"[0-9a-f]{12}")
 _MAX_SUGGESTION_CANDIDATES = 1000
 _columns = runs.c
@@ -92,9 +94,9 @@ def check_run_name(name: str) -> None:
 
 
 def _entries(connection: sa.Connection, query: "sa.Select[Any]") -> list[RunEntry]:
-    entries = []
-    for row in connection.execute(query).mappings():
-        values = {field.name: row[field.name] for field in fields(RunEntry)}
+    entries, names = [], [field.name for field in fields(RunEntry)]
+    for row in connection.execute(query).mappings().all():
+        values = {name: row[name] for name in names}
         if row["status"] == "running" and row["started"] is not None:
             values["seconds"] = (row["seconds"] or 0) + time.time() - row["updated"]
         entries.append(RunEntry(**values))
@@ -123,12 +125,9 @@ def select_runs(
         raise InputError(f"Runs cannot be sorted by {order!r}. {suggestion(order, get_args(RunOrder))}")
     query = _existing
     if dataset is not None:
-        # LIKE would ignore the letters' case on SQLite.
-        is_version = sa.func.substr(_columns.dataset, 1, len(dataset) + 1) == f"{dataset}@"
-        query = query.where((_columns.dataset == dataset) | is_version)
+        query = query.where((_columns.dataset == dataset) | (_columns.dataset_name == dataset))
     if search:
-        searched = (_columns.name, _columns.id, _columns.dataset, _columns.algorithm)
-        query = query.where(sa.or_(*(column.icontains(search, autoescape=True) for column in searched)))
+        query = query.where(_columns.search_text.contains(search.casefold(), autoescape=True))
     if statuses is not None:
         query = query.where(_columns.status.in_(statuses))
     if sweep is not None:
@@ -185,9 +184,11 @@ def runs_that_need(reference: str) -> list[RunEntry]:
     ]
 
 
-def datasets_of_runs() -> list[str]:
+def datasets_of_runs(newest: int) -> set[str]:
+    """The names of the registered datasets that this many of the newest runs were trained on."""
+    query = _existing.with_only_columns(_columns.dataset_name).order_by(_columns.created.desc()).limit(newest)
     with training_registry.reading() as connection:
-        return sorted(filter(None, connection.scalars(_existing.with_only_columns(_columns.dataset).distinct())))
+        return set(filter(None, connection.scalars(query)))
 
 
 def registered_locations() -> set[str]:
@@ -227,7 +228,9 @@ def _save(connection: sa.Connection, folder: AnyPath, values: dict[str, Any]) ->
         # A killed process records nothing, but its scheduler may have.
         if row.scheduled or (row.status == "failed" and values.get("error") == KILLED):
             values |= {"status": row.status, "error": row.error}
-        connection.execute(runs.update().where(_columns.id == row.id).values(name=name or row.name, **values))
+        values["name"] = name or row.name
+        derived = _derived_columns(row._asdict() | values)
+        connection.execute(runs.update().where(_columns.id == row.id).values(values | derived))
         return
     # The service names a run's folder after its job, whose id the run keeps.
     is_taken = connection.scalar(sa.select(_columns.id).where(_columns.id == folder.name)) is not None
@@ -236,9 +239,17 @@ def _save(connection: sa.Connection, folder: AnyPath, values: dict[str, Any]) ->
         "created": values.get("started") or datetime.now(UTC).isoformat(timespec="seconds"),
         "needs": [],
     }
-    connection.execute(
-        runs.insert().values(name=name or folder.name, location=location_of(folder), **defaults | values)
-    )
+    values = defaults | values | {"name": name or folder.name, "location": location_of(folder)}
+    connection.execute(runs.insert().values(values | _derived_columns(values)))
+
+
+def _derived_columns(row: Mapping[str, Any]) -> dict[str, str | None]:
+    dataset = row.get("dataset") or ""
+    searched = [row["name"], row["id"], dataset, row.get("algorithm") or ""]
+    return {
+        "dataset_name": dataset.partition("@")[0] if dataset and "/" not in dataset else None,
+        "search_text": "\n".join(text[-_MAX_SEARCHED_LENGTH:] for text in searched).casefold(),
+    }
 
 
 def set_run_status(connection: sa.Connection, run_id: str, status: RunStatus, error: str | None) -> None:

@@ -52,6 +52,7 @@ runs = sa.Table(
     sa.Column("scheduled", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("error", sa.Text),
     sa.Column("dataset", sa.Text, index=True),
+    sa.Column("dataset_name", sa.Text, index=True),
     sa.Column("algorithm", sa.Text),
     sa.Column("sweep", sa.String(32), index=True),
     sa.Column("needs", sa.JSON, nullable=False),
@@ -65,8 +66,10 @@ runs = sa.Table(
     sa.Column("mean_return", sa.Double),
     # Copied out of the verdict, to sort by.
     sa.Column("decision", sa.String(16)),
-    sa.Column("gain", sa.Double),
+    sa.Column("gain", sa.Double, index=True),
     sa.Column("verdict", sa.JSON),
     sa.Column("verdict_text", sa.Text),
-    sa.Index("ix_runs_newest", "created", "number"),
+    # It is in the index, so that a search reads only the rows that match.
+    sa.Column("search_text", sa.Text),
+    sa.Index("ix_runs_newest", "created", "number", "search_text"),
 )

@@ -71,8 +71,10 @@ def register_stored_runs() -> None:
             changed = parent.stat().st_mtime_ns if isinstance(parent, Path) else 0
             last_changed, unknown = _scanned.get((home_folder(), parent), (None, []))
             if changed != last_changed:
-                known = {location.removeprefix(f"{location_of(parent)}/") for location in registered_locations()}
-                unknown = [folder for folder in entries(parent) if folder.name not in known]
+                prefix = f"{location_of(parent)}/"
+                known = {location.removeprefix(prefix) for location in registered_locations()}
+                names = {entry.name for entry in (parent.iterdir() if isinstance(parent, Path) else entries(parent))}
+                unknown = [parent / name for name in sorted(names - known)]
             found = [folder for folder in unknown if holds_run_or_sweep(folder)]
             if found:
                 save_runs([described for folder in found for described in _described(folder.resolve())])

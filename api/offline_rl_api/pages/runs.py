@@ -46,7 +46,7 @@ def runs_page(
         )
 
     page = offset_page(fetch, cursor, PAGE_SIZE)
-    names = {reference.partition("@")[0] for reference in hosting.datasets_of_runs() if "/" not in reference}
+    names = hosting.datasets_of_runs(newest=_SUGGESTED_DATASETS)
     return render_page(
         request,
         "runs.html",

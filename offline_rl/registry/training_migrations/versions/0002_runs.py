@@ -18,6 +18,7 @@ def upgrade() -> None:
         sa.Column("scheduled", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("error", sa.Text),
         sa.Column("dataset", sa.Text, index=True),
+        sa.Column("dataset_name", sa.Text, index=True),
         sa.Column("algorithm", sa.Text),
         sa.Column("sweep", sa.String(32), index=True),
         sa.Column("needs", sa.JSON, nullable=False),
@@ -30,8 +31,9 @@ def upgrade() -> None:
         sa.Column("updates", sa.BigInteger),
         sa.Column("mean_return", sa.Double),
         sa.Column("decision", sa.String(16)),
-        sa.Column("gain", sa.Double),
+        sa.Column("gain", sa.Double, index=True),
         sa.Column("verdict", sa.JSON),
         sa.Column("verdict_text", sa.Text),
+        sa.Column("search_text", sa.Text),
     )
-    op.create_index("ix_runs_newest", "runs", ["created", "number"])
+    op.create_index("ix_runs_newest", "runs", ["created", "number", "search_text"])

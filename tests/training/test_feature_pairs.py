@@ -82,8 +82,13 @@ def loaders(monkeypatch):
     return fitted_loaders
 
 
+def as_case(features):
+    marks = [pytest.mark.slow] if features["learners"] and features["engine"] else []
+    return pytest.param(features, marks=marks, id="-".join(filter(None, features.values())))
+
+
 @pytest.mark.usefixtures("jobs_use_the_pair")
-@pytest.mark.parametrize("features", covering_jobs(), ids=lambda features: "-".join(filter(None, features.values())))
+@pytest.mark.parametrize("features", [as_case(features) for features in covering_jobs()])
 def test_features_work_together(features, loaders):
     dataset = dataset_for(features)
     run = orl.train(job_for(features, dataset, 4), out="whole")

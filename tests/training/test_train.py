@@ -105,6 +105,6 @@ def test_a_datasets_own_environment_runs_with_permission_and_its_arguments():
     dataset = dataset_of(episode([0, 1]), env=COUNTDOWN, env_args={"length": 6})
     run = orl.train(small_job(dataset), allow=["support"])
     assert run.evaluation.mean_return == 6
-    with pytest.raises(orl.InputError, match="allow=..support"):
+    with pytest.raises(orl.InputError, match=r"allow=..support"):
         orl.evaluate(run)
     assert orl.evaluate(run, env_args={"length": 2}, allow=["support"]).mean_return == 2

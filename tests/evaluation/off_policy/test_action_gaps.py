@@ -45,7 +45,9 @@ def test_the_mean_action_is_in_a_gap_only_between_modes(draw, in_gaps):
 
 @pytest.mark.parametrize(("action", "decision"), [(0.0, "unclear"), (0.55, "better")])
 def test_only_an_action_that_the_log_has_tried_is_called_better(action, decision):
-    verdict = orl.estimate(lambda observation: np.full(1, action), keeping_to_one_side(200), fqe_updates=2, progress=False).verdict
+    verdict = orl.estimate(
+        lambda observation: np.full(1, action), keeping_to_one_side(200), fqe_updates=2, progress=False
+    ).verdict
     assert verdict.decision == decision
     assert ("something in between" in " ".join(verdict.reasons)) == (decision == "unclear")
 

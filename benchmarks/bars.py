@@ -1,6 +1,6 @@
 """Trains with default settings on public datasets, through the command, and compares the returns with their bars.
 
-python benchmarks/bars.py DATA_FOLDER [--only pendulum_random-cql] [--seeds 0 1 2]
+python benchmarks/bars.py DATA_FOLDER [--only pendulum_random-cql] [--seeds 0 1]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from command import SEEDS
 from learning import format_results, import_source, train_seeds
 
 # name: (file, environment, algorithm, updates, the mean return to reach, or None for a baseline)
@@ -44,7 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="A folder that holds the files, at any depth.")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
     args = parser.parse_args()
     passed = [measure(args.data, name, args.seeds, args.set) for name in args.only]

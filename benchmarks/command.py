@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 
 COMMAND = shutil.which("offline-rl", path=Path(sys.executable).parent) or "offline-rl"
+# Reported figures use these, so choose defaults with other seeds.
+SEEDS = [10, 11, 12]
 
 
 def run(home, *command, strict=False):

@@ -1,6 +1,6 @@
 """Flow matching against least squares, both with chunks, on the obstacle and on Push-T.
 
-python benchmarks/demonstrations.py obstacle pusht [--pusht pusht.zarr.zip] [--seeds 0 1 2] [--algorithms flow_bc]
+python benchmarks/demonstrations.py obstacle pusht [--pusht pusht.zarr.zip] [--seeds 0 1] [--algorithms flow_bc]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from command import offline_rl, run
+from command import SEEDS, offline_rl, run
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -43,7 +43,7 @@ def main():
     parser.add_argument("tasks", nargs="+", choices=TASKS)
     parser.add_argument("--pusht", type=Path, help="Diffusion Policy's demonstrations, as a zarr folder or zip file.")
     parser.add_argument("--algorithms", nargs="+", choices=["flow_bc", "bc", "auto"], default=["flow_bc", "bc"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
     args = parser.parse_args()
     if "pusht" in args.tasks and args.pusht is None:

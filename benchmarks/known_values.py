@@ -15,6 +15,7 @@ from statistics import fmean
 from unittest.mock import patch
 
 import yaml
+from command import SEEDS
 from simulated_logs import TASKS
 
 import offline_rl as orl
@@ -113,7 +114,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--algorithms", nargs="+", default=ALGORITHMS, help="td3_bc and rebrac skip discrete tasks.")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="Each seeds both the log and the training.")
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS, help="Each seeds both the log and the training.")
     parser.add_argument("--set", nargs="+", action="extend", type=parse_setting, default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="Each run's line is appended to this file.")
     parser.add_argument("--summarise", type=Path, metavar="FILE.jsonl", help="Only print the tables of saved lines.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from command import offline_rl, run_peer
+from command import SEEDS, offline_rl, run_peer
 from transitions import save_transitions
 
 import offline_rl as orl
@@ -57,7 +57,7 @@ def main():
     parser.add_argument("--env", help="By default the dataset's.")
     parser.add_argument("--algorithms", nargs="+", choices=hosting.algorithm_names(), help="By default all that suit.")
     parser.add_argument("--updates", type=int, default=50_000)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Passed on to `train`.")
     parser.add_argument("--d3rlpy", nargs="?", const="too", choices=["too", "only"], help="Needs `make .venv-d3rlpy`.")
     parser.add_argument("--d3rlpy-config", default="{}", metavar="JSON", help="More arguments for d3rlpy's config.")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from command import SEEDS
 
 import offline_rl as orl
 
@@ -68,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="A folder that holds d3rlpy's files, at any depth.")
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=SEEDS[0])
     args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as home:

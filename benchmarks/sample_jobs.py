@@ -1,6 +1,6 @@
 """Records the sample datasets, and runs the jobs in pipelines/ beside their baselines.
 
-python benchmarks/sample_jobs.py [--only cue patrol] [--seeds 0 1 2]
+python benchmarks/sample_jobs.py [--only cue patrol] [--seeds 0 1]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from command import offline_rl, run
+from command import SEEDS, offline_rl, run
 
 ROOT = Path(__file__).resolve().parents[1]
 PLAIN = ["connectors=[]", "model.memory=none"]
@@ -69,7 +69,7 @@ def measure(home, job, settings, bar, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
     passed = []
     sys.stdout.reconfigure(line_buffering=True)

@@ -1,6 +1,6 @@
 """Trains `auto` on public logs of random play without naming their environments, and only then tries the policy there.
 
-python benchmarks/without_environment.py DATA_FOLDER [--only cartpole_random] [--seeds 0 1 2]
+python benchmarks/without_environment.py DATA_FOLDER [--only cartpole_random] [--seeds 0 1]
 """
 
 import argparse
@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import fmean
+
+from command import SEEDS
 
 import offline_rl as orl
 
@@ -32,7 +34,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="A folder that holds d3rlpy's files, at any depth.")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
     missed = False
     with tempfile.TemporaryDirectory() as home:

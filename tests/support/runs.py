@@ -72,7 +72,8 @@ def assert_all_end(processes):
         except psutil.NoSuchProcess:
             return False
 
-    deadline = time.monotonic() + 30
+    # If the cluster dies before Ray's agents do, they try to reach it for a minute.
+    deadline = time.monotonic() + 90
     while (survivors := list(filter(running, processes))) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not survivors

@@ -54,7 +54,7 @@ def test_each_module_learns_from_its_own_agents_alone():
         orl.train(small_job(dataset, algorithm, 40, modules=modules, evaluation={"episodes": 0})).path
     )
     for observation in range(4):
-        assert [policy.act([observation], agent=agent)[0] for agent in ("first", "second")] == [1, 2]
+        assert [policy.act([observation], agent=agent, info={})[0] for agent in ("first", "second")] == [1, 2]
 
 
 def test_a_frozen_module_acts_with_the_weights_that_it_was_given():

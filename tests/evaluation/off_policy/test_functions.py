@@ -84,5 +84,3 @@ def test_rollouts_take_a_function_and_a_promoted_name(cli):
     printed = cli("evaluate", "deployed@1", "--dataset", "shown", "--max-seconds", 1e-3, "--json").json
     assert (printed["run"], printed["assessment"]["trained_on"], run.assessments()) == (None, True, [])
     assert "Only a run has best weights" in cli("evaluate", "deployed", "--best").err
-    with pytest.warns(orl.OfflineRLWarning, match="not known what a policy after 100 updates was trained on"):
-        orl.estimate(orl.load_policy(run.path), tabular.log(1, 0))

@@ -55,6 +55,12 @@ def database(request, home, monkeypatch):
     return url
 
 
+@pytest.fixture
+def without_replay(monkeypatch):
+    """For tests of the other estimators. Fitting the replay's model would take most of their time."""
+    monkeypatch.setattr("offline_rl.evaluation.off_policy.evaluator.obstacle_to_replay", lambda *_: "It is left out.")
+
+
 @pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

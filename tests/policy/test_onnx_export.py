@@ -55,6 +55,7 @@ class OnnxPolicy:
         return outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_onnx_acts_as_the_policy_over_whole_episodes(case, recwarn):
     observation, action, algorithm, pieces, memory = CASES[case]

@@ -72,6 +72,7 @@ def test_an_import_that_runs_out_of_space_says_so_and_leaves_nothing(home, large
     assert_only_the_first_version_is_there(first)
 
 
+@pytest.mark.slow
 def test_eight_imports_at_once_under_one_name_get_distinct_versions(database):
     files = [flat_file(f"{rows}.h5", rows) for rows in range(1, 9)]
     processes = [subprocess.Popen([*IMPORT, file, "--json"], stdout=subprocess.PIPE) for file in files]

@@ -25,6 +25,7 @@ def shared_server(tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_a_log_is_mapped_previewed_cured_imported_and_imported_again(page, server):
     Path("Plant log.csv").write_text(PLANT_LOG)
     page.goto("/")

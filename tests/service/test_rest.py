@@ -28,6 +28,7 @@ def shared_server(shared_database, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_from_an_upload_to_a_policy_that_acts(server, cli):
     source = server.upload(iter([LOG[:100].encode(), LOG[100:].encode()]))
     imported = server.wait_until_ended(
@@ -115,6 +116,7 @@ def test_episodes_and_their_steps_are_paged(server, monkeypatch):
     assert base64.b64decode(first["obs"]) == next(pictures.episodes()).observations[0].tobytes()
 
 
+@pytest.mark.slow
 def test_runs_wait_their_turn_hold_their_dataset_and_can_be_cancelled_and_resumed(server, cli):
     dataset_of(episode(range(9)), name="held")
     dataset_of(episode(range(8)), name="awaited")
@@ -142,6 +144,7 @@ def test_runs_wait_their_turn_hold_their_dataset_and_can_be_cancelled_and_resume
     assert server.delete("/v1/datasets/held").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_job_whose_trials_can_be_compared_and_started_from(server):
     dataset_of(episode(range(9)), name="swept")
     sweep = server.submit("/v1/runs", job_of("swept", sweep={"seeds": [0, 1], "at_once": 1}))

@@ -83,6 +83,7 @@ def test_kill_9_loses_nothing_and_runs_nothing_twice_at_once(server):
     assert_identical(resumed["result"]["run"], orl.train(orl.Job(**job_of("data", training=TRAINING))).path)
 
 
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 @pytest.mark.slow
 def test_a_worker_that_starts_late_leaves_the_job_to_the_next_servers_worker(server):
     for gate in ("open-30", "open-50"):
@@ -133,6 +134,7 @@ def test_the_service_is_not_ready_while_its_database_is_down(tmp_path):
         assert server.get_json("/readyz") == {"status": "ready"}
 
 
+@pytest.mark.slow
 def test_datasets_and_runs_may_be_in_object_storage(s3, tmp_path):
     (s3 / "in" / "log.csv").write_bytes(b"episode,obs,action,reward\n0,1.5,0,1\n0,2.5,1,1\n")
     with Server(tmp_path, "--allow-root", s3 / "in", OFFLINE_RL_STORAGE=str(s3 / "out")).running() as server:

@@ -45,6 +45,7 @@ def judged_run(name, dataset, algorithm):
     return orl.train(job, name=name, out=f"elsewhere/{name}", progress=False)
 
 
+@pytest.mark.slow
 def test_runs_are_searched_sorted_filtered_and_compared(page, server):
     expect(page.locator("#runs")).to_contain_text("no runs yet")
     learner = {"name": "reward_model", "learning_rate": 0.02}

@@ -38,6 +38,8 @@ def covering_jobs():
     """A greedy cover: each job has the most pairs that are still uncovered, with the fewest features."""
     pairs_by_levels = {levels: _pairs_in(levels) for levels in product(*FEATURES.values())}
     candidates = {levels: pairs for levels, pairs in pairs_by_levels.items() if pairs.isdisjoint(REFUSED)}
+    # Streaming through Ray starts a slow read for every window, so only one job does it.
+    streamed_on_ray = [levels for levels, pairs in candidates.items() if ("ray", "streamed") in pairs]
     uncovered = PAIRS - REFUSED.keys()
     jobs = []
 
@@ -54,6 +56,9 @@ def covering_jobs():
         best = max(candidates, key=score)
         jobs.append(dict(zip(FEATURES, best, strict=True)))
         uncovered -= newly_covered(candidates[best])
+        if ("ray", "streamed") not in uncovered:
+            while streamed_on_ray:
+                del candidates[streamed_on_ray.pop()]
     return jobs
 
 

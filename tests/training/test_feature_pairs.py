@@ -83,7 +83,7 @@ def loaders(monkeypatch):
 
 
 def as_case(features):
-    marks = [pytest.mark.slow] if features["learners"] and features["engine"] else []
+    marks = [pytest.mark.slow] if features["learners"] or features["engine"] else []
     return pytest.param(features, marks=marks, id="-".join(filter(None, features.values())))
 
 

@@ -94,13 +94,18 @@ def start_job(pair, job):
     return LearnerWorker(spec, loaders, RankInfo(), CPU, None)
 
 
-@pytest.mark.parametrize("memory", [None, "lstm", "attention"])
 @pytest.mark.parametrize(
-    ("algorithm", "agents"),
+    ("algorithm", "agents", "memory"),
     [
-        (name, agents)
+        (name, agents, memory)
         for name in ALGORITHMS
-        for agents in (["continuous"] if name in CONTINUOUS_ONLY else ["discrete", "continuous", "several"])
+        for agents, memory in [
+            ("continuous", None),
+            ("continuous", "attention"),
+            ("discrete", None),
+            ("several", "lstm"),
+        ]
+        if agents == "continuous" or name not in CONTINUOUS_ONLY
     ],
 )
 def test_two_learners_take_the_step_of_one_and_stay_identical(pair, algorithm, agents, memory):

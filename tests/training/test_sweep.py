@@ -20,6 +20,7 @@ sweep: {seeds: [0, 1], at_once: 1, grid: {algorithm.name: [bc, cql], algorithm.l
 """
 
 
+@pytest.mark.usefixtures("without_replay")
 def test_a_sweep_ranks_its_jobs_by_an_estimate_and_skips_what_has_finished(cli):
     tabular.log(600, 0)
     Path("job.yaml").write_text(JOB)
@@ -49,6 +50,7 @@ class WaitsForAnotherTrial(orl.Callback):
             time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.cpu_count() < 2, reason="it needs two CPUs")
 def test_trials_run_in_parallel_on_ray_as_ordinary_runs_and_one_may_fail():
     dataset = data()

@@ -12,7 +12,7 @@ from support.data import dataset_of, episode
 from support.runs import Signals, assert_identical, data, job_for_two, learner_states
 from support.tracing import NO_FALLING_BACK, FakeCapturer, assert_close_runs, jobs_of, trace_as_on_a_gpu
 
-pytestmark = [pytest.mark.usefixtures("jobs_use_the_pair"), NO_FALLING_BACK]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("jobs_use_the_pair"), NO_FALLING_BACK]
 
 TWO = {"learners": 2, "device": "cpu", "engine": "local"}
 LOCAL = {"engine": "local"}

@@ -39,12 +39,14 @@ def test_rewards_that_came_only_for_other_actions_are_doubted(always_one):
     assert "the log has 0 for doing what the policy does" in doubts(orl.estimate(always_one, log, **QUICK), "fqe")
 
 
+@pytest.mark.usefixtures("without_replay")
 def test_an_fqe_fit_with_too_few_updates_is_doubted():
     fqe_doubts = doubts(orl.estimate(tabular.run_of(tabular.GOOD), tabular.log(3000, 0), fqe_updates=1), "fqe")
     assert "may not have settled" in fqe_doubts
     assert "does not meet that of" in fqe_doubts
 
 
+@pytest.mark.usefixtures("without_replay")
 def test_a_finished_run_is_assessed_again_when_it_is_resumed_with_other_settings():
     dataset = tabular.log(1500, 0)
     for discount in (0.9, 0.5, 0.5):
@@ -54,6 +56,7 @@ def test_a_finished_run_is_assessed_again_when_it_is_resumed_with_other_settings
     assert (run.assessment.discount, run.record.best.value) == (0.5, run.assessment.estimates["wis"].value)
 
 
+@pytest.mark.usefixtures("without_replay")
 def test_a_sweep_over_the_discount_assesses_all_trials_at_one_discount_on_one_dataset_version():
     dataset = tabular.log(60, 0)
     tabular.log(40, 1, name="held")
@@ -66,6 +69,7 @@ def test_a_sweep_over_the_discount_assesses_all_trials_at_one_discount_on_one_da
     assert repeated.summary()["comparison"]["same_conditions"]
 
 
+@pytest.mark.usefixtures("without_replay")
 def test_seeds_that_share_a_holdout_do_not_narrow_its_interval():
     evaluation = {"holdout": tabular.log(200, 0), "rank_by": "is", "estimates": QUICK}
     algorithm = {"name": "bc", "learning_rate": 0.05}

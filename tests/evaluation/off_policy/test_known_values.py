@@ -26,6 +26,7 @@ def good():
     return run
 
 
+@pytest.mark.usefixtures("without_replay")
 @pytest.mark.slow
 @pytest.mark.parametrize("behaviour", ["logged", "fitted"])
 def test_every_estimator_converges_on_the_true_value(good, behaviour):
@@ -40,12 +41,12 @@ def test_every_estimator_converges_on_the_true_value(good, behaviour):
         assert (estimate.doubts, estimate.policy, estimate.gain.low > 0) == ([], "greedy", True)
 
 
+@pytest.mark.usefixtures("without_replay")
 @pytest.mark.slow
 def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, monkeypatch):
-    # These four intervals use neither the replay nor the behaviour model, whose fits would take most of the time.
+    # These four intervals do not use the behaviour model, whose fit would take most of the time.
     monkeypatch.setattr("offline_rl.evaluation.off_policy.shared_models.SharedModels.behaviour", lambda *_: None)
     monkeypatch.setattr("offline_rl.evaluation.off_policy.policy_on_log.PolicyOnLog.support_doubts", [])
-    monkeypatch.setattr("offline_rl.evaluation.off_policy.evaluator.obstacle_to_replay", lambda *_: "left out")
     truth = true_value(GOOD)
     covered = dict.fromkeys(["is", "pdis", "wis", "dr"], 0)
     for seed in range(100):
@@ -56,6 +57,7 @@ def test_the_intervals_cover_the_true_value_in_ninety_of_a_hundred_trials(good, 
     assert min(covered.values()) >= 90, covered
 
 
+@pytest.mark.usefixtures("without_replay")
 @pytest.mark.slow
 def test_a_policy_that_is_deployed_as_stochastic_is_evaluated_as_stochastic():
     run = tabular.run_of(0.6 * GOOD + 0.2, connectors=[orl.ChooseAction(sample=True)])
@@ -68,6 +70,7 @@ def test_a_policy_that_is_deployed_as_stochastic_is_evaluated_as_stochastic():
         assert (estimate.value, estimate.policy) == (pytest.approx(truth, rel=0.05), "stochastic"), name
 
 
+@pytest.mark.usefixtures("without_replay")
 @pytest.mark.slow
 def test_continuous_actions_are_weighted_as_sampled_and_fitted_as_deployed():
     """Two steps that each pay 4 minus the squared distance from 12, with actions logged evenly from 8 to 16."""

@@ -14,7 +14,7 @@ from support.data import small_job
 from support.environments import COUNTDOWN, Countdown
 from support.user_code import Sweep
 
-pytestmark = pytest.mark.usefixtures("embedded_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("embedded_ray")]
 
 
 class TagsProcess(orl.Callback):

@@ -79,6 +79,7 @@ def test_the_site_builds_in_strict_mode(tmp_path):
     assert shown == set(promised), "A member that a class inherits needs `inherited_members: true`."
 
 
+@pytest.mark.slow
 @pages_with("```python", but=GUIDES)
 def test_the_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(code_blocks(page, "python")))

@@ -40,7 +40,7 @@ from support.runs import (
     wait_for_rows,
 )
 
-pytestmark = pytest.mark.usefixtures("jobs_use_the_pair")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("jobs_use_the_pair")]
 
 CPU = torch.device("cpu")
 LAGRANGE = {"name": "cql", "lagrange_threshold": 1}
@@ -224,7 +224,6 @@ def children_of(process):
     return children
 
 
-@pytest.mark.slow
 def test_kills_and_signals_change_nothing_and_leave_no_process():
     """The command starts its own learners, and does not use the shared pair."""
     training = {"log_every": 5, "checkpoint_every": 10, "batch_size": 4}

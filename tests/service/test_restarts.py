@@ -11,6 +11,7 @@ from alembic.migration import MigrationContext
 import offline_rl as orl
 from offline_rl_api import uploads
 from offline_rl_api.jobs import store
+from offline_rl_api.jobs.registered_runs import new_location, register_job
 from support.data import dataset_of, episode
 from support.databases import administer, new_database
 from support.runs import assert_identical
@@ -158,6 +159,17 @@ def test_an_upload_is_removed_after_a_day_unless_a_job_needs_it():
     assert [uploads.file_of(source).read_text() for source in sources[1:]] == ["text", "text"]
     with pytest.raises(orl.NotFound):
         uploads.file_of(sources[0])
+
+
+@pytest.mark.parametrize(("status", "listed"), [("running", "running"), ("cancelled", "interrupted")])
+def test_a_run_has_its_jobs_status_even_if_that_changed_before_the_run_was_listed(database, status, listed):
+    assert orl.list_runs() == []
+    run = "0123456789ab"
+    work = {"folder": new_location(run), "arguments": {"dataset": "data@1"}, "trials": []}
+    queued = store.add(run, kind="train", run=run, request={}, work=work, datasets=[])
+    store.update_if(run, ["queued"], status=status)
+    register_job(queued)
+    assert [entry["id"] for entry in orl.list_runs(status=listed)] == [run]
 
 
 def test_the_migrations_build_exactly_the_declared_tables(database):

@@ -110,6 +110,8 @@ def register_job(job: store.StoredJob) -> None:
         "created": job.created,
     }
     hosting.save_runs([(hosting.folder_at(job.work["folder"]).resolve(), row)])
+    # The dispatcher may have started the job before there was a row to tell.
+    store.copy_status_to_run(job.id)
 
 
 def register_stored_jobs() -> None:

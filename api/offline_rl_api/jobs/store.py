@@ -130,6 +130,12 @@ def add(job_id: str, **fields: Any) -> StoredJob:
     return find(job_id)
 
 
+def copy_status_to_run(job_id: str) -> None:
+    with tables.writing() as connection:
+        job = connection.execute(jobs.select().where(jobs.c.id == job_id)).one()
+        hosting.set_run_status(connection, job_id, RUN_STATUSES[job.status], job.outcome.get("error"))
+
+
 def update_if(job_id: str, statuses: Sequence[Status], **fields: Any) -> bool:
     """Updates the job only if its status is among `statuses`, and returns whether it did.
 

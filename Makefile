@@ -34,9 +34,9 @@ $(INSTALLED_FOR_DEMO): pyproject.toml constraints.txt | $(BIN)/pip
 	$@/bin/pip install --quiet torch==2.13.0 'numpy<2.4' 'datasets>=4,<5' 'huggingface-hub<0.36' 'av>=15,<16' accelerate jsonlines pillow \
 		&& $@/bin/pip install --quiet --no-deps lerobot==0.4.4 torchvision==0.28.0 || (rm -rf $@; false)
 
-# Each peer pins a gymnasium of its own.
+# Each peer pins a gymnasium of its own. RLlib's side starts Ray through our package, whose import needs lazy-loader.
 .venv-d3rlpy: PEER = d3rlpy==2.8.1 'gymnasium[mujoco]'
-.venv-rllib: PEER = 'ray[rllib]==2.61.*'
+.venv-rllib: PEER = 'ray[rllib]==2.61.*' lazy-loader
 .venv-d3rlpy .venv-rllib:
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet torch==2.13.0 $(PEER) || (rm -rf $@; false)
